@@ -14,7 +14,7 @@ plan: install
 install: $(VENV)/installed
 
 test: install $(VENV)/tools
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(BIN)/python -m pytest -q -n auto $(ARGS)
 
 lint: install $(VENV)/tools
 	$(BIN)/ruff check .

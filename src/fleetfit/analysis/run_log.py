@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetfit.engine import STATUS_NAMES
+from fleetfit.engine.timeline import Timeline
 from fleetfit.workload.trace import Trace
 
 PENDING = -1
@@ -45,6 +46,8 @@ class RunLog:
     clock_ns: int
     swapped_out_tokens: tuple[int, ...]
     swapped_in_tokens: tuple[int, ...]
+    # Only where the fleet's spec asked for one.
+    timeline: Timeline | None = None
 
     def __len__(self) -> int:
         return len(self.status)

@@ -2,6 +2,11 @@
 
 from typing import Any, NamedTuple
 
+from fleetfit.scenario.catalogue import POOL_SECTIONS
+from fleetfit.scenario.settings import Scenario
+
+_SECTIONS = ("slo", *(name for name in Scenario.__annotations__ if name not in ("slo", *POOL_SECTIONS)))
+
 
 class Option(NamedTuple):
     flags: tuple[str, ...]
@@ -16,7 +21,7 @@ class Command(NamedTuple):
     summary: str
     example: str
     options: tuple[Option, ...] = ()
-    sections: tuple[str, ...] = ("slo", "workload", "hardware", "fleet", "server")
+    sections: tuple[str, ...] = _SECTIONS
     # Its files are measurements of real servers, not one trace.
     reads_measurements: bool = False
     simulates: bool = True

@@ -151,6 +151,9 @@ class Batcher:
         self.roster.take(request)
         if request.started_ns < 0:
             request.started_ns = now_ns
+        elif request.interrupted_since_ns >= 0:
+            request.interrupted_ns += now_ns - request.interrupted_since_ns
+            request.interrupted_since_ns = -1
         self.grants.add(request, tokens)
         self.roster.memory.hold(request, request.computed)
 

@@ -14,6 +14,7 @@ from fleetfit.engine.records import Records
 from fleetfit.engine.replica import Replica
 from fleetfit.engine.request import REJECTED, TRUNCATED, Request
 from fleetfit.engine.spec import FleetSpec
+from fleetfit.engine.timeline import Timeline
 from fleetfit.engine.transfers import MAX_TIME_NS, Transfers
 
 
@@ -50,6 +51,7 @@ class Engine:
         self._due_count: i64 = 0
         self._planned: i64 = 0
         self.records = Records()
+        self.timeline = Timeline(spec) if spec.records_timeline else None
 
     def run(self, max_instants: i64) -> None:
         """Advance until the clients are starved, everything has ended, or this many instants have passed."""
@@ -97,12 +99,17 @@ class Engine:
             self._end_jumps()
         if self._due_count > 0:
             self._plan()
+        if self.timeline is not None:
+            split = self._entry_pool is not self._last_pool
+            decode_queue = self._last_pool.queue.size if split else i64(0)
+            self.timeline.observe_queues(self._entry_pool.queue.size, decode_queue, self.now_ns)
         return True
 
     def _end_jumps(self) -> None:
         while self._calendar.min_key == self.now_ns:
             replica = self._replicas[self._calendar.min_index()]
             self._calendar.set(replica.index, NEVER)
+            self._observe(replica)
             # Otherwise the replica is idle, and a swap has ended.
             if replica.running:
                 replica.end_jump()
@@ -125,6 +132,7 @@ class Engine:
         under_way = self._transfers.by_landing_ns
         while under_way.size > 0 and under_way.head_key() == self.now_ns:
             request = under_way.pop()
+            request.landed_ns = self.now_ns
             self._unpin(request)
             replica = self._replicas[request.replica]
             replica.offer(request, self.now_ns)
@@ -152,6 +160,12 @@ class Engine:
     def _record(self, request: Request) -> None:
         self.clients.hear_back()
         self.records.add(request)
+        if self.timeline is not None:
+            self.timeline.record(request)
+
+    def _observe(self, replica: Replica) -> None:
+        if self.timeline is not None:
+            self.timeline.observe(replica, self.now_ns)
 
     def _route(self, pool: Pool) -> None:
         while pool.queue.size > 0:
@@ -159,6 +173,7 @@ class Engine:
             if replica is None:
                 return
             self._wake(replica)
+            self._observe(replica)
 
     def _wake(self, replica: Replica) -> None:
         """Something changed for this replica: have it plan as soon as it can."""
@@ -186,6 +201,7 @@ class Engine:
                 self._calendar.set(index, replica.jump.end_ns)
             elif replica.eviction.swaps:
                 self._calendar.set(index, replica.eviction.alarm_ns)
+            self._observe(replica)
             instant = self._transfers.instant
             while instant.size > 0:
                 instant.size -= 1

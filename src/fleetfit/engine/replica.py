@@ -145,6 +145,7 @@ class Replica:
         request.decoding = True
         if not request.prefilled:
             request.prefilled = True
+            request.prefilled_ns = now_ns
             self.unprefilled_tokens -= request.prompt_tokens
             self.load_changed = True
             if self.prefill_only or self._separate_first_token:

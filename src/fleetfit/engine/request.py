@@ -59,6 +59,17 @@ class Request:
         self.started_ns: i64 = -1
         self.first_token_ns: i64 = -1
         self.preemptions: i64 = 0
+        # For the timeline. A transfer that takes no time has no landing.
+        self.prefilled_ns: i64 = -1
+        self.transfer_ns: i64 = -1
+        self.landed_ns: i64 = -1
+        # Time from each pause or eviction until its next grant, and when the latest began; -1 once it is over.
+        self.interrupted_ns: i64 = 0
+        self.interrupted_since_ns: i64 = -1
+
+    def interrupt(self, now_ns: i64) -> None:
+        if self.interrupted_since_ns < 0:
+            self.interrupted_since_ns = now_ns
 
     def kv_is_elsewhere(self) -> bool:
         """On a prefill replica or in host memory, with none of it here."""

@@ -72,6 +72,7 @@ class Roster:
 
     def pause(self, request: Request, now_ns: i64) -> None:
         self.take(request)
+        request.interrupt(now_ns)
         self.enqueue(request, now_ns)
 
     def discard_kv(self, request: Request, now_ns: i64) -> None:

@@ -98,3 +98,4 @@ class FleetSpec:
     # Closed-loop clients: a request arrives when it is sent, whatever its arrival column says.
     closed_loop: bool = False
     send_until_ns: int | None = None
+    records_timeline: bool = False

@@ -33,6 +33,7 @@ class Transfers:
         """Begin to copy the request's prompt to its replica. True if it lands at once."""
         if request.prompt_tokens > self._max_tokens:
             raise OverflowError("one KV transfer would take weeks")
+        request.transfer_ns = now_ns
         copy_ns = request.prompt_tokens * self._token_ps // PS_PER_NS
         sent_ns = self._occupy(request.source, now_ns, copy_ns)
         received_ns = self._occupy(request.replica, now_ns, copy_ns)

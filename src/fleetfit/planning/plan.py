@@ -10,10 +10,10 @@ from fleetfit.planning.error_range import GpuRanges
 from fleetfit.planning.headroom import find_headroom
 from fleetfit.planning.launch import launch_commands
 from fleetfit.planning.layouts import LEAST_SAVING, TOKEN_BUDGETS, Fleet, open_layouts
-from fleetfit.planning.results import Candidate, PlanResult, Role
+from fleetfit.planning.results import Candidate, PlanResult, Role, TriedFleet
 from fleetfit.planning.search import Search
 from fleetfit.planning.sizing import Sizer
-from fleetfit.planning.trials import Trials
+from fleetfit.planning.trials import Trial, Trials
 from fleetfit.scenario.catalogue import as_flags, changed, flatten
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.finite import WORST_WINDOW_NS
@@ -71,6 +71,7 @@ class _Planner:
             reason=reason,
             candidates=tuple(candidates),
             fleets_tried=len(self._sizer.tried),
+            tried=tuple(_tried(other, self._sizer.trial(*other)) for other in list(self._sizer.tried)),
             warnings=tuple(explanations.plan_warnings(best)) if best else (),
             assumptions=tuple(explanations.assumptions(fleet.layout if fleet else self._layouts[0], self._layouts)),
             notes=best.result.notes if best else (*self._notes, *self._simulator.traffic.trace.notes),
@@ -170,6 +171,20 @@ class _Planner:
             launch=launch_commands(scenario, setup),
             result=result if role == "best" else result.without_requests(),
         )
+
+
+def _tried(fleet: Fleet, trial: Trial) -> TriedFleet:
+    setup = fleet.layout.setup
+    return TriedFleet(
+        gpu=tuple(gpu for gpu, _ in fleet.layout.shape),
+        tp=tuple(tp for _, tp in fleet.layout.shape),
+        replicas=fleet.counts,
+        token_budget=setup.pools[0].server.max_num_batched_tokens,
+        gpus=fleet.gpus,
+        cost_per_hour=setup.cost_per_hour and fleet.cost,
+        verdict=trial.verdict,
+        share_of_limit=trial.share_of_limit,
+    )
 
 
 def _per_million(cost_per_hour: float | None, tokens_per_s: float | None) -> float | None:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from fleetfit.errors import InputError
 from fleetfit.planning.results import PlanResult
-from fleetfit.scenario.settings import Scenario
+from fleetfit.scenario.settings import Scenario, TraceReading
 from fleetfit.scenario.variations import Loader, Variation, varied_scenario
 from fleetfit.simulation.defaults import completed
 from fleetfit.simulation.fleet_setup import set_up_fleet
@@ -60,7 +60,7 @@ def jobs_for(load: Loader, variations: Sequence[Variation], progress: Progress, 
         try:
             scenario, notes = completed(varied_scenario(load, variations, combination), planning=planning)
             workload = scenario.workload
-            file = (workload.trace, workload.count, workload.duration)
+            file = tuple(getattr(workload, name) for name in TraceReading.__struct_fields__)
             if workload.trace and file not in files:
                 files[file] = base_trace(workload)
             job = Job(values, scenario, notes, files.get(file), progress)

@@ -41,6 +41,20 @@ class Candidate(Struct, frozen=True, kw_only=True):
     result: ReplayResult
 
 
+class TriedFleet(Struct, frozen=True, kw_only=True):
+    """One fleet of the search. Each tuple has a value for each pool, the prefill pool first."""
+
+    gpu: tuple[str, ...]
+    tp: tuple[int, ...]
+    replicas: tuple[int, ...]
+    token_budget: int | None
+    gpus: int
+    cost_per_hour: float | None
+    verdict: Verdict
+    # Of the limit that binds. Infinite where the replay was abandoned as a wide miss.
+    share_of_limit: float
+
+
 class PlanResult(Struct, Result, frozen=True, kw_only=True):
     """`candidates` starts with `best`. `reason` says why there is none, or what the best one rests on."""
 
@@ -49,6 +63,7 @@ class PlanResult(Struct, Result, frozen=True, kw_only=True):
     reason: str
     candidates: tuple[Candidate, ...]
     fleets_tried: int
+    tried: tuple[TriedFleet, ...]
     warnings: tuple[str, ...]
     assumptions: tuple[str, ...]
     notes: tuple[str, ...]

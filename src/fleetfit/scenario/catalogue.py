@@ -71,7 +71,10 @@ def _number(text: str) -> float:
 def _settings_of(struct: type[msgspec.Struct], prefix: str, *, named: bool) -> dict[str, Setting]:
     settings = {}
     defaults = struct()
-    for field, annotation in struct.__annotations__.items():
+    annotations = {
+        name: hint for base in reversed(struct.__mro__) for name, hint in getattr(base, "__annotations__", {}).items()
+    }
+    for field, annotation in annotations.items():
         if not hasattr(annotation, "__metadata__"):
             continue
         kind, meta = get_args(annotation)

@@ -88,6 +88,7 @@ class Run:
             swapped_out_tokens=tuple(pool.swapped_out_tokens() for pool in pools),
             swapped_in_tokens=tuple(pool.swapped_in_tokens() for pool in pools),
             clock_ns=self.engine.now_ns,
+            timeline=self.engine.timeline,
             **{name: column[sent] for name, column in self._columns.items()},
         )
 

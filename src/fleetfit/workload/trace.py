@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetfit.workload.ragged import Ragged
+
 
 @dataclass(frozen=True)
 class Labels:
@@ -13,6 +15,32 @@ class Labels:
 
     codes: NDArray[np.int32]
     names: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calls:
+    """How the requests of each session wait for one another. The trace's `session` labels say which belong together.
+
+    A session starts at its earliest `arrival_ns`. A call arrives `think_ns` after the last of its parents has ended,
+    or after the session's start if it has none; its own `arrival_ns` only says when it came in the recording.
+    """
+
+    # Unique within a session, and larger than those of the call's parents.
+    number: NDArray[np.int32]
+    think_ns: NDArray[np.int64]
+    # The numbers of each call's parents. One that is not in the trace is not waited for.
+    parents: Ragged
+
+    def take(self, rows: slice | NDArray[np.int64]) -> "Calls":
+        return Calls(number=self.number[rows], think_ns=self.think_ns[rows], parents=self.parents.take(rows))
+
+    @classmethod
+    def joined(cls, columns: Sequence["Calls"]) -> "Calls":
+        return cls(
+            number=np.concatenate([column.number for column in columns]),
+            think_ns=np.concatenate([column.think_ns for column in columns]),
+            parents=Ragged.joined([column.parents for column in columns]),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +53,13 @@ class Trace:
     priority: NDArray[np.int32] | None = None
     # The optional text columns, by their native names: class, tenant, session.
     labels: dict[str, Labels] = field(default_factory=dict)
+    # The start of each request that others may share, as (run, end) pairs with rising ends: its tokens, prompt and
+    # then output, from the previous pair's end up to `end` belong to `run`, a number from 0. A run starts at the same
+    # token, after the same tokens, in every request that has it. Tokens past the last end are the request's own.
+    prefixes: Ragged | None = None
+    # The prompt tokens that the logged server found in its cache.
+    cached_tokens: NDArray[np.int32] | None = None
+    calls: Calls | None = None
     # Each request's row in a file that was not sorted by arrival.
     input_row: NDArray[np.int64] | None = None
     # What the user should know about how the trace was read or changed.
@@ -41,6 +76,9 @@ class Trace:
             output_tokens=self.output_tokens[rows],
             priority=None if self.priority is None else self.priority[rows],
             labels={name: Labels(column.codes[rows], column.names) for name, column in self.labels.items()},
+            prefixes=None if self.prefixes is None else self.prefixes.take(rows),
+            cached_tokens=None if self.cached_tokens is None else self.cached_tokens[rows],
+            calls=None if self.calls is None else self.calls.take(rows),
             input_row=None if self.input_row is None else self.input_row[rows],
         )
 
@@ -49,11 +87,14 @@ class Trace:
 
 
 def concatenate(traces: Sequence[Trace]) -> Trace:
-    """Join consecutive chunks of one generator, which share their columns, label names and notes."""
+    """Join consecutive chunks of one generator, which share their columns and notes. Later ones add label names."""
     first = traces[0]
     if len(traces) == 1:
         return first
     priorities = [trace.priority for trace in traces if trace.priority is not None]
+    prefixes = [trace.prefixes for trace in traces if trace.prefixes is not None]
+    cached = [trace.cached_tokens for trace in traces if trace.cached_tokens is not None]
+    calls = [trace.calls for trace in traces if trace.calls is not None]
     return Trace(
         arrival_ns=np.concatenate([trace.arrival_ns for trace in traces]),
         prompt_tokens=np.concatenate([trace.prompt_tokens for trace in traces]),
@@ -61,8 +102,11 @@ def concatenate(traces: Sequence[Trace]) -> Trace:
         priority=np.concatenate(priorities) if priorities else None,
         labels={
             name: Labels(np.concatenate([trace.labels[name].codes for trace in traces]), column.names)
-            for name, column in first.labels.items()
+            for name, column in traces[-1].labels.items()
         },
+        prefixes=Ragged.joined(prefixes) if prefixes else None,
+        cached_tokens=np.concatenate(cached) if cached else None,
+        calls=Calls.joined(calls) if calls else None,
         notes=first.notes,
     )
 

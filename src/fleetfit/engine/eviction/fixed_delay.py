@@ -56,6 +56,7 @@ class FixedDelaySwap(Recompute):
         while roster.memory.held_blocks > self._blocks and self._candidates.size > 0:
             request = self._candidates.pop()
             request.preemptions += 1
+            request.interrupt(now_ns)
             request.queued_ns = -1
             request.heap_key = now_ns + self._delay_ns
             request.host_blocks = request.blocks

@@ -32,6 +32,7 @@ class HostSwap(Recompute):
     def evict(self, request: Request, now_ns: i64) -> None:
         self.roster.take(request)
         request.preemptions += 1
+        request.interrupt(now_ns)
         if request.blocks > self._host_blocks_free:
             self.roster.discard_kv(request, now_ns)
             return

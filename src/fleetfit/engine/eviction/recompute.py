@@ -20,6 +20,7 @@ class Recompute:
     def evict(self, request: Request, now_ns: i64) -> None:
         self.roster.take(request)
         request.preemptions += 1
+        request.interrupt(now_ns)
         self.roster.discard_kv(request, now_ns)
 
     def before_plan(self, now_ns: i64) -> None:

@@ -1,0 +1,64 @@
+"""The model and its GPUs."""
+
+from typing import Annotated, Literal
+
+from msgspec import Struct
+
+from fleetfit.scenario.settings.about import (
+    TENSOR_PARALLEL,
+    about,
+    between,
+)
+from fleetfit.scenario.timings import parse_step_time
+from fleetfit.units import parse_duration_ns
+
+
+class Hardware(Struct, frozen=True, kw_only=True):
+    """What a step costs: a model on GPUs, or a formula."""
+
+    model: Annotated[
+        str | None, about("MODEL", "A catalogue name, a config.json or its folder, or a Hugging Face id.")
+    ] = None
+    gpu: Annotated[str | None, about("GPU", "GPU type, such as h100. `plan` takes a list, or tries all.")] = None
+    tp: Annotated[int | None, about("N", "GPUs a replica (tensor parallelism).", check=TENSOR_PARALLEL)] = None
+    quantization: Annotated[
+        str | None,
+        about("KIND", "Weight format: bf16, fp8, int8, int4 (awq, gptq), fp4 or mxfp4. Default: the model's."),
+    ] = None
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], about("", "Format of the KV cache.")] = "auto"
+    enable_expert_parallel: Annotated[
+        bool | None, about("", "Each GPU holds some experts whole, in place of a slice of each. Default: off.")
+    ] = None
+    profile: Annotated[
+        str | None, about("FILE", "Step costs that `calibrate` fitted. It also fills the settings that it measured.")
+    ] = None
+    front_end: Annotated[
+        str | None,
+        about(
+            "TIME",
+            "HTTP and tokenising before a request reaches the router; 0ms for times taken inside the engine. "
+            "Default: an estimate that grows with the prompt, or none under --step-time.",
+            check=parse_duration_ns,
+        ),
+    ] = None
+    gpu_price: Annotated[
+        float | None,
+        about("USD", "Price of one GPU for an hour. Default: an indicative one.", check=between(1e-4, 10**6)),
+    ] = None
+    step_time: Annotated[
+        str | None,
+        about(
+            "FORMULA",
+            "An ideal server in place of model and GPU: 10ms, or a sum of base, prefill_base, decode_base, "
+            "prefill_token, decode_token and context_token, as in prefill_token=0.08ms,decode_base=0.1ms.",
+            check=parse_step_time,
+        ),
+    ] = None
+    kv_bytes_per_token: Annotated[
+        int | None,
+        about(
+            "N",
+            "KV bytes a token, for links under --step-time. Default: the model's.",
+            check=between(1, 10**8),
+        ),
+    ] = None

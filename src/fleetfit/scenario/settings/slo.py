@@ -1,0 +1,34 @@
+"""What counts as fast enough."""
+
+from typing import Annotated
+
+from msgspec import Struct
+
+from fleetfit.scenario.settings.about import about, between, positive_duration
+from fleetfit.scenario.slo import parse_limit
+
+
+class Slo(Struct, frozen=True, kw_only=True):
+    """The latency target."""
+
+    limits: Annotated[
+        tuple[str, ...],
+        about(
+            "LIMIT",
+            "A limit such as 'ttft.p99<=500ms' or 'interactive:e2e.mean<=2s', on ttft, tpot, itl or e2e. Repeatable.",
+            check=lambda texts: [parse_limit(text) for text in texts],
+            name="slo",
+        ),
+    ] = ()
+    window: Annotated[
+        str | None,
+        about(
+            "TIME",
+            "Hold the limits in every window of this length.",
+            check=positive_duration,
+            name="slo_window",
+        ),
+    ] = None
+    min_headroom: Annotated[
+        float, about("X", "Hold the limits at this multiple of the load too.", check=between(1, 100))
+    ] = 1.0

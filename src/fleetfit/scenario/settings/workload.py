@@ -1,0 +1,98 @@
+"""The traffic."""
+
+from typing import Annotated, Literal
+
+from msgspec import Struct, field
+
+from fleetfit.limits import MAX_REQUESTS
+from fleetfit.scenario.lengths import parse_lengths
+from fleetfit.scenario.settings.about import (
+    FACTOR,
+    about,
+    between,
+    positive_duration,
+)
+from fleetfit.scenario.settings.trace_reading import TraceReading
+from fleetfit.units import parse_duration_ns
+
+
+class RequestClass(Struct, frozen=True, kw_only=True):
+    """One named kind of synthetic request."""
+
+    share: Annotated[float, about("W", "Weight among the classes.", check=between(0, 10**9))] = 1.0
+    prompt_tokens: Annotated[
+        str | None, about("LENGTHS", "Prompt lengths. Default: the workload's.", check=parse_lengths)
+    ] = None
+    output_tokens: Annotated[
+        str | None, about("LENGTHS", "Output lengths. Default: the workload's.", check=parse_lengths)
+    ] = None
+    priority: Annotated[int, about("N", "Smaller is more urgent.", check=between(-(10**9), 10**9))] = 0
+
+
+class Workload(TraceReading, frozen=True, kw_only=True):
+    """The traffic: a recorded trace, or a synthetic one."""
+
+    rate: Annotated[
+        float | None,
+        about("R", "Requests a second. Alone, it asks for the steady state.", check=between(1e-4, 10**7)),
+    ] = None
+    arrival: Annotated[
+        Literal["poisson", "constant", "gamma"], about("", "How the gaps between arrivals are drawn.")
+    ] = "poisson"
+    burstiness: Annotated[
+        float | None,
+        about(
+            "SHAPE",
+            "Shape of gamma gaps, as in `vllm bench serve`: 1 is Poisson, less is burstier. Default: 0.25.",
+            check=between(0.001, 10**6),
+        ),
+    ] = None
+    concurrency: Annotated[
+        int | None,
+        about(
+            "N",
+            "Clients that each send again at once. With a trace or a rate: a limit on requests in flight.",
+            check=between(1, 10**6),
+        ),
+    ] = None
+    prompt_tokens: Annotated[
+        str | None,
+        about("LENGTHS", "Prompt lengths: 512, 100..500 or 512:0.9,2048:0.1. Default: 512.", check=parse_lengths),
+    ] = None
+    output_tokens: Annotated[
+        str | None,
+        about("LENGTHS", "Output lengths, written the same way. Default: 128.", check=parse_lengths),
+    ] = None
+    long_fraction: Annotated[
+        float | None,
+        about("F", "Share of the longest prompt length; the others keep their ratio.", check=between(0, 1)),
+    ] = None
+    load_scale: Annotated[float, about("X", "Multiply the traffic, keeping its duration and shape.", check=FACTOR)] = (
+        1.0
+    )
+    load_scale_window: Annotated[
+        str, about("TIME", "Width of the window within which added copies land.", check=positive_duration)
+    ] = "2m"
+    time_scale: Annotated[float, about("X", "Compress time: 2 plays twice as fast.", check=FACTOR)] = 1.0
+    warmup: Annotated[
+        str | None,
+        about(
+            "TIME",
+            "Leave out requests that arrive this early. Default: none, or a tenth of a steady-state run.",
+            check=parse_duration_ns,
+        ),
+    ] = None
+    max_requests: Annotated[
+        int, about("N", "Where a steady-state run stops sampling.", check=between(2_000, MAX_REQUESTS))
+    ] = 5_000_000
+    seed: Annotated[int, about("N", "Seed of every random draw.", check=between(0, 2**63 - 1))] = 0
+    seeds: Annotated[
+        int,
+        about(
+            "N", "Repeat `compare` or `sweep` with this many seeds, counting up from --seed.", check=between(1, 1_000)
+        ),
+    ] = 1
+    exact_shares: Annotated[
+        bool, about("", "In a finite run, give each class exactly its share of the requests, in random order.")
+    ] = False
+    classes: dict[str, RequestClass] = field(default_factory=dict)
