@@ -1,0 +1,145 @@
+"""What lies around a plan: the fleets next to it, and its latency at other loads."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+from msgspec import structs
+
+from fleetfit.analysis.verdicts import LimitCheck, worst_verdict
+from fleetfit.errors import InputError
+from fleetfit.planning.layouts import Fleet, Layout, open_layouts
+from fleetfit.planning.results import Candidate, PlanResult, TriedFleet
+from fleetfit.planning.trials import Trial, Trials
+from fleetfit.simulation.fleet_setup import set_up_fleet
+from fleetfit.simulation.simulator import Simulator
+from fleetfit.simulation.steady import first_sample_size
+
+_STEADY_REQUESTS = 100_000
+_STEADY_FILLINGS = 4
+# With more requests than this in all the replays that judge one fleet, fewer neighbours are tried.
+_MANY_REQUESTS = 250_000
+_NEIGHBOUR_STEP_SHARE = 0.05
+_LOAD_SHARES = (0.25, 0.5, 0.7, 0.85, 0.93, 1.0, 1.07, 1.15)
+
+
+class LoadPoint(NamedTuple):
+    factor: float
+    checks: tuple[LimitCheck, ...]
+    # In a steady-state run that diverged, latencies only say how long it ran.
+    diverged: bool
+
+
+class Surroundings(NamedTuple):
+    # Every fleet of the search, and the neighbours.
+    fleets: list[TriedFleet]
+    # The plan's own fleet, or the closest to passing.
+    chosen: TriedFleet | None
+    # Replica counts varied: around the best colocated fleet, and around the best split one. The chosen one's first.
+    grids: list[list[TriedFleet]]
+    loads: list[LoadPoint]
+
+
+def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
+    if not plan.candidates:
+        return Surroundings(list(plan.tried), None, [], [])
+    lead = plan.candidates[0]
+    spec = set_up_fleet(lead.result.scenario, simulator.traffic).spec
+    progress = simulator.progress
+    simulator = replace(simulator, progress=lambda line: progress(f"replaying the neighbours: {line}"))
+    if simulator.traffic.steady:
+        filling = first_sample_size(spec, simulator.traffic)
+        simulator = simulator.capped(max(_STEADY_REQUESTS, _STEADY_FILLINGS * filling))
+    judges = Trials(simulator, plan.scenario.slo.min_headroom).loads
+    layouts = open_layouts(plan.scenario, simulator.traffic)
+    known = {_identity(fleet): fleet for fleet in plan.tried}
+    for candidate in plan.candidates:
+        key = _identity_of(candidate)
+        # The search's figure may be that of a shorter run, or of one that it abandoned.
+        if key in known and len(judges) == 1 and (candidate.result.stable or not candidate.result.steady_state):
+            share = max(check.share_of_limit for check in candidate.result.limits)
+            known[key] = structs.replace(known[key], share_of_limit=share, verdict=candidate.verdict)
+    chosen = known.get(_identity_of(lead))
+    reach = 1 if len(judges) * lead.result.requests.offered > _MANY_REQUESTS and not simulator.traffic.steady else 2
+    grids = []
+    for centre in _centres(list(known.values()), chosen):
+        grid = []
+        for fleet in _neighbours(centre, layouts, reach):
+            entry = _entry(fleet, centre)
+            key = _identity(entry)
+            if key not in known or (known[key].share_of_limit == math.inf and not simulator.traffic.steady):
+                known[key] = structs.replace(entry, **_judge(fleet, judges)._asdict())
+            grid.append(known[key])
+        grids.append(grid)
+    loads = [point for factor in _load_factors(lead) if (point := _at_load(simulator, lead, factor))]
+    return Surroundings(list(known.values()), chosen and known[_identity(chosen)], grids, loads)
+
+
+def _identity(fleet: TriedFleet) -> tuple[object, ...]:
+    return fleet.gpu, fleet.tp, fleet.replicas, fleet.token_budget
+
+
+def _identity_of(candidate: Candidate) -> tuple[object, ...]:
+    pools, scenario = candidate.result.pools.values(), candidate.result.scenario
+    server = scenario.server if len(pools) == 1 else scenario.prefill_server
+    columns = zip(*((pool.gpu or "", pool.tp, pool.replicas) for pool in pools), strict=True)
+    return *columns, server.max_num_batched_tokens
+
+
+def _centres(fleets: list[TriedFleet], chosen: TriedFleet | None) -> Iterator[TriedFleet]:
+    def merit(fleet: TriedFleet) -> tuple[float, float]:
+        cost = fleet.cost_per_hour or fleet.gpus
+        return (0, cost) if fleet.verdict == "pass" else (fleet.share_of_limit, -cost)
+
+    if chosen is not None:
+        yield chosen
+        if others := [fleet for fleet in fleets if len(fleet.replicas) != len(chosen.replicas)]:
+            yield min(others, key=merit)
+
+
+def _neighbours(centre: TriedFleet, layouts: list[Layout], reach: int) -> Iterator[Fleet]:
+    layout = next(
+        layout
+        for layout in layouts
+        if layout.shape == tuple(zip(centre.gpu, centre.tp, strict=True))
+        and layout.setup.pools[0].server.max_num_batched_tokens == centre.token_budget
+    )
+    choices = []
+    for count in centre.replicas:
+        step = max(1, round(_NEIGHBOUR_STEP_SHARE * count))
+        first = count - step * min(reach, (count - 1) // step)
+        choices.append(range(first, first + step * (2 * reach + 1), step))
+    return (Fleet(layout, counts) for counts in product(*choices))
+
+
+def _entry(fleet: Fleet, like: TriedFleet) -> TriedFleet:
+    return structs.replace(
+        like, replicas=fleet.counts, gpus=fleet.gpus, cost_per_hour=like.cost_per_hour and fleet.cost
+    )
+
+
+def _judge(fleet: Fleet, judges: list[Simulator]) -> Trial:
+    """As the search would, but a finite run goes on to its end however wide the miss."""
+    outcomes = [judge.probe(fleet.spec) if judge.traffic.steady else judge.run(fleet.spec) for judge in judges]
+    finished = [outcome for outcome in outcomes if outcome and not outcome.diverged]
+    if len(finished) < len(outcomes):
+        return Trial("fail", math.inf)
+    return Trial(worst_verdict(run.verdict for run in finished), max(run.share_of_limit for run in finished))
+
+
+def _load_factors(lead: Candidate) -> list[float]:
+    edge = lead.headroom or 1.0
+    return sorted({1.0, *(round(edge * share, 2) for share in _LOAD_SHARES)} - {0.0})
+
+
+def _at_load(simulator: Simulator, lead: Candidate, factor: float) -> LoadPoint | None:
+    result = lead.result
+    if factor == 1:
+        return LoadPoint(factor, result.limits, result.steady_state and not result.stable)
+    try:
+        outcome = simulator.at_load(factor).run(set_up_fleet(result.scenario, simulator.traffic).spec)
+    except InputError:
+        return None  # Thinned to nothing, or past a limit on size.
+    return LoadPoint(factor, outcome.checks, outcome.diverged)

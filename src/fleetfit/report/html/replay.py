@@ -1,0 +1,73 @@
+"""The page of one fleet."""
+
+from fleetfit.report import phrases
+from fleetfit.report.html import blocks, limits, words
+from fleetfit.report.html.blocks import Section
+from fleetfit.report.html.document import Report
+from fleetfit.report.html.fleet_section import fleet_section
+from fleetfit.report.html.groups import groups_section, pools_card
+from fleetfit.report.html.latency import distribution_section, over_time_section
+from fleetfit.report.html.markup import Html
+from fleetfit.report.html.phases import phases_section
+from fleetfit.report.html.queueing import queueing_section
+from fleetfit.report.html.reproduce import notes_section
+from fleetfit.simulation.recording import Recording
+from fleetfit.simulation.results import ReplayResult
+from fleetfit.units import HOURS_PER_MONTH, format_count, format_number
+
+_STATUS = {"pass": "Meets every limit", "marginal": "Too close to call", "fail": "Misses a limit"}
+
+
+def replay_report(result: ReplayResult, recording: Recording) -> Report:
+    title = fleet_headline(result)
+    answer = [
+        blocks.answer(
+            title,
+            limits.what_binds(result),
+            limits.context(result),
+            status=result.verdict and blocks.badge(result.verdict, _STATUS[result.verdict]),
+        ),
+        blocks.tiles(cost_tile(result), _throughput_tile(result), _requests_tile(result), limits.model_tile(result)),
+        limits.limits_card(result),
+        blocks.warnings(result.warnings),
+    ]
+    return Report("Replay", title, answer, [*replay_sections(result, recording), notes_section(result.notes)])
+
+
+def replay_sections(result: ReplayResult, recording: Recording) -> list[Section | None]:
+    """Also the second half of a plan's page."""
+    fleet = fleet_section([("", recording.series)])
+    return [
+        distribution_section(result, recording),
+        phases_section([("", recording)]),
+        over_time_section(result, recording),
+        fleet._replace(body=[fleet.body, pools_card(result)]),
+        groups_section(result),
+        queueing_section([], [([], result)]),
+    ]
+
+
+def fleet_headline(result: ReplayResult) -> str:
+    return f"{words.fleet_title(phrases.gpu_count(result))} as {phrases.fleet(result)}"
+
+
+def cost_tile(result: ReplayResult) -> Html:
+    if result.cost_per_hour is None:
+        return blocks.tile("Cost", "No price", "Give one with --gpu-price")
+    prices = "" if result.scenario.hardware.gpu_price else ", at indicative prices"
+    month = phrases.dollars(result.cost_per_hour * HOURS_PER_MONTH)
+    return blocks.tile("Cost a month", month, f"{phrases.dollars(result.cost_per_hour)} an hour{prices}")
+
+
+def _throughput_tile(result: ReplayResult) -> Html | None:
+    requests, tokens = result.throughput.requests_per_s, result.throughput.output_tokens_per_s
+    if requests is None or tokens is None:
+        return None
+    return blocks.tile("Requests served a second", format_number(requests), f"{format_number(tokens)} output tokens a second")
+
+
+def _requests_tile(result: ReplayResult) -> Html:
+    detail = f"{result.requests.rejected:,} rejected, {format_count(result.preemptions, 'preemption')}"
+    if result.slo_attainment is None:
+        return blocks.tile("Requests completed", f"{result.requests.completed:,}", detail)
+    return blocks.tile("Requests within limits", words.percent(result.slo_attainment), detail)

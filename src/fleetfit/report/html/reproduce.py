@@ -1,0 +1,68 @@
+"""The command and the scenario behind a page."""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from os import PathLike, fspath
+from typing import Any
+
+from fleetfit.report.html import blocks
+from fleetfit.report.html.blocks import Section
+from fleetfit.scenario.catalogue import CLASS_PREFIX, as_flags, find_setting, flatten
+from fleetfit.scenario.settings import FORMAT, Scenario
+
+
+def command_line(command: str, source: object, options: Mapping[str, Any], settings: Mapping[str, object]) -> str:
+    """As the call was made. `options` are the command's own: True for a switch, and a list where it is repeated."""
+    words = ["fleetfit", command]
+    if isinstance(source, Scenario):
+        settings = flatten(source) | dict(settings)
+    elif source is not None:
+        paths = source if isinstance(source, list | tuple) else [source]
+        words += [fspath(path) if isinstance(path, str | PathLike) else "TRACE" for path in paths]
+    for name, value in options.items():
+        for item in value if isinstance(value, list | tuple) else [value] if value else []:
+            words += [f"--{name}"] if item is True else [f"--{name}", fspath(item)]
+    for key, value in settings.items():
+        setting = find_setting(key)
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if item is None:
+                words += ["--set", f"{setting.key}="]
+            elif setting.kind is bool and isinstance(item, str):
+                words += ["--set", f"{setting.key}={item}"]
+            else:
+                words += as_flags({key: [str(item)] if setting.kind is tuple else item})
+    return shlex.join(words)
+
+
+def scenario_file(scenario: Scenario) -> str:
+    """TOML, for `-c`."""
+    tables: dict[str, list[str]] = {}
+    for key, value in flatten(scenario).items():
+        table, _, field = key.rpartition(".")
+        if key.startswith(CLASS_PREFIX):
+            name = table.removeprefix(CLASS_PREFIX)
+            table = CLASS_PREFIX + (name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml(name))
+        tables.setdefault(table, []).append(f"{field} = {_toml(value)}")
+    return "\n\n".join([f"format = {FORMAT}", *("\n".join([f"[{name}]", *rows]) for name, rows in tables.items())])
+
+
+def reproduce_section(command: str, scenario: Scenario | None, title: str = "The scenario") -> Section:
+    body = [blocks.card("The command", blocks.code(command))]
+    if scenario is not None:
+        body.append(blocks.folded(f"{title}, as a file for -c", blocks.code(scenario_file(scenario))))
+    finding = "The simulation is deterministic: the same command and files give the same figures."
+    return Section("Reproduce", "Reproduce this page", finding, body)
+
+
+def notes_section(notes: Sequence[str], assumptions: Sequence[str] = ()) -> Section | None:
+    cards = [
+        blocks.card(title, blocks.bullets(texts)) for title, texts in (("Assumed", assumptions), ("Notes", notes)) if texts
+    ]
+    return Section("Notes", "What the figures rest on", None, blocks.columns(cards)) if cards else None
+
+
+def _toml(value: object) -> str:
+    """JSON's scalars and lists are TOML's too. A data frame in a trace's place has no text."""
+    return json.dumps(value, ensure_ascii=False, default=lambda _: "TRACE")

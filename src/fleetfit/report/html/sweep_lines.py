@@ -1,0 +1,47 @@
+"""A sweep's points as lines: along one setting, with a line for each value of the other."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+from fleetfit.planning.points import label, value_text
+from fleetfit.planning.rate_curve import LOAD_KEYS
+from fleetfit.report.html.axes import Axis, NamedAxis
+from fleetfit.scenario.variations import Variation
+
+R = TypeVar("R")
+
+_TITLES = {
+    "workload.rate": "Requests offered a second",
+    "workload.load_scale": "Load, as a multiple",
+    "workload.time_scale": "Speed of arrivals, as a multiple",
+    "workload.concurrency": "Concurrent clients",
+    "fleet.replicas": "Replicas",
+    "fleet.prefill": "Prefill replicas",
+    "fleet.decode": "Decode replicas",
+}
+
+
+class SweepLines(Generic[R]):
+    def __init__(self, points: Sequence[tuple[dict[str, Any], R]]) -> None:
+        self.keys = list(points[0][0])
+        settings = {key: Variation(key, ()).setting.key for key in self.keys}
+        self.along = next((key for key in self.keys if settings[key] in LOAD_KEYS), self.keys[0])
+        self.setting = settings[self.along]
+        self._values = list(dict.fromkeys(values[self.along] for values, _ in points))
+        self._is_numeric = all(isinstance(value, int | float) and not isinstance(value, bool) for value in self._values)
+        self.lines: dict[str, list[tuple[float, R]]] = {}
+        for values, result in points:
+            name = label({key: value for key, value in values.items() if key != self.along})
+            x = values[self.along] if self._is_numeric else self._values.index(values[self.along])
+            self.lines.setdefault(name, []).append((x, result))
+        for line in self.lines.values():
+            line.sort(key=lambda point: point[0])
+
+    def axis(self) -> Axis:
+        title = _TITLES.get(self.setting, self.along)
+        axis: Axis = NamedAxis(title, {float(x): value_text(value) for x, value in enumerate(self._values)})
+        if self._is_numeric:
+            whole = all(isinstance(value, int) for value in self._values)
+            axis = Axis(title, lambda value: f"{value:,.6g}", from_zero=False, whole=whole, may_be_log=min(self._values) > 0)
+        axis.cover(x for line in self.lines.values() for x, _ in line)
+        return axis
