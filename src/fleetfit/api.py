@@ -2,11 +2,13 @@
 
 Each takes a trace's path or a `Scenario`, then the command line's flags as keyword arguments
 (`max_num_seqs=256`, `slo=["ttft.p99<=2s"]`). Dotted keys reach the rest: `**{"decode_server.max_num_seqs": 64}`.
-Bad input raises `InputError`.
+`html`, `timeline` and `perfetto` name the files that docs/report.md describes. Bad input raises `InputError`.
 """
 
 from collections.abc import Iterable, Mapping
 from os import fspath
+from os.path import realpath
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import asdict
 
@@ -15,17 +17,23 @@ from fleetfit.errors import InputError
 from fleetfit.files import FilePath, check_output_path
 from fleetfit.planning.compare import CompareResult, compare_scenario
 from fleetfit.planning.plan import plan_scenario
+from fleetfit.planning.points import value_text
 from fleetfit.planning.results import PlanResult
 from fleetfit.planning.sweep import SweepResult, sweep_scenario
 from fleetfit.scenario.loading import Source, load_scenario
 from fleetfit.scenario.settings import Scenario
-from fleetfit.scenario.variations import Loader, pick_compared, read_vary
+from fleetfit.scenario.variations import Loader, Variation, pick_compared, read_vary
 from fleetfit.simulation.defaults import completed
 from fleetfit.simulation.replay import replay_scenario
 from fleetfit.simulation.results import InspectResult, ReplayResult
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Progress, no_progress
 from fleetfit.workload import Trace, finite_trace, write_trace
+
+if TYPE_CHECKING:
+    from fleetfit.calibration.results import ValidationResult
+    from fleetfit.calibration.selection import Files
+    from fleetfit.report.html.outputs import Outputs
 
 
 def plan(
@@ -35,16 +43,25 @@ def plan(
     example: str | None = None,
     config: FilePath | None = None,
     requests: FilePath | None = None,
+    html: FilePath | None = None,
+    timeline: FilePath | None = None,
+    perfetto: FilePath | None = None,
+    perfetto_window: str | None = None,
     progress: Progress = no_progress,
     **settings: object,
 ) -> PlanResult:
     """The cheapest fleet that meets the SLO. `requests` names a CSV for that fleet's per-request rows."""
     scenario = load_scenario(source, example=example, config=config, settings=settings, planning=True)
     scenario, notes = completed(scenario, planning=True)
-    _check_output(requests, scenario, config)
-    result = plan_scenario(scenario, Simulator.of(scenario, progress), notes)
+    _check_outputs(scenario, config, requests=requests, html=html, timeline=timeline, perfetto=perfetto)
+    options = {"example": example, "config": config}
+    outputs = _outputs("plan", source, options, settings, html, timeline, perfetto, perfetto_window)
+    simulator = Simulator.of(scenario, progress)
+    result = plan_scenario(scenario, simulator, notes)
     if requests is not None and result.best is not None:
         result.best.result.write_requests(requests)
+    if outputs:
+        outputs.write_plan(result, simulator)
     return result
 
 
@@ -55,16 +72,25 @@ def replay(
     example: str | None = None,
     config: FilePath | None = None,
     requests: FilePath | None = None,
+    html: FilePath | None = None,
+    timeline: FilePath | None = None,
+    perfetto: FilePath | None = None,
+    perfetto_window: str | None = None,
     progress: Progress = no_progress,
     **settings: object,
 ) -> ReplayResult:
     """What this fleet does with this traffic. `requests` names a CSV for the per-request rows."""
     scenario = load_scenario(source, example=example, config=config, settings=settings)
     scenario, notes = completed(scenario, planning=False)
-    _check_output(requests, scenario, config)
-    result = replay_scenario(scenario, Simulator.of(scenario, progress), notes)
+    _check_outputs(scenario, config, requests=requests, html=html, timeline=timeline, perfetto=perfetto)
+    options = {"example": example, "config": config}
+    outputs = _outputs("replay", source, options, settings, html, timeline, perfetto, perfetto_window)
+    simulator = Simulator.of(scenario, progress)
+    result = replay_scenario(scenario, simulator, notes)
     if requests is not None:
         result.write_requests(requests)
+    if outputs:
+        outputs.write_replay(result, simulator)
     return result
 
 
@@ -77,15 +103,20 @@ def sweep(
     example: str | None = None,
     config: FilePath | None = None,
     csv: FilePath | None = None,
+    html: FilePath | None = None,
     progress: Progress = no_progress,
     **settings: object,
 ) -> SweepResult:
     """A replay, or with `plan` a plan, at each point of `vary`: `{"rate": [20, 40]}` or `"rate=20:120:10"`."""
     variations = read_vary(vary)
-    load = _loader(source, example, config, settings, csv, planning=plan)
+    load = _loader(source, example, config, settings, planning=plan, csv=csv, html=html)
+    options = {"example": example, "config": config, "vary": list(map(_vary_text, variations)), "plan": plan}
+    outputs = _outputs("sweep", source, options, settings, html)
     result = sweep_scenario(load, variations, progress, plan=plan)
     if csv is not None:
         result.write_csv(csv)
+    if outputs:
+        outputs.write_sweep(result)
     return result
 
 
@@ -96,6 +127,8 @@ def compare(
     example: str | None = None,
     config: FilePath | None = None,
     csv: FilePath | None = None,
+    html: FilePath | None = None,
+    timeline: FilePath | None = None,
     ticks: bool = False,
     progress: Progress = no_progress,
     **settings: object,
@@ -105,10 +138,38 @@ def compare(
     With `ticks`, refuses a scenario whose steps are not of one constant length.
     """
     variation, settings = pick_compared(settings)
-    load = _loader(source, example, config, settings, csv, planning=False)
+    load = _loader(source, example, config, settings, planning=False, csv=csv, html=html, timeline=timeline)
+    options = {"example": example, "config": config, "ticks": ticks}
+    outputs = _outputs("compare", source, options, settings | {variation.key: variation.values}, html, timeline)
     result = compare_scenario(load, variation, progress, needs_ticks=ticks)
     if csv is not None:
         result.write_csv(csv)
+    if outputs:
+        outputs.write_comparison(result, progress, ticks=ticks)
+    return result
+
+
+def validate(
+    files: "Files",
+    /,
+    *,
+    where: str | Iterable[str] = (),
+    example: str | None = None,
+    config: FilePath | None = None,
+    html: FilePath | None = None,
+    progress: Progress = no_progress,
+    **settings: object,
+) -> "ValidationResult":
+    """Score predictions against measurements: those of `profile=`, or else of the physical model."""
+    from fleetfit.calibration import commands, selection
+
+    paths, where = selection.paths_of(files), [where] if isinstance(where, str) else list(where)
+    given = load_scenario(example=example, config=config, settings=settings)
+    _check_outputs(given, config, *paths, html=html)
+    outputs = _outputs("validate", paths, {"example": example, "config": config, "where": where}, settings, html)
+    result = commands.validate(paths, where=where, example=example, config=config, progress=progress, **settings)
+    if outputs:
+        outputs.write_validation(result, given)
     return result
 
 
@@ -123,7 +184,7 @@ def generate(
 ) -> InspectResult:
     """Write the scenario's traffic as a native trace, and describe it."""
     scenario = load_scenario(source, example=example, config=config, settings=settings)
-    _check_output(output, scenario, config)
+    _check_outputs(scenario, config, output=output)
     trace = _finite_traffic(scenario)
     write_trace(trace, fspath(output))
     return InspectResult(**asdict(describe(trace)))
@@ -147,13 +208,13 @@ def _loader(
     example: str | None,
     config: FilePath | None,
     settings: dict[str, object],
-    csv: FilePath | None,
     *,
     planning: bool,
+    **outputs: FilePath | None,
 ) -> Loader:
     def load(varied: dict[str, object]) -> Scenario:
         scenario = load_scenario(source, example=example, config=config, settings=settings | varied, planning=planning)
-        _check_output(csv, scenario, config)
+        _check_outputs(scenario, config, **outputs)
         return scenario
 
     # A mistake that no point is to blame for is reported as such.
@@ -170,12 +231,52 @@ def _finite_traffic(scenario: Scenario) -> Trace:
     return finite_trace(workload)
 
 
-def _check_output(path: FilePath | None, scenario: Scenario, config: FilePath | None) -> None:
-    if path is not None:
-        inputs = [
-            scenario.workload.trace,
-            scenario.hardware.model,
-            scenario.hardware.profile,
-            None if config is None else fspath(config),
-        ]
-        check_output_path(fspath(path), inputs)
+def _check_outputs(scenario: Scenario, config: FilePath | None, *inputs: str, **outputs: FilePath | None) -> None:
+    hardware = scenario.hardware
+    read = [
+        *inputs,
+        scenario.workload.trace,
+        hardware.model,
+        hardware.profile,
+        None if config is None else fspath(config),
+    ]
+    flags: dict[str, str] = {}
+    for flag, path in outputs.items():
+        if path is not None:
+            check_output_path(fspath(path), read)
+            if (earlier := flags.setdefault(realpath(path), flag)) != flag:
+                raise InputError(f"--{earlier} and --{flag} are both {fspath(path)}. Give them different names.")
+
+
+def _outputs(
+    command: str,
+    source: object,
+    options: dict[str, Any],
+    settings: Mapping[str, object],
+    html: FilePath | None,
+    timeline: FilePath | None = None,
+    perfetto: FilePath | None = None,
+    perfetto_window: str | None = None,
+) -> "Outputs | None":
+    if perfetto_window is not None and perfetto is None:
+        raise InputError("--perfetto-window chooses the requests of a trace. Give --perfetto FILE too.")
+    if html is None and timeline is None and perfetto is None:
+        return None
+    from fleetfit.report.html.outputs import Outputs
+    from fleetfit.report.html.reproduce import command_line
+    from fleetfit.simulation.perfetto import parse_window
+
+    return Outputs(
+        command=command_line(command, source, options, settings),
+        html=html,
+        timeline=timeline,
+        perfetto=perfetto,
+        perfetto_window=None if perfetto_window is None else parse_window(perfetto_window),
+    )
+
+
+def _vary_text(variation: Variation) -> str:
+    texts = [value_text(value) for value in variation.values]
+    # A semicolon anywhere makes it the separator, so a lone value with commas ends in one.
+    listed = ";".join(texts) + ";" * (len(texts) == 1) if any("," in text for text in texts) else ",".join(texts)
+    return f"{variation.key}={listed}"

@@ -13,7 +13,7 @@ _POINTS_PER_NINE = 20
 _MAX_NINES = 4
 # Each divides five minutes, or is a multiple of them.
 _WINDOWS_S = (0.01, 0.1, 0.5, 1, 2, 5, 10, 20, 30, 60, 150, 300, 600, 1800, 3600)
-_MAX_WINDOWS = 150
+_MAX_WINDOWS = 80
 _MIN_WINDOWS = 12
 _REQUESTS_PER_WINDOW = 200
 _STATISTICS = {"p50": 50, "p90": 90, "p99": 99, "max": 100}

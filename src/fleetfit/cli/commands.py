@@ -31,6 +31,19 @@ API_KEY_VARIABLE = "FLEETFIT_API_KEY"
 
 _REQUESTS = _option("--requests", metavar="FILE", help="Write one CSV row a request.")
 _CSV = _option("--csv", metavar="FILE", help="Write one CSV row a point.")
+_HTML = _option("--html", metavar="FILE", help="Write a page that shows why. It opens with no server and no network.")
+_TIMELINE = _option("--timeline", metavar="FILE", help="Write queues, memory and latency over time, as JSON.")
+_ONE_FLEET = (
+    _REQUESTS,
+    _HTML,
+    _TIMELINE,
+    _option("--perfetto", metavar="FILE", help="Write the phases of some requests, as a trace for Perfetto."),
+    _option(
+        "--perfetto-window",
+        metavar="FROM..TO",
+        help="The arrivals to trace, such as 10m..11m. Default: 1,000 requests around the slowest first token.",
+    ),
+)
 _WHERE = _option("--where", action="append", metavar="COLUMN=VALUE", help="Select rows of a table. Repeatable.")
 _MEASURED_SECTIONS = ("hardware", "server", "fleet", "workload")
 
@@ -38,12 +51,12 @@ COMMANDS = {
     "plan": Command(
         "Find the cheapest fleet that meets the SLO",
         "trace.csv --model llama-3.1-70b --gpu h100 --slo 'ttft.p99<=2s' --slo 'tpot.p99<=60ms'",
-        (_REQUESTS,),
+        _ONE_FLEET,
     ),
     "replay": Command(
         "Show what one fleet does with the traffic",
         "trace.csv --model llama-3.1-8b --gpu h100 --replicas 4",
-        (_REQUESTS,),
+        _ONE_FLEET,
     ),
     "sweep": Command(
         "Show how a replay or a plan changes with one or two settings",
@@ -58,12 +71,18 @@ COMMANDS = {
             ),
             _option("--plan", action="store_true", help="Find the cheapest fleet at each point."),
             _CSV,
+            _HTML,
         ),
     ),
     "compare": Command(
         "Put the values of one setting side by side, on the same requests",
         "--example mlfq-overload --scheduler fcfs,mlfq --seeds 5 --ticks",
-        (_option("--ticks", action="store_true", help="Show times in steps, where a step is constant."), _CSV),
+        (
+            _option("--ticks", action="store_true", help="Show times in steps, where a step is constant."),
+            _CSV,
+            _HTML,
+            _TIMELINE,
+        ),
     ),
     "generate": Command(
         "Write a synthetic trace",
@@ -93,7 +112,7 @@ COMMANDS = {
     "validate": Command(
         "Score predictions against measurements of a real server",
         "bench.json --profile h100.json",
-        (_WHERE,),
+        (_WHERE, _HTML),
         _MEASURED_SECTIONS,
         reads_measurements=True,
     ),

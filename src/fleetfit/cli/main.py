@@ -49,7 +49,7 @@ def _run(arguments: argparse.Namespace) -> int:
     with ProgressLine() as progress:
         if COMMANDS[command].simulates:
             options["progress"] = progress
-        result = getattr(fleetfit, command)(arguments.source, **options)
+        result = _function(command)(arguments.source, **options)
     if "progress" in options:
         _warn_if_interpreted()
 
@@ -65,9 +65,18 @@ def _run(arguments: argparse.Namespace) -> int:
         from fleetfit.report import show
 
         show(result, ticks=options.get("ticks", False))
-    if command == "plan" and result.best is None and arguments.requests:
-        _tell(f"{arguments.requests} was not written, as there is no plan")
+    if command == "plan" and result.best is None:
+        for path in filter(None, (arguments.requests, arguments.timeline, arguments.perfetto)):
+            _tell(f"{path} was not written, as there is no plan")
+    if "html" in options:
+        _tell(f"wrote the report to {arguments.html}")
     return MISSED if _misses(result) else DONE
+
+
+def _function(command: str) -> Any:
+    from fleetfit import api
+
+    return getattr(api, command, None) or getattr(fleetfit, command)
 
 
 def _misses(result: Any) -> bool:

@@ -10,7 +10,7 @@ from fleetfit.report.html import words
 from fleetfit.text import printable
 from fleetfit.units import format_ms, format_number
 
-_LOG_FROM_RATIO = 30
+LOG_FROM_RATIO = 30
 _ROUND_MS = (0.001, 0.01, 0.1, 1, 10, 100, 1e3, 1e4, 6e4, 6e5, 3.6e6, 3.6e7, 3.6e8)
 _HALFWAY_MS = (0.003, 0.03, 0.3, 3, 30, 300, 3e3, 3e4, 1.8e5, 1.8e6, 1.08e7)
 _CLOCK_STEPS_S = (30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
@@ -28,20 +28,20 @@ def round_step(least: float) -> float:
 
 
 class Axis:
-    """It covers whatever the charts that share it have plotted. With `may_be_log`, a wide range is logarithmic."""
+    """It covers all that its charts have plotted. Values `log_from_ratio` apart make it logarithmic."""
 
     def __init__(
         self,
         title: str,
         text: Callable[[float], str] = format_number,
         *,
-        may_be_log: bool = False,
+        log_from_ratio: float = math.inf,
         from_zero: bool = True,
         whole: bool = False,
         ticks: int = _TICKS,
     ) -> None:
         self.title, self.text = title, text
-        self._may_be_log, self._from_zero, self._whole, self._ticks = may_be_log, from_zero, whole, ticks
+        self._log_from_ratio, self._from_zero, self._whole, self._ticks = log_from_ratio, from_zero, whole, ticks
         self._low, self._least_positive, self._high = math.inf, math.inf, -math.inf
 
     def cover(self, values: Iterable[float | None]) -> None:
@@ -52,11 +52,7 @@ class Axis:
 
     @property
     def is_log(self) -> bool:
-        return self._may_be_log and self._high > _LOG_FROM_RATIO * self._least_positive
-
-    def position(self, value: float) -> float:
-        """Where Plotly wants an annotation."""
-        return math.log10(max(value, self._least_positive / 2)) if self.is_log else value
+        return self._high > self._log_from_ratio * self._least_positive
 
     def layout(self) -> dict[str, Any]:
         low, high = self._range()
@@ -91,7 +87,7 @@ class Axis:
 
     def _round_values(self) -> tuple[Sequence[float], Sequence[float]]:
         powers = [10.0**power for power in range(-6, 13)]
-        return powers, [3 * power for power in powers]
+        return powers, [factor * power for power in powers for factor in (2, 5)]
 
     def _log_ticks(self, low: float, high: float) -> list[float]:
         main, halfway = ([value for value in values if low <= value <= high] for values in self._round_values())
@@ -102,10 +98,12 @@ class LatencyAxis(Axis):
     """In milliseconds."""
 
     def __init__(self, title: str = "Latency") -> None:
-        super().__init__(title, format_ms, may_be_log=True)
+        super().__init__(title, format_ms, log_from_ratio=LOG_FROM_RATIO)
 
     def _tick_text(self, value: float) -> str:
-        return "1 min" if value == 6e4 and self.is_log else "1 h" if value == 3.6e6 else format_ms(value) if value else "0"
+        return (
+            "1 min" if value == 6e4 and self.is_log else "1 h" if value == 3.6e6 else format_ms(value) if value else "0"
+        )
 
     def _step(self, least: float) -> float:
         unit_ms = next((unit for unit in (3.6e6, 6e4) if least >= unit / 2), 1)
@@ -122,7 +120,7 @@ class TimeAxis(Axis):
         self.end_s = end_s or 1.0
         self._is_clock = ":" in words.moment(0, self.end_s)
         title = f"Time since the first arrival ({'h:mm:ss' if self._is_clock else 'seconds'})"
-        super().__init__(title, lambda seconds: words.moment(seconds, self.end_s), ticks=4)
+        super().__init__(title, lambda seconds: words.moment(seconds, self.end_s), ticks=5)
 
     def _tick_text(self, value: float) -> str:
         return phrases.clock(value) if self._is_clock else f"{value:g} s"

@@ -26,7 +26,6 @@ class Chart:
         self.x, self.y = x, y
         self._traces: list[dict[str, Any]] = []
         self._shapes: list[dict[str, Any]] = []
-        self._rules: list[tuple[str, float, str, str]] = []
         self._legend: dict[str, tuple[str, str, str]] = {}
 
     def line(
@@ -49,11 +48,22 @@ class Chart:
         self._name(name, color, "line" if dash == "solid" else "dashed")
 
     def points(
-        self, name: str, xs: Values, ys: Values, notes: Sequence[str], *, color: str, shape: str = "round", size: int = 8
+        self,
+        name: str,
+        xs: Values,
+        ys: Values,
+        notes: Sequence[str],
+        *,
+        color: str,
+        shape: str = "round",
+        size: int = 8,
     ) -> None:
         """`notes` are shown on hovering."""
         if xs:
-            outline = {"color": _var(color if shape == "cross" else "card"), "width": 1.6 if shape in ("cross", "ring") else 1}
+            outline = {
+                "color": _var(color if shape == "cross" else "card"),
+                "width": 1.6 if shape in ("cross", "ring") else 1,
+            }
             marker = {"color": _var(color), "symbol": _SYMBOLS[shape], "size": size, "line": outline}
             self._add(xs, ys, mode="markers", marker=marker, cliponaxis=False, **self._notes(notes, xs, ys))
             self._name(name, color, shape)
@@ -90,15 +100,15 @@ class Chart:
         cells = {"x": x_edges, "z": rows, "zmin": 0, "zmax": most or 1}
         self._traces.append({"type": "heatmap", **cells, "colorscale": scale, "showscale": False, "hoverinfo": "skip"})
 
-    def level(self, y: float, text: str, *, color: str = "ink") -> None:
-        """A labelled line across the chart."""
+    def level(self, y: float, name: str, *, color: str = "ink") -> None:
+        """A line across the chart."""
         self.y.cover([y])
-        self._rules.append(("y", y, text, color))
+        self._rule({"y0": y, "y1": y, "xref": "paper", "x0": 0, "x1": 1}, name, color, "dashed")
 
-    def mark(self, x: float, text: str, *, color: str = "muted") -> None:
-        """A labelled line up the chart."""
+    def mark(self, x: float, name: str, *, color: str = "muted") -> None:
+        """A line up the chart."""
         self.x.cover([x])
-        self._rules.append(("x", x, text, color))
+        self._rule({"x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1}, name, color, "upright")
 
     def shade(self, from_x: float, to_x: float, name: str) -> None:
         place = {"x0": from_x, "x1": to_x, "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
@@ -107,29 +117,19 @@ class Chart:
 
     def card(self, title: str, caption: Content = None) -> Html:
         entries = list(self._legend.values())
-        return blocks.card(title, blocks.legend(entries) if len(entries) > 1 else None, self.plot(title), caption=caption)
+        return blocks.card(title, blocks.legend(entries), self.plot(title), caption=caption)
 
     def plot(self, description: str, **layout: Any) -> Html:
         """Call it once every chart that shares an axis is filled. `layout` is Plotly's."""
-        shapes, annotations = list(self._shapes), []
-        for number, (along, value, text, color) in enumerate(self._rules):
-            across = "y" if along == "x" else "x"
-            place = {f"{along}0": value, f"{along}1": value, f"{across}ref": "paper", f"{across}0": 0, f"{across}1": 1}
-            shapes.append({"type": "line", **place, "line": {"color": _var(color), "width": 1.2, "dash": "4px,3px"}})
-            earlier = sum(rule[0] == along for rule in self._rules[:number])
-            annotations.append(self._annotation(along, value, earlier) | {"text": label(text), "font": {"color": _var(color)}})
-        axes = {"xaxis": self.x.layout(), "yaxis": self.y.layout(), "shapes": shapes, "annotations": annotations}
+        axes = {"xaxis": self.x.layout(), "yaxis": self.y.layout(), "shapes": self._shapes}
         figure = {"data": self._traces, "layout": axes | layout}
-        return tag("div.chart", data(figure), role="img", aria_label=f"{description}: {self.y.title} against {self.x.title}")
+        return tag(
+            "div.chart", data(figure), role="img", aria_label=f"{description}: {self.y.title} against {self.x.title}"
+        )
 
-    def _annotation(self, along: str, value: float, earlier: int) -> dict[str, Any]:
-        """Labels take turns in where they stand, so that those of near lines stay apart."""
-        if along == "y":
-            side = {"x": earlier % 2, "xanchor": "right" if earlier % 2 else "left"}
-            return {"y": self.y.position(value), "xref": "paper", "yanchor": "bottom", **side}
-        low, high = self.x.layout()["range"]
-        anchor = "right" if self.x.position(value) > (low + high) / 2 else "left"
-        return {"x": self.x.position(value), "xanchor": anchor, "yref": "paper", "y": 1, "yanchor": "top", "yshift": -17 * earlier}
+    def _rule(self, place: dict[str, Any], name: str, color: str, shape: str) -> None:
+        self._shapes.append({"type": "line", **place, "line": {"color": _var(color), "width": 1.3, "dash": "4px,3px"}})
+        self._name(name, color, shape)
 
     def _add(self, xs: Values, ys: Values, **trace: Any) -> None:
         self.x.cover(xs)
@@ -138,7 +138,9 @@ class Chart:
 
     def _notes(self, notes: Sequence[str], xs: Values, ys: Values) -> dict[str, Any]:
         texts = [
-            "" if x is None or y is None or y == math.inf else f"{label(note)}<br>{label(f'{self.x.text(x)}: {self.y.text(y)}')}"
+            ""
+            if x is None or y is None or y == math.inf
+            else f"{label(note)}<br>{label(f'{self.x.text(x)}: {self.y.text(y)}')}"
             for note, x, y in zip(notes, xs, ys, strict=True)
         ]
         return {"hovertext": texts, "hoverinfo": "text"}

@@ -37,14 +37,19 @@ def compare_report(comparison: CompareResult, recordings: Sequence[Recording], *
     names = [value if value[:1].isalpha() and value not in ("true", "false") else f"{key}={value}" for value in values]
     transcript = Transcript()
     show_comparison(transcript, comparison, ticks=ticks)
-    title = f"{words.capital(key.replace('_', '-'))}: {' against '.join(values) if len(values) < 4 else f'{len(values)} values'}"
+    listed = " against ".join(values) if len(values) < 4 else f"{len(values)} values"
+    title = f"{words.capital(key.replace('_', '-'))}: {listed}"
     answer = [
         blocks.answer(title, _trade(comparison, names), limits.context(results[0])),
         blocks.tiles(map(_tile, names[:MAX_CHARTED], results), limits.model_tile(results[0])),
-        (limits.limits_card(result, f"With {name}") for name, result in zip(names[:MAX_CHARTED], results, strict=False)),
+        (
+            limits.limits_card(result, f"With {name}")
+            for name, result in zip(names[:MAX_CHARTED], results, strict=False)
+        ),
         blocks.warnings(transcript.warnings),
     ]
-    finding = f"Every column serves the same requests. Changes are from {names[0]}."
+    same_requests = len({repr(result.scenario.workload) for result in results}) == 1
+    finding = f"{'Every column serves the same requests. ' * same_requests}Changes are from {names[0]}."
     if comparison.seeds > 1:
         finding += f" Figures are means of {comparison.seeds} seeds, and changes have their paired 95% intervals."
     if len(recordings) < len(results):
@@ -64,7 +69,9 @@ def _tile(name: str, result: ReplayResult) -> Html:
     cost = f", {phrases.dollars(result.cost_per_hour * HOURS_PER_MONTH)} a month" if result.cost_per_hour else ""
     diverged = result.steady_state and not result.stable
     value = "Cannot keep up" if diverged else phrases.latency(result.ttft_ms.p99)
-    return blocks.tile(f"With {name}", value, f"{'P99 time to first token. ' * (not diverged)}{fleet_headline(result)}{cost}")
+    return blocks.tile(
+        f"With {name}", value, f"{'P99 time to first token. ' * (not diverged)}{fleet_headline(result)}{cost}"
+    )
 
 
 def _trade(comparison: CompareResult, names: Sequence[str]) -> str:
@@ -74,9 +81,11 @@ def _trade(comparison: CompareResult, names: Sequence[str]) -> str:
         before = figure.values[0]
         for name, after, bounds in list(zip(names, figure.values, figure.change_interval_percent, strict=True))[1:]:
             if figure.unit == "ms" and before and after and not (bounds and bounds[0] <= 0 <= bounds[1]):
-                whose = f" for {figure.class_name}" if figure.class_name else ""
+                whose = f" of {figure.class_name} requests" if figure.class_name else ""
                 what = figure.name.replace("TTFT", words.METRICS["ttft"]).replace("p99", "P99")
-                changes.append((after / before, name, f"{what}{whose} from {format_ms(before)} to {format_ms(after)}"))
+                changes.append(
+                    (after / before, name, f"the {what}{whose} from {format_ms(before)} to {format_ms(after)}")
+                )
     if not changes and any(not getattr(point.result, "stable", True) for point in comparison.points):
         return "Latencies cannot be compared where the fleet does not keep up."
     gain, loss = min(changes, default=(1, "", "")), max(changes, default=(1, "", ""))

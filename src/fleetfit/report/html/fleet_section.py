@@ -13,6 +13,8 @@ from fleetfit.units import format_count, format_ms
 
 # Spells of full memory with no more than this share of the run between them are one.
 _SPELL_GAP_SHARE = 0.01
+# A queue of one or two should not fill its chart.
+_LEAST_TOP_QUEUE_SCALE = 10
 
 
 def fleet_section(named: Sequence[tuple[str, TimeSeries]]) -> Section:
@@ -47,6 +49,13 @@ def _groups(runs: Sequence[tuple[str, tracks.Run]], bucket: str) -> Iterator[Gro
         f"Requests that are not running, stacked: the mean of each {bucket}, under a line at its peak.",
         [tracks.queue_track(*entry, axis) for entry in pools],
     )
+    axis = _axis("Requests", whole=True)
+    axis.cover([_LEAST_TOP_QUEUE_SCALE])
+    yield Group(
+        "The top queue",
+        "Level 1 alone, on a scale of its own. Short requests wait here.",
+        [tracks.top_queue_track(*entry, axis) for entry in pools if "level_1" in entry[2].queues],
+    )
     shares, tokens = Axis("Of the limit", words.percent, ticks=3), _axis("Tokens")
     yield Group(
         "KV memory",
@@ -54,11 +63,12 @@ def _groups(runs: Sequence[tuple[str, tracks.Run]], bucket: str) -> Iterator[Gro
         [tracks.memory_track(*entry, shares, tokens) for entry in pools],
     )
     axis = _axis("Per second")
-    preempts = any(any(run.series.preemptions) for _, run in runs)
+    spared = [name for name, run in runs if not any(run.series.preemptions)]
     yield Group(
         "Preemptions",
-        "Requests evicted from memory, to be swapped out or computed again.",
-        [tracks.preemption_track(name, run, axis) for name, run in runs if preempts],
+        "Requests evicted from memory, to be swapped out or computed again."
+        + f" None with {' or '.join(spared)}." * bool(spared),
+        [tracks.preemption_track(name, run, axis) for name, run in runs if name not in spared],
     )
     axis = _axis("Tokens/s")
     yield Group(
@@ -99,12 +109,16 @@ def _finding(name: str, series: TimeSeries) -> str:
             f"with {format_count(sum(series.preemptions), 'preemption')}"
         )
     else:
-        memory = f"KV memory peaks at {words.percent(max(fullest))} of its limit" if fullest else "KV memory has no limit"
+        memory = (
+            f"KV memory peaks at {words.percent(max(fullest))} of its limit" if fullest else "KV memory has no limit"
+        )
     tops = [pool.queues["level_1"] for pool in pools if "level_1" in pool.queues]
     if tops:
         mean = words.amount(sum(fmean(top.mean) for top in tops))
-        queues = f"the top queue holds {mean} requests on average, and never over {max(max(top.peak) for top in tops):,}"
+        queues = (
+            f"the top queue holds {mean} requests on average, and never over {max(max(top.peak) for top in tops):,}"
+        )
     else:
-        longest = max(max(pool.held_up.peak) for pool in pools)
-        queues = f"the queue peaks at {format_count(longest, 'request')}" if longest else "no request has to queue"
+        longest = round(max(max(pool.held_up.peak) for pool in pools))
+        queues = f"the longest queue is {format_count(longest, 'request')}" if longest else "no request has to queue"
     return f"{f'With {name}, ' if name else ''}{memory}; {queues}."

@@ -44,13 +44,18 @@ class Run(NamedTuple):
 
 def short(value: float) -> str:
     """For a tick, where there is little room."""
-    size, suffix = next(((size, suffix) for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if value >= size), (1, ""))
+    size, suffix = next(
+        ((size, suffix) for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if value >= size), (1, "")
+    )
     return f"{value / size:.3g}{suffix}"
 
 
 def traffic_track(name: str, run: Run, axis: Axis) -> Track:
     chart, readouts = Chart(run.time, axis), []
-    for title, totals, color in (("Arriving", run.series.arrivals, "faint"), ("Completed", run.series.completions, "series-1")):
+    for title, totals, color in (
+        ("Arriving", run.series.arrivals, "faint"),
+        ("Completed", run.series.completions, "series-1"),
+    ):
         chart.line(title, *run.steps(run.per_s(totals)), color=color, width=1, steps=True, hover=False)
         readouts.append(Readout(title, run.texts(run.per_s(totals), _rate), color, "line"))
     return Track(name, chart, readouts)
@@ -72,6 +77,17 @@ def queue_track(name: str, run: Run, pool: PoolSeries, axis: Axis) -> Track:
     readouts.append(Readout("Peak of all", run.texts(pool.held_up.peak), "faint", "line"))
     readouts.append(Readout("Running", run.texts(pool.running.mean)))
     return Track(name, chart, readouts)
+
+
+def top_queue_track(name: str, run: Run, pool: PoolSeries, axis: Axis) -> Track:
+    chart, top, color = Chart(run.time, axis), pool.queues["level_1"], _LEVEL_COLORS[0]
+    chart.line("Peak", *run.steps(top.peak), color="faint", width=1, steps=True, hover=False)
+    chart.area("Mean", *run.steps(top.mean), color=color)
+    return Track(
+        name,
+        chart,
+        [Readout("Mean", run.texts(top.mean), color), Readout("Peak", run.texts(top.peak), "faint", "line")],
+    )
 
 
 def memory_track(name: str, run: Run, pool: PoolSeries, share_axis: Axis, token_axis: Axis) -> Track:
@@ -99,7 +115,10 @@ def preemption_track(name: str, run: Run, axis: Axis) -> Track:
 
 def swap_track(name: str, run: Run, pool: PoolSeries, axis: Axis) -> Track:
     chart, readouts = Chart(run.time, axis), []
-    for title, totals, color in (("Out", pool.swapped_out_tokens, "preempted"), ("In", pool.swapped_in_tokens, "series-3")):
+    for title, totals, color in (
+        ("Out", pool.swapped_out_tokens, "preempted"),
+        ("In", pool.swapped_in_tokens, "series-3"),
+    ):
         chart.line(title, *run.steps(run.per_s(totals)), color=color, width=1.2, steps=True, hover=False)
         readouts.append(Readout(f"Tokens {title.lower()}", run.texts(run.per_s(totals), _rate), color, "line"))
     return Track(name, chart, readouts)

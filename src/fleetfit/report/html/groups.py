@@ -24,12 +24,24 @@ def _groups_card(kind: str, groups: Mapping[str, RequestFigures]) -> Html:
             name,
             f"{figures.requests.offered:,}",
             f"{figures.requests.rejected:,}",
-            *map(phrases.latency, (figures.ttft_ms.p50, figures.ttft_ms.p99, figures.tpot_ms.p99, figures.e2e_ms.p99, figures.itl_ms.max)),
+            *map(
+                phrases.latency,
+                (figures.ttft_ms.p50, figures.ttft_ms.p99, figures.tpot_ms.p99, figures.e2e_ms.p99, figures.itl_ms.max),
+            ),
         ]
         for name in names[:_MAX_ROWS]
         for figures in [groups[name]]
     ]
-    header = [kind, "Requests", "Rejected", "First token, median", "First token, P99", "Per token, P99", "End to end, P99", "Longest stall"]
+    header = [
+        kind,
+        "Requests",
+        "Rejected",
+        "First token, median",
+        "First token, P99",
+        "Per token, P99",
+        "End to end, P99",
+        "Longest stall",
+    ]
     more = f"The {_MAX_ROWS} largest of {len(names):,}. --json has them all." if len(names) > _MAX_ROWS else None
     return blocks.card(None, blocks.table(header, rows), caption=more)
 

@@ -21,7 +21,12 @@ TAIL_CAPTION = "Each step to the right is ten times rarer, so the slowest reques
 _MAX_CLASS_LINES = 5
 _NINES = {math.log10(2): "P50", 1: "P90", 2: "P99", 3: "P99.9", 4: "P99.99"}
 _STATISTICS = ("mean", "p50", "p90", "p99", "max")
-_OVER_TIME = {"max": ("Slowest", "faint", 1), "p99": ("P99", "series-2", 2), "p90": ("P90", "series-3", 1.5), "p50": ("Median", "series-1", 1.5)}
+_OVER_TIME = {
+    "max": ("Slowest", "faint", 1),
+    "p99": ("P99", "series-2", 2),
+    "p90": ("P90", "series-3", 1.5),
+    "p50": ("Median", "series-1", 1.5),
+}
 
 
 def tail_chart(metric: str, lines: Sequence[tuple[str, Measurement, str | None]], result: ReplayResult) -> Chart | None:
@@ -36,7 +41,9 @@ def tail_chart(metric: str, lines: Sequence[tuple[str, Measurement, str | None]]
     for limit in map(parse_limit, result.scenario.slo.limits):
         if limit.metric == metric and limit.percentile and limit.percentile < 100 and limit.class_name in classes:
             nines, limit_ms = -math.log10(1 - limit.percentile / 100), limit.limit_ns / NS_PER_MS
-            chart.points("Limit", [nines], [limit_ms], [f"Limit on {limit.name}"], color="ink", shape="diamond", size=11)
+            chart.points(
+                "Limit", [nines], [limit_ms], [f"Limit on {limit.name}"], color="ink", shape="diamond", size=11
+            )
     return None if is_empty else chart
 
 
@@ -60,7 +67,9 @@ def distribution_section(result: ReplayResult, recording: Recording) -> Section 
         f"Half the requests get their first token within {format_ms(ttft.p50)}, and 99% within {format_ms(ttft.p99)}; "
         f"the slowest waits {format_ms(ttft.max)}. {TAIL_CAPTION}{first_seed(result)}",
         [
-            blocks.columns(chart.card(words.capital(words.METRICS[metric])) for metric, chart in charts.items() if chart),
+            blocks.columns(
+                chart.card(words.capital(words.METRICS[metric])) for metric, chart in charts.items() if chart
+            ),
             blocks.card(None, blocks.table(["", *LATENCY_HEADER], rows)),
         ],
     )
@@ -101,13 +110,13 @@ def over_time_section(result: ReplayResult, recording: Recording) -> Section | N
                 chart.line(name, edges_s, [*values, values[-1]], color=color, width=width, steps=True)
             for name in (name for name in metrics if metrics[name] == metric):
                 if name in limits_ms and ":" not in name:
-                    chart.level(limits_ms[name], f"{name} limit, {format_ms(limits_ms[name])}")
+                    chart.level(limits_ms[name], f"{name.partition('.')[2].capitalize()} limit")
                 if name in worst:
                     start_s = windows.start_s + worst[name].start_s
                     chart.shade(start_s, start_s + worst[name].length_s, "Worst five minutes")
             yield chart.card(words.capital(words.METRICS[metric]))
 
-    finding = f"Percentiles of the requests that arrived in each {format_ms(windows.window_s * 1e3)}.{first_seed(result)}"
+    finding = f"Each step is {format_ms(windows.window_s * 1e3)} of arrivals.{first_seed(result)}"
     if worst:
         name = max(worst, key=lambda name: worst[name].value_ms / limits_ms.get(name, math.inf))
         value_ms, limit_ms = worst[name].value_ms, limits_ms.get(name)

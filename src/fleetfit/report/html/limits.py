@@ -51,7 +51,19 @@ def model_tile(result: ReplayResult) -> Html:
 
 
 def context(result: ReplayResult) -> str:
-    return f"Serving {phrases.server(result.scenario)} to {phrases.traffic(result)}."
+    return f"Serving {phrases.server(result.scenario)} to {traffic(result)}."
+
+
+def traffic(result: ReplayResult) -> str:
+    """Means stand in for a mix of lengths, whose notation only its author can read."""
+    text, workload, rates = phrases.traffic(result), result.scenario.workload, result.throughput
+    lengths = f"{workload.prompt_tokens} tokens in, {workload.output_tokens} out"
+    if ":" not in lengths or not rates.requests_per_s:
+        return text
+    prompt, output = (
+        (tokens or 0) / rates.requests_per_s for tokens in (rates.prompt_tokens_per_s, rates.output_tokens_per_s)
+    )
+    return text.replace(lengths, f"{prompt:,.0f} tokens in and {output:,.0f} out on average")
 
 
 def judged_ms(check: LimitCheck) -> float | None:
@@ -63,7 +75,10 @@ def _limit_row(check: LimitCheck, result: ReplayResult) -> Html:
         return f"{min(value_ms / check.limit_ms / _BAR_SPAN, 1):.2%}"
 
     value_ms, share = judged_ms(check), check.share_of_limit
-    bar = [tag("span.fill", style=f"width:{place(value_ms or 0)}"), tag("span.bound", style=f"left:{place(check.limit_ms)}")]
+    bar = [
+        tag("span.fill", style=f"width:{place(value_ms or 0)}"),
+        tag("span.bound", style=f"left:{place(check.limit_ms)}"),
+    ]
     details = []
     if check.interval_ms:
         low, high = map(place, check.interval_ms)

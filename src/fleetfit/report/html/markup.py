@@ -33,7 +33,9 @@ def tag(selector: str, *contents: Content, **attributes: str | float | None) -> 
     name, *classes = selector.split(".")
     named = {"class": " ".join(filter(None, classes)) or None, **attributes}
     written = "".join(
-        f' {key.replace("_", "-")}="{escape(printable(str(value)))}"' for key, value in named.items() if value is not None
+        f' {key.replace("_", "-")}="{escape(printable(str(value)))}"'
+        for key, value in named.items()
+        if value is not None
     )
     return Html(f"<{name}{written}>" + ("" if name == "input" else f"{join(contents)}</{name}>"))
 

@@ -46,7 +46,10 @@ def _finding(name: str, slowest: Breakdown) -> str:
 def _bar(name: str, breakdown: Breakdown) -> Html:
     total_ms = sum(breakdown.phases_ms.values())
     spent = {phase: span_ms for phase, span_ms in breakdown.phases_ms.items() if span_ms > 1e-6 * total_ms}
-    parts = (tag("span", style=f"flex:{100 * span_ms / total_ms:.4f};background:var(--{phase})") for phase, span_ms in spent.items())
+    parts = (
+        tag("span", style=f"flex:{100 * span_ms / total_ms:.4f};background:var(--{phase})")
+        for phase, span_ms in spent.items()
+    )
     return tag(
         "div.breakdown",
         tag("div.heading", tag("span", name), tag("strong", format_ms(total_ms))),

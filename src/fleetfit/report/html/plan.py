@@ -29,7 +29,10 @@ def plan_report(plan: PlanResult, around: Surroundings, recording: Recording | N
     title = fleet_headline(best.result) if best else "No fleet meets the limits"
     sections = [_choices_section(plan, around), plan_charts.grid_section(around)]
     if plan.candidates and recording:
-        sections += [plan_charts.load_section(plan.candidates[0], around), *replay_sections(plan.candidates[0].result, recording)]
+        sections += [
+            plan_charts.load_section(plan.candidates[0], around),
+            *replay_sections(plan.candidates[0].result, recording),
+        ]
     sections += [_launch_section(best), notes_section(plan.notes, [words.capital(text) for text in plan.assumptions])]
     return Report("Capacity plan", title, _answer(plan, best, title) if best else _no_answer(plan, title), sections)
 
@@ -42,7 +45,11 @@ def _answer(plan: PlanResult, best: Candidate, title: str) -> Content:
     warnings = list(plan.warnings)
     if not result.holds_worst_five_minutes():
         steadier = next((other for other in plan.candidates if other.role == "holds-worst-window"), None)
-        remedy = f"Holding them takes {fleet_headline(steadier.result)}." if steadier else "No fleet in this search holds them."
+        remedy = (
+            f"Holding them takes {fleet_headline(steadier.result)}."
+            if steadier
+            else "No fleet in this search holds them."
+        )
         warnings.append(f"The limits hold over the whole run, but not in its worst five minutes. {remedy}")
     tokens = best.cost_per_million_tokens and blocks.tile(
         "A million tokens",
@@ -50,8 +57,15 @@ def _answer(plan: PlanResult, best: Candidate, title: str) -> Content:
         f"{phrases.dollars(best.cost_per_million_output_tokens)} counting output alone",
     )
     return [
-        blocks.answer(title, sentence, limits.context(result), status=blocks.badge("pass", "The cheapest fleet that meets every limit")),
-        blocks.tiles(cost_tile(result), tokens or None, _headroom_tile(best), _range_tile(best), limits.model_tile(result)),
+        blocks.answer(
+            title,
+            sentence,
+            limits.context(result),
+            status=blocks.badge("pass", "The cheapest fleet that meets every limit"),
+        ),
+        blocks.tiles(
+            cost_tile(result), tokens or None, _headroom_tile(best), _range_tile(best), limits.model_tile(result)
+        ),
         limits.limits_card(result),
         blocks.warnings(warnings),
     ]
@@ -63,7 +77,15 @@ def _no_answer(plan: PlanResult, title: str) -> Content:
         blocks.answer(title, plan.reason, context, status=blocks.badge("fail", "No plan")),
         (
             [
-                blocks.tiles(blocks.tile("The closest fleet", words.fleet_title(phrases.gpu_count(closest.result)), phrases.fleet(closest.result)), cost_tile(closest.result), limits.model_tile(closest.result)),
+                blocks.tiles(
+                    blocks.tile(
+                        "The closest fleet",
+                        words.fleet_title(phrases.gpu_count(closest.result)),
+                        phrases.fleet(closest.result),
+                    ),
+                    cost_tile(closest.result),
+                    limits.model_tile(closest.result),
+                ),
                 limits.limits_card(closest.result, "The closest fleet against the limits"),
             ]
             for closest in plan.candidates[:1]
@@ -76,7 +98,9 @@ def _headroom_tile(best: Candidate) -> Html:
     if best.headroom is None or not best.result.stable:
         return blocks.tile("Room to grow", "None", "The limits hold, but the fleet cannot keep up with this load")
     more = " or more" * best.headroom_is_lower_bound
-    return blocks.tile("Room to grow", f"{best.headroom - 1:+,.0%}", f"It passes at {best.headroom:g} times this load{more}")
+    return blocks.tile(
+        "Room to grow", f"{best.headroom - 1:+,.0%}", f"It passes at {best.headroom:g} times this load{more}"
+    )
 
 
 def _range_tile(best: Candidate) -> Html | None:
@@ -85,7 +109,9 @@ def _range_tile(best: Candidate) -> Html | None:
     low, high = best.gpus_range
     low = low or best.gpus
     needs = f"{low:,} or more" if high is None else f"{low:,}" if low == high else f"{low:,} to {high:,}"
-    detail = "If real steps are at the slow end, no fleet passes" if high is None else "At either end of the model's error"
+    detail = (
+        "If real steps are at the slow end, no fleet passes" if high is None else "At either end of the model's error"
+    )
     return blocks.tile("GPUs, allowing for error", needs, detail)
 
 
@@ -108,12 +134,18 @@ def _choices_section(plan: PlanResult, around: Surroundings) -> Section | None:
             ]
         )
     header = ["", "Fleet", "A month", "Tightest limit", "Passes up to", "Verdict, and cause"]
-    table = blocks.card("The shortlist", blocks.table(header, rows, left=(0, 1, 5)), caption="Each was confirmed by a full replay. 1x is the planned load.")
+    table = blocks.card(
+        "The shortlist",
+        blocks.table(header, rows, left=(0, 1, 5)),
+        caption="Each was confirmed by a full replay. 1x is the planned load.",
+    )
     finding = (
         f"The search tried {format_count(plan.fleets_tried, 'fleet')}. "
         "The frontier joins those that no cheaper fleet beats on latency; a fleet passes below the dashed line."
     )
-    return Section("Choices", "What else the money could buy", finding, [plan_charts.frontier_card(plan, around), table])
+    return Section(
+        "Choices", "What else the money could buy", finding, [plan_charts.frontier_card(plan, around), table]
+    )
 
 
 def _launch_section(best: Candidate | None) -> Section | None:

@@ -16,6 +16,8 @@ from fleetfit.units import HOURS_PER_MONTH, format_count, format_ms
 _MARKS = {"pass": ("Passes", "round"), "marginal": ("Marginal", "diamond"), "fail": ("Misses", "cross")}
 # A cell's colour is at its strongest this many times over, or under, the limit.
 _FULL_COLOR_RATIO = 4
+# Beyond this multiple of its limit, a fleet would squeeze the ones that matter into a corner of the chart.
+_FAR_OVER = 10
 
 
 def frontier_card(plan: PlanResult, around: Surroundings) -> Html:
@@ -28,23 +30,43 @@ def frontier_card(plan: PlanResult, around: Surroundings) -> Html:
         shares, notes = [fleet.share_of_limit for fleet in fleets], [_name(fleet) for fleet in fleets]
         chart.points(name, [cost(fleet) for fleet in fleets], shares, notes, color=color, shape=shape, size=size)
 
-    costs = Axis("Cost a month", lambda dollars: f"${dollars:,.0f}", from_zero=False) if priced else Axis("GPUs", from_zero=False, whole=True)
-    chart = Chart(costs, Axis("Tightest latency, of its limit", words.share_of_limit, may_be_log=True))
-    measured = sorted((fleet for fleet in around.fleets if fleet.share_of_limit < math.inf), key=lambda fleet: (cost(fleet), fleet.share_of_limit))
+    costs = (
+        Axis("Cost a month", lambda dollars: f"${dollars:,.0f}", from_zero=False)
+        if priced
+        else Axis("GPUs", from_zero=False, whole=True)
+    )
+    chart = Chart(costs, Axis("Tightest latency, as a share of its limit", words.percent, log_from_ratio=4))
+    measured = sorted(
+        (
+            fleet
+            for fleet in around.fleets
+            if fleet.share_of_limit < _FAR_OVER or (fleet == around.chosen and fleet.share_of_limit < math.inf)
+        ),
+        key=lambda fleet: (cost(fleet), fleet.share_of_limit),
+    )
     frontier: list[TriedFleet] = []
     for fleet in measured:
         if not frontier or fleet.share_of_limit < frontier[-1].share_of_limit:
             frontier.append(fleet)
-    chart.line("Frontier", [cost(fleet) for fleet in frontier], [fleet.share_of_limit for fleet in frontier], color="muted", width=1.5, hover=False)
+    chart.line(
+        "Frontier",
+        [cost(fleet) for fleet in frontier],
+        [fleet.share_of_limit for fleet in frontier],
+        color="muted",
+        width=1.5,
+        hover=False,
+    )
     for verdict, (name, shape) in _MARKS.items():
         plot(name, [fleet for fleet in measured if fleet.verdict == verdict], verdict, shape)
     if around.chosen in measured:
         plot("Recommended" if plan.best else "Closest", [around.chosen], "ink", "ring", 18)
     chart.level(1, "The limit")
     caption = "Each mark is one fleet, placed by whichever latency is nearest its limit, or furthest over it."
-    if abandoned := [cost(fleet) for fleet in around.fleets if fleet.share_of_limit == math.inf]:
-        chart.rug("Missed too widely to measure", abandoned, color="fail")
-        caption += f" The ticks along the top are {format_count(len(abandoned), 'fleet')} abandoned as a wide miss."
+    if abandoned := [cost(fleet) for fleet in around.fleets if fleet not in measured]:
+        chart.rug("Far over the limit", abandoned, color="fail")
+        caption += (
+            f" The ticks along the top are {format_count(len(abandoned), 'fleet')} off the scale, or abandoned early."
+        )
     return chart.card("Cost against tail latency", caption)
 
 
@@ -55,7 +77,7 @@ def grid_section(around: Surroundings) -> Section | None:
     if not around.grids[0][0].cost_per_hour:
         finding = finding.replace("cost a month", "GPUs")
     cards = (_grid_card(grid, around.chosen) for grid in around.grids)
-    return Section("Replicas", "With more replicas, or fewer", finding, blocks.columns(cards))
+    return Section("Replicas", "With more replicas, or fewer", finding, list(cards))
 
 
 def load_section(lead: Candidate, around: Surroundings) -> Section:
@@ -64,15 +86,19 @@ def load_section(lead: Candidate, around: Surroundings) -> Section:
     factors = [point.factor for point in points]
     for position, limit in enumerate(lead.result.limits):
         checks = [point.checks[position] for point in points]
-        chart = Chart(Axis("Load, as a multiple of the planned one", lambda factor: f"{factor:g}\N{MULTIPLICATION SIGN}"), LatencyAxis())
+        chart = Chart(
+            Axis("Load, as a multiple of the planned one", lambda factor: f"{factor:g}\N{MULTIPLICATION SIGN}"),
+            LatencyAxis(),
+        )
         chart.whiskers(factors, [None if check.worst_window else check.interval_ms for check in checks])
         chart.line(limit.name, factors, [limits.judged_ms(check) for check in checks], dots=True)
         chart.level(limit.limit_ms, f"Limit, {format_ms(limit.limit_ms)}")
         chart.mark(1, "Planned")
         if lead.headroom and lead.headroom != 1:
-            chart.mark(lead.headroom, f"Passes up to {lead.headroom:g}\N{MULTIPLICATION SIGN}", color="pass")
+            chart.mark(lead.headroom, f"Passes up to {lead.headroom:g}\N{MULTIPLICATION SIGN}", color="series-3")
         cards.append(chart.card(words.capital(words.limit(limit.name))))
-    finding = f"The {'recommended' if lead.role == 'best' else 'closest'} fleet under lighter and heavier traffic, with 95% intervals."
+    which = "recommended" if lead.role == "best" else "closest"
+    finding = f"The {which} fleet under lighter and heavier traffic, with 95% intervals."
     if diverged := [point.factor for point in around.loads if point.diverged]:
         finding += f" From {min(diverged):g} times the load it cannot keep up."
     return Section("Load", "If the traffic changes", finding, blocks.columns(cards))
@@ -89,7 +115,7 @@ def _roles(fleet: TriedFleet) -> tuple[str, ...]:
 
 def _hardware(fleet: TriedFleet) -> str:
     pools = " + ".join(dict.fromkeys(f"{gpu} at tp {tp}" for gpu, tp in zip(fleet.gpu, fleet.tp, strict=True) if gpu))
-    return ", ".join(filter(None, [pools, fleet.token_budget and f"{fleet.token_budget:,} tokens a step"]))
+    return ", ".join(filter(None, [pools, f"{fleet.token_budget:,} tokens a step" if fleet.token_budget else None]))
 
 
 def _grid_card(grid: Sequence[TriedFleet], chosen: TriedFleet | None) -> Html:
@@ -110,17 +136,24 @@ def _grid_card(grid: Sequence[TriedFleet], chosen: TriedFleet | None) -> Html:
     return blocks.card(
         "Separate prefill and decode pools" if is_split else "One pool for prefill and decode",
         tag("div.scrolls", tag("table.heat", tag("thead", head), tag("tbody", body))),
-        caption=[words.capital(_hardware(grid[0])) + ". " if _hardware(grid[0]) else None, "The outlined cell is this page's fleet." * (chosen in grid)],
+        caption=[
+            words.capital(_hardware(grid[0])) + ". " if _hardware(grid[0]) else None,
+            "The outlined cell is this page's fleet." * (chosen in grid),
+        ],
     )
 
 
 def _cell(fleet: TriedFleet, is_chosen: bool) -> Html:
     share = fleet.share_of_limit
     strength = min(abs(math.log(max(share, 1e-9))) / math.log(_FULL_COLOR_RATIO), 1)
-    cost = phrases.dollars(fleet.cost_per_hour * HOURS_PER_MONTH) if fleet.cost_per_hour else format_count(fleet.gpus, "GPU")
+    cost = (
+        phrases.dollars(fleet.cost_per_hour * HOURS_PER_MONTH)
+        if fleet.cost_per_hour
+        else format_count(fleet.gpus, "GPU")
+    )
     return tag(
         f"td.{fleet.verdict}" + ".chosen" * is_chosen,
-        tag("strong", blocks.sign(fleet.verdict), " ", "far over" if share == math.inf else words.share_of_limit(share)),
+        tag("strong", blocks.sign(fleet.verdict), " ", words.percent(share) if share < _FAR_OVER else "far over"),
         tag("small", cost),
         style=f"--strength:{12 + 36 * strength:.0f}%",
         title=f"{_name(fleet)}: {fleet.verdict}",

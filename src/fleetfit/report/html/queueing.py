@@ -17,7 +17,9 @@ _WAITS = {"M/M/c": "erlang_c_mean_wait_ms", "Corrected (Allen-Cunneen)": "correc
 
 
 def queueing_section(
-    keys: Sequence[str], points: Sequence[tuple[Sequence[str], ReplayResult]], along: tuple[Axis, Sequence[float]] | None = None
+    keys: Sequence[str],
+    points: Sequence[tuple[Sequence[str], ReplayResult]],
+    along: tuple[Axis, Sequence[float]] | None = None,
 ) -> Section | None:
     """Each point has its own cells under `keys`. With an axis and each point's place on it, there are charts."""
     transcript = Transcript()
@@ -29,7 +31,14 @@ def queueing_section(
         axis, xs = along
         queues = [result.queueing if result.stable else None for _, result in points]
         charts = blocks.columns(
-            _card("Chance of waiting", Chart(axis, Axis("Share of requests", words.percent)), xs, queues, "simulated_wait_probability", _CHANCES),
+            _card(
+                "Chance of waiting",
+                Chart(axis, Axis("Share of requests", words.percent)),
+                xs,
+                queues,
+                "simulated_wait_probability",
+                _CHANCES,
+            ),
             _card("Mean wait", Chart(axis, LatencyAxis("Wait")), xs, queues, "simulated_mean_wait_ms", _WAITS),
         )
     finding = (
@@ -41,10 +50,15 @@ def queueing_section(
 
 
 def _card(
-    title: str, chart: Chart, xs: Sequence[float], queues: Sequence[PrefillQueue | None], simulated: str, formulas: dict[str, str]
+    title: str,
+    chart: Chart,
+    xs: Sequence[float],
+    queues: Sequence[PrefillQueue | None],
+    simulated: str,
+    formulas: dict[str, str],
 ) -> Html:
     def column(field: str) -> list[float | None]:
-        return [queue and getattr(queue, field) for queue in queues]
+        return [getattr(queue, field, None) for queue in queues]
 
     chart.line("Simulated", xs, column(simulated), dots=True)
     for index, (name, field) in enumerate(formulas.items(), start=1):

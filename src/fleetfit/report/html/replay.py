@@ -48,7 +48,10 @@ def replay_sections(result: ReplayResult, recording: Recording) -> list[Section 
 
 
 def fleet_headline(result: ReplayResult) -> str:
-    return f"{words.fleet_title(phrases.gpu_count(result))} as {phrases.fleet(result)}"
+    replicas = phrases.fleet(result)
+    if all(pool.tp == 1 for pool in result.pools.values()):
+        replicas = replicas.replace(" (tp 1)", "")
+    return f"{words.fleet_title(phrases.gpu_count(result))} as {replicas}"
 
 
 def cost_tile(result: ReplayResult) -> Html:
@@ -63,7 +66,9 @@ def _throughput_tile(result: ReplayResult) -> Html | None:
     requests, tokens = result.throughput.requests_per_s, result.throughput.output_tokens_per_s
     if requests is None or tokens is None:
         return None
-    return blocks.tile("Requests served a second", format_number(requests), f"{format_number(tokens)} output tokens a second")
+    return blocks.tile(
+        "Requests served a second", format_number(requests), f"{format_number(tokens)} output tokens a second"
+    )
 
 
 def _requests_tile(result: ReplayResult) -> Html:

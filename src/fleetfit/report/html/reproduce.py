@@ -33,7 +33,7 @@ def command_line(command: str, source: object, options: Mapping[str, Any], setti
                 words += ["--set", f"{setting.key}={item}"]
             else:
                 words += as_flags({key: [str(item)] if setting.kind is tuple else item})
-    return shlex.join(words)
+    return shlex.join([*words, "--html", "report.html"])
 
 
 def scenario_file(scenario: Scenario) -> str:
@@ -58,7 +58,9 @@ def reproduce_section(command: str, scenario: Scenario | None, title: str = "The
 
 def notes_section(notes: Sequence[str], assumptions: Sequence[str] = ()) -> Section | None:
     cards = [
-        blocks.card(title, blocks.bullets(texts)) for title, texts in (("Assumed", assumptions), ("Notes", notes)) if texts
+        blocks.card(title, blocks.bullets(texts))
+        for title, texts in (("Assumed", assumptions), ("Notes", notes))
+        if texts
     ]
     return Section("Notes", "What the figures rest on", None, blocks.columns(cards)) if cards else None
 

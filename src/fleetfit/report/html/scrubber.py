@@ -65,7 +65,9 @@ def scrubber(
     keys = "Drag on any chart. On the slider: arrow keys step, Page Up and Page Down leap, Space plays"
     return tag(
         "div.scrubber",
-        data({"times": times, "places": [round(place, 5) for place in places], "jumps": [first for first, _ in flagged]}),
+        data(
+            {"times": times, "places": [round(place, 5) for place in places], "jumps": [first for first, _ in flagged]}
+        ),
         controls,
         (_group(group, start) for group in groups),
         tag("p.keys", keys + (", and N and P jump to the next and previous marked spell." if flagged else ".")),

@@ -33,7 +33,9 @@ def sweep_report(sweep: SweepResult) -> Report:
     names = list(dict.fromkeys([*(check.name for _, result in points for check in result.limits), *_ALWAYS_SHOWN]))
     rate_per_unit = _rate_per_unit(lines) if sweep.curves else {}
     charts = [_latency_card(lines, name, sweep, rate_per_unit) for name in names]
-    finding = "Whiskers are 95% intervals. The knee is where P99 end-to-end time has doubled from its value at light load."
+    finding = (
+        "Whiskers are 95% intervals. The knee is where P99 end-to-end time has doubled from its value at light load."
+    )
     rows = [
         [
             *map(value_text, values.values()),
@@ -49,11 +51,24 @@ def sweep_report(sweep: SweepResult) -> Report:
     if len(lines.lines) == 1:
         (line,) = lines.lines.values()
         axis = lines.axis()
-        theory = queueing_section(lines.keys[:1], [([axis.text(x)], result) for x, result in line], (axis, [x for x, _ in line]))
+        theory = queueing_section(
+            lines.keys[:1], [([axis.text(x)], result) for x, result in line], (axis, [x for x, _ in line])
+        )
     sections = [
-        Section("Curves", f"Latency against {lines.along}", finding if sweep.curves else finding.partition(" The knee")[0], blocks.columns(charts, _throughput_card(lines))),
-        Section("Points", "Every point", None, blocks.card(None, blocks.table(header, rows, left=range(len(lines.keys) + 1)))),
-        theory or queueing_section(lines.keys, [([*map(value_text, values.values())], result) for values, result in points]),
+        Section(
+            "Curves",
+            f"Latency against {lines.along}",
+            finding if sweep.curves else finding.partition(" The knee")[0],
+            blocks.columns(charts, _throughput_card(lines)),
+        ),
+        Section(
+            "Points",
+            "Every point",
+            None,
+            blocks.card(None, blocks.table(header, rows, left=range(len(lines.keys) + 1))),
+        ),
+        theory
+        or queueing_section(lines.keys, [([*map(value_text, values.values())], result) for values, result in points]),
         notes_section(remarks.notes),
     ]
     title, answer = _answer(sweep, points)
@@ -64,19 +79,34 @@ def _answer(sweep: SweepResult, points: list[tuple[dict[str, object], ReplayResu
     first = points[0][1]
     passing = [(values, result) for values, result in points if result.verdict == "pass"]
     title = f"A sweep over {' and '.join(points[0][0])}"
-    sentence = f"{len(passing):,} of {format_count(len(points), 'point')} meet every limit." if first.limits else "No limits were set."
+    sentence = (
+        f"{len(passing):,} of {format_count(len(points), 'point')} meet every limit."
+        if first.limits
+        else "No limits were set."
+    )
     one_fleet = len({fleet_headline(result) for _, result in points}) == 1
     shown = None
     if len(sweep.curves) == 1 and passing and (rate := sweep.max_slo_rate):
         reach = "at least" if sweep.curves[0].max_slo_rate_is_lower_bound else "up to"
         title = f"The limits hold {reach} {format_number(rate)} requests a second".replace("hold at", "hold to at")
         shown = max(passing, key=lambda point: point[1].throughput.requests_per_s or 0), "the busiest point that passes"
-    elif passing and not one_fleet and len({(repr(result.scenario.workload), result.scenario.slo) for _, result in points}) == 1:
-        cheapest = min(passing, key=lambda point: point[1].cost_per_hour or sum(pool.replicas * pool.tp for pool in point[1].pools.values()))
+    elif (
+        passing
+        and not one_fleet
+        and len({(repr(result.scenario.workload), result.scenario.slo) for _, result in points}) == 1
+    ):
+        cheapest = min(
+            passing,
+            key=lambda point: (
+                point[1].cost_per_hour or sum(pool.replicas * pool.tp for pool in point[1].pools.values())
+            ),
+        )
         title = f"Cheapest that passes: {fleet_headline(cheapest[1])}"
         shown = cheapest, "the cheapest point that passes"
     elif first.limits:
-        nearest = min(points, key=lambda point: (_has_diverged(point[1]), max(check.share_of_limit for check in point[1].limits)))
+        nearest = min(
+            points, key=lambda point: (_has_diverged(point[1]), max(check.share_of_limit for check in point[1].limits))
+        )
         shown = nearest, "the point with most to spare" if passing else "the point nearest to passing"
     card = None
     if shown:
@@ -85,7 +115,11 @@ def _answer(sweep: SweepResult, points: list[tuple[dict[str, object], ReplayResu
         card = limits.limits_card(result, f"At {label(values)}, {why}")
     fleet = f"{fleet_headline(first)}. " if one_fleet else ""
     return title, [
-        blocks.answer(title, sentence, f"{fleet}Serving {phrases.server(first.scenario)}. The first point has {phrases.traffic(first)}."),
+        blocks.answer(
+            title,
+            sentence,
+            f"{fleet}Serving {phrases.server(first.scenario)}. The first point has {limits.traffic(first)}.",
+        ),
         blocks.tiles(
             _landmark_tiles(sweep.curves[0]) if len(sweep.curves) == 1 else None,
             cost_tile(shown[0][1] if shown else first) if shown or one_fleet else None,
@@ -107,14 +141,23 @@ def _rate(per_s: float | None) -> str:
 
 
 def _landmark_tiles(curve: RateCurve) -> Iterator[Html]:
-    yield blocks.tile("The knee", _rate(curve.knee_rate), f"Where P99 end-to-end time doubles from {format_ms(curve.light_load_p99_ms)}")
+    yield blocks.tile(
+        "The knee",
+        _rate(curve.knee_rate),
+        f"Where P99 end-to-end time doubles from {format_ms(curve.light_load_p99_ms)}",
+    )
     if curve.capacity_rate is not None:
         yield blocks.tile("Capacity", _rate(curve.capacity_rate), "The most it can serve, at any latency")
 
 
 def _landmarks_card(curves: tuple[RateCurve, ...]) -> Html:
     rows = [
-        [label(curve.set), _rate(curve.max_slo_rate) + " or more" * curve.max_slo_rate_is_lower_bound, _rate(curve.knee_rate), _rate(curve.capacity_rate)]
+        [
+            label(curve.set),
+            _rate(curve.max_slo_rate) + " or more" * curve.max_slo_rate_is_lower_bound,
+            _rate(curve.knee_rate),
+            _rate(curve.capacity_rate),
+        ]
         for curve in curves
     ]
     return blocks.card("Requests a second", blocks.table(["", "Limits hold up to", "Knee", "Capacity"], rows))
@@ -126,7 +169,11 @@ def _has_diverged(result: ReplayResult) -> bool:
 
 
 def _verdict(result: ReplayResult) -> Content:
-    return blocks.badge("fail", "cannot keep up") if _has_diverged(result) else result.verdict and blocks.badge(result.verdict)
+    return (
+        blocks.badge("fail", "cannot keep up")
+        if _has_diverged(result)
+        else result.verdict and blocks.badge(result.verdict)
+    )
 
 
 def _reading(result: ReplayResult, name: str) -> _Reading:
@@ -139,7 +186,9 @@ def _reading(result: ReplayResult, name: str) -> _Reading:
     return (figures.p99, figures.p99_interval) if figures else (None, None)
 
 
-def _latency_card(lines: SweepLines[ReplayResult], name: str, sweep: SweepResult, rate_per_unit: dict[str, float]) -> Html:
+def _latency_card(
+    lines: SweepLines[ReplayResult], name: str, sweep: SweepResult, rate_per_unit: dict[str, float]
+) -> Html:
     chart = Chart(lines.axis(), LatencyAxis())
     limits_ms = set()
     for index, (line_name, line) in enumerate(lines.lines.items()):
@@ -147,11 +196,17 @@ def _latency_card(lines: SweepLines[ReplayResult], name: str, sweep: SweepResult
         values, intervals = zip(*(_reading(result, name) for _, result in line), strict=True)
         chart.whiskers(xs, intervals, color=style["color"])
         chart.line(line_name or name, xs, values, dots=True, **style)
-        chart.rug("Cannot keep up" if len(lines.lines) == 1 else "", [x for x, result in line if _has_diverged(result)], color="fail" if len(lines.lines) == 1 else style["color"])
+        chart.rug(
+            "Cannot keep up" if len(lines.lines) == 1 else "",
+            [x for x, result in line if _has_diverged(result)],
+            color="fail" if len(lines.lines) == 1 else style["color"],
+        )
         limits_ms |= {check.limit_ms for _, result in line for check in result.limits if check.name == name}
         knee = next((curve.knee_rate for curve in sweep.curves if label(curve.set) == line_name), None)
         if knee and rate_per_unit.get(line_name) and len(lines.lines) <= _MAX_KNEES:
-            chart.mark(knee / rate_per_unit[line_name], f"Knee, {_rate(knee)}", color=style["color"] if line_name else "muted")
+            chart.mark(
+                knee / rate_per_unit[line_name], f"Knee, {_rate(knee)}", color=style["color"] if line_name else "muted"
+            )
     for limit_ms in sorted(limits_ms):
         chart.level(limit_ms, f"Limit, {format_ms(limit_ms)}")
     return chart.card(words.capital(words.limit(name)))

@@ -1,11 +1,12 @@
 """A sweep's points as lines: along one setting, with a line for each value of the other."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 from fleetfit.planning.points import label, value_text
 from fleetfit.planning.rate_curve import LOAD_KEYS
-from fleetfit.report.html.axes import Axis, NamedAxis
+from fleetfit.report.html.axes import LOG_FROM_RATIO, Axis, NamedAxis
 from fleetfit.scenario.variations import Variation
 
 R = TypeVar("R")
@@ -42,6 +43,12 @@ class SweepLines(Generic[R]):
         axis: Axis = NamedAxis(title, {float(x): value_text(value) for x, value in enumerate(self._values)})
         if self._is_numeric:
             whole = all(isinstance(value, int) for value in self._values)
-            axis = Axis(title, lambda value: f"{value:,.6g}", from_zero=False, whole=whole, may_be_log=min(self._values) > 0)
+            axis = Axis(
+                title,
+                lambda value: f"{value:,.6g}",
+                from_zero=False,
+                whole=whole,
+                log_from_ratio=LOG_FROM_RATIO if min(self._values) > 0 else math.inf,
+            )
         axis.cover(x for line in self.lines.values() for x, _ in line)
         return axis

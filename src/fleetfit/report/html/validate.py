@@ -27,15 +27,24 @@ def validation_report(result: ValidationResult) -> Report:
     for comparison in result.comparisons:
         by_metric.setdefault(comparison.metric, []).append(comparison)
     # For each metric, the statistic that most measurements give.
-    leads = [max((name for name in scores if name.startswith(f"{metric}.")), key=lambda name: scores[name].points) for metric in by_metric]
+    leads = [
+        max((name for name in scores if name.startswith(f"{metric}.")), key=lambda name: scores[name].points)
+        for metric in by_metric
+    ]
     weakest = max(leads, key=lambda name: scores[name].median_absolute_percent)
+    score = scores[weakest]
     sentence = (
-        f"{words.capital(words.limit(weakest))} is predicted least well: the median error is {scores[weakest].median_absolute_percent:.1f}%, "
-        f"and predictions tend to be {'slower' if scores[weakest].median_percent > 0 else 'faster'} than the real server."
+        f"{words.capital(words.limit(weakest))} is predicted least well, with a median error of "
+        f"{score.median_absolute_percent:.1f}% and a bias of {score.median_percent:+.1f}%."
     )
-    tiles = [blocks.tile(words.capital(words.limit(name)), f"{scores[name].median_absolute_percent:.1f}%", "Median error") for name in leads]
+    tiles = [
+        blocks.tile(words.capital(words.limit(name)), f"{scores[name].median_absolute_percent:.1f}%", "Median error")
+        for name in leads
+    ]
     answer = [
-        blocks.answer(title, sentence, "An error is the predicted latency over the measured one, less 1."),
+        blocks.answer(
+            title, sentence, "A positive error or bias means that the prediction is slower than the real server."
+        ),
         blocks.tiles(tiles, blocks.tile("Step-time model", kind)),
         blocks.warnings(result.warnings),
     ]
@@ -66,7 +75,15 @@ def _parity_card(metric: str, comparisons: Sequence[Comparison]) -> Html:
             has_whiskers = True
         notes = [f"{comparison.point} ({comparison.error_percent:+.1f}%)" for comparison in own]
         predicted = [comparison.predicted_ms for comparison in own]
-        chart.points(words.capital(statistic), measured, predicted, notes, color=color, shape=_SHAPES[index % len(_SHAPES)], size=7)
+        chart.points(
+            words.capital(statistic),
+            measured,
+            predicted,
+            notes,
+            color=color,
+            shape=_SHAPES[index % len(_SHAPES)],
+            size=7,
+        )
     caption = "Whiskers span the model's stated error." if has_whiskers else None
     return chart.card(words.capital(words.METRICS.get(metric, metric)), caption)
 
@@ -83,13 +100,23 @@ def _scores_card(result: ValidationResult) -> Html:
         ]
         for name, score in result.scores.items()
     ]
-    return blocks.card(None, blocks.table(["", "Points", "Median error", "Bias", "Worst", "Within the stated error"], rows))
+    return blocks.card(
+        None, blocks.table(["", "Points", "Median error", "Bias", "Worst", "Within the stated error"], rows)
+    )
 
 
 def _worst_card(comparisons: Sequence[Comparison]) -> Html:
     worst = sorted(comparisons, key=lambda item: -abs(math.log(item.predicted_ms / item.measured_ms)))[:_WORST_SHOWN]
     rows = [
-        [item.point, f"{item.metric}.{item.statistic}", format_ms(item.measured_ms), format_ms(item.predicted_ms), f"{item.error_percent:+,.1f}%"]
+        [
+            item.point,
+            f"{item.metric}.{item.statistic}",
+            format_ms(item.measured_ms),
+            format_ms(item.predicted_ms),
+            f"{item.error_percent:+,.1f}%",
+        ]
         for item in worst
     ]
-    return blocks.card("Furthest off", blocks.table(["Measurement", "Figure", "Measured", "Predicted", "Error"], rows, left=(0, 1)))
+    return blocks.card(
+        "Furthest off", blocks.table(["Measurement", "Figure", "Measured", "Predicted", "Error"], rows, left=(0, 1))
+    )

@@ -33,7 +33,6 @@ function template() {
     dragmode: false,
     hovermode: "closest",
     hoverlabel: { bgcolor: "var(--ink)", bordercolor: "var(--ink)", font: { family: "var(--sans)", color: "var(--card)" } },
-    annotationdefaults: { showarrow: false, bgcolor: "var(--card)", opacity: 0.92, font: { size: 11 } },
     xaxis: { ...axis, showline: true, linecolor: "var(--faint)" },
     yaxis: axis,
   };
