@@ -73,7 +73,7 @@ def test_clock_times_start_at_zero(read, header, first, second, gap_ns):
 def test_mooncake_is_in_milliseconds(read):
     trace = read(MOONCAKE + '\n{"timestamp": 1500.25, "input_length": 7, "output_length": 1}')
     assert rows(trace) == [(0, 10, 2), (1_500_250_000, 7, 1)]
-    assert "not simulated" in trace.notes[0]
+    assert "milliseconds" in trace.notes[0]
 
 
 @pytest.mark.parametrize("last", [2, 300_000_000])
@@ -111,7 +111,6 @@ def test_a_bad_length_names_its_true_line(read, value):
         (" \n\n", "is empty"),
         (HEADER, "no requests"),
         ("arrival_s,prompt_tokens\n0,1\n", "line 1: no column output_tokens"),
-        ("arrival_s;prompt_tokens;output_tokens\n0;1;1\n", "comma-separated"),
         (f"{HEADER},Arrival_s\n0,1,1,2\n", "2 columns are named arrival_s"),
         (f"{HEADER}\n0,1,1\n1,1,200,1\n", "line 3: '1,1,200,1' has 4 fields"),
         (f"{HEADER},class\n0,1,1,a\n1,1,1\n", "line 3: '1,1,1' has 3 fields"),
@@ -129,8 +128,8 @@ def test_a_bad_length_names_its_true_line(read, value):
         (MOONCAKE + '{"timestamp": 1, "input_length": 5}', "line 2, column output_length: .* blank"),
         (MOONCAKE + MOONCAKE.replace("10", "true"), "line 2, column input_length: 'true'"),
         (MOONCAKE.replace(": 0", ": 1700000000"), "Unix time in seconds"),
-        (b"\x1f\x8b\x08\x00\xff", "not UTF-8"),
-        (f"{HEADER},class\n0,1,1,é\n".encode("cp1252"), "line 2: byte 0xe9"),
+        (b"\x1f\x8b\x08\x00\xff", "gzip data is damaged"),
+        (b"\x7fELF\x02\x01\x01\x00\x00", "not text"),
         pytest.param(
             f"{HEADER},class\n" + "".join(f"0,1,1,c{n}\n" for n in range(1_001)),
             "line 1002, column class",
@@ -148,7 +147,7 @@ def test_bad_files_get_one_line(read, content, message):
 def test_missing_file_and_folder(tmp_path):
     with pytest.raises(InputError, match="no such file"):
         read_trace(tmp_path / "absent.csv")
-    with pytest.raises(InputError, match="is a folder"):
+    with pytest.raises(InputError, match="has no files"):
         read_trace(tmp_path)
 
 

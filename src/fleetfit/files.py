@@ -11,6 +11,8 @@ from typing import BinaryIO
 from fleetfit.errors import InputError
 
 FilePath = str | os.PathLike[str]
+# Between the paths of a trace that has several.
+PATH_SEPARATOR = "\n"
 
 
 def check_output_path(path: str | Path, inputs: Iterable[str | Path | None] = ()) -> None:
@@ -21,8 +23,11 @@ def check_output_path(path: str | Path, inputs: Iterable[str | Path | None] = ()
             raise InputError(f"cannot write {path}: it is a folder. Give a file name.")
         if not target.parent.is_dir():
             raise InputError(f"cannot write {path}: there is no folder {target.parent}. Create it first.")
-        if target.is_file() and any(source and _same_file(target, source) for source in inputs):
-            raise InputError(f"cannot write {path}: it is also an input. Choose another name.")
+        for source in (part for paths in inputs if paths for part in str(paths).split(PATH_SEPARATOR)):
+            if target.is_file() and _same_file(target, "/dev/stdin" if source == "-" else source):
+                raise InputError(f"cannot write {path}: it is also an input. Choose another name.")
+            if _is_within_trace_folder(target, source):
+                raise InputError(f"cannot write {path}: the files of {source} are an input. Choose another folder.")
         if _standard_stream(target) is not None:
             return
         if not os.access(target if target.exists() else target.parent, os.W_OK):
@@ -74,6 +79,16 @@ def _same_file(target: Path, other: str | Path) -> bool:
     with suppress(OSError):
         return target.samefile(other)
     return False
+
+
+def _is_within_trace_folder(target: Path, source: str) -> bool:
+    """A new file there would be read as traffic the next time. A model's folder is not read whole."""
+    with suppress(OSError):
+        if Path(source).is_dir() and not Path(source, "config.json").is_file():
+            places = (Path(os.path.realpath(target)), Path(os.path.realpath(target.parent), target.name))
+            is_linked = target.is_file() and any(_same_file(target, file) for file in Path(source).rglob("*"))
+            return is_linked or any(place.is_relative_to(os.path.realpath(source)) for place in places)
+    return _same_file(target, Path(source, "config.json"))
 
 
 def _standard_stream(target: Path) -> int | None:

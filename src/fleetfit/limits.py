@@ -7,3 +7,19 @@ MAX_CLASSES = 1_000
 MAX_BLOCK_SIZE = 65_536
 MAX_SPAN_S = 10 * 365 * 86_400
 MAX_POINTS = 10_000
+
+# Of files that are read.
+MAX_ROWS = MAX_REQUESTS
+MAX_FILES = 100_000
+MAX_COLUMNS = 16_384
+MAX_NESTING = 100
+MAX_LINE_BYTES = 64 << 20
+# One JSON value that is not a line of JSON Lines.
+MAX_JSON_VALUE_BYTES = 256 << 20
+# What cannot be read piece by piece: a pipe, a workbook, a compressed Parquet file.
+MAX_HELD_BYTES = 1 << 30
+MAX_SHEET_CELLS = 25_000_000
+# A compressed file may grow to MAX_HELD_BYTES, or to this many times its size if that is more.
+MAX_EXPANSION = 500
+MAX_MEASUREMENT_BYTES = 512 << 20
+MAX_SCENARIO_BYTES = 4 << 20

@@ -88,6 +88,10 @@ def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def format_binary_size(size: int) -> str:
+    return f"{format_number(size / GIB)} GiB" if size >= GIB else f"{format_number(size / (1 << 20))} MiB"
+
+
 def format_bytes(size: float) -> str:
     for unit, unit_size in (("PB", 1e15), ("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if size >= unit_size:

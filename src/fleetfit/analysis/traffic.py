@@ -1,13 +1,19 @@
 """What a trace looks like, before any server sees it."""
 
+from collections import Counter
+
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from fleetfit.analysis.prefix_reuse import PrefixReuse, possible_reuse
+from fleetfit.analysis.traffic_doubts import doubts_about
 from fleetfit.units import NS_PER_S
+from fleetfit.workload.provenance import Reading
 from fleetfit.workload.trace import Trace
 
 MAX_RATE_BINS = 60
+MAX_TENANTS = 1_000
 # The peak is taken over the longest of these that fits ten times into the trace.
 _PEAK_WINDOWS_NS = (60 * NS_PER_S, 10 * NS_PER_S, NS_PER_S)
 
@@ -54,7 +60,15 @@ class TrafficProfile(Struct, frozen=True, kw_only=True):
     shared_timestamp_share: float | None
     prompt_tokens: LengthProfile | None
     output_tokens: LengthProfile | None
+    prefix_reuse: PrefixReuse | None
+    sessions: int
+    # Whether the calls of a session wait for one another.
+    has_calls: bool
     classes: dict[str, int]
+    # The busiest, up to `MAX_TENANTS`, in falling order.
+    tenants: dict[str, int]
+    reading: Reading | None
+    suspect: tuple[str, ...]
     notes: tuple[str, ...]
 
 
@@ -71,7 +85,13 @@ def describe(trace: Trace) -> TrafficProfile:
         shared_timestamp_share=_shared_timestamp_share(gaps_ns) if len(trace) else None,
         prompt_tokens=_lengths(trace.prompt_tokens),
         output_tokens=_lengths(trace.output_tokens),
-        classes=_class_counts(trace),
+        prefix_reuse=possible_reuse(trace),
+        sessions=sum(bool(name and count) for name, count in _label_counts(trace, "session").items()),
+        has_calls=trace.calls is not None,
+        classes=_label_counts(trace, "class"),
+        tenants=dict(Counter(_label_counts(trace, "tenant")).most_common(MAX_TENANTS)),
+        reading=trace.reading,
+        suspect=doubts_about(trace),
         notes=trace.notes,
     )
 
@@ -108,9 +128,9 @@ def _lengths(tokens: NDArray[np.int32]) -> LengthProfile | None:
     return LengthProfile(mean=total / len(tokens), p50=p50, p90=p90, p99=p99, max=int(tokens.max()), total=total)
 
 
-def _class_counts(trace: Trace) -> dict[str, int]:
-    classes = trace.labels.get("class")
-    if classes is None:
+def _label_counts(trace: Trace, name: str) -> dict[str, int]:
+    column = trace.labels.get(name)
+    if column is None:
         return {}
-    counts = np.bincount(classes.codes, minlength=len(classes.names))
-    return dict(zip(classes.names, counts.tolist(), strict=True))
+    counts = np.bincount(column.codes, minlength=len(column.names))
+    return dict(zip(column.names, counts.tolist(), strict=True))

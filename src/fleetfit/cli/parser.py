@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from fleetfit.cli.commands import COMMANDS
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.scenario.catalogue import NAMED_SETTINGS, Setting, find_setting
+from fleetfit.scenario.settings.trace_reading import FILE_SETTINGS, TABLE_SETTINGS
 
 _NOT_KEYWORDS = ("command", "source", "settings", "set", "json", "jobs")
 _TITLES = {"slo": "latency target", "server": "server, under vLLM's names"}
@@ -58,7 +59,9 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         if unknown and unknown[0].startswith("-"):
             raise unknown_name("flag", unknown[0].partition("=")[0], parser._option_string_actions)
         if unknown:
-            raise InputError(f"unexpected {unknown[0]!r}: a command takes one trace. Quote values that have spaces.")
+            raise InputError(f"unexpected {unknown[0]!r}. Quote values that have spaces.")
+        if not COMMANDS[words[0]].reads_measurements:
+            arguments.source = arguments.source or None
         return arguments
     if words and not words[0].startswith("-"):
         raise unknown_name("command", words[0], COMMANDS)
@@ -92,7 +95,7 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     command = COMMANDS[name]
     parser = _Parser(
         prog=f"fleetfit {name}",
-        usage=f"fleetfit {name} [{'FILE ...' if command.reads_measurements else 'TRACE'}] [flags]",
+        usage=f"fleetfit {name} [{'FILE ...' if command.reads_measurements else 'TRACE ...'}] [flags]",
         description=f"{command.summary}. For example:\n\n  fleetfit {name} {command.example}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -102,7 +105,7 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
         group.add_argument("source", nargs="*", metavar="FILE", help="Benchmark results, per request or per load.")
     else:
         group = parser.add_argument_group("source (flags override it)")
-        group.add_argument("source", nargs="?", metavar="TRACE", help=NAMED_SETTINGS["trace"].description)
+        group.add_argument("source", nargs="*", metavar="TRACE", help=NAMED_SETTINGS["trace"].description)
     group.add_argument("--example", metavar="NAME", help="A bundled scenario.")
     group.add_argument("-c", "--config", metavar="FILE", help="A scenario file in TOML.")
     group.add_argument("--set", action=_Record, metavar="KEY=VALUE", help="Any setting, by its dotted key.")
@@ -116,8 +119,11 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     for section in command.sections:
         group = parser.add_argument_group(_TITLES.get(section, section))
         for setting in NAMED_SETTINGS.values():
-            if setting.key.startswith(section + "."):
+            if setting.key.startswith(section + ".") and setting.name not in FILE_SETTINGS:
                 _add_setting(group, setting)
+    group = parser.add_argument_group("reading a file")
+    for name in TABLE_SETTINGS if command.reads_measurements else FILE_SETTINGS:
+        _add_setting(group, NAMED_SETTINGS[name])
     return parser
 
 

@@ -7,8 +7,11 @@ from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 import msgspec
 
 from fleetfit.errors import InputError, unknown_name
+from fleetfit.files import PATH_SEPARATOR
 from fleetfit.scenario.settings import RequestClass, Scenario
+from fleetfit.scenario.trace_names import trace_name
 
+TRACE_KEY = "workload.trace"
 CLASS_PREFIX = "workload.classes."
 POOL_SECTIONS = ("prefill_server", "decode_server")
 
@@ -33,6 +36,8 @@ class Setting(NamedTuple):
 
     def read(self, raw: object) -> Any:
         """Check a value from a flag, a file or Python, and give it the setting's type."""
+        if self.key == TRACE_KEY:
+            return trace_name(raw)
         if hasattr(raw, "item"):
             raw = raw.item()  # a NumPy scalar
         value = self._convert(raw)
@@ -45,6 +50,8 @@ class Setting(NamedTuple):
     def _convert(self, raw: object) -> Any:
         if self.kind is tuple:
             texts = [raw] if isinstance(raw, str) else raw
+            if isinstance(raw, dict):
+                texts = [f"{key}={value}" for key, value in raw.items()]
             if isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts):
                 return tuple(dict.fromkeys(texts))
             raise InputError(f"{raw!r} is not text or a list of texts.")
@@ -156,7 +163,11 @@ def as_flags(values: dict[str, Any]) -> list[str]:
     words: list[str] = []
     for key, value in values.items():
         setting = find_setting(key)
-        if not setting.name:
+        if key == TRACE_KEY and PATH_SEPARATOR in value:
+            words += [
+                f"./{path}" if path.startswith("-") and path != "-" else path for path in value.split(PATH_SEPARATOR)
+            ]
+        elif not setting.name:
             words += ["--set", f"{key}={_as_text(value)}"]
         elif setting.kind is bool:
             words.append(setting.flag if value else "--no-" + setting.flag.removeprefix("--"))

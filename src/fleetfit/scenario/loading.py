@@ -9,9 +9,11 @@ from fleetfit.errors import InputError
 from fleetfit.scenario.catalogue import find_setting, flatten, unflatten
 from fleetfit.scenario.layers import Layer, is_synthetic, merge, read_layer
 from fleetfit.scenario.settings import Scenario
+from fleetfit.scenario.settings.trace_reading import FILE_SETTINGS
 from fleetfit.scenario.toml_files import example_path, read_scenario_file
+from fleetfit.scenario.trace_names import TraceSource, is_at_hand
 
-Source = Scenario | str | PathLike[str] | None
+Source = Scenario | TraceSource | None
 
 DEFAULT_EXAMPLE = "chat"
 
@@ -24,7 +26,7 @@ def load_scenario(
     settings: Mapping[str, object] | None = None,
     planning: bool = False,
 ) -> Scenario:
-    """Layer an example, a file, a scenario and `settings`. A path as `source` is the trace."""
+    """Layer an example, a file, a scenario and `settings`. Any other `source` is the trace."""
     layers: list[Layer] = []
     if example is not None:
         layers += read_scenario_file(example_path(example), planning=planning)
@@ -34,9 +36,10 @@ def load_scenario(
     if isinstance(source, Scenario):
         layers.append(read_layer(flatten(source), str))
     elif source is not None:
-        if not isinstance(source, str | PathLike):
-            raise InputError(f"a trace is the path of a file, not a {type(source).__name__}. Save it as CSV.")
         values = {"trace": source} | values
+    if values.get("rate") is not None and "arrival_rate" not in values and is_at_hand(values.get("trace")):
+        # Whether the file has arrivals of its own is found when it is read.
+        values["arrival_rate"] = read_layer({"rate": values.pop("rate")}, _flag_of)["workload.rate"].value
     layers.append(read_layer(values, _flag_of))
     return unflatten(merge(layers))
 
@@ -55,13 +58,15 @@ def with_defaults(scenario: Scenario, *, planning: bool) -> tuple[Scenario, list
     if planning and hardware.gpu_price and hardware.model and not (hardware.gpu or hardware.step_time):
         # One price for every type would always pick the fastest.
         missing["hardware.gpu"] = "GPU type for --gpu-price (--gpu)"
+    unused = [] if workload.trace else [_flag_of(name) for name in FILE_SETTINGS if f"workload.{name}" in values]
+    notes = [f"Without a trace, these have no effect: {', '.join(unused)}."] if unused else []
     if not missing:
-        return scenario, []
+        return scenario, notes
     bundled: dict[str, Any] = merge(read_scenario_file(example_path(DEFAULT_EXAMPLE), planning=True))
     defaults = {key: value for key, value in bundled.items() if key.startswith(tuple(missing))}
     if workload.classes:
         defaults = {key: value for key, value in defaults.items() if not is_synthetic(key) or key.endswith(".rate")}
-    return unflatten(defaults | values), [f"Using the bundled default {', '.join(missing.values())}."]
+    return unflatten(defaults | values), [f"Using the bundled default {', '.join(missing.values())}.", *notes]
 
 
 def _flag_of(key: str) -> str:

@@ -1,5 +1,6 @@
 """Scenario files, and the examples that are bundled as such."""
 
+import os
 import re
 import tomllib
 from collections.abc import Iterator
@@ -7,8 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from fleetfit.errors import InputError, unknown_name
+from fleetfit.files import PATH_SEPARATOR
+from fleetfit.limits import MAX_SCENARIO_BYTES
 from fleetfit.scenario.layers import Layer, read_layer
 from fleetfit.scenario.settings import FORMAT
+from fleetfit.text import decode_text
+from fleetfit.units import format_binary_size
 
 _EXAMPLES = Path(__file__).with_name("examples")
 _PATH_KEYS = ("workload.trace", "hardware.profile", "hardware.model", "hardware.gpu")
@@ -28,12 +33,16 @@ def example_path(name: str) -> Path:
 def read_scenario_file(path: Path, *, planning: bool) -> list[Layer]:
     """The file's settings, then those of its `[replay]` table, which `plan` leaves open."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        with path.open("rb") as handle:
+            content = handle.read(MAX_SCENARIO_BYTES + 1)
+        if len(content) > MAX_SCENARIO_BYTES:
+            raise OSError(0, f"it has over {format_binary_size(MAX_SCENARIO_BYTES)}, the limit for a scenario")
+        text = re.sub(r"\r+\n?", "\n", decode_text(content))
         document = tomllib.loads(text)
     except OSError as error:
         raise InputError(f"cannot read {path}: {str(error.strerror).lower()}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8, as TOML requires.") from None
+    except UnicodeError:
+        raise InputError(f"{path} is not text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}. Mend it; text values need quotes.") from None
     if (version := document.pop("format", FORMAT)) != FORMAT:
@@ -49,8 +58,11 @@ def _layer(table: dict[str, Any], prefix: str, path: Path, text: str) -> Layer:
     layer = read_layer(dict(_leaves(table, "")), lambda key: _place(prefix + key, path, text))
     for key in _PATH_KEYS:
         # Relative paths start at the file. A model or GPU may also be a name, so it is a path only if it is there.
-        if key in layer and (key in _PATH_KEYS[:2] or (path.parent / layer[key].value).exists()):
-            layer[key] = layer[key]._replace(value=str(path.parent / layer[key].value))
+        if key in layer and (key in _PATH_KEYS[:2] or os.path.exists(path.parent / layer[key].value)):  # noqa: PTH110
+            paths = [
+                name if name == "-" else str(path.parent / name) for name in layer[key].value.split(PATH_SEPARATOR)
+            ]
+            layer[key] = layer[key]._replace(value=PATH_SEPARATOR.join(paths))
     return layer
 
 

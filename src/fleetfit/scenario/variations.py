@@ -36,8 +36,8 @@ class Variation(NamedTuple):
 def varied_scenario(load: Loader, variations: Sequence[Variation], values: Sequence[Any]) -> Scenario:
     """Each value stands as one more flag, so it meets the same checks. A limit replaces its namesake."""
     chosen = list(zip(variations, values, strict=True))
-    scenario = load({variation.key: value for variation, value in chosen if variation.setting.kind is not tuple})
-    texts = [_limit_text(variation.key, value) for variation, value in chosen if variation.setting.kind is tuple]
+    scenario = load({variation.key: value for variation, value in chosen if not _is_limits(variation.setting)})
+    texts = [_limit_text(variation.key, value) for variation, value in chosen if _is_limits(variation.setting)]
     names = {parse_limit(text).name for text in texts}
     kept = [text for text in scenario.slo.limits if parse_limit(text).name not in names]
     return changed(scenario, {"slo.limits": (*kept, *texts)})
@@ -50,8 +50,10 @@ def read_variation(key: str, values: object) -> Variation:
         if not isinstance(values, Iterable):
             raise InputError(f"{values!r} is not a list of values.")
         raw = _split(values, setting) if isinstance(values, str) else list(values)
-        if setting.kind is tuple:
+        if _is_limits(setting):
             read = [str(value) for value in raw if parse_limit(_limit_text(key, value))]
+        elif setting.kind is tuple:
+            read = [value for value in raw if setting.read([value])]
         else:
             read = [setting.read(value) for value in raw]
     except InputError as error:
@@ -76,7 +78,7 @@ def read_vary(vary: Mapping[str, object] | Iterable[str] | str) -> list[Variatio
         raise InputError(f"--vary {error}") from None
     first, last = variations[0], variations[-1]
     if len(variations) == 2 and (
-        first.key == last.key or (first.setting == last.setting and first.setting.kind is not tuple)
+        first.key == last.key or (first.setting == last.setting and not _is_limits(first.setting))
     ):
         raise InputError(f"--vary names {first.key} twice. List all its values once.")
     if len(variations) == 2 and len(first.values) * len(last.values) > MAX_POINTS:
@@ -100,6 +102,10 @@ def _alternatives(key: str, value: object) -> list[object]:
     if setting.kind is tuple or setting.key.endswith(_COMMA_VALUES):
         return values
     return [part for item in values for part in (map(str.strip, item.split(",")) if isinstance(item, str) else [item])]
+
+
+def _is_limits(setting: Setting) -> bool:
+    return setting.key == "slo.limits"
 
 
 def _setting_of(key: str) -> Setting:

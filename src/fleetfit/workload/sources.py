@@ -36,7 +36,7 @@ def base_trace(workload: Workload) -> Trace:
     """The traffic before scaling: the file, cut by `count` and by `duration` from its first arrival."""
     if workload.trace is None:
         return finite_trace(replace(workload, load_scale=1.0, time_scale=1.0))
-    trace = read_trace(workload.trace)
+    trace = read_trace(workload.trace, workload)
     count = min(len(trace), workload.count or len(trace))
     if workload.duration is not None:
         end_ns = trace.arrival_ns[0] + parse_duration_ns(workload.duration)

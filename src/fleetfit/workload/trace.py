@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetfit.workload.provenance import Reading
 from fleetfit.workload.ragged import Ragged
 
 
@@ -60,8 +61,9 @@ class Trace:
     # The prompt tokens that the logged server found in its cache.
     cached_tokens: NDArray[np.int32] | None = None
     calls: Calls | None = None
-    # Each request's row in a file that was not sorted by arrival.
+    # Each request's row in its files, if they were not sorted by arrival or rows were left out.
     input_row: NDArray[np.int64] | None = None
+    reading: Reading | None = None
     # What the user should know about how the trace was read or changed.
     notes: tuple[str, ...] = ()
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from fleetfit.files import replacing
 from fleetfit.units import NS_PER_S
 from fleetfit.workload.escaping import escape_formulas
-from fleetfit.workload.trace import Labels, Trace
+from fleetfit.workload.ragged import Ragged
+from fleetfit.workload.trace import Calls, Labels, Trace
 
 if TYPE_CHECKING:
     import polars as pl
@@ -26,7 +27,7 @@ def write_trace(trace: Trace, path: str | Path, extra: Mapping[str, NDArray[Any]
     """
     import polars as pl
 
-    columns: dict[str, NDArray[Any] | Labels] = {
+    columns: dict[str, NDArray[Any] | Labels | pl.Series] = {
         "arrival_s": trace.arrival_ns,
         "prompt_tokens": trace.prompt_tokens,
         "output_tokens": trace.output_tokens,
@@ -34,20 +35,48 @@ def write_trace(trace: Trace, path: str | Path, extra: Mapping[str, NDArray[Any]
     }
     if trace.priority is not None:
         columns["priority"] = trace.priority
+    if trace.cached_tokens is not None:
+        columns["cached_tokens"] = trace.cached_tokens
+    if trace.prefixes is not None:
+        columns["prefix"] = _listed(trace.prefixes)
+    if trace.calls is not None:
+        parents = _listed(_present_parents(trace.calls, trace.labels["session"]))
+        columns |= {"call": trace.calls.number, "parents": parents, "think_s": trace.calls.think_ns}
     columns.update(extra or {})
     frame = pl.DataFrame({name: _series(column) for name, column in columns.items()})
     if trace.input_row is not None:
         frame = frame[np.argsort(trace.input_row, kind="stable")]
 
-    arrival_ns = pl.col("arrival_s")
-    arrival_s = pl.format("{}.{}", arrival_ns // NS_PER_S, (arrival_ns % NS_PER_S).cast(pl.String).str.zfill(9))
+    seconds = {
+        name: pl.format("{}.{}", pl.col(name) // NS_PER_S, (pl.col(name) % NS_PER_S).cast(pl.String).str.zfill(9))
+        for name in ("arrival_s", "think_s")
+        if name in frame
+    }
     with replacing(path) as handle:
         for start in range(0, max(1, len(trace)), _ROWS_PER_WRITE):
-            rows = frame.slice(start, _ROWS_PER_WRITE).with_columns(arrival_s=arrival_s)
+            rows = frame.slice(start, _ROWS_PER_WRITE).with_columns(**seconds)
             handle.write(rows.write_csv(include_header=start == 0, float_scientific=False).encode())
 
 
-def _series(column: NDArray[Any] | Labels) -> "pl.Series":
+def _present_parents(calls: Calls, sessions: Labels) -> Ragged:
+    """A cut may have taken a parent away, and reading refuses one that is unknown."""
+    keys, rows = sessions.codes.astype(np.int64) << 32, calls.parents.rows
+    is_present = np.isin(keys[rows] + calls.parents.values, keys + calls.number)
+    return Ragged.of_lengths(np.bincount(rows[is_present], minlength=len(keys)), calls.parents.values[is_present])
+
+
+def _listed(column: Ragged) -> "pl.Series":
+    """Each row's values between spaces, and a value's fields between colons."""
+    import polars as pl
+
+    fields = pl.DataFrame(column.values if column.values.ndim > 1 else column.values[:, None], orient="row")
+    items = fields.select(text=pl.concat_str(pl.all(), separator=":"), row=pl.Series(column.rows))
+    joined = items.group_by("row", maintain_order=True).agg(pl.col("text").str.join(" "))
+    cells = pl.repeat(None, len(column.lengths), dtype=pl.String, eager=True)
+    return cells.scatter(joined["row"], joined["text"]) if joined.height else cells
+
+
+def _series(column: "NDArray[Any] | Labels | pl.Series") -> "pl.Series":
     import polars as pl
 
     if isinstance(column, Labels):

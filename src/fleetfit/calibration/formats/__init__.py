@@ -19,7 +19,8 @@ from fleetfit.calibration.formats import (
 from fleetfit.calibration.formats.document import Document
 from fleetfit.calibration.formats.measured import Measured
 from fleetfit.errors import InputError
-from fleetfit.workload.tables import quoted
+from fleetfit.scenario.settings import TraceReading
+from fleetfit.text import quoted
 
 
 class Format(Protocol):
@@ -46,18 +47,18 @@ FORMATS: dict[str, Format] = {
 }
 
 
-def read_any(path: str) -> list[Measured]:
-    document = Document(path)
+def read_any(path: str, settings: TraceReading | None = None) -> list[Measured]:
+    document = Document(path, settings or TraceReading())
     for candidate in FORMATS.values():
         if candidate.matches(document):
             return candidate.read(document)
     if document.table and len(document.names) == 1:
         raise InputError(
-            f"{document.header_place}: {quoted(document.names[0])} is not JSON, nor column names separated by "
-            "commas. Remove any lines above the results, and save a table as CSV with commas."
+            f"{document.header_place}: {quoted(document.names[0])} is not JSON, nor the header of a table. "
+            "Remove any lines above the results."
         )
     raise InputError(
         f"{document.header_place}: no known measurements in {quoted(','.join(document.names), 100)}. "
-        f"Give one of: {', '.join(FORMATS)}. A table starts with a comma-separated header, such as "
+        f"Give one of: {', '.join(FORMATS)}. A table starts with a header, such as "
         "arrival_s,prompt_tokens,output_tokens,ttft_ms,e2e_ms or concurrency,ttft_mean_ms,tpot_mean_ms."
     )

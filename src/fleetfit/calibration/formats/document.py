@@ -1,28 +1,43 @@
-"""A measurement file as records, whether it is JSON, JSON Lines or CSV."""
+"""A measurement file as records, whether it is JSON, JSON Lines, a text table or a workbook."""
 
 import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fleetfit.calibration.formats.fields import Fields
 from fleetfit.errors import InputError
-from fleetfit.workload.layouts import column_key
-from fleetfit.workload.tables import CsvTable
+from fleetfit.limits import MAX_MEASUREMENT_BYTES
+from fleetfit.scenario.settings import TraceReading
+from fleetfit.units import format_binary_size
+from fleetfit.workload.reading.inputs import Input
+from fleetfit.workload.reading.names import column_key
+from fleetfit.workload.reading.number_spelling import MARKS, decimal_mark_of
+from fleetfit.workload.reading.text_blocks import Text
+
+if TYPE_CHECKING:
+    from fleetfit.workload.reading.containers.delimited import DelimitedTable
+    from fleetfit.workload.reading.containers.frames import FrameTable
 
 _SPACE = re.compile(r"\s*")
+_HEADER_NAME = re.compile(r"(ttft|tpot|itl|e2e)[\w.]*ms|prompttokens|runinfo|successfulrequests")
+# Their commas and points are not those of a number: 128,512 is a mix, and 0.11 a version.
+_NOT_NUMBERS = ("prompttokens", "outputtokens", "version", "model")
 
 
 class Document:
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self._text = _read_text(path)
-        if not self._text.strip():
-            raise InputError(f"{path} is empty. Give the results of a benchmark.")
-        is_json = self._text.lstrip()[0] in "[{"
-        self.table = None if is_json else CsvTable(path, self._text.encode())
+    def __init__(self, path: str, settings: TraceReading) -> None:
+        self.path, self.settings = path, settings
+        self._source = Input(path)
+        size = 0
+        for chunk in self._source.chunks():
+            if (size := size + len(chunk)) > MAX_MEASUREMENT_BYTES:
+                raise InputError(
+                    f"{path} has over {format_binary_size(MAX_MEASUREMENT_BYTES)}, the limit for measurements. "
+                    "Give a part of it."
+                )
+        self.table = _table(self._source, settings)
 
     @cached_property
     def names(self) -> list[str]:
@@ -31,7 +46,7 @@ class Document:
 
     @property
     def header_place(self) -> str:
-        return f"{self.path}, line {self.table.header_line}" if self.table else self.records[0].place
+        return self.table.header_place if self.table else self.records[0].place
 
     def has(self, *names: str) -> bool:
         return {column_key(name) for name in names} <= {column_key(name) for name in self.names}
@@ -44,18 +59,30 @@ class Document:
             raise InputError(f"{self.path} has no results. Give a file with at least one.")
         return records
 
-    def rows(self) -> Iterator[tuple[str, list[str]]]:
+    @cached_property
+    def rows(self) -> list[tuple[str, list[str]]]:
         """The place and the cells of each row under a table's header."""
-        for line, cells in self.table.rows_with_lines() if self.table else ():
-            yield f"{self.path}, line {line}", cells
+        return list(self.table.rows()) if self.table else []
+
+    @cached_property
+    def decimal_mark(self) -> str | None:
+        """None where no cell shows it."""
+        if self.settings.decimal_mark:
+            return MARKS[self.settings.decimal_mark]
+        if self.table is None or self.table.separator is None:
+            return "."
+        places = [place for place, name in enumerate(self.names) if column_key(name) not in _NOT_NUMBERS]
+        mark = decimal_mark_of(cells[place] for _, cells in self.rows for place in places)
+        has_commas = any("," in cells[place] for _, cells in self.rows for place in places)
+        return mark or (None if self.table.separator == ";" or has_commas else ".")
 
     def _named_rows(self) -> Iterator[Fields]:
         keys = [column_key(name) for name in self.names]
         for name, key in zip(self.names, keys, strict=True):
             if key and keys.count(key) > 1:
                 raise InputError(f"{self.header_place}: {keys.count(key)} columns are named {name}. Keep one.")
-        for place, cells in self.rows():
-            yield Fields(place, dict(zip(self.names, cells, strict=True)), "column ")
+        for place, cells in self.rows:
+            yield Fields(place, dict(zip(self.names, cells, strict=True)), "column ", self.decimal_mark)
 
     def _objects(self) -> Iterator[Fields]:
         values = list(self._json_values())
@@ -70,7 +97,8 @@ class Document:
 
     def _json_values(self) -> Iterator[tuple[int, Any]]:
         # The standard decoder, because Python benchmarks write Infinity and NaN.
-        decoder, text = json.JSONDecoder(), self._text
+        decoder = json.JSONDecoder()
+        text = "".join(map(bytes.decode, Text(self._source, self.settings.encoding).chunks()))
         line, counted, end = 1, 0, 0
         while (space := _SPACE.match(text, end)) and (start := space.end()) < len(text):
             line, counted = line + text.count("\n", counted, start), start
@@ -84,10 +112,15 @@ class Document:
             yield line, value
 
 
-def _read_text(path: str) -> str:
-    try:
-        return Path(path).read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Give the path of a results file.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as uncompressed CSV or JSON in UTF-8.") from None
+def _table(source: Input, settings: TraceReading) -> "DelimitedTable | FrameTable | None":
+    from fleetfit.workload.reading.containers import open_table
+    from fleetfit.workload.reading.containers.delimited import DelimitedTable
+    from fleetfit.workload.reading.containers.frames import FrameTable
+    from fleetfit.workload.reading.table import Wanted
+
+    table = open_table(source, Wanted(settings, _is_header))
+    return table if isinstance(table, DelimitedTable | FrameTable) else None
+
+
+def _is_header(names: list[str]) -> bool:
+    return any(_HEADER_NAME.fullmatch(column_key(name)) for name in names) and not any(map(str.isdigit, names))

@@ -8,7 +8,8 @@ from typing import Any
 
 from fleetfit.errors import InputError
 from fleetfit.scenario.catalogue import SETTINGS
-from fleetfit.workload.tables import quoted
+from fleetfit.text import quoted
+from fleetfit.workload.reading.number_spelling import MARK_FAULT, MARK_REMEDY, plain_number
 
 _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 # Above any count or time, nanosecond clocks included, and far from overflowing a float.
@@ -22,6 +23,8 @@ class Fields:
     place: str
     values: dict[str, Any]
     prefix: str = "field "
+    # Of numbers that are text. None where the table does not show it.
+    decimal_mark: str | None = "."
 
     def __contains__(self, name: str) -> bool:
         return self.get(name) is not None
@@ -39,8 +42,15 @@ class Fields:
     def refusal(self, name: str, message: str) -> InputError:
         return InputError(f"{self.place}, {self.prefix}{name}: {message}")
 
-    def number(self, name: str, low: float = 0, high: float = _MAX_NUMBER) -> float:
+    def plain(self, name: str) -> Any:
+        """A number that is text, with a decimal point and no separators."""
         value = self.get(name)
+        if isinstance(value, str) and (value := plain_number(value, self.decimal_mark)) is None:
+            raise self.error(name, MARK_FAULT, MARK_REMEDY)
+        return value
+
+    def number(self, name: str, low: float = 0, high: float = _MAX_NUMBER) -> float:
+        value = self.plain(name)
         if isinstance(value, str) and _DECIMAL.fullmatch(value):
             value = float(value)
         if type(value) not in (int, float) or (type(value) is float and math.isnan(value)):
@@ -54,7 +64,7 @@ class Fields:
         return self.number(name) if name in self else None
 
     def integer(self, name: str, low: int = 0, high: float = _MAX_NUMBER) -> int:
-        number, value = self.number(name, low, high), self.get(name)
+        number, value = self.number(name, low, high), self.plain(name)
         if not number.is_integer():
             raise self.error(name, "is not a whole number", "Use plain digits.")
         # A nanosecond clock has more digits than a float.
@@ -68,7 +78,11 @@ class Fields:
 
     def setting(self, name: str, key: str) -> dict[str, Any]:
         """The field as the scenario setting `key`; empty if it is absent."""
-        return self.checked_setting(name, key, self.get(name)) if name in self else {}
+        if name not in self:
+            return {}
+        return self.checked_setting(
+            name, key, self.plain(name) if SETTINGS[key].kind in (int, float) else self.get(name)
+        )
 
     def checked_setting(self, name: str, key: str, value: object) -> dict[str, Any]:
         """A setting that was worked out from the field."""

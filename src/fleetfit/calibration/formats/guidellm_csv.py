@@ -1,7 +1,5 @@
 """GuideLLM's CSV exports: one header row before version 0.4 (also found as JSON rows), and three since."""
 
-from itertools import islice
-
 from fleetfit.calibration.formats import summaries
 from fleetfit.calibration.formats.document import Document
 from fleetfit.calibration.formats.fields import Fields
@@ -51,11 +49,11 @@ def _flat_benchmark(row: Fields) -> Benchmark:
 
 
 def _grouped_rows(document: Document) -> list[Fields]:
-    subheaders = [cells for _, cells in islice(document.rows(), 2)]
+    subheaders = [cells for _, cells in document.rows[:2]]
     names = ["/".join(filter(None, parts)) for parts in zip(document.names, *subheaders, strict=True)]
     rows = [
-        Fields(place, dict(zip(names, cells, strict=True)), "column ")
-        for place, cells in islice(document.rows(), 2, None)
+        Fields(place, dict(zip(names, cells, strict=True)), "column ", document.decimal_mark)
+        for place, cells in document.rows[2:]
     ]
     if not rows:
         raise InputError(f"{document.path} has no results. Give a file with at least one.")

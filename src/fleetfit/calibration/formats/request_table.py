@@ -9,16 +9,20 @@ from fleetfit.calibration.formats.fields import Fields
 from fleetfit.calibration.formats.measured import Measured, RequestRun
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_SPAN_S
+from fleetfit.scenario.settings.trace_reading import TABLE_SETTINGS, TraceReading
 from fleetfit.units import format_count
 from fleetfit.workload import read_trace
-from fleetfit.workload.layouts import column_key, nearest_layout
+from fleetfit.workload.reading.names import column_key
 
 _COLUMNS = ("ttft_ms", "e2e_ms", "status", "replica")
 _STATUSES_WITH_WHOLE_OUTPUT = ("", "completed", "ok", "success", "200")
 
 
 def matches(document: Document) -> bool:
-    return document.has("arrival_s") or not nearest_layout(document.names)[1]
+    from fleetfit.workload.reading.mapping import is_trace_header
+
+    is_timed = document.has("ttft_ms") or document.has("e2e_ms")
+    return document.has("arrival_s") or (is_timed and is_trace_header(document.names, TraceReading()))
 
 
 def read(document: Document) -> list[Measured]:
@@ -28,7 +32,9 @@ def read(document: Document) -> list[Measured]:
         raise InputError(
             f"{document.header_place}: no column ttft_ms or e2e_ms. Add the latencies that were measured, in ms."
         )
-    trace = read_trace(document.path)
+    trace = read_trace(
+        document.path, TraceReading(**{name: getattr(document.settings, name) for name in TABLE_SETTINGS})
+    )
     rows = document.records
     latencies_ms = np.array([_latencies_ms(row, ttft, e2e) for row in rows])
     unfinished = np.array([row.text(status).lower() not in _STATUSES_WITH_WHOLE_OUTPUT for row in rows])

@@ -10,7 +10,9 @@ from fleetfit.calibration.formats.measured import LoadPoint, Measured
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUEST_TOKENS
 from fleetfit.scenario.catalogue import NAMED_SETTINGS
-from fleetfit.workload.layouts import column_key
+from fleetfit.scenario.settings.trace_reading import FILE_SETTINGS
+from fleetfit.workload.reading.names import column_key
+from fleetfit.workload.reading.number_spelling import plain_number
 
 REQUESTS_PER_CLIENT = 10
 
@@ -21,7 +23,7 @@ _READ_APART = ("arrival", "prompt_tokens", "output_tokens", "output_tokens_per_s
 _SETTING_KEYS = {
     name: setting.key
     for name, setting in NAMED_SETTINGS.items()
-    if name not in (*_TAGS, *_READ_APART, "trace") and not setting.key.startswith("slo.")
+    if name not in (*_TAGS, *_READ_APART, *FILE_SETTINGS, "trace") and not setting.key.startswith("slo.")
 } | {"prefill_workers": "fleet.prefill", "decode_workers": "fleet.decode"}
 _KNOWN = {column_key(name): name for name in (*_TAGS, *_READ_APART, *_SETTING_KEYS)}
 _DTYPE_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
@@ -53,7 +55,7 @@ def _is_known(name: str) -> bool:
 
 def _with_our_spelling(row: Fields) -> Fields:
     values = {_KNOWN.get(column_key(name), name): value for name, value in row.values.items()}
-    return Fields(row.place, values, row.prefix)
+    return Fields(row.place, values, row.prefix, row.decimal_mark)
 
 
 def _point(row: Fields, notes: tuple[str, ...]) -> LoadPoint:
@@ -120,12 +122,15 @@ def _lengths(row: Fields) -> tuple[dict[str, Any], tuple[str, ...]]:
         notes += (f"The length_distribution {distribution!r} is not understood. Lengths are used as written.",)
     for name, nominal_group in (("prompt_tokens", 2), ("output_tokens", 3)):
         mix = row.text(name)
+        # No mix has a length that starts with 0.
+        if row.decimal_mark == "," or re.fullmatch(r"\d+(,0\d\d|\W\d{3}\.\d+|[^\w.,:]\d{3})", mix):
+            mix = plain_number(mix, row.decimal_mark or ".") or mix
         if re.fullmatch(r"\d{1,3}(,\d{3})+(\.\d+)?", mix):
             raise row.error(name, "may be one length or several", "Write 1024 for one, or 128:1,512:1 for a mix.")
-        if re.fullmatch(r"\d\.\d{3}", mix):
+        if re.fullmatch(r"\d\.\d{3}", mix) and row.decimal_mark != ",":
             raise row.error(name, "may be a thousand or more", "Write 1024, or a mean to two decimals.")
         if re.fullmatch(r"\d+(\.\d*)?([eE][+-]?\d+)?", mix):
-            mean = row.number(name, 1, MAX_REQUEST_TOKENS)
+            mean = Fields(row.place, {name: mix}, row.prefix).number(name, 1, MAX_REQUEST_TOKENS)
             mix = mix_of_mean(mean)
             if uniform:
                 nominal, spread = float(uniform[nominal_group] or mean), float(uniform[1]) / 100

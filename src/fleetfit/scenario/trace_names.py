@@ -1,0 +1,63 @@
+"""Whatever is given as a trace, as the text that a scenario holds."""
+
+import os
+from collections.abc import Sequence
+from itertools import count
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+from fleetfit.errors import InputError
+from fleetfit.files import PATH_SEPARATOR, FilePath
+
+
+class Frame(Protocol):
+    """A data frame of Polars or pandas."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+TraceSource = FilePath | Sequence[FilePath] | Frame
+
+_FRAME_PREFIX = "<data frame "
+# A scenario holds only a frame's name, so that no result keeps the prompts of a log alive.
+_frames: WeakValueDictionary[str, Any] = WeakValueDictionary()
+_frame_numbers = count(1)
+
+
+def trace_name(source: object) -> str:
+    if any(kind.__name__ in ("DataFrame", "LazyFrame") and _is_library(kind) for kind in type(source).__mro__):
+        name = next((name for name, frame in _frames.items() if frame is source), None)
+        name = name or f"{_FRAME_PREFIX}{next(_frame_numbers)}>"
+        _frames[name] = source
+        return name
+    paths: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise InputError(
+            f"a trace is a path, a list of paths, or a Polars or pandas frame; not this {type(source).__name__}."
+        )
+    names = [os.fsdecode(path) for path in paths]
+    if not (names and all(names)):
+        raise InputError("the path is empty. Give a file, a folder, or - for standard input.")
+    return PATH_SEPARATOR.join(names)
+
+
+def named_frame(name: str) -> Any:
+    """The frame that `trace_name` gave this name; None for a path."""
+    frame = _frames.get(name)
+    if frame is None and name.startswith(_FRAME_PREFIX):
+        raise InputError(f"{name} was a frame that no longer exists. Give the frame again, or save it as a file.")
+    return frame
+
+
+def is_at_hand(source: object) -> bool:
+    """Whether there is something to read: not no trace, nor a path that leads nowhere."""
+    if isinstance(source, list | tuple):
+        return all(map(is_at_hand, source))
+    return source is not None and (
+        not isinstance(source, str | os.PathLike) or source == "-" or os.path.lexists(source)
+    )
+
+
+def _is_library(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in ("polars", "pandas")

@@ -1,0 +1,71 @@
+"""What the user is told about how logs were read."""
+
+from collections.abc import Iterable
+
+from fleetfit.units import format_count
+from fleetfit.workload.provenance import LEFT_OUT, Reading
+from fleetfit.workload.reading.logs import Logs
+from fleetfit.workload.reading.sieve import Tally
+from fleetfit.workload.reading.times import Clock
+
+_INTERNAL_FIELDS = ("hash_scope", "hash_block_tokens")
+
+
+def account(logs: Logs, requests: int, start: str | None, models: dict[str, int]) -> tuple[Reading, list[str]]:
+    readers, tally = logs.readers, logs.tally
+    fields = dict.fromkeys(["arrival", *(field for reader in readers for field in reader.used)])
+    sources = {field: _distinct(path for reader in readers for path in reader.used.get(field, ())) for field in fields}
+    units = {"arrival": "; ".join(_distinct(reader.times.description for reader in readers if reader.times.clock))}
+    if sizes := logs.gathered.prefixes.block_sizes:
+        units["hash_ids"] = f"blocks of {' or '.join(map(str, sizes))} tokens"
+    if "think_s" in fields:
+        units["think_s"] = "seconds"
+    reading = Reading(
+        files=len(readers),
+        formats=_distinct(reader.table.format for reader in readers),
+        layouts=_distinct(reader.mapping.layout.name for reader in readers),
+        columns={
+            field: " | ".join(paths) for field, paths in sources.items() if paths and field not in _INTERNAL_FIELDS
+        },
+        units={field: unit for field, unit in units.items() if unit},
+        start=start if all(reader.times.dates.is_day_known for reader in readers) else None,
+        rows=requests + tally.bad_rows + tally.left_out.total(),
+        requests=requests,
+        bad_rows=tally.bad_rows,
+        left_out={reason: tally.left_out[reason] for reason in LEFT_OUT if tally.left_out[reason]},
+        models=models,
+    )
+    return reading, [*counts_text(tally), *_assumptions(logs)]
+
+
+def counts_text(tally: Tally) -> list[str]:
+    notes = []
+    if tally.bad_rows:
+        notes.append(f"Skipped {format_count(tally.bad_rows, 'bad row')}, such as {tally.first_fault}")
+    if total := tally.left_out.total():
+        reasons = [f"{tally.left_out[key]:,} {words}" for key, words in LEFT_OUT.items() if tally.left_out[key]]
+        notes.append(f"Left out {format_count(total, 'row')}: {'; '.join(reasons)}.")
+    return notes
+
+
+def _assumptions(logs: Logs) -> Iterable[str]:
+    odd = logs.gathered.odd
+    if odd["blank_priority"]:
+        yield f"A blank priority was read as 0 in {format_count(odd['blank_priority'], 'row')}."
+    if odd["other_total"]:
+        yield (
+            f"In {format_count(odd['other_total'], 'row')}, the log's total is not prompt plus output tokens. "
+            "If it counts some apart, such as reasoning tokens, add them: --column output_tokens=A+B."
+        )
+    if len(logs.readers) > 1 and logs.clock is Clock.RELATIVE and logs.settings.arrival_rate is None:
+        yield f"The times of all {len(logs.readers):,} files count from the same start."
+    yield from _distinct(
+        f"{reader.mapping.layout.name} timestamps are taken as milliseconds. If these are not, give --time-unit."
+        for reader in logs.readers
+        if reader.times.is_unit_assumed
+    )
+    yield from _distinct(logs.gathered.prefixes.notes)
+
+
+def _distinct(texts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(texts))

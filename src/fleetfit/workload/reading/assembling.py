@@ -1,0 +1,185 @@
+"""From the gathered rows of logs to one trace, in order of arrival."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from fleetfit.errors import InputError
+from fleetfit.limits import MAX_CLASSES, MAX_SPAN_S
+from fleetfit.text import quoted
+from fleetfit.units import NS_PER_S
+from fleetfit.workload.reading import shaping
+from fleetfit.workload.reading.account import account, counts_text
+from fleetfit.workload.reading.calls import link_calls
+from fleetfit.workload.reading.labels import first_turns, in_order_of_use, with_own_sessions
+from fleetfit.workload.reading.logs import Logs
+from fleetfit.workload.reading.times import Clock
+from fleetfit.workload.trace import Labels, Trace, arrival_order
+
+Ints = NDArray[np.int64]
+
+_MAX_SPAN_NS = MAX_SPAN_S * NS_PER_S
+_SHOWN_MODELS = 10
+
+
+class Assembly:
+    def __init__(self, logs: Logs) -> None:
+        self._logs, self._gathered, self._settings = logs, logs.gathered, logs.settings
+        self._notes: list[str] = []
+        # The kept row of each request so far; None while they are all, in their order.
+        self._chosen: Ints | None = None
+
+    def trace(self) -> Trace:
+        logs, gathered, clock = self._logs, self._gathered, self._logs.clock
+        if gathered.kept_rows == 0:
+            raise InputError(f"{logs.name} has no request to replay. {' '.join(counts_text(logs.tally))}")
+        prompt, output = (self._column(name) for name in ("prompt_tokens", "output_tokens"))
+        time_ns = self._ordered(self._without_outliers(self._without_repeats(self._times_ns(), prompt, output)))
+        arrival_ns, start_ns = self._from_zero(self._within_stretch(time_ns, clock), clock)
+        prefixes = gathered.prefixes.finish(gathered.kept_rows, logs.name, gathered.place_of_kept)
+        priority, cached = gathered.take_column("priority"), gathered.take_column("cached_tokens")
+        models = self._models()
+        trace = Trace(
+            arrival_ns=arrival_ns,
+            prompt_tokens=self._picked(prompt),
+            output_tokens=self._picked(output),
+            priority=None if priority is None else self._picked(priority),
+            labels=self._labels(),
+            prefixes=prefixes if prefixes is None or self._chosen is None else prefixes.take(self._chosen),
+            cached_tokens=None if cached is None else self._picked(cached),
+            input_row=None if self._chosen is None and gathered.rows == len(prompt) else gathered.rows_of(self._rows()),
+        )
+        if gathered.links:
+            sessions = trace.labels.get("session") or Labels(np.zeros(len(trace), dtype=np.int32), ("",))
+            calls = link_calls(pl.concat(gathered.links), self._rows(), arrival_ns, gathered.place_of)
+            trace = replace(trace, calls=calls, labels=trace.labels | {"session": with_own_sessions(sessions)})
+        start = None if start_ns is None else shaping.moment_text(start_ns, clock)
+        reading, notes = account(logs, len(trace), start, models)
+        return replace(trace, reading=reading, notes=(*notes, *self._notes))
+
+    def _column(self, name: str) -> NDArray[Any]:
+        column = self._gathered.take_column(name)
+        assert column is not None
+        return column
+
+    def _rows(self) -> Ints:
+        return np.arange(self._gathered.kept_rows) if self._chosen is None else self._chosen
+
+    def _picked(self, column: NDArray[Any]) -> NDArray[Any]:
+        return column if self._chosen is None else column[self._chosen]
+
+    def _choose(self, time_ns: Ints, rows: Ints) -> Ints:
+        self._chosen = rows if self._chosen is None else self._chosen[rows]
+        return time_ns[rows]
+
+    def _times_ns(self) -> Ints:
+        rate_per_s = self._settings.arrival_rate
+        if rate_per_s is None:
+            return self._column("arrival")
+        self._notes.append(
+            f"The file gives only lengths. Arrivals are Poisson, at {rate_per_s:g} a second, in its order."
+        )
+        return shaping.poisson_arrivals(self._gathered.kept_rows, rate_per_s, self._settings)
+
+    def _without_repeats(self, time_ns: Ints, prompt: NDArray[np.int32], output: NDArray[np.int32]) -> Ints:
+        """Exports overlap and exporters retry. A gateway's span may also wrap that of the server behind it."""
+        ids, parent_ids = self._gathered.take_column("request_id"), self._gathered.take_column("parent_id")
+        if ids is None:
+            return time_ns
+        rows = pl.DataFrame({"id": ids, "prompt": prompt, "output": output, "time": time_ns})
+        is_kept = rows.select(pl.struct(pl.all()).is_first_distinct()).to_series().to_numpy()
+        if parent_ids is not None and not (is_inner := ~np.isin(ids, parent_ids) | (ids == parent_ids)).all():
+            is_kept = is_kept & is_inner if (is_kept & is_inner).any() else is_kept
+        is_kept = is_kept | (ids == 0)
+        if is_kept.all():
+            return time_ns
+        self._logs.tally.left_out["repeated"] += int(np.count_nonzero(~is_kept))
+        return self._choose(time_ns, np.flatnonzero(is_kept))
+
+    def _without_outliers(self, time_ns: Ints) -> Ints:
+        if int(time_ns.max()) - int(time_ns.min()) <= _MAX_SPAN_NS:
+            return time_ns
+        middle_ns = np.partition(time_ns, len(time_ns) // 2)[len(time_ns) // 2]
+        is_far = np.abs(time_ns - float(middle_ns)) >= _MAX_SPAN_NS / 2 - NS_PER_S
+        place = self._gathered.place_of_kept(int(self._rows()[is_far.argmax()]))
+        moment = shaping.moment_text(int(time_ns[is_far.argmax()]), self._logs.clock)
+        fault = f"{place}, arrival: {moment} makes the log span over ten years. Check its value, and --time-unit."
+        self._logs.tally.bad(lambda: InputError(fault), int(np.count_nonzero(is_far)))
+        return self._choose(time_ns, np.flatnonzero(~is_far))
+
+    def _ordered(self, time_ns: Ints) -> Ints:
+        if not (time_ns[1:] < time_ns[:-1]).any():
+            return time_ns
+        self._notes.append("Rows were sorted by arrival time.")
+        return self._choose(time_ns, arrival_order(time_ns - time_ns.min()))
+
+    def _within_stretch(self, time_ns: Ints, clock: Clock) -> Ints:
+        stretch = shaping.chosen_stretch(time_ns, clock, self._settings)
+        if outside := len(time_ns) - (stretch.stop - stretch.start):
+            self._logs.tally.left_out["outside_time"] += outside
+            time_ns = self._choose(time_ns, np.arange(stretch.start, stretch.stop))
+            first, last = (shaping.moment_text(int(time_ns[row]), clock) for row in (0, -1))
+            busiest = f"the busiest {self._settings.busiest}, " if self._settings.busiest else ""
+            self._notes.append(f"Kept {busiest}the arrivals from {first} to {last}.")
+        return time_ns
+
+    def _from_zero(self, time_ns: Ints, clock: Clock) -> tuple[Ints, int | None]:
+        """The arrivals, and the date of arrival 0."""
+        first_ns, is_dated = int(time_ns[0]), clock is not Clock.RELATIVE
+        is_cut = "outside_time" in self._logs.tally.left_out
+        if is_dated or is_cut or first_ns < 0 or time_ns[-1] > _MAX_SPAN_NS:
+            time_ns = time_ns - first_ns
+            if not (is_dated or is_cut):
+                self._notes.append("Arrival times were shifted to start at 0.")
+        if self._settings.spread is None:
+            self._notes += shaping.clump_notes(time_ns)
+        else:
+            time_ns = shaping.spread(time_ns, self._settings)
+            self._notes.append(f"Arrivals were spread at random over the {self._settings.spread} after each timestamp.")
+        return time_ns, first_ns if is_dated else None
+
+    def _labels(self) -> dict[str, Labels]:
+        labels = {}
+        for name in ("class", "tenant", "session"):
+            if (codes := self._gathered.take_column(name)) is None:
+                continue
+            names = list(self._gathered.coders[name].codes)
+            if name == "class":
+                names[0] = "default"
+            if name == "session" and (follows := self._gathered.take_column("follows")) is not None:
+                earlier = list(self._gathered.coders["follows"].codes)
+                pairs = zip(codes.tolist(), follows.tolist(), strict=True)
+                names = first_turns(names, {names[turn]: earlier[before] for turn, before in pairs})
+            if (column := in_order_of_use(self._picked(codes), names)).names != ("",):
+                labels[name] = column
+        if "class" in labels and len(labels["class"].names) > MAX_CLASSES:
+            row = self._rows()[np.argmax(labels["class"].codes == MAX_CLASSES)]
+            name = quoted(labels["class"].names[MAX_CLASSES])
+            raise InputError(
+                f"{self._gathered.place_of_kept(int(row))}, column class: {name} is "
+                f"one class more than the limit of {MAX_CLASSES:,}. Merge some, or ignore them with --column class=."
+            )
+        return labels
+
+    def _models(self) -> dict[str, int]:
+        if (codes := self._gathered.take_column("model")) is None:
+            return {}
+        counts = zip(self._gathered.coders["model"].codes, np.bincount(self._picked(codes)).tolist(), strict=False)
+        models = dict(sorted(((name, count) for name, count in counts if name and count), key=lambda pair: -pair[1]))
+        if len(models) < 2:
+            return models
+        shown = ", ".join(f"{quoted(name, 80)} ({count:,})" for name, count in list(models.items())[:_SHOWN_MODELS])
+        listed = f"{len(models):,} models: {shown}{', ...' * (len(models) > _SHOWN_MODELS)}"
+        if all(reader.mapping.layout.is_one_workload for reader in self._logs.readers):
+            self._notes.append(f"An agent trace is one workload, so one model serves the calls to its {listed}.")
+        elif self._settings.all_models or self._logs.filters.names_models:
+            self._notes.append(f"One model serves the requests to {listed}.")
+        else:
+            raise InputError(
+                f"{self._logs.name} has requests to {listed}. A fleet serves one model: choose with "
+                "--filter model=NAME, or replay them together with --all-models."
+            )
+        return models

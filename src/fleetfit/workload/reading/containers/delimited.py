@@ -1,0 +1,237 @@
+"""CSV and its kin. Polars reads each regular block; the csv module, which counts lines, takes over from odd ones."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import islice
+
+import polars as pl
+
+from fleetfit.errors import InputError
+from fleetfit.limits import MAX_LINE_BYTES
+from fleetfit.text import quoted
+from fleetfit.units import format_count
+from fleetfit.workload.reading.containers.header import SEPARATORS, check_header, find_header, split_rows
+from fleetfit.workload.reading.names import Names
+from fleetfit.workload.reading.table import SAMPLE_ROWS, Batch, ColumnBatch, OnBadRow, Table, Wanted, ignore, refuse
+from fleetfit.workload.reading.text_blocks import SAMPLE_BYTES, Text, count_bytes
+
+_HEADER_LINES = 1_000
+
+
+class DelimitedTable(Table):
+    separator: str
+
+    def __init__(self, text: Text, wanted: Wanted) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+        self._text, self.name = text, text.name
+        first_line, lines = _first_lines(text)
+        header = find_header(lines, wanted.is_header)
+        self.separator, self.columns = header.separator, header.names
+        self.header_place = f"{self.name}, line {first_line + header.start}"
+        self._first_row_line = first_line + header.end
+        above = [line.strip().split(self.separator) for line in lines[: header.start]]
+        check_header(self.header_place, self.columns, above)
+        self._sample: list[list[str]] = []
+        with suppress(csv.Error):
+            self._sample += islice(split_rows(iter(lines[header.end :]), self.separator), SAMPLE_ROWS)
+        rows = [cells for cells in self._sample if cells]
+        if rows and all(len(cells) == len(self.columns) + 1 and not cells[-1] for cells in rows):
+            self.columns = [*self.columns, ""]  # Only the rows end with a separator.
+        self._last_named = max((place for place, name in enumerate(self.columns) if name), default=0)
+
+    @property
+    def format(self) -> str:
+        kind = {",": "CSV", "\t": "TSV"}.get(self.separator) or f"CSV with {SEPARATORS[self.separator]}"
+        return ", ".join(filter(None, [kind, self._text.encoding, self._text.source.compression]))
+
+    @cached_property
+    def names(self) -> Names:
+        # Only a cell that holds an object adds a name.
+        nested = [cells for cells in self._sample if "{" in "".join(cells)]
+        return Names(self.columns, [dict(zip(self.columns, cells, strict=False)) for cells in nested])
+
+    def count_rows(self) -> int:
+        return self._text.count_lines() - self._first_row_line + 1
+
+    def rows(self) -> Iterator[tuple[str, list[str]]]:
+        """The place and the cells of each row."""
+        lines = b"".join(block for _, block in self._blocks())
+        for line, cells in _Walk(self, self._first_row_line, lines, refuse, is_last=True):
+            yield f"{self.name}, line {line}", cells
+
+    def batches(self, on_bad_row: OnBadRow, whole_numbers: Collection[str] = ()) -> Iterator[Batch]:
+        line, pending, tried_bytes = self._first_row_line, b"", 0
+        for first_line, block in self._blocks():
+            line, pending = (line, pending + block) if pending else (first_line, block)
+            # An open quote may run on for many blocks, which are not parsed again for each.
+            if len(pending) < min(2 * tried_bytes, MAX_LINE_BYTES):
+                continue
+            batch, used = self._batch(line, pending, on_bad_row, whole_numbers, is_last=False)
+            if used < len(pending):
+                line += pending.count(b"\n", 0, used)
+            pending = pending[used:]
+            tried_bytes = len(pending)
+            if batch.size:
+                yield batch
+            if tried_bytes >= MAX_LINE_BYTES:
+                raise self._text.too_long(line)
+        if pending and (batch := self._batch(line, pending, on_bad_row, whole_numbers, is_last=True)[0]).size:
+            yield batch
+
+    def fitted(self, line: int, cells: list[str], on_bad_row: OnBadRow) -> list[str] | None:
+        """One cell a column; None for a blank row, a bad one, or the header of a file that was appended."""
+        width = len(self.columns)
+        if not "".join(cells).strip():
+            return None
+        if self._last_named < len(cells) < width:
+            cells += [""] * (width - len(cells))
+        elif len(cells) == width + 1 and self.separator == " " and not cells[-1]:
+            cells.pop()
+        if len(cells) != width:
+            on_bad_row(self._misfit(line, cells))
+            return None
+        is_header = cells[0].strip("\ufeff \t") == self.columns[0] and [*map(str.strip, cells[1:])] == self.columns[1:]
+        return None if is_header else cells
+
+    def _misfit(self, line: int, cells: list[str]) -> InputError:
+        row = self.separator.join(cells)
+        # Words may be a prompt.
+        shown = "the row" if re.search(r"[^\W\d_]{2}", row) else quoted(row, 60)
+        return InputError(
+            f"{self.name}, line {line}: {shown} has {format_count(len(cells), 'field')}, but the header has "
+            f"{len(self.columns)}. Give each column one value, and quote any that holds {SEPARATORS[self.separator]}."
+        )
+
+    def _blocks(self) -> Iterator[tuple[int, bytes]]:
+        for line, block in self._text.blocks():
+            if line >= self._first_row_line:
+                yield line, block
+            elif rest := block.split(b"\n", self._first_row_line - line)[-1]:
+                yield self._first_row_line, rest
+
+    def _batch(
+        self, line: int, block: bytes, on_bad_row: OnBadRow, whole_numbers: Collection[str], *, is_last: bool
+    ) -> tuple[Batch, int]:
+        """The block's whole rows, and the bytes that they take."""
+        used = len(block) if is_last else _end_outside_quotes(block)
+        frame = self._read_regular(block[:used], whole_numbers) if used else None
+        if frame is None:
+            walk = _Walk(self, line, block, on_bad_row, is_last=is_last)
+            columns = list(zip(*(cells for _, cells in walk), strict=True)) or [()] * len(self.columns)
+            frame = pl.DataFrame([pl.Series(str(place), cells, pl.String) for place, cells in enumerate(columns)])
+            used = walk.used_bytes
+        place = partial(self._place, line, block, is_last)
+        return ColumnBatch(
+            self.columns, frame.height, lambda name: frame.to_series(self.columns.index(name)), place
+        ), used
+
+    def _place(self, line: int, block: bytes, is_last: bool, row: int) -> str:
+        rows = iter(_Walk(self, line, block, ignore, is_last=is_last))
+        return f"{self.name}, line {next(islice(rows, row, None), (line,))[0]}"
+
+    def _read_regular(self, block: bytes, whole_numbers: Collection[str]) -> pl.DataFrame | None:
+        separator, has_quotes = self.separator.encode(), b'"' in block
+        # After a space, Polars would keep quotes as text.
+        if separator == b" " or (has_quotes and re.search(rb'(?:%s|\n|^) +"[^"]' % re.escape(separator), block)):
+            return None
+        frame = self._parsed(block, whole_numbers)
+        if frame is None and whole_numbers:
+            frame = self._parsed(block, ())
+        if frame is None:
+            return None
+        # Polars pads a short row with nulls, which only a count of separators tells from blank cells.
+        has_blank_ends = frame.to_series(frame.width - 1).has_nulls()
+        separators = count_bytes(block, separator) if has_blank_ends else 0
+        if has_blank_ends and has_quotes:
+            in_cells = frame.select(pl.col(pl.String).str.count_matches(self.separator, literal=True).sum())
+            separators -= sum(in_cells.row(0)) if in_cells.width else 0
+        records, first = frame.height, frame.to_series(0)
+        # A number starts with none of the characters of a blank or of a repeated header.
+        if first.has_nulls() or (first.dtype == pl.String and not "!" <= str(first.min()) <= str(first.max()) < ":"):
+            if first.dtype == pl.String and (first.str.strip_chars("\ufeff \t") == self.columns[0]).any():
+                return None
+            frame = frame.filter(pl.any_horizontal(pl.all().cast(pl.String).fill_null("").str.strip_chars() != ""))
+        if frame.height and frame.to_series(frame.width - 1).has_nulls():
+            return frame if frame.height == records and separators == records * (frame.width - 1) else None
+        return frame
+
+    def _parsed(self, block: bytes, whole_numbers: Collection[str]) -> pl.DataFrame | None:
+        schema = {str(at): pl.Int32 if name in whole_numbers else pl.String for at, name in enumerate(self.columns)}
+        try:
+            # A first line of its own keeps Polars from judging the width, the encoding or a compression by a row.
+            start = (self.separator.join(schema) + "\n").encode()
+            return pl.read_csv(start + block, schema=schema, separator=self.separator)
+        except pl.exceptions.PolarsError:
+            return None
+
+
+class _Walk:
+    """The rows of a block, each after its line. Unless the block is the last, it stops before a row that runs on."""
+
+    def __init__(self, table: DelimitedTable, line: int, block: bytes, on_bad_row: OnBadRow, *, is_last: bool) -> None:
+        self._table, self._line, self._block, self._on_bad_row, self._is_last = table, line, block, on_bad_row, is_last
+        self.used_bytes = len(block)
+
+    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+        table, stream = self._table, io.BytesIO(self._block)
+        lines_read = 0
+
+        def lines() -> Iterator[str]:
+            nonlocal lines_read
+            for text in iter(stream.readline, b""):
+                lines_read += 1
+                yield text.decode()
+
+        rows = split_rows(lines(), table.separator)
+        while (start := stream.tell()) < len(self._block):
+            line = self._line + lines_read
+            try:
+                cells = table.fitted(line, next(rows), self._on_bad_row)
+            except csv.Error as error:
+                if not self._is_last and ("end of data" in str(error)):
+                    self.used_bytes = start
+                    return
+                fault = str(error).partition(" - ")[0]
+                self._on_bad_row(
+                    InputError(
+                        f"{table.name}, line {line}: not valid CSV ({fault}). Close every quote, and double any within."
+                    )
+                )
+                # Only the first line is given up, as an open quote would swallow good rows.
+                stream.seek(start)
+                stream.readline()
+                lines_read = line - self._line + 1
+                rows = split_rows(lines(), table.separator)
+                continue
+            if cells is not None:
+                yield line, cells
+
+
+def _first_lines(text: Text) -> tuple[int, list[str]]:
+    """The lines at the start of the text, after the number of the first."""
+    first_line, lines, size = 1, list[str](), 0
+    for line, block in text.blocks(SAMPLE_BYTES):
+        if not lines:
+            content = block.decode()
+            blank = content.count("\n", 0, len(content) - len(content.lstrip()))
+            first_line, block = line + blank, block.split(b"\n", blank)[-1] if content.strip() else b""
+        lines += map(bytes.decode, islice(io.BytesIO(block), _HEADER_LINES - len(lines)))
+        size += len(block)
+        if len(lines) >= _HEADER_LINES or size > 16 * SAMPLE_BYTES:
+            break
+    return first_line, lines or ["?"]
+
+
+def _end_outside_quotes(block: bytes) -> int:
+    """The end of the last line that closes every quote."""
+    end = len(block)
+    is_open = b'"' in block and count_bytes(block, b'"') % 2 == 1
+    while is_open:
+        start = block.rfind(b"\n", 0, block.rfind(b'"', 0, end)) + 1
+        is_open ^= block.count(b'"', start, end) % 2 == 1
+        end = start
+    return end

@@ -1,0 +1,55 @@
+"""Text columns as codes."""
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from fleetfit.workload.escaping import unescape_formulas
+from fleetfit.workload.trace import Labels
+
+
+class LabelCoder:
+    """Gives each text one code through all batches. Blank is 0."""
+
+    def __init__(self) -> None:
+        self.codes = {"": 0}
+
+    def code(self, text: pl.Series) -> NDArray[np.int32]:
+        distinct = text.unique(maintain_order=True)
+        names = unescape_formulas(distinct).replace("\\N", "").to_list()
+        codes = np.array([self.codes.setdefault(name, len(self.codes)) for name in names], dtype=np.int32)
+        return codes.take(text.cast(pl.Enum(distinct)).to_physical().to_numpy())
+
+
+def in_order_of_use(codes: NDArray[np.int32], names: list[str]) -> Labels:
+    """Without unused or repeated names, so that neither the order of a file's rows nor those left out show."""
+    used = pl.Series(codes).unique(maintain_order=True).to_list()
+    new: dict[str, int] = {}
+    recoded = np.zeros(len(names), dtype=np.int32)
+    recoded[used] = [new.setdefault(names[code], len(new)) for code in used]
+    return Labels(recoded[codes], tuple(new))
+
+
+def first_turns(turns: list[str], previous: dict[str, str]) -> list[str]:
+    """The start of each turn's conversation. -1 is no turn."""
+    first: dict[str, str] = {}
+    for start in turns:
+        turn, path = start, dict[str, None]()
+        while turn not in first and turn not in path and previous.get(turn, "") not in ("", "-1"):
+            path[turn] = None
+            turn = previous[turn]
+        first |= dict.fromkeys([*path, turn], first.get(turn, turn))
+    return [first[turn] for turn in turns]
+
+
+def with_own_sessions(sessions: Labels) -> Labels:
+    """A request that has no session gets one to itself."""
+    if "" not in sessions.names:
+        return sessions
+    alone = np.flatnonzero(sessions.codes == sessions.names.index(""))
+    stem = "request-"
+    while any(name.startswith(stem) for name in sessions.names):
+        stem += "-"
+    codes = sessions.codes.copy()
+    codes[alone] = len(sessions.names) + np.arange(len(alone))
+    return in_order_of_use(codes, [*sessions.names, *(f"{stem}{row}" for row in alone.tolist())])

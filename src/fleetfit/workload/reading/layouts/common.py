@@ -1,0 +1,47 @@
+"""The names that tables commonly have."""
+
+from fleetfit.workload.reading.layouts.layout import Layout
+
+# The start of a request comes before the time at which it was logged.
+_ARRIVALS = (
+    *("arrival", "arrival_time", "arrived_at", "start_time", "start_times", "started_at", "start_timestamp"),
+    *("request_time", "request_start", "request_timestamp", "received_at", "sent_at", "start"),
+    *("timestamp", "@timestamp", "datetime", "date+time", "created", "created_at", "event_time", "ts", "time", "date"),
+    *("t", "epoch", "unix_time", "offset"),
+)
+_ENDINGS = ("", "_s", "_sec", "_seconds", "_ms", "_millis", "_us", "_ns", "_utc", "_unix")
+
+ANY_ARRIVAL = " | ".join(name + ending for name in _ARRIVALS for ending in _ENDINGS)
+
+# What any layout may have besides its own.
+OPTIONAL_FIELDS = {
+    "cached_tokens": "cached_tokens | cached_prompt_tokens | cached_input_tokens",
+    "model": "model | model_name | model_id",
+    "class": "class | request_class | slo_class",
+    "tenant": "tenant | tenant_id | team_id | team | customer_id | customer | user_id | user",
+    "session": "session | session_id | conversation_id | thread_id",
+    "priority": "priority",
+    "hash_ids": "hash_ids",
+    "status": "status | status_code | http_status | level",
+    "error": "error | error_code | error_type",
+}
+
+ANY_TABLE = Layout(
+    "common names",
+    (),
+    {
+        "arrival": ANY_ARRIVAL,
+        "prompt_tokens": "prompt_tokens | input_tokens + cache_read_input_tokens + cache_creation_input_tokens"
+        " | input_length | input_len | input_lens | prompt_length | prompt_len | prompt_size | isl | ContextTokens"
+        " | request_tokens | num_prompt_tokens | num_input_tokens | number_input_tokens | num_prefill_tokens"
+        " | prefill_tokens | tokens_in | in_tokens | tokens_prompt | input_toks | promptTokenCount | inputTokenCount"
+        " | prompt_eval_count",
+        "output_tokens": "output_tokens | completion_tokens | output_length | output_len | output_lens | osl"
+        " | GeneratedTokens | response_tokens | response_length | completion_length | num_output_tokens"
+        " | number_output_tokens | num_decode_tokens | num_generated_tokens | decode_tokens | token_size | tokens_out"
+        " | out_tokens | tokens_completion | output_toks | candidatesTokenCount + thoughtsTokenCount"
+        " | outputTokenCount | eval_count",
+        "cached_tokens": OPTIONAL_FIELDS["cached_tokens"] + " | cache_read_input_tokens | cachedContentTokenCount",
+        "total_tokens": "total_tokens",
+    },
+)

@@ -1,0 +1,85 @@
+"""Reads every file of a trace."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from fleetfit.errors import InputError
+from fleetfit.limits import MAX_ROWS
+from fleetfit.scenario.selections import parse_column
+from fleetfit.scenario.settings import TraceReading
+from fleetfit.scenario.trace_names import named_frame
+from fleetfit.workload.reading.containers import open_table
+from fleetfit.workload.reading.filters import Filters
+from fleetfit.workload.reading.gathering import Gathered
+from fleetfit.workload.reading.inputs import Input, list_paths
+from fleetfit.workload.reading.mapping import is_trace_header, mapped
+from fleetfit.workload.reading.rows import RowReader
+from fleetfit.workload.reading.sieve import Tally
+from fleetfit.workload.reading.table import Table, Wanted
+from fleetfit.workload.reading.times import Clock
+
+# Past this many rows the rest are counted first, so that too many are refused before they fill the memory.
+_COUNT_AFTER_ROWS = MAX_ROWS // 8
+
+
+class Logs:
+    def __init__(self, trace: str, settings: TraceReading) -> None:
+        self.settings = settings
+        self._frame = named_frame(trace)
+        self._paths = [trace] if self._frame is not None else list_paths(trace)
+        self.tally = Tally(skips_bad_rows=settings.skip_bad_rows)
+        self.filters = Filters(settings.filter)
+        self.gathered = Gathered(settings)
+        self.readers: list[RowReader] = []
+        is_counted = False
+        for table in self._tables():
+            reader = RowReader(
+                *mapped(table, settings), settings, self.filters, self.tally, is_alone=len(self._paths) == 1
+            )
+            self.readers.append(reader)
+            for number, rows in enumerate(reader):
+                self.gathered.add(reader, number, rows)
+                if self.gathered.rows > _COUNT_AFTER_ROWS and not is_counted:
+                    self._check_rows(sum(table.count_rows() for table in self._tables()))
+                    is_counted = True
+                self._check_rows(self.gathered.rows)
+        self._check_choices()
+
+    @property
+    def name(self) -> str:
+        more = len(self._paths) - 1
+        return self.readers[0].table.name + (f" and {more:,} more" if more else "")
+
+    @property
+    def clock(self) -> Clock:
+        clocks = {reader.times.clock: reader.table.name for reader in reversed(self.readers) if reader.times.clock}
+        if len(clocks) > 1:
+            (first, one), (second, other), *_ = clocks.items()
+            remedy = "Replay them apart." if Clock.RELATIVE in clocks else "Give the missing zone with --time-zone."
+            raise InputError(
+                f"{one} has {first.value}, but {other} has {second.value}, so they share no clock. {remedy}"
+            )
+        return next(iter(clocks), Clock.RELATIVE)
+
+    def _tables(self) -> Iterator[Table]:
+        if self._frame is not None:
+            from fleetfit.workload.reading.containers.frames import open_frame
+
+            yield open_frame("the data frame", self._frame)
+            return
+        wanted = Wanted(self.settings, partial(is_trace_header, settings=self.settings))
+        yield from (open_table(Input(path), wanted) for path in self._paths)
+
+    def _check_rows(self, rows: int) -> None:
+        if rows > MAX_ROWS:
+            raise InputError(f"{self.name} has over {MAX_ROWS:,} rows, the limit. Give a part of it.")
+
+    def _check_choices(self) -> None:
+        if self.gathered.rows == 0 and not self.tally.bad_rows:
+            raise InputError(f"{self.name} has a header but no requests. Give a trace with at least one.")
+        if self.gathered.rows:
+            self.filters.check_all_matched(self.name)
+        chosen = {choice.field: choice.source for choice in map(parse_column, self.settings.column)}
+        for field, source in chosen.items():
+            if source and self.gathered.rows and not any(field in reader.used for reader in self.readers):
+                raise InputError(f"{self.name}: no row has a value in {source}. Check --column {field}={source}.")

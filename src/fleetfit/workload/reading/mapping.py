@@ -1,0 +1,147 @@
+"""Which columns of a table give which field."""
+
+from collections import Counter
+from itertools import islice
+
+from fleetfit.errors import InputError, unknown_name
+from fleetfit.scenario.selections import FIELDS, parse_column
+from fleetfit.scenario.settings import TraceReading
+from fleetfit.text import quoted
+from fleetfit.workload.reading.layouts import ANY_TABLE, LAYOUTS, OPTIONAL_FIELDS, Layout
+from fleetfit.workload.reading.names import Names, column_key
+from fleetfit.workload.reading.table import Table, ignore, refuse
+from fleetfit.workload.reading.unpacking import UnpackedTable, wrappings
+
+# Alternatives, of which a row uses the first that it has. Each is the paths to add up.
+Source = tuple[tuple[str, ...], ...]
+
+LENGTHS = ("prompt_tokens", "output_tokens")
+# These may lie at any depth of a record. A plain name such as `status` is too likely to mean something else there.
+_FOUND_ANYWHERE = ("arrival", *LENGTHS, "cached_tokens", "model")
+_MAX_WRAPPINGS = 20
+
+
+class Mapping:
+    def __init__(self, names: Names, settings: TraceReading, layout: Layout | None = None) -> None:
+        self.names, self._settings = names, settings
+        self._chosen = {choice.field: choice.source for choice in map(parse_column, settings.column)}
+        self.layout = layout or next((known for known in LAYOUTS if self._is_marked(known)), ANY_TABLE)
+        self.sources: dict[str, Source] = {}
+        for field, spelt in {**OPTIONAL_FIELDS, **self.layout.fields}.items():
+            if source := self.find(spelt, anywhere=field in _FOUND_ANYWHERE, joins=field == "arrival"):
+                self.sources[field] = source[:1] if field == "arrival" else source
+        for field, spelt in self._chosen.items():
+            self.sources.pop(field, None)
+            if source := self._chosen_source(spelt):
+                self.sources[field] = source
+
+    @property
+    def has_lengths(self) -> bool:
+        return all(field in self.sources for field in LENGTHS)
+
+    def extended(self, columns: list[str]) -> "Mapping":
+        names = self.names.extended(columns)
+        if names is self.names:
+            return self
+        mapping = Mapping(names, self._settings, self.layout)
+        if "arrival" in self.sources:
+            mapping.sources["arrival"] = self.sources["arrival"]
+        return mapping
+
+    def find(self, spelt: str, *, anywhere: bool = False, joins: bool = False) -> Source:
+        """With `joins`, every part of a sum must be there; else only the first."""
+        found = []
+        for alternative in spelt.split("|"):
+            names = [name.strip() for name in alternative.split("+")]
+            parts = [self.names.possible(name, anywhere=anywhere or "." in name) for name in names]
+            if all(parts) if joins else parts[0]:
+                found.append(tuple(path for paths in parts for path in paths))
+        # A column of the table itself comes before one of the same kind deep within a record.
+        nested = [paths for paths in found if "." in paths[0]] if anywhere and "." not in spelt else []
+        return tuple(dict.fromkeys([paths for paths in found if paths not in nested] or nested))
+
+    def named(self, name: str, place: str) -> Source:
+        """A field, or any column."""
+        field = name.lower()
+        if field in FIELDS and field in self.sources:
+            return self.sources[field]
+        if paths := self.names.possible(name, anywhere=True):
+            return (tuple(paths),)
+        raise InputError(f"{place}: {unknown_name('column', name, _shown(self.names.paths), 'Check --filter.')}")
+
+    def check(self, place: str) -> None:
+        for field, spelt in self._chosen.items():
+            if spelt and field not in self.sources:
+                raise InputError(
+                    f"{place}: {unknown_name('column', spelt, _shown(self.names.paths), 'Check --column.')}"
+                )
+        if lacking := [field for field in LENGTHS if field not in self.sources]:
+            raise InputError(
+                f"{place}: no column {', '.join(lacking)} in {self.listed}. Start the file with a header such as "
+                f"arrival_s,prompt_tokens,output_tokens, or name yours: --column {lacking[0]}=NAME."
+            )
+        keys = Counter(map(column_key, self.names.columns))
+        for field in FIELDS:
+            for path in (path for paths in self.sources.get(field, ()) for path in paths):
+                if (count := keys[column_key(path)]) > 1:
+                    raise InputError(f"{place}: {count} columns are named {path}. Keep one.")
+        waits = [field for field in ("parents", "think_s") if field in self.sources]
+        for needed in ("session", "call")[: 2 if "parents" in waits else len(waits)]:
+            if needed not in self.sources:
+                raise InputError(f"{place}: {waits[0]} needs a column {needed}. Add it, or give --column {waits[0]}=.")
+
+    @property
+    def listed(self) -> str:
+        return quoted(",".join(_shown(self.names.columns)), 160)
+
+    def _is_marked(self, layout: Layout) -> bool:
+        return all(
+            any(self.names.seen(name.strip(), anywhere="." in name) for name in mark.split("|"))
+            for mark in layout.marks
+        )
+
+    def _chosen_source(self, spelt: str) -> Source:
+        if spelt in self.names.paths:
+            return ((spelt,),)
+        return self.find(spelt, anywhere=True, joins=True) if spelt else ()
+
+
+def is_trace_header(columns: list[str], settings: TraceReading) -> bool:
+    mapping = Mapping(Names(columns), settings)
+    return mapping.has_lengths or mapping.layout is not ANY_TABLE
+
+
+def mapped(table: Table, settings: TraceReading) -> tuple[Table, Mapping]:
+    """The table with one request a row, and its fields."""
+    mapping = Mapping(table.names, settings)
+    first = [] if table.separator else _first_record(table)
+    if first and mapping.layout.unpack is None and not _holds_lengths(mapping, first[0]):
+        for unpack in islice(wrappings(first[0]), _MAX_WRAPPINGS):
+            inner = UnpackedTable(table, unpack)
+            if (found := Mapping(inner.names, settings)).has_lengths or found.layout.unpack:
+                table, mapping = inner, found
+                break
+    if mapping.layout.unpack:
+        table = UnpackedTable(table, mapping.layout.unpack)
+        mapping = Mapping(table.names, settings, mapping.layout)
+    if not table.names.columns:
+        next(table.batches(refuse), None)
+        raise InputError(f"{table.name} has no requests. Give a trace with at least one.")
+    mapping.check(table.header_place)
+    return table, mapping
+
+
+def _first_record(table: Table) -> list[dict[str, object]]:
+    batch = next(table.batches(ignore), None)
+    return [] if batch is None else batch.records(1)
+
+
+def _holds_lengths(mapping: Mapping, record: dict[str, object]) -> bool:
+    return mapping.has_lengths and not all(
+        isinstance(record.get(mapping.sources[field][0][0]), list | dict) for field in LENGTHS
+    )
+
+
+def _shown(names: list[str]) -> list[str]:
+    """Where a file has no header, its first row may hold a prompt."""
+    return ["..." if len(name) > 80 or name.count(" ") > 2 else name for name in names]

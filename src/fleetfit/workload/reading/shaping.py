@@ -1,0 +1,102 @@
+"""Choosing a stretch of a log's time, and giving requests better arrivals than the log has."""
+
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from fleetfit.errors import InputError
+from fleetfit.limits import MAX_SPAN_S
+from fleetfit.scenario.selections import parse_moment
+from fleetfit.scenario.settings import TraceReading
+from fleetfit.units import NS_PER_S, format_count, parse_duration_ns
+from fleetfit.workload.reading.times import Clock
+
+Ints = NDArray[np.int64]
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+# Timestamps are called clumped where this share of the requests repeat one, in a trace of some size.
+_CLUMPED_SHARE = 0.25
+_CLUMPED_MIN_REQUESTS = 20
+
+
+def chosen_stretch(time_ns: Ints, clock: Clock, settings: TraceReading) -> slice:
+    """The rows within `since` and `until`, and of those the busiest stretch. `time_ns` is sorted."""
+    start, stop = 0, len(time_ns)
+    if settings.since is not None:
+        start = _rows_before(time_ns, settings.since, clock, settings)
+    if settings.until is not None:
+        stop = _rows_before(time_ns, settings.until, clock, settings)
+    if stop <= start:
+        first, last = (moment_text(int(time_ns[row]), clock) for row in (0, -1))
+        raise InputError(f"no request arrives between --since and --until. The log runs from {first} to {last}.")
+    if settings.busiest is not None:
+        within = time_ns[start:stop] - time_ns[start]
+        counts = np.searchsorted(within, within + max(1, parse_duration_ns(settings.busiest))) - np.arange(len(within))
+        start += int(counts.argmax())
+        stop = start + int(counts.max())
+    return slice(start, stop)
+
+
+def spread(arrival_ns: Ints, settings: TraceReading) -> Ints:
+    """Each arrival a uniform time later. Sorting the times alone keeps the requests in their order."""
+    width_ns = parse_duration_ns(settings.spread or "0")
+    return np.sort(arrival_ns + (_uniform(len(arrival_ns), settings) * width_ns).astype(np.int64))
+
+
+def poisson_arrivals(count: int, rate_per_s: float, settings: TraceReading) -> Ints:
+    arrival_s = np.cumsum(-np.log(1 - _uniform(count, settings))) / rate_per_s
+    if arrival_s[-1] > MAX_SPAN_S:
+        raise InputError("the arrivals would span over ten years. Raise --arrival-rate.")
+    times_ns: Ints = np.rint(arrival_s * NS_PER_S).astype(np.int64)
+    return times_ns
+
+
+def clump_notes(arrival_ns: Ints) -> list[str]:
+    distinct = 1 + int(np.count_nonzero(arrival_ns[1:] != arrival_ns[:-1]))
+    if len(arrival_ns) < _CLUMPED_MIN_REQUESTS or distinct > (1 - _CLUMPED_SHARE) * len(arrival_ns):
+        return []
+    gaps_ns = np.diff(arrival_ns)
+    step_s = float(np.percentile(gaps_ns[gaps_ns > 0], 10)) / NS_PER_S if distinct > 1 else 1.0
+    return [
+        f"Arrivals are clumped: {len(arrival_ns):,} requests share {format_count(distinct, 'timestamp')}. If the log "
+        f"rounded its times, queueing and TTFT are overstated; --spread {float(f'{step_s:.2g}'):g}s undoes that."
+    ]
+
+
+def moment_text(time_ns: int, clock: Clock) -> str:
+    if clock is Clock.RELATIVE:
+        return f"{time_ns / NS_PER_S:,.3f} s"
+    moment = _EPOCH + timedelta(microseconds=time_ns // 1_000)
+    return moment.replace(tzinfo=None).isoformat(" ") + (" UTC" if clock is Clock.UNIVERSAL else "")
+
+
+def _uniform(count: int, settings: TraceReading) -> NDArray[np.float64]:
+    return np.random.default_rng(settings.arrival_seed).random(count)
+
+
+def _rows_before(time_ns: Ints, text: str, clock: Clock, settings: TraceReading) -> int:
+    moment = parse_moment(text)
+    if isinstance(moment, int):
+        edge_ns = int(time_ns[0]) + moment
+    elif clock is Clock.RELATIVE:
+        raise InputError(
+            f"the log has no dates, so {text!r} is not in it. Give a time after its first arrival, as in 90m."
+        )
+    elif clock is Clock.LOCAL and moment.tzinfo is not None:
+        raise InputError(
+            f"{text!r} has a time zone, and the log has none. Leave it out, or give the log's --time-zone."
+        )
+    else:
+        edge_ns = _since_epoch_us(moment, settings.time_zone) * 1_000
+    return int(np.searchsorted(time_ns, min(max(edge_ns, int(time_ns[0])), int(time_ns[-1]) + 1)))
+
+
+def _since_epoch_us(moment: datetime, zone: str | None) -> int:
+    if moment.tzinfo is None and zone is not None:
+        zoned = pl.Series([moment]).dt.replace_time_zone(zone, ambiguous="earliest", non_existent="null")
+        if zoned.has_nulls():
+            raise InputError(f"{moment} does not exist in {zone}, as the clocks changed. Give another time.")
+        return int(zoned.dt.epoch("us")[0])
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)

@@ -1,0 +1,158 @@
+"""What every container gives: batches of rows, whose cells are found by name."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from fleetfit.errors import InputError
+from fleetfit.scenario.settings import TraceReading
+from fleetfit.workload.reading.names import Names, Record, as_object, value_at
+
+SAMPLE_ROWS = 200
+
+# Takes the error of a row that is too broken to be in a batch. It may raise it.
+OnBadRow = Callable[[InputError], None]
+
+
+class Wanted(NamedTuple):
+    """What a container needs to know to find the table in a file."""
+
+    settings: TraceReading
+    is_header: Callable[[list[str]], bool]
+
+
+def ignore(_: InputError) -> None:
+    """For a look ahead. The row is met again when it is read."""
+
+
+def refuse(error: InputError) -> None:
+    raise error
+
+
+class Batch(ABC):
+    size: int
+    columns: list[str]
+
+    @abstractmethod
+    def cells(self, path: str) -> pl.Series:
+        """In the container's type, or as text. Null where a row has no such value."""
+
+    @abstractmethod
+    def records(self, limit: int | None = None) -> list[Record]: ...
+
+    @abstractmethod
+    def place(self, row: int) -> str:
+        """The file and line of a row. It may be slow, so it is for errors only."""
+
+
+class Table(ABC):
+    name: str
+    header_place: str
+    # Between the cells of a text table, whose numbers may be written in a local way.
+    separator: str | None = None
+
+    @property
+    @abstractmethod
+    def format(self) -> str: ...
+
+    @abstractmethod
+    def batches(self, on_bad_row: OnBadRow, whole_numbers: Collection[str] = ()) -> Iterator[Batch]:
+        """From the start, without blank rows. `whole_numbers` are columns that may be quicker to read as such."""
+
+    @abstractmethod
+    def count_rows(self) -> int:
+        """Quickly, and never too few unless rows hold several requests."""
+
+    @cached_property
+    def names(self) -> Names:
+        batch = next(self.batches(ignore), None)
+        return Names([]) if batch is None else Names(batch.columns, batch.records(SAMPLE_ROWS))
+
+
+class RecordBatch(Batch):
+    def __init__(self, records: list[Record], place: Callable[[int], str]) -> None:
+        self._records, self._place = records, place
+        self.size = len(records)
+        self.columns = list({key: None for keys in dict.fromkeys(map(tuple, records)) for key in keys})
+        self._nested = _Nested(lambda root: [record.get(root) for record in records])
+
+    def cells(self, path: str) -> pl.Series:
+        if path in self.columns:
+            return series_of([record.get(path) for record in self._records])
+        return self._nested.cells(path, self.columns, self.size)
+
+    def records(self, limit: int | None = None) -> list[Record]:
+        return self._records[:limit]
+
+    def place(self, row: int) -> str:
+        return self._place(row)
+
+
+class ColumnBatch(Batch):
+    """Loads only the columns that are asked for."""
+
+    def __init__(
+        self, columns: list[str], size: int, load: Callable[[str], pl.Series], place: Callable[[int], str]
+    ) -> None:
+        self.columns, self.size, self._load, self._place = columns, size, load, place
+        self._nested = _Nested(lambda root: load(root).to_list())
+
+    def cells(self, path: str) -> pl.Series:
+        if path not in self.columns:
+            return self._nested.cells(path, self.columns, self.size)
+        cells = self._load(path)
+        return series_of(cells.to_list()) if cells.dtype.is_nested() or cells.dtype == pl.Object else cells
+
+    def records(self, limit: int | None = None) -> list[Record]:
+        columns = [_plain(self._load(name)[:limit]).to_list() for name in self.columns]
+        return [dict(zip(self.columns, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def place(self, row: int) -> str:
+        return self._place(row)
+
+
+class _Nested:
+    """Decodes a column of objects once, however many paths lead into it."""
+
+    def __init__(self, load: Callable[[str], list[Any]]) -> None:
+        self._load = load
+        self._objects: dict[str, list[Record | None]] = {}
+
+    def cells(self, path: str, columns: list[str], size: int) -> pl.Series:
+        root = max((name for name in columns if path.startswith(f"{name}.")), key=len, default=None)
+        if root is None:
+            return pl.repeat(None, size, dtype=pl.String, eager=True)
+        if root not in self._objects:
+            self._objects[root] = [as_object(value) for value in self._load(root)]
+        rest = path[len(root) + 1 :]
+        return series_of([value_at(value, rest) if value else None for value in self._objects[root]])
+
+
+def series_of(values: Sequence[Any]) -> pl.Series:
+    """Whole numbers if all are, else text."""
+    kinds = set(map(type, values)) - {type(None)}
+    with suppress(OverflowError, TypeError, ValueError, RuntimeError):
+        if kinds == {int}:
+            return pl.Series(values, dtype=pl.Int64)
+        if kinds <= {str}:
+            return pl.Series(values, dtype=pl.String)
+    return pl.Series([_text(value) for value in values], dtype=pl.String)
+
+
+def _text(value: Any) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, list | tuple) and set(map(type, value)) <= {int, str}:
+        value = f"[{','.join(map(str, value))}]"
+    elif isinstance(value, dict | list | tuple):
+        return "{...}" if value else None  # It may hold a prompt.
+    return str(value).lower() if isinstance(value, bool) else str(value).encode(errors="replace").decode()
+
+
+def _plain(cells: pl.Series) -> pl.Series:
+    """Python's dates hold less than those of Polars."""
+    return cells.cast(pl.String, strict=False) if cells.dtype in (pl.Datetime, pl.Date) else cells

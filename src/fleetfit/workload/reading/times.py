@@ -1,0 +1,176 @@
+"""A column of arrivals as exact nanoseconds, whatever its unit."""
+
+import re
+from enum import Enum
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from fleetfit.scenario.settings import TraceReading
+from fleetfit.units import NS_PER_S
+from fleetfit.workload.reading.dates import MAX_CLOCK_S, ORDER_NAMES, Dates, Moments, looks_like_dates
+from fleetfit.workload.reading.layouts import Layout
+from fleetfit.workload.reading.numbers import Numbers
+from fleetfit.workload.reading.sieve import Column, mask, text_of
+
+_DIGITS = {"s": 9, "ms": 6, "us": 3, "ns": 0}
+_SECONDS = {"m": 60, "h": 3_600, "d": 86_400}
+_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+_NAMES |= {"m": "minutes", "h": "hours", "d": "days"}
+UNIT_WORDS = {
+    word: unit
+    for unit, words in {
+        "s": "s sec secs seconds",
+        "ms": "ms msec millis milliseconds",
+        "us": "us usec micros microseconds",
+        "ns": "ns nano nanos nanoseconds",
+        "m": "min minutes",
+    }.items()
+    for word in words.split()
+}
+# Unix times from 2000 to 2100.
+_UNIX_S = (946_684_800, 4_102_444_800)
+_SAMPLE_CELLS = 101
+_DATE_REMEDY = "Write it as in 2024-05-10 18:15:46.25, or with a zone as in 2024-05-10 18:15:46.25+00:00."
+
+
+class Clock(Enum):
+    RELATIVE = "times from a start"
+    LOCAL = "dates without a time zone"
+    UNIVERSAL = "dates with a time zone, or Unix times"
+
+
+class Times:
+    """Reads the arrivals of one table, in the way that its first values show."""
+
+    def __init__(
+        self, settings: TraceReading, unit: str | None, layout: Layout, numbers: Numbers, dates: Dates
+    ) -> None:
+        """`unit` is the one that the user stated."""
+        self._zone = settings.time_zone or ("UTC" if layout.is_utc else None)
+        self._unit, self._layout, self._numbers, self.dates = unit, layout, numbers, dates
+        self._has_dates: bool | None = None
+        self._reason = ""
+        self.clock: Clock | None = None
+        # Many traces borrow Mooncake's names, and not all its milliseconds.
+        self.is_unit_assumed = False
+
+    @property
+    def description(self) -> str:
+        if not self._has_dates:
+            return f"{'Unix time in ' * (self.clock is Clock.UNIVERSAL)}{_NAMES[self._unit or 'ns']}, {self._reason}"
+        order = f", {ORDER_NAMES[self.dates.order]}" if self.dates.order and self.dates.is_day_known else ""
+        zone = (
+            "no zone" if self.clock is Clock.LOCAL else f"in {self._zone} unless stated" if self._zone else "with zone"
+        )
+        return f"date and time{order}, {zone}"
+
+    def read(self, column: Column) -> NDArray[np.int64]:
+        cells = column.cells
+        if cells.dtype == pl.Duration:
+            self._unit, self._reason, self.clock = "ns", "from its type", Clock.RELATIVE
+            time_ns = cells.dt.total_nanoseconds()
+        elif cells.dtype in (pl.Datetime, pl.Date):
+            self._has_dates = True
+            is_near = cells.dt.year().is_between(1700, 2250)
+            has_zone = pl.repeat(getattr(cells.dtype, "time_zone", None) is not None, len(cells), eager=True)
+            time_ns = self._on_one_clock(
+                column, Moments(cells.dt.epoch("ns").set(~is_near.fill_null(False), None), has_zone)
+            )
+        elif self._decide(column):
+            time_ns = (
+                self._on_one_clock(column, self.dates.read(column)) if self._has_dates else self._numeric_ns(column)
+            )
+        else:
+            time_ns = pl.repeat(None, len(cells), dtype=pl.Int64, eager=True)
+        if time_ns.has_nulls():
+            if self._has_dates:
+                column.flag(mask(time_ns.is_null()), "is not a date and time", _DATE_REMEDY)
+            else:
+                column.flag(
+                    mask(time_ns.is_null()), "is not a time", "Use a number such as 12.5, or an ISO date and time."
+                )
+        return time_ns.fill_null(0).to_numpy()
+
+    def _decide(self, column: Column) -> bool:
+        """False while no cell has shown what the column holds."""
+        if self._has_dates is not None:
+            return True
+        sample = text_of(column.cells.drop_nulls().head(100 * _SAMPLE_CELLS))
+        sample = sample.filter(sample.str.contains("[0-9]")).head(_SAMPLE_CELLS)
+        if looks_like_dates(sample):
+            self._has_dates = True
+            return True
+        numbers = sample.cast(pl.Float64, strict=False)
+        if numbers.has_nulls():
+            numbers = self._numbers.plain(column, is_whole=False).cast(pl.Float64, strict=False).drop_nulls()
+        if len(numbers) == 0:
+            return False
+        self._has_dates = False
+        typical = float(np.median(numbers.head(_SAMPLE_CELLS).to_numpy()))
+        unix_unit = next(
+            (unit for unit in _DIGITS if _UNIX_S[0] <= typical * 10 ** (_DIGITS[unit] - 9) <= _UNIX_S[1]), None
+        )
+        self._unit, self._reason = self._unit_of(column, unix_unit, is_whole=bool((numbers % 1 == 0).all()))
+        self.clock = Clock.UNIVERSAL if unix_unit == self._unit else Clock.RELATIVE
+        return True
+
+    def _unit_of(self, column: Column, unix_unit: str | None, *, is_whole: bool) -> tuple[str, str]:
+        if self._unit:
+            return self._unit, "as given"
+        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", column.name.replace("\N{MICRO SIGN}", "u"))
+        named = UNIT_WORDS.get(words[-1].lower()) if words else None
+        usual = self._layout.time_unit if is_whole or not self._layout.has_whole_times else None
+        row = int(np.argmin(column.blank)) if not (named or usual) or unix_unit not in (None, named or usual) else 0
+        if named:
+            # Seconds since 1970 are as large as twenty days in milliseconds.
+            if (named, unix_unit) != ("ms", "s"):
+                return named, "from its name"
+        elif usual and unix_unit in (None, usual):
+            self.is_unit_assumed = usual == "ms" and unix_unit is None
+            return usual, f"as {self._layout.name} writes them"
+        elif unix_unit and _DIGITS[unix_unit] < _DIGITS.get(usual or "", 10):
+            return unix_unit, "from its size"
+        if unix_unit:
+            fault = f"looks like a Unix time in {_NAMES[unix_unit]}, in a column of {_NAMES[named or usual or 's']}"
+            raise column.error(row, fault, f"Say which: --time-unit {unix_unit}, or --time-unit {named or usual}.")
+        raise column.error(row, "may be in seconds or milliseconds", "Give the unit: --time-unit s, ms, us or ns.")
+
+    def _numeric_ns(self, column: Column) -> pl.Series:
+        unit = self._unit or "s"
+        if unit in _DIGITS:
+            exact = self._numbers.scaled(column, _DIGITS[unit])
+        else:
+            count = pl.lit(self._numbers.scaled(column, 15))
+            exact = pl.select(count.clip(-(10**27), 10**27) * _SECONDS[unit] // 10**6).to_series()
+        time_ns = exact.cast(pl.Int64, strict=False)
+        values, limit_ns = time_ns.fill_null(0).to_numpy(), MAX_CLOCK_S * NS_PER_S
+        if time_ns.has_nulls() or values.min() < -limit_ns or values.max() > limit_ns:
+            too_large = mask(exact.is_not_null() & time_ns.is_null()) | (values < -limit_ns) | (values > limit_ns)
+            column.flag(
+                too_large, f"is too large for a time in {_NAMES[unit]}", "If the unit is wrong, give --time-unit."
+            )
+        return time_ns
+
+    def _on_one_clock(self, column: Column, moments: Moments) -> pl.Series:
+        time_ns, has_zone = moments
+        is_valid = time_ns.is_not_null()
+        if self._zone is not None:
+            self.clock = Clock.UNIVERSAL
+            if self._zone == "UTC" or has_zone.all():
+                return time_ns
+            zoned = time_ns.cast(pl.Datetime("ns")).dt.replace_time_zone(
+                self._zone, ambiguous="null", non_existent="null"
+            )
+            time_ns = time_ns.zip_with(has_zone, zoned.to_physical())
+            fault = f"is in the hour that {self._zone} skips or repeats when its clocks change"
+            column.flag(mask(is_valid & time_ns.is_null()), fault, "Export the log in UTC.")
+        elif is_valid.any():
+            self.clock = self.clock or (Clock.UNIVERSAL if has_zone[is_valid.arg_max() or 0] else Clock.LOCAL)
+            column.flag(
+                mask(is_valid & (has_zone != (self.clock is Clock.UNIVERSAL))),
+                "cannot be compared with the first arrival, as only one has a time zone",
+                "Give the zone of the others with --time-zone.",
+            )
+        return time_ns
