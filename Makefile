@@ -6,14 +6,18 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 SOURCES = pyproject.toml setup.py $(shell find src/fleetfit -name __pycache__ -prune -o -print)
 
-.PHONY: plan install test lint benchmark
+.PHONY: plan install browser test lint benchmark
 
 plan: install
 	@$(BIN)/fleetfit plan $(ARGS)
 
 install: $(VENV)/installed
 
-test: install $(VENV)/tools
+# The report's tests need Chromium. Without it they skip, or in CI fail.
+browser:
+	@.ci/install-chromium || echo "Chromium could not be installed." >&2
+
+test: install browser $(VENV)/tools
 	$(BIN)/python -m pytest -q -n auto $(ARGS)
 
 lint: install $(VENV)/tools

@@ -18,6 +18,9 @@ MAX_LANES: Final = 32
 RUNNING: Final = 0
 MOVING: Final = 1
 FIRST_QUEUE: Final = 2
+# More idle replicas than this with pinned KV are not all looked at after every instant.
+_FEW_PINNING: Final = 4
+_PINNING_LOOKS_PER_BUCKET: Final = 32
 
 
 @final
@@ -69,22 +72,23 @@ class Timeline:
         self._bucket_end_ns: i64 = 0
         # Idle prefill replicas that keep KV for a transfer. Nothing wakes them when it is freed.
         self._pinning: dict[int, Replica] = {}
+        self._pinning_due_ns: i64 = 0
 
     def observe(self, replica: Replica, now_ns: i64) -> None:
         """The replica has planned, been given a request, or is about to hand out the tokens of its jump."""
         if self._bucket_end_ns == 0:
             self.buckets.start_ns = self.now_ns = now_ns
         self._reach(now_ns)
-        track, jump, memory = self._replicas[replica.index], replica.jump, replica.roster.memory
+        track, jump = self._replicas[replica.index], replica.jump
         if not replica.running:
-            self.buckets.set(track.kv_blocks, memory.used_blocks(0), now_ns)
+            self.buckets.set(track.kv_blocks, _used_blocks(replica, 0), now_ns)
             if replica.prefill_only and track.kv_blocks.value > 0:
                 self._pinning[replica.index] = replica
         elif jump.start_ns == now_ns:
             self.buckets.ramp(track.kv_blocks, track.kv_blocks.value, now_ns)
-            track.kv_blocks.value = memory.used_blocks(1)
+            track.kv_blocks.value = _used_blocks(replica, 1)
         elif jump.end_ns == now_ns:
-            self.buckets.ramp(track.kv_blocks, max(memory.used_blocks(jump.steps), track.kv_blocks.value), now_ns)
+            self.buckets.ramp(track.kv_blocks, max(_used_blocks(replica, jump.steps), track.kv_blocks.value), now_ns)
             granted = replica._batcher.grants.requests
             for slot in range(granted.size):
                 self.phases.note_step(granted.items[slot], jump.start_ns, now_ns)
@@ -105,13 +109,8 @@ class Timeline:
             for state in range(MOVING, len(pool.states)):
                 held_up += pool.states[state].value
             self.buckets.set(pool.held_up, held_up, now_ns)
-        if self._pinning:
-            for replica in list(self._pinning.values()):
-                blocks = replica.roster.memory.held_blocks
-                if not replica.running:
-                    self.buckets.set(self._replicas[replica.index].kv_blocks, blocks, now_ns)
-                if replica.running or blocks == 0:
-                    del self._pinning[replica.index]
+        if self._pinning and (len(self._pinning) <= _FEW_PINNING or now_ns >= self._pinning_due_ns):
+            self._look_at_pinning()
 
     def record(self, request: Request) -> None:
         """The request has ended."""
@@ -129,6 +128,14 @@ class Timeline:
             self._count_preemptions()
             self._bucket_end_ns = self.buckets.reach(now_ns)
         self.now_ns = now_ns
+
+    def _look_at_pinning(self) -> None:
+        self._pinning_due_ns = self.now_ns + self.buckets.bucket_ns // _PINNING_LOOKS_PER_BUCKET
+        for replica in list(self._pinning.values()):
+            if not replica.running:
+                self.buckets.set(self._replicas[replica.index].kv_blocks, _used_blocks(replica, 0), self.now_ns)
+            if replica.running or _used_blocks(replica, 0) == 0:
+                del self._pinning[replica.index]
 
     def _count_preemptions(self) -> None:
         total = self.phases.preemptions()
@@ -160,3 +167,9 @@ class Timeline:
         self.buckets.add(track.pool.swapped_out_tokens, tokens_out - track.swapped_out_tokens, self.now_ns)
         self.buckets.add(track.pool.swapped_in_tokens, tokens_in - track.swapped_in_tokens, self.now_ns)
         track.swapped_out_tokens, track.swapped_in_tokens = tokens_out, tokens_in
+
+
+def _used_blocks(replica: Replica, steps_ahead: i64) -> i64:
+    """A step that waits for a page-out is promised blocks that are still held. They count once."""
+    memory = replica.roster.memory
+    return min(memory.used_blocks(steps_ahead), memory.blocks)

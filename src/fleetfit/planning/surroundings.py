@@ -17,8 +17,10 @@ from fleetfit.simulation.fleet_setup import set_up_fleet
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.steady import first_sample_size
 
-_STEADY_REQUESTS = 100_000
-_STEADY_FILLINGS = 4
+_STEADY_REQUESTS = 350_000
+_STEADY_FILLINGS = 8
+# A point of the load curve has its interval to show how rough it is.
+_CURVE_REQUESTS_SHARE = 0.25
 # With more requests than this in all the replays that judge one fleet, fewer neighbours are tried.
 _MANY_REQUESTS = 250_000
 _NEIGHBOUR_STEP_SHARE = 0.05
@@ -49,10 +51,9 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
     spec = set_up_fleet(lead.result.scenario, simulator.traffic).spec
     progress = simulator.progress
     simulator = replace(simulator, progress=lambda line: progress(f"replaying the neighbours: {line}"))
-    if simulator.traffic.steady:
-        filling = first_sample_size(spec, simulator.traffic)
-        simulator = simulator.capped(max(_STEADY_REQUESTS, _STEADY_FILLINGS * filling))
-    judges = Trials(simulator, plan.scenario.slo.min_headroom).loads
+    filling = first_sample_size(spec, simulator.traffic) if simulator.traffic.steady else 0
+    most_requests = max(_STEADY_REQUESTS, _STEADY_FILLINGS * filling)
+    judges = Trials(simulator.capped(most_requests), plan.scenario.slo.min_headroom).loads
     layouts = open_layouts(plan.scenario, simulator.traffic)
     known = {_identity(fleet): fleet for fleet in plan.tried}
     for candidate in plan.candidates:
@@ -73,7 +74,8 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
                 known[key] = structs.replace(entry, **_judge(fleet, judges)._asdict())
             grid.append(known[key])
         grids.append(grid)
-    loads = [point for factor in _load_factors(lead) if (point := _at_load(simulator, lead, factor))]
+    rough = simulator.capped(round(_CURVE_REQUESTS_SHARE * most_requests))
+    loads = [point for factor in _load_factors(lead) if (point := _at_load(rough, lead, factor))]
     return Surroundings(list(known.values()), chosen and known[_identity(chosen)], grids, loads)
 
 

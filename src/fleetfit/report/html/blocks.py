@@ -49,13 +49,15 @@ def columns(*cards: Content) -> Html:
 
 
 def table(header: Sequence[Content], rows: Iterable[Sequence[Content]], *, left: Sequence[int] = (0,)) -> Html:
-    """Columns are aligned right, except those in `left`. A row of one cell is a heading."""
+    """Columns are aligned right, except those in `left`. A row of one cell is a heading; a blank column is dropped."""
+    rows = list(rows)
+    filled = {column for row in rows for column, cell in enumerate(row) if cell not in (None, "", "-")}
 
     def cells(name: str, row: Sequence[Content]) -> Html:
         if len(row) == 1 < len(header):
             return tag("tr", tag("th.left.group", row[0], colspan=len(header)))
         padded = [*row, *[""] * (len(header) - len(row))]
-        return tag("tr", (tag(name + ".left" * (column in left), cell) for column, cell in enumerate(padded)))
+        return tag("tr", (tag(name + ".left" * (column in left), padded[column]) for column in sorted(filled)))
 
     body = tag("tbody", (cells("td", row) for row in rows))
     return tag("div.scrolls", tag("table", tag("thead", cells("th", header)), body), tabindex=0)
@@ -71,7 +73,7 @@ def legend(entries: Iterable[tuple[str, str, str]]) -> Html:
 
 
 def warnings(texts: Iterable[str]) -> Html:
-    return join(tag("p.warning", tag("strong", "Warning "), text) for text in texts)
+    return join(tag("p.warning", tag("strong", "Warning: "), text) for text in texts)
 
 
 def bullets(texts: Iterable[Content]) -> Html:

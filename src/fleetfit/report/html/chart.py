@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fleetfit.report.html import blocks
 from fleetfit.report.html.axes import Axis, label
 from fleetfit.report.html.markup import Content, Html, data, tag
@@ -11,6 +13,7 @@ from fleetfit.report.html.markup import Content, Html, data, tag
 Values = Sequence[float | None]
 
 _SERIES_COLORS = 6
+_MAX_LISTED = 100
 _DASHES = ("solid", "dash", "dot")
 # Plotly's symbol for each shape of a legend's swatch.
 _SYMBOLS = {"round": "circle", "ring": "circle-open", "diamond": "diamond", "cross": "x-thin", "star": "star"}
@@ -134,7 +137,7 @@ class Chart:
     def _add(self, xs: Values, ys: Values, **trace: Any) -> None:
         self.x.cover(xs)
         self.y.cover(ys)
-        self._traces.append({"x": _compact(xs, 8), "y": _compact(ys, 5), "hoverinfo": "skip"} | trace)
+        self._traces.append({**_positions(xs), "y": _compact(ys, 5), "hoverinfo": "skip"} | trace)
 
     def _notes(self, notes: Sequence[str], xs: Values, ys: Values) -> dict[str, Any]:
         texts = [
@@ -152,6 +155,15 @@ class Chart:
 
 def _var(color: str) -> str:
     return f"var(--{color})"
+
+
+def _positions(xs: Values) -> dict[str, Any]:
+    """A long, even run of them is written as its start and its step."""
+    if len(xs) > _MAX_LISTED and None not in xs:
+        steps = np.diff(np.array(xs))
+        if np.allclose(steps, steps[0], rtol=1e-6, atol=0):
+            return {"x0": xs[0], "dx": float(steps.mean())}
+    return {"x": _compact(xs, 8)}
 
 
 def _compact(values: Values, digits: int) -> list[float | None]:

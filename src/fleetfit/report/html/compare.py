@@ -69,9 +69,7 @@ def _tile(name: str, result: ReplayResult) -> Html:
     cost = f", {phrases.dollars(result.cost_per_hour * HOURS_PER_MONTH)} a month" if result.cost_per_hour else ""
     diverged = result.steady_state and not result.stable
     value = "Cannot keep up" if diverged else phrases.latency(result.ttft_ms.p99)
-    return blocks.tile(
-        f"With {name}", value, f"{'P99 time to first token. ' * (not diverged)}{fleet_headline(result)}{cost}"
-    )
+    return blocks.tile(f"P99 time to first token, {name}", value, f"{fleet_headline(result)}{cost}")
 
 
 def _trade(comparison: CompareResult, names: Sequence[str]) -> str:

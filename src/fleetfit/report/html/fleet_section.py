@@ -39,7 +39,7 @@ def fleet_section(named: Sequence[tuple[str, TimeSeries]]) -> Section:
 
 def _groups(runs: Sequence[tuple[str, tracks.Run]], bucket: str) -> Iterator[Group]:
     pools = [
-        (", ".join(filter(None, [name, f"{pool_name} pool" * (len(run.series.pools) > 1)])), run, pool)
+        (": ".join(filter(None, [name, f"{pool_name.capitalize()} pool" * (len(run.series.pools) > 1)])), run, pool)
         for name, run in runs
         for pool_name, pool in run.series.pools.items()
     ]
@@ -77,12 +77,15 @@ def _groups(runs: Sequence[tuple[str, tracks.Run]], bucket: str) -> Iterator[Gro
         [tracks.swap_track(name, run, pool, axis) for name, run, pool in pools if any(pool.swapped_out_tokens)],
     )
     several = [entry for entry in pools if entry[2].replicas > 1]
-    most = max((max(lane.peak) for *_, pool in several for lane in pool.load), default=0)
+    # A prefill replica holds far fewer requests than the others, so those pools have a scale of their own.
+    most = {False: 0.0, True: 0.0}
+    for _, run, pool in several:
+        most[run.prefills(pool)] = max(most[run.prefills(pool)], *(max(lane.peak) for lane in pool.load))
     shared = any(pool.load[0].replicas > 1 for *_, pool in several)
     yield Group(
         "Load on each replica",
         f"The most requests on it in each {bucket}, running or not.{' Neighbours share a row.' * shared}",
-        [tracks.load_track(*entry, most) for entry in several],
+        [tracks.load_track(name, run, pool, most[run.prefills(pool)]) for name, run, pool in several],
     )
     axis = _axis("Requests/s")
     yield Group("Traffic", "Requests in and out.", [tracks.traffic_track(name, run, axis) for name, run in runs])

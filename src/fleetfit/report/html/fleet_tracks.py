@@ -11,7 +11,7 @@ from fleetfit.report.html.scrubber import Readout, Track
 
 _QUEUES = {
     "router": ("At the router", "faint"),
-    "waiting": ("Waiting to start", "queue"),
+    "waiting": ("Waiting", "queue"),
     "paused": ("Paused, in memory", "series-5"),
     "moving": ("Swapped or in transfer", "preempted"),
 }
@@ -32,7 +32,12 @@ class Run(NamedTuple):
         return [*(series.start_s + index * series.bucket_s for index in range(len(series.arrivals))), series.end_s]
 
     def steps(self, values: Sequence[float]) -> tuple[list[float], list[float]]:
-        return self.edges_s, [*values, values[-1]]
+        """Evenly spaced, which takes less room in the page, so the last step may outlast the run."""
+        series = self.series
+        return [series.start_s + index * series.bucket_s for index in range(len(values) + 1)], [*values, values[-1]]
+
+    def prefills(self, pool: PoolSeries) -> bool:
+        return pool is self.series.pools.get("prefill")
 
     def texts(self, values: Sequence[float], text: Callable[[float], str] = words.amount) -> list[str]:
         return [*map(text, values), *["ended"] * (self.positions - len(values))]

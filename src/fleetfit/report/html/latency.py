@@ -37,13 +37,19 @@ def tail_chart(metric: str, lines: Sequence[tuple[str, Measurement, str | None]]
         if curve := tail(measurement, metric, class_name):
             chart.line(name, curve.nines, curve.values_ms, **series_style(index))
             is_empty = False
-    classes = {None, *(class_name for *_, class_name in lines)}
+    classes = [class_name for *_, class_name in lines]
     for limit in map(parse_limit, result.scenario.slo.limits):
-        if limit.metric == metric and limit.percentile and limit.percentile < 100 and limit.class_name in classes:
+        if (
+            limit.metric == metric
+            and limit.percentile
+            and limit.percentile < 100
+            and limit.class_name in (None, *classes)
+        ):
             nines, limit_ms = -math.log10(1 - limit.percentile / 100), limit.limit_ns / NS_PER_MS
-            chart.points(
-                "Limit", [nines], [limit_ms], [f"Limit on {limit.name}"], color="ink", shape="diamond", size=11
-            )
+            is_one_line = limit.class_name and classes.count(limit.class_name) == 1
+            name = f"Limit for {limit.class_name}" if is_one_line else "Limit"
+            color = series_style(classes.index(limit.class_name))["color"] if is_one_line else "ink"
+            chart.points(name, [nines], [limit_ms], [limit.name], color=color, shape="diamond", size=12)
     return None if is_empty else chart
 
 
@@ -116,7 +122,8 @@ def over_time_section(result: ReplayResult, recording: Recording) -> Section | N
                     chart.shade(start_s, start_s + worst[name].length_s, "Worst five minutes")
             yield chart.card(words.capital(words.METRICS[metric]))
 
-    finding = f"Each step is {format_ms(windows.window_s * 1e3)} of arrivals.{first_seed(result)}"
+    step = format_ms(windows.window_s * 1e3)
+    finding = f"Each step of a line shows the requests that arrived within {step}.{first_seed(result)}"
     if worst:
         name = max(worst, key=lambda name: worst[name].value_ms / limits_ms.get(name, math.inf))
         value_ms, limit_ms = worst[name].value_ms, limits_ms.get(name)
@@ -125,4 +132,5 @@ def over_time_section(result: ReplayResult, recording: Recording) -> Section | N
             f"In the worst five minutes, from {phrases.clock(windows.start_s + worst[name].start_s)}, "
             f"{words.limit(name)} is {phrases.latency(value_ms)}{against}. {finding}"
         )
-    return Section("Over time", "Latency over time", finding, blocks.columns(cards()))
+    first, *others = cards()
+    return Section("Over time", "Latency over time", finding, [first, blocks.columns(others)])

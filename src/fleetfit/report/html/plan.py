@@ -27,13 +27,13 @@ def plan_report(plan: PlanResult, around: Surroundings, recording: Recording | N
     """`recording` is of the first candidate."""
     best = plan.best
     title = fleet_headline(best.result) if best else "No fleet meets the limits"
-    sections = [_choices_section(plan, around), plan_charts.grid_section(around)]
+    sections = [_choices_section(plan, around), plan_charts.grid_section(plan, around)]
     if plan.candidates and recording:
         sections += [
             plan_charts.load_section(plan.candidates[0], around),
             *replay_sections(plan.candidates[0].result, recording),
         ]
-    sections += [_launch_section(best), notes_section(plan.notes, [words.capital(text) for text in plan.assumptions])]
+    sections += [_launch_section(best), notes_section(plan.notes, plan.assumptions)]
     return Report("Capacity plan", title, _answer(plan, best, title) if best else _no_answer(plan, title), sections)
 
 
@@ -141,7 +141,7 @@ def _choices_section(plan: PlanResult, around: Surroundings) -> Section | None:
     )
     finding = (
         f"The search tried {format_count(plan.fleets_tried, 'fleet')}. "
-        "The frontier joins those that no cheaper fleet beats on latency; a fleet passes below the dashed line."
+        "The frontier joins those that no cheaper fleet beats on latency; the dashed line is the limit."
     )
     return Section(
         "Choices", "What else the money could buy", finding, [plan_charts.frontier_card(plan, around), table]

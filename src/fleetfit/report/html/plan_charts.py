@@ -35,7 +35,7 @@ def frontier_card(plan: PlanResult, around: Surroundings) -> Html:
         if priced
         else Axis("GPUs", from_zero=False, whole=True)
     )
-    chart = Chart(costs, Axis("Tightest latency, as a share of its limit", words.percent, log_from_ratio=4))
+    chart = Chart(costs, Axis("Latency, of its limit", words.percent, log_from_ratio=4))
     measured = sorted(
         (
             fleet
@@ -70,12 +70,15 @@ def frontier_card(plan: PlanResult, around: Surroundings) -> Html:
     return chart.card("Cost against tail latency", caption)
 
 
-def grid_section(around: Surroundings) -> Section | None:
+def grid_section(plan: PlanResult, around: Surroundings) -> Section | None:
     if not around.grids:
         return None
-    finding = "Each cell is a replay: its tightest latency as a share of the limit, and below that its cost a month."
-    if not around.grids[0][0].cost_per_hour:
-        finding = finding.replace("cost a month", "GPUs")
+    cost = "cost a month" if around.grids[0][0].cost_per_hour else "GPUs"
+    finding = f"Each cell is a replay: its tightest latency as a share of the limit, and below that its {cost}."
+    if (headroom := plan.scenario.slo.min_headroom) > 1:
+        finding += f" Here and in the chart above, fleets are judged at {headroom:g} times the load too."
+    if plan.candidates[0].result.steady_state:
+        finding += " These replays stop once their verdict is clear, so their figures are rough."
     cards = (_grid_card(grid, around.chosen) for grid in around.grids)
     return Section("Replicas", "With more replicas, or fewer", finding, list(cards))
 
@@ -91,7 +94,7 @@ def load_section(lead: Candidate, around: Surroundings) -> Section:
             LatencyAxis(),
         )
         chart.whiskers(factors, [None if check.worst_window else check.interval_ms for check in checks])
-        chart.line(limit.name, factors, [limits.judged_ms(check) for check in checks], dots=True)
+        chart.line("Simulated", factors, [limits.judged_ms(check) for check in checks], dots=True)
         chart.level(limit.limit_ms, f"Limit, {format_ms(limit.limit_ms)}")
         chart.mark(1, "Planned")
         if lead.headroom and lead.headroom != 1:

@@ -57,7 +57,7 @@ def plan_sweep_report(sweep: SweepResult) -> Report:
     ]
     header = [*lines.keys, "Fleet", "A month", "Tightest limit", "95% interval", "Of the limit", "Passes up to"]
     rows = [[*map(value_text, values.values()), *_cells(plan.best)] for values, plan in points]
-    assumed = dict.fromkeys(words.capital(text) for _, plan in points for text in plan.assumptions)
+    assumed = dict.fromkeys(text for _, plan in points for text in plan.assumptions)
     sections = [
         Section("Curves", f"The fleet against {lines.along}", None, blocks.columns(cards)) if cards else None,
         Section(

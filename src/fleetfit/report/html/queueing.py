@@ -13,6 +13,13 @@ from fleetfit.simulation.prefill_queue import PrefillQueue
 from fleetfit.simulation.results import ReplayResult
 
 _CHANCES = {"Erlang-C": "erlang_c_wait_probability", "Halfin-Whitt": "halfin_whitt_wait_probability"}
+_TITLES = {
+    "busy": "Busy",
+    "beta": "Spare servers (beta)",
+    "wait: sim": "Chance of waiting, simulated",
+    "mean wait: sim": "Mean wait, simulated",
+    "corrected": "Corrected",
+}
 _WAITS = {"M/M/c": "erlang_c_mean_wait_ms", "Corrected (Allen-Cunneen)": "corrected_mean_wait_ms"}
 
 
@@ -22,7 +29,7 @@ def queueing_section(
     along: tuple[Axis, Sequence[float]] | None = None,
 ) -> Section | None:
     """Each point has its own cells under `keys`. With an axis and each point's place on it, there are charts."""
-    transcript = Transcript()
+    transcript = Transcript(_TITLES)
     show_queues(transcript, keys, [(cells, result.queueing) for cells, result in points if result.queueing])
     if not transcript.tables:
         return None

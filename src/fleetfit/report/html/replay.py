@@ -66,9 +66,7 @@ def _throughput_tile(result: ReplayResult) -> Html | None:
     requests, tokens = result.throughput.requests_per_s, result.throughput.output_tokens_per_s
     if requests is None or tokens is None:
         return None
-    return blocks.tile(
-        "Requests served a second", format_number(requests), f"{format_number(tokens)} output tokens a second"
-    )
+    return blocks.tile("Requests a second", format_number(requests), f"{format_number(tokens)} output tokens a second")
 
 
 def _requests_tile(result: ReplayResult) -> Html:

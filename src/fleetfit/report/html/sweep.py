@@ -22,7 +22,6 @@ from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import format_count, format_ms, format_number
 
 _ALWAYS_SHOWN = ("ttft.p99", "tpot.p99", "e2e.p99")
-_MAX_KNEES = 4
 _Reading = tuple[float | None, tuple[float, float] | None]
 
 
@@ -85,7 +84,7 @@ def _answer(sweep: SweepResult, points: list[tuple[dict[str, object], ReplayResu
         else "No limits were set."
     )
     one_fleet = len({fleet_headline(result) for _, result in points}) == 1
-    shown = None
+    shown, priced = None, first if one_fleet else None
     if len(sweep.curves) == 1 and passing and (rate := sweep.max_slo_rate):
         reach = "at least" if sweep.curves[0].max_slo_rate_is_lower_bound else "up to"
         title = f"The limits hold {reach} {format_number(rate)} requests a second".replace("hold at", "hold to at")
@@ -102,7 +101,7 @@ def _answer(sweep: SweepResult, points: list[tuple[dict[str, object], ReplayResu
             ),
         )
         title = f"Cheapest that passes: {fleet_headline(cheapest[1])}"
-        shown = cheapest, "the cheapest point that passes"
+        shown, priced = (cheapest, "the cheapest point that passes"), cheapest[1]
     elif first.limits:
         nearest = min(
             points, key=lambda point: (_has_diverged(point[1]), max(check.share_of_limit for check in point[1].limits))
@@ -122,7 +121,7 @@ def _answer(sweep: SweepResult, points: list[tuple[dict[str, object], ReplayResu
         ),
         blocks.tiles(
             _landmark_tiles(sweep.curves[0]) if len(sweep.curves) == 1 else None,
-            cost_tile(shown[0][1] if shown else first) if shown or one_fleet else None,
+            cost_tile(priced) if priced else None,
             limits.model_tile(first),
         ),
         card,
@@ -195,7 +194,7 @@ def _latency_card(
         style, xs = series_style(index), [x for x, _ in line]
         values, intervals = zip(*(_reading(result, name) for _, result in line), strict=True)
         chart.whiskers(xs, intervals, color=style["color"])
-        chart.line(line_name or name, xs, values, dots=True, **style)
+        chart.line(line_name or "Simulated", xs, values, dots=True, **style)
         chart.rug(
             "Cannot keep up" if len(lines.lines) == 1 else "",
             [x for x, result in line if _has_diverged(result)],
@@ -203,7 +202,7 @@ def _latency_card(
         )
         limits_ms |= {check.limit_ms for _, result in line for check in result.limits if check.name == name}
         knee = next((curve.knee_rate for curve in sweep.curves if label(curve.set) == line_name), None)
-        if knee and rate_per_unit.get(line_name) and len(lines.lines) <= _MAX_KNEES:
+        if knee and rate_per_unit.get(line_name) and (not line_name or name == "e2e.p99"):
             chart.mark(
                 knee / rate_per_unit[line_name], f"Knee, {_rate(knee)}", color=style["color"] if line_name else "muted"
             )

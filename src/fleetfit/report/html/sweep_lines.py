@@ -48,6 +48,7 @@ class SweepLines(Generic[R]):
                 lambda value: f"{value:,.6g}",
                 from_zero=False,
                 whole=whole,
+                ticks=7,
                 log_from_ratio=LOG_FROM_RATIO if min(self._values) > 0 else math.inf,
             )
         axis.cover(x for line in self.lines.values() for x, _ in line)

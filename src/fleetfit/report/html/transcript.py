@@ -1,6 +1,6 @@
 """Takes down what a terminal report would print, so that a page shows the same tables and remarks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from fleetfit.report.html import blocks, words
 from fleetfit.report.html.markup import Html, join, tag
@@ -10,7 +10,9 @@ _TONES = {"green": "good", "yellow": "doubtful", "red": "bad"}
 
 
 class Transcript(Page):
-    def __init__(self) -> None:
+    def __init__(self, titles: Mapping[str, str] | None = None) -> None:
+        """`titles` spell out the terminal's short column titles."""
+        self._titles = titles or {}
         self.width, self.unicode = 120, True
         self.lines: list[str] = []
         self.tables: list[Html] = []
@@ -22,7 +24,8 @@ class Transcript(Page):
             self.lines.append("".join(part if isinstance(part, str) else part[0] for part in parts))
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[Part]], *, left: Sequence[int] = (0,)) -> None:
-        self.tables.append(blocks.table(header, ([_cell(part) for part in row] for row in rows), left=left))
+        titles = [self._titles.get(title, title) for title in header]
+        self.tables.append(blocks.table(titles, ([_cell(part) for part in row] for row in rows), left=left))
 
     def remarks(self, warnings: Iterable[str], notes: Iterable[str]) -> None:
         self.warnings += warnings

@@ -31,7 +31,7 @@ def validation_report(result: ValidationResult) -> Report:
         max((name for name in scores if name.startswith(f"{metric}.")), key=lambda name: scores[name].points)
         for metric in by_metric
     ]
-    weakest = max(leads, key=lambda name: scores[name].median_absolute_percent)
+    weakest = max(scores, key=lambda name: scores[name].median_absolute_percent)
     score = scores[weakest]
     sentence = (
         f"{words.capital(words.limit(weakest))} is predicted least well, with a median error of "

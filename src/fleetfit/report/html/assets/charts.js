@@ -33,7 +33,7 @@ function template() {
     dragmode: false,
     hovermode: "closest",
     hoverlabel: { bgcolor: "var(--ink)", bordercolor: "var(--ink)", font: { family: "var(--sans)", color: "var(--card)" } },
-    xaxis: { ...axis, showline: true, linecolor: "var(--faint)" },
+    xaxis: { ...axis, tickangle: 0, showline: true, linecolor: "var(--faint)" },
     yaxis: axis,
   };
   return themed(JSON.stringify({ layout }));
@@ -47,6 +47,10 @@ function drawCharts() {
     if (look === chart.drawnAs) continue;
     chart.drawnAs = look;
     const { data, layout } = themed(chart.json);
+    const ticks = layout.xaxis;
+    if (ticks.tickvals.length * 85 > width && ticks.ticktext.some((text) => text.length > 6)) {
+      ticks.ticktext = ticks.ticktext.map((text, index) => (index % 2 ? "" : text));
+    }
     Plotly.react(chart.element, data, { ...layout, width, height, template: shared }, { displayModeBar: false });
   }
 }

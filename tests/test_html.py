@@ -1,0 +1,306 @@
+"""Each kind of page, opened from disk in a real Chromium, against the JSON of the same run."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from fleetfit.engine import COMPILED
+
+HOSTILE = "</script><img src=x onerror=alert(1)>"
+UNITS_MS = {"ms": 1, "s": 1e3, "min": 6e4, "h": 3.6e6}
+GPU = "--model llama-3.1-8b --gpu h100 --tp 1"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if path is None:
+        assert not os.environ.get("FLEETFIT_REQUIRE_BROWSER"), "CI needs Chromium"
+        pytest.skip("Chromium is not installed; on Debian, `apt-get install chromium`")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-software-rasterizer"])
+
+
+@pytest.fixture
+def report(browser, cli, tmp_path):
+    """Runs a command, and gives its page and its JSON. Afterwards, nothing may have gone wrong or been fetched."""
+    path, faults = tmp_path / "page.html", []
+    page = browser.new_page()
+    page.on("console", lambda message: faults.append(message.text))
+    page.on("pageerror", lambda error: faults.append(str(error)))
+    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+    page.on("request", lambda request: re.match("data:|blob:", request.url) or faults.append(request.url))
+
+    def run(*parts):
+        ran = cli(*parts, "--json --html", path)
+        assert ran.status != 2, ran.err
+        page.goto(path.as_uri())
+        assert faults.pop(0) == path.as_uri()
+        expect(page.locator(".chart:not(:has(.xtitle, .xtick)), .chart:not(:has(.ytitle))")).to_have_count(0)
+        assert not re.search(r"\b(None|nan|inf|undefined|NaN)\b(?! with)", page.inner_text("main"))
+        return page, ran.json
+
+    yield run
+    page.close()
+    assert faults == []
+
+
+def numbers(text):
+    return [float(number.replace(",", "")) for number in re.findall(r"\d[\d,]*\.?\d*", text)]
+
+
+def ms(text):
+    number, unit = re.search(r"([\d,.]+) (ms|s|min|h)\b", text).groups()
+    return float(number.replace(",", "")) * UNITS_MS[unit]
+
+
+def about(value):
+    """Pages show three significant digits."""
+    return pytest.approx(value, rel=0.006, abs=0.006)
+
+
+def tile(page, label):
+    return page.locator(".tile", has=page.locator(f"dt:text-is('{label}')")).locator(".value").inner_text()
+
+
+def rows(page, selector):
+    return page.eval_on_selector_all(
+        f"{selector} tbody tr", "rows => rows.map(r => [...r.cells].map(c => c.innerText))"
+    )
+
+
+def traces(page, selector):
+    return page.locator(f"{selector} .chart").first.evaluate("chart => chart.data")
+
+
+def readout(page, group, name, track=0):
+    tracks = page.locator(".tracks", has=page.locator(f"h3:text-is('{group}')")).locator(".track")
+    return tracks.nth(track).locator(".readout", has=page.locator(f"dt:text-is('{name}')")).locator("dd").inner_text()
+
+
+def check_limits(page, result):
+    assert page.locator(".limit").count() == len(result["limits"]) > 0
+    for row, limit in zip(page.locator(".limit").all(), result["limits"], strict=True):
+        assert row.locator("code").inner_text() == limit["name"]
+        assert ms(row.locator(".figure strong").inner_text()) == about(limit["value_ms"])
+        assert row.locator(".badge").inner_text().endswith(limit["verdict"])
+        margin = 100 * abs(1 - limit["value_ms"] / limit["limit_ms"])
+        assert numbers(row.locator(".margin").inner_text())[0] == pytest.approx(margin, abs=0.51)
+        assert ms(row.locator(".details span").first.inner_text().split(" to ")[1]) == about(limit["interval_ms"][1])
+
+
+def check_reproduces(page, cli, result, tmp_path):
+    program, *words, _, _ = shlex.split(page.locator("#reproduce pre").first.text_content())
+    assert program == "fleetfit"
+    assert cli(words, "--json").json == result
+    (tmp_path / "again.toml").write_text(page.locator("#reproduce details pre").text_content(), encoding="utf-8")
+    return tmp_path / "again.toml"
+
+
+def test_replay_and_its_scrubber(report, cli, tmp_path):
+    flags = f"{GPU} --replicas 2 --rate 2 --duration 12m --kv-tokens 9000 --prompt-tokens 100..4000 --output-tokens 300"
+    page, result = report("replay", flags, "--slo ttft.p99<=9s --timeline", tmp_path / "timeline.json")
+    timeline = json.loads((tmp_path / "timeline.json").read_text())
+    pool, slider = timeline["pools"]["colocated"], page.get_by_role("slider")
+    check_limits(page, result)
+    assert numbers(tile(page, "Cost a month")) == [result["cost_per_hour"] * 730]
+    assert tile(page, "Step-time model") == "Uncalibrated"
+    ttft = result["ttft_ms"]
+    assert [ms(cell) for cell in rows(page, "#latency")[0][1:6]] == [
+        about(ttft[name]) for name in ("mean", "p50", "p90", "p99", "max")
+    ]
+    curve = traces(page, "#latency")[0]
+    assert curve["y"][curve["x"].index(2)] == about(ttft["p99"])
+    assert ms(page.locator(".breakdown strong").nth(1).inner_text()) == about(ttft["mean"])
+    worst = result["worst_five_minutes"]["ttft.p99"]
+    assert f"from 0:{worst['start_s'] / 60:02.0f}:00" in page.inner_text("#over-time .finding")
+    assert ms(page.inner_text("#over-time .finding")) == about(worst["value_ms"])
+
+    for position in (0, 333, len(timeline["arrivals"]) - 1):
+        slider.fill(str(position))
+        assert numbers(page.inner_text(".time")) == [0, *divmod(position * timeline["bucket_s"], 60)]
+        assert numbers(readout(page, "Queues", "Running")) == [about(pool["running"]["mean"][position])]
+        assert numbers(readout(page, "Queues", "Peak of all")) == [pool["held_up"]["peak"][position]]
+        fullest = 100 * pool["kv_tokens"]["peak"][position] / pool["kv_limit_tokens"]
+        assert numbers(readout(page, "KV memory", "Peak, fullest replica")) == [pytest.approx(fullest, abs=0.51)]
+        busiest = max(lane["peak"][position] for lane in pool["load"])
+        assert numbers(readout(page, "Load on each replica", "Busiest, at its peak")) == [busiest]
+
+    slider.focus()
+    page.keyboard.press("Home")
+    page.keyboard.press("ArrowRight")
+    expect(slider).to_have_value("1")
+    page.keyboard.press("n")
+    full = [
+        position
+        for position, tokens in enumerate(pool["kv_tokens"]["peak"])
+        if tokens >= 0.95 * pool["kv_limit_tokens"] or timeline["preemptions"][position]
+    ]
+    expect(slider).to_have_value(str(full[0]))
+    page.keyboard.press("Space")
+    expect(slider).not_to_have_value(str(full[0]))
+    page.get_by_role("button", name="Pause").click()
+    paused_at = slider.input_value()
+    page.wait_for_timeout(150)
+    assert slider.input_value() == paused_at
+
+    # A click on a tick of the time axis puts every cursor there.
+    tick = page.locator(".plot").first.locator(".xtick", has_text="0:05:00")
+    tick.scroll_into_view_if_needed()
+    box = tick.bounding_box()
+    page.mouse.click(box["x"] + box["width"] / 2, box["y"] - 30)
+    assert int(slider.input_value()) * timeline["bucket_s"] == pytest.approx(300, abs=2)
+    for cursor in page.locator(".cursor").all():
+        assert cursor.bounding_box()["x"] == pytest.approx(box["x"] + box["width"] / 2, abs=3)
+
+    again = cli("replay --json -c", check_reproduces(page, cli, result, tmp_path)).json
+    assert again["ttft_ms"] == ttft
+
+
+def test_plan(report, cli):
+    flags = f"{GPU} --rate 60 --count 600 --prompt-tokens 1000..3000 --output-tokens 40 --max-num-batched-tokens 8192"
+    page, plan = report("plan", flags, "--slo ttft.p99<=400ms --slo tpot.p99<=15ms")
+    best = plan["best"]
+    assert numbers(page.inner_text("h1"))[0] == best["gpus"]
+    assert numbers(tile(page, "Cost a month")) == [best["cost_per_month"]]
+    assert numbers(tile(page, "Room to grow")) == [round(100 * (best["headroom"] - 1))]
+    check_limits(page, best["result"])
+    assert [numbers(row[2])[0] for row in rows(page, "#choices")] == [c["cost_per_month"] for c in plan["candidates"]]
+
+    frontier, *marks = traces(page, "#choices")
+    share = max(limit["share_of_limit"] for limit in best["result"]["limits"])
+    assert (marks[-1]["x"], marks[-1]["y"]) == ([best["cost_per_month"]], [about(share)])
+    points = [point for mark in marks for point in zip(mark["x"], mark["y"], strict=True)]
+    unbeaten = {(x, y) for x, y in points if not any(a <= x and b <= y and (a, b) != (x, y) for a, b in points)}
+    assert set(zip(frontier["x"], frontier["y"], strict=True)) == unbeaten
+    assert numbers(page.inner_text(".heat .chosen")) == [pytest.approx(100 * share, abs=0.51), best["cost_per_month"]]
+
+    def replayed(*extra):
+        return cli("replay --json", flags, "--slo ttft.p99<=400ms --slo tpot.p99<=15ms", *extra).json["limits"]
+
+    title = page.locator(".heat:has-text('Decode replicas') tbody td").last.get_attribute("title")
+    prefill, decode = map(int, numbers(title)[:2])
+    corner = max(limit["share_of_limit"] for limit in replayed(f"--prefill {prefill} --decode {decode}"))
+    assert numbers(page.inner_text(f"td[title='{title}']"))[0] == pytest.approx(100 * corner, abs=0.51)
+    curve = traces(page, "#load")[1]
+    lightest = cli("replay --json", best["flags"], "--load-scale", curve["x"][0]).json
+    assert curve["y"][0] == about(lightest["ttft_ms"]["p99"])
+
+
+def test_no_plan(cli, tmp_path):
+    ran = cli("plan --step-time 10ms --rate 5 --count 50 --slo ttft.p99<=1ms --json --html", tmp_path / "page.html")
+    answer = f'<h1>No fleet meets the limits</h1><p class="lead">{ran.json["reason"]}</p>'
+    assert (ran.status, answer in (tmp_path / "page.html").read_text(encoding="utf-8")) == (1, True)
+
+
+def test_sweep(report, cli, tmp_path):
+    page, sweep = report("sweep --example split-sizing --count 2000 --output-tokens 8 --vary rate=20:80:20")
+    results = [point["result"] for point in sweep["points"]]
+    assert numbers(page.inner_text("h1")) == [about(sweep["max_slo_rate"])]
+    assert numbers(tile(page, "The knee")) == [about(sweep["knee_rate"])]
+    whiskers, curve = traces(page, "#curves")
+    assert (curve["x"], curve["y"]) == ([20, 40, 60, 80], [about(result["e2e_ms"]["p99"]) for result in results])
+    assert whiskers["y"][:2] == about(results[0]["e2e_ms"]["p99_interval"])
+    rules = page.locator("#curves .chart").first.evaluate("chart => chart.layout.shapes")
+    assert [rules[0]["x0"], rules[1]["y0"]] == [about(sweep["knee_rate"]), 500]
+    assert traces(page, "#theory")[1]["y"][1] == about(results[1]["queueing"]["erlang_c_wait_probability"])
+    check_reproduces(page, cli, sweep, tmp_path)
+
+
+def test_sweep_of_plans(report):
+    flags = "--step-time 10ms --max-num-seqs 4 --output-tokens 20 --count 200 --layout colocated --slo ttft.p99<=200ms"
+    page, sweep = report("sweep --plan --vary rate=20,80", flags)
+    assert traces(page, "#curves")[1]["y"] == [point["result"]["best"]["gpus"] for point in sweep["points"]]
+
+
+def test_compare_shows_memory_at_its_limit_and_an_empty_top_queue(report, cli, tmp_path):
+    flags = "--example mlfq-overload --count 300 --scheduler fcfs,mlfq --timeline"
+    page, comparison = report("compare", flags, tmp_path / "timeline.json")
+    fcfs, mlfq = (point["timeline"] for point in json.loads((tmp_path / "timeline.json").read_text())["points"])
+    assert [ms(cell) for cell in rows(page, "#figures")[1][1:3]] == about(comparison["figures"][0]["values"])
+    assert len(set(page.eval_on_selector_all(".plot .chart", "cs => cs.map(c => c.layout.xaxis.range + '')"))) == 1
+    position = int(200 / mlfq["bucket_s"])
+    page.get_by_role("slider").fill(str(position))
+    waiting = fcfs["pools"]["colocated"]["queues"]["waiting"]["mean"][position]
+    assert numbers(readout(page, "Queues", "Waiting")) == [about(waiting)]
+    assert waiting > 100
+    assert numbers(readout(page, "KV memory", "Mean", track=1))[0] > 90
+    assert numbers(readout(page, "The top queue", "Mean"))[0] < 1
+    assert numbers(readout(page, "Preemptions", "Preemptions")) == [
+        about(mlfq["preemptions"][position] / mlfq["bucket_s"])
+    ]
+    check_reproduces(page, cli, comparison, tmp_path)
+
+
+def test_validate(report, cli, tmp_path):
+    measured = tmp_path / "measured.csv"
+    cli("replay --step-time 11ms --rate 5 --count 100 --output-tokens 20 --requests", measured)
+    page, result = report("validate", measured, "--step-time 10ms")
+    assert [numbers(row[2])[0] for row in rows(page, "#errors .card:first-of-type")] == [
+        pytest.approx(score["median_absolute_percent"], abs=0.051) for score in result["scores"].values()
+    ]
+    first = result["comparisons"][0]
+    marks = traces(page, "#predictions")[1]
+    assert (marks["x"][0], marks["y"][0]) == (about(first["measured_ms"]), about(first["predicted_ms"]))
+
+
+def test_names_stay_text_in_every_theme_and_in_print(report, cli, trace_file, tmp_path):
+    names = [HOSTILE, "<b>%{x}</b> & $title"]
+    trace = trace_file([(row / 10, 10, 5, names[row % 2], HOSTILE) for row in range(40)], ["class", "tenant"])
+    page, result = report("replay", trace, "--step-time 10ms --slo", [f"{HOSTILE}:ttft.p99<=1s"])
+    assert {row[0] for row in rows(page, "#classes")} == set(names)
+    assert page.inner_text(".limit code") == f"{HOSTILE}:ttft.p99"
+    assert HOSTILE in page.locator("#latency .legend li").all_inner_texts()
+    chart = page.locator("#latency .chart").first
+    for curve, name in enumerate(result["classes"], start=1):
+        chart.evaluate("(chart, curveNumber) => Plotly.Fx.hover(chart, [{curveNumber, pointNumber: 3}])", curve)
+        expect(chart.locator(".hovertext")).to_contain_text(name)
+    assert page.locator("img, main b").count() == 0
+    check_reproduces(page, cli, result, tmp_path)
+
+    def line_color():
+        return chart.evaluate("chart => chart.data[0].line.color")
+
+    light = line_color()
+    page.get_by_role("button", name="Switch to the dark theme").press("Enter")
+    assert line_color() != light
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert line_color() == light
+    expect(page.locator("#reproduce details pre")).to_be_visible()
+    page.evaluate("dispatchEvent(new Event('afterprint'))")
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.wait_for_function("() => document.querySelector('.chart').layout.width < 360")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "replay --count 1 --output-tokens 1",
+        "replay --count 5 --max-model-len 10 --slo ttft.p99<=1s",
+        "replay --concurrency 4 --duration 20 --warmup 5 --seeds 2 --prefill 1 --decode 2",
+        "replay --rate 500 --max-num-seqs 1 --output-tokens 2 --max-requests 12000 --slo e2e.mean<=1s",
+        "compare --count 20 --rate 5 --max-model-len 10,9000 --slo itl.p99<=1s",
+        "sweep --count 20 --rate 5 --vary scheduler=fcfs,mlfq --vary ttft.p99=1ms,1s",
+        "plan --count 50 --rate 50 --max-num-seqs 1 --replicas 1 --slo ttft.p99<=1s --slo-window 1s",
+    ],
+)
+def test_unusual_runs_still_make_a_page(cli, tmp_path, command):
+    ran = cli(command, "--step-time 10ms --html", tmp_path / "page.html")
+    assert ran.status != 2, ran.err
+    body = re.sub("<script.*?</script>", "", (tmp_path / "page.html").read_text(encoding="utf-8"), flags=re.DOTALL)
+    assert "<h1>" in body
+    assert not re.search(r"\b(None|nan|inf)\b(?! with)", body)
+
+
+def test_the_page_of_a_million_requests_is_under_8_mb(cli, tmp_path):
+    if not COMPILED:
+        pytest.skip("a million requests take minutes on the interpreted engine")
+    flags = "--count 1000000 --rate 1000 --replicas 64 --step-time 10ms --output-tokens 1..4 --prompt-tokens 1..999"
+    assert cli("replay", flags, "--html", tmp_path / "page.html").status == 0
+    assert (tmp_path / "page.html").stat().st_size < 8_000_000
