@@ -1,7 +1,8 @@
 """What the engine is told about a fleet. Plain values, so they hash, compare and pickle."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Final
+from typing import Any, Final
 
 UNLIMITED: Final = 1 << 40
 
@@ -43,11 +44,66 @@ class SwapSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HostCacheSpec:
+    """A second tier of the prefix cache, from which a token loads in `token_ps`."""
+
+    blocks: int
+    token_ps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftSpec:
+    """Speculative decoding. A step yields 1 to `1 + tokens` tokens on average, and drafting adds `step_ps` of GPU time."""
+
+    tokens: int
+    yield_millionths: int
+    step_ps: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterSpec:
+    """What routers need besides their name."""
+
+    refresh_ns: int | None = None
+    overlap_weight_thousandths: int = 1000
+    # Of prefix, queue and memory.
+    llm_d_weights: tuple[int, int, int] = (3, 2, 2)
+    # The first `x` of power-of-two, from 1 to 2**31 - 2.
+    seed: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrackingSpec:
+    """Hold `queue`, `concurrency` or `kv-use` at a target for each replica."""
+
+    metric: str
+    target_thousandths: int
+    period_ns: int
+    cooldown_ns: int
+    min_replicas: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScalingSpec:
+    """How a pool's replicas come and go. The caller makes sure that it is never left without one for good."""
+
+    max_replicas: int
+    cold_start_ns: int = 0
+    # (time, replicas) in order of time. At most one of these two.
+    schedule: tuple[tuple[int, int], ...] = ()
+    tracking: TrackingSpec | None = None
+    # (time, index in the pool) in order of time.
+    failures: tuple[tuple[int, int], ...] = ()
+    replaces_failed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class PoolSpec:
     """Identical replicas behind one router.
 
     The caller makes sure that `max_num_seqs <= token_budget`, that the blocks hold one request of `max_model_len`
-    and, without chunked prefill, that the budget does too. Then any accepted request can finish alone.
+    and, without chunked prefill, that the budget does too. Then any accepted request can finish alone. With drafts,
+    the budget must cover those of every sequence, and the blocks those of the one request.
     """
 
     cost: StepCost
@@ -65,7 +121,13 @@ class PoolSpec:
     async_scheduling: bool = False
     # Blocks that a request holds besides those of its tokens: sliding windows and recurrent state.
     sequence_blocks: int = 0
-    reuse_own_blocks: bool = False
+    prefix_caching: bool = False
+    host_cache: HostCacheSpec | None = None
+    draft: DraftSpec | None = None
+    prefill_first: bool = False
+    reserved_output_tokens: int = 0
+    routing: RouterSpec = RouterSpec()
+    scaling: ScalingSpec | None = None
     separate_first_token: bool = False
     # Steps a turn: one for each level of `mlfq`, or one for `round-robin`.
     quanta: tuple[int, ...] = (UNLIMITED,)
@@ -73,6 +135,11 @@ class PoolSpec:
     boost_ns: int | None = None
     # For `earliest-deadline`: the time allowed to each class.
     deadlines_ns: tuple[int, ...] = (0,)
+    # For `fair`: the price of each tenant's tokens.
+    token_prices: tuple[int, ...] = (1,)
+    # Where the scheduler or router is named `user`: each call makes a new policy. See `user_policies.py`.
+    user_scheduler: Callable[[], Any] | None = None
+    user_router: Callable[[], Any] | None = None
     # At most one of these. With neither, eviction is by recompute.
     swap: SwapSpec | None = None
     swap_delay_ns: int | None = None
@@ -87,6 +154,31 @@ class LinkSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GatewaySpec:
+    """Admission control. The first two limits are for each replica."""
+
+    max_requests: int | None = None
+    max_unanswered_tokens: int | None = None
+    max_ttft_ns: int | None = None
+    prompt_token_ps: int = 0
+    # The part of those limits that each priority meets, from 0. The last goes for all above.
+    shares_thousandths: tuple[int, ...] = (1000,)
+    # For each tenant, the time in which it earns a token. Empty without token buckets.
+    earn_token_ps: tuple[int, ...] = ()
+    burst_ns: int = 0
+    user_policy: Callable[[], Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetrySpec:
+    """Both times are above zero."""
+
+    timeout_ns: int | None = None
+    retries: int = 0
+    backoff_ns: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
 class FleetSpec:
     """One pool that does everything, or a prefill pool and then a decode pool joined by `transfer`."""
 
@@ -98,4 +190,9 @@ class FleetSpec:
     # Closed-loop clients: a request arrives when it is sent, whatever its arrival column says.
     closed_loop: bool = False
     send_until_ns: int | None = None
+    # For a trace with calls. With users, `send_until_ns` ends the start of sessions; `closed_loop` is not set.
+    users: int | None = None
+    ramp_ns: int = 0
+    gateway: GatewaySpec | None = None
+    retry: RetrySpec = RetrySpec()
     records_timeline: bool = False
