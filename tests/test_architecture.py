@@ -10,7 +10,7 @@ from fleetfit.cli.parser import parse
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "fleetfit"
-LEAVES = ["errors", "limits", "text", "units", "files"]
+LEAVES = ["errors", "limits", "text", "units", "files", "policy"]
 LAYERS = [
     *LEAVES,
     "scenario",

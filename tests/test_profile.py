@@ -118,7 +118,7 @@ def test_an_ideal_server_has_no_error_and_no_front_end(path):
 
 def test_windows_take_blocks_of_their_own():
     spec = set_up(model="gpt-oss-20b", block_size=16)[0].pools[0].spec
-    assert (spec.sequence_blocks, spec.reuse_own_blocks) == (128 // 16, False)
+    assert (spec.sequence_blocks, spec.prefix_caching) == (128 // 16, True)
     with pytest.raises(InputError, match="does not fit"):
         set_up(model="gpt-oss-20b", block_size=16, kv_tokens=4_096, max_model_len=4_096)
 

@@ -29,12 +29,12 @@ TIMELINES = {
         {"first_token_ns": ms(26, 26), "end_ns": ms(46, 46 + 19 + 10)},
     ),
     "A's growth takes only B's second block, so B recomputes 5 tokens": (
-        four_blocks(ONE_MS_A_PREFILL_TOKEN, reuse_own_blocks=True),
+        four_blocks(ONE_MS_A_PREFILL_TOKEN, prefix_caching=True),
         A_AND_B,
         {"preemptions": [0, 1], "first_token_ns": ms(26, 26), "end_ns": ms(46, 46 + 15 + 10)},
     ),
     "A's further growth takes B's first block too": (
-        four_blocks(ONE_MS_A_PREFILL_TOKEN, reuse_own_blocks=True),
+        four_blocks(ONE_MS_A_PREFILL_TOKEN, prefix_caching=True),
         [(0, 8, 6), (0, 8, 3)],
         {"end_ns": ms(76, 76 + 19 + 10)},
     ),

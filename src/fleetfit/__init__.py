@@ -11,16 +11,20 @@ if TYPE_CHECKING:
     from fleetfit.planning.compare import CompareResult
     from fleetfit.planning.results import PlanResult
     from fleetfit.planning.sweep import SweepResult
+    from fleetfit.policy import BacklogView, ReplicaView, RequestView
     from fleetfit.scenario.settings import Scenario
     from fleetfit.simulation.results import InspectResult, ReplayResult
 
 __all__ = [
+    "BacklogView",
     "CalibrationResult",
     "CompareResult",
     "InputError",
     "InspectResult",
     "PlanResult",
     "ReplayResult",
+    "ReplicaView",
+    "RequestView",
     "Scenario",
     "SweepResult",
     "ValidationResult",
@@ -36,6 +40,7 @@ __all__ = [
 
 # Names load on first use, because importing NumPy is most of a short run.
 _HOMES = {
+    **dict.fromkeys(("BacklogView", "ReplicaView", "RequestView"), "policy"),
     "CalibrationResult": "calibration.results",
     "CompareResult": "planning.compare",
     "InputError": "errors",

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from fleetfit.analysis.run_log import REJECTED, RunLog
 from fleetfit.analysis.samples import GapSamples, RequestSamples, Samples
+from fleetfit.scenario.slo import SESSION
 
 BLOCKS = 20
 
@@ -36,7 +37,7 @@ class Measurement:
         self.log = log
         self.rows = slice(start, stop)
         self.arrival_ns = log.arrival_ns[self.rows]
-        self._edges = block_edges(self.arrival_ns) if in_blocks else np.zeros(1, np.int64)
+        self.edges = block_edges(self.arrival_ns) if in_blocks else np.zeros(1, np.int64)
         self._samples: dict[tuple[str, str | None, bool], Samples] = {}
 
     @cached_property
@@ -50,7 +51,7 @@ class Measurement:
 
     def samples(self, metric: str, class_name: str | None = None, *, with_rejected: bool = False) -> Samples:
         """With `with_rejected`, a rejected request counts as an infinite latency."""
-        key = (metric, class_name, with_rejected and bool(self.rejected.any()))
+        key = (metric, class_name, with_rejected and (metric == SESSION or bool(self.rejected.any())))
         if key not in self._samples:
             self._samples[key] = self._gap_samples(*key[1:]) if metric == "itl" else self._request_samples(*key)
         return self._samples[key]
@@ -62,11 +63,13 @@ class Measurement:
 
     def _request_samples(self, metric: str, class_name: str | None, with_rejected: bool) -> Samples:
         values = self.log.latency_ns(metric, self.rows)
-        if with_rejected:
+        if metric == SESSION:
+            values[~self.log.session_times[1][self.rows] | (np.isinf(values) & (not with_rejected))] = np.nan
+        elif with_rejected:
             values[self.rejected] = np.inf
         if class_name is not None:
             values[~self.in_class(class_name)] = np.nan
-        return RequestSamples(values, self._edges)
+        return RequestSamples(values, self.edges)
 
     def _gap_samples(self, class_name: str | None, with_rejected: bool) -> Samples:
         gaps = self.log.gaps
@@ -76,7 +79,7 @@ class Measurement:
         pages = np.flatnonzero(wanted)
         octaves, octave = np.unique(gaps.octave[pages], return_inverse=True)
         block = self._block_of(gaps.first_request[pages] - self.rows.start)
-        blocks, width = len(self._edges), gaps.counts.shape[1]
+        blocks, width = len(self.edges), gaps.counts.shape[1]
         cells = (((block * len(octaves) + octave) * width)[:, None] + np.arange(width)).ravel()
         counts, sums_ns = (
             np.bincount(cells, column[pages].ravel(), blocks * len(octaves) * width).reshape(blocks, -1)
@@ -90,4 +93,4 @@ class Measurement:
         return GapSamples(counts.astype(np.float64), sums_ns.astype(np.float64), unserved)
 
     def _block_of(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.searchsorted(self._edges, rows, side="right") - 1
+        return np.searchsorted(self.edges, rows, side="right") - 1

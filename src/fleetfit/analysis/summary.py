@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from fleetfit.analysis.intervals import interval
 from fleetfit.analysis.measurement import Measurement
 from fleetfit.analysis.run_log import REJECTED, TRUNCATED
-from fleetfit.analysis.samples import quantile, statistic
+from fleetfit.analysis.samples import Samples, quantile, statistic
 from fleetfit.analysis.verdicts import within_limits
-from fleetfit.scenario.slo import METRICS, Limit
+from fleetfit.engine import REASON_NAMES
+from fleetfit.scenario.slo import METRICS, SESSION, Limit
 from fleetfit.units import NS_PER_MS, NS_PER_S
 
 
@@ -55,6 +56,14 @@ class RequestFigures(Struct, frozen=True, kw_only=True):
     queue_ms: Latency
 
 
+class SessionFigures(Struct, frozen=True, kw_only=True):
+    """A broken session has a request that was not served, and no time."""
+
+    measured: int
+    broken: int
+    time_ms: Latency
+
+
 def request_figures(measurement: Measurement, class_name: str | None = None) -> RequestFigures:
     log = measurement.log
     status = log.status
@@ -70,6 +79,29 @@ def request_figures(measurement: Measurement, class_name: str | None = None) -> 
     )
     latencies = {f"{metric}_ms": _latency(measurement, metric, class_name) for metric in (*METRICS, "queue")}
     return RequestFigures(requests=counts, **latencies)
+
+
+def session_figures(measurement: Measurement) -> SessionFigures | None:
+    if "session" not in measurement.log.trace.labels:
+        return None
+    times_ns, is_first = measurement.log.session_times
+    times_ns = times_ns[measurement.rows][is_first[measurement.rows]]
+    return SessionFigures(
+        measured=len(times_ns),
+        broken=int(np.isinf(times_ns).sum()),
+        time_ms=latency(measurement.samples(SESSION)),
+    )
+
+
+def rejections(measurement: Measurement) -> dict[str, int]:
+    counts = np.bincount(measurement.log.reason[measurement.log.reason > 0]).tolist()
+    return {REASON_NAMES[code]: count for code, count in enumerate(counts) if count}
+
+
+def prefix_hit_rate(measurement: Measurement) -> float | None:
+    log, rows = measurement.log, measurement.rows
+    prompt_tokens = int(log.trace.prompt_tokens[rows].sum(where=~measurement.rejected, dtype=np.int64))
+    return int(log.cached_tokens[rows].sum(dtype=np.int64)) / prompt_tokens if prompt_tokens else None
 
 
 def duration_s(measurement: Measurement, *, steady: bool) -> float:
@@ -107,12 +139,20 @@ def attainment(measurement: Measurement, limits: Sequence[Limit]) -> float | Non
 
 def _latency(measurement: Measurement, metric: str, class_name: str | None) -> Latency:
     samples = measurement.samples(metric, class_name)
+    if metric != "itl":
+        return latency(samples)
+    gaps_ns = measurement.log.max_gap_ns[measurement.rows][measurement.in_class(class_name)]
+    return latency(samples, int(gaps_ns.max(initial=0)) / NS_PER_MS or None)
+
+
+def latency(samples: Samples, most_ms: float | None = None) -> Latency:
+    """`most_ms` is the exact maximum, for samples that are binned."""
     mean_ns = statistic(samples, None)
     if mean_ns is None:
         return Latency()
     p50, p90, p95, p99, most = (quantile(samples, share) / NS_PER_MS for share in (0.5, 0.9, 0.95, 0.99, 1))
-    if metric == "itl":
-        most = int(measurement.log.max_gap_ns[measurement.rows][measurement.in_class(class_name)].max()) / NS_PER_MS
+    if most_ms is not None:
+        most = most_ms
         p50, p90, p95, p99 = (min(value, most) for value in (p50, p90, p95, p99))
     bounds_ns = interval(samples, 99)
     return Latency(

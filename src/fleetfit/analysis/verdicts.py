@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from fleetfit.analysis.intervals import interval
 from fleetfit.analysis.measurement import Measurement
 from fleetfit.analysis.run_log import RunLog
-from fleetfit.analysis.samples import statistic
-from fleetfit.scenario.slo import Limit
+from fleetfit.analysis.samples import RequestSamples, statistic
+from fleetfit.scenario.slo import SESSION, Limit
 from fleetfit.units import NS_PER_MS, NS_PER_S
 
 Verdict = Literal["pass", "marginal", "fail"]
@@ -42,13 +42,25 @@ class LimitCheck(Struct, frozen=True, kw_only=True):
     share_of_limit: float
 
 
+class RejectionCheck(Struct, frozen=True, kw_only=True):
+    """The share of requests that were not served, against the share allowed."""
+
+    name: str = "rejected"
+    limit: float
+    # That of the worst window, where the SLO has windows.
+    value: float
+    interval: tuple[float, float] | None
+    verdict: Verdict
+    share_of_limit: float
+
+
 def worst_verdict(verdicts: Iterable[Verdict]) -> Verdict:
     return max(verdicts, key=_BEST_TO_WORST.index, default="pass")
 
 
 def check_limit(measurement: Measurement, limit: Limit, *, steady: bool, window_ns: int | None) -> LimitCheck:
     """A finite run is judged on what it replayed, a steady-state run on the whole interval."""
-    samples = measurement.samples(limit.metric, limit.class_name, with_rejected=True)
+    samples = measurement.samples(limit.metric, limit.class_name, with_rejected=limit.counts_rejected)
     value_ns = statistic(samples, limit.percentile)
     bounds_ns = interval(samples, limit.percentile)
     window = worst_window(measurement, limit, window_ns) if window_ns else None
@@ -56,7 +68,9 @@ def check_limit(measurement: Measurement, limit: Limit, *, steady: bool, window_
     verdict: Verdict
     if judged_ns is None:
         # One-token outputs have no gaps to break a limit with; an absent class shows nothing either way.
-        verdict = "pass" if measurement.in_class(limit.class_name).any() else "marginal"
+        in_class = measurement.in_class(limit.class_name)
+        is_served = limit.metric != SESSION and (in_class & ~measurement.rejected).any()
+        verdict = "pass" if is_served else "marginal"
     else:
         low_ns, high_ns = (bounds_ns or (0, math.inf)) if steady else (judged_ns, judged_ns)
         verdict = "pass" if high_ns <= limit.limit_ns else "fail" if low_ns > limit.limit_ns else "marginal"
@@ -72,10 +86,28 @@ def check_limit(measurement: Measurement, limit: Limit, *, steady: bool, window_
     )
 
 
+def check_rejections(measurement: Measurement, limit: float, *, steady: bool, window_ns: int | None) -> RejectionCheck:
+    value = max(
+        float(part.rejected.mean()) for part in (measurement.windows(window_ns) if window_ns else [measurement])
+    )
+    bounds = interval(RequestSamples(measurement.rejected.astype(np.float64), measurement.edges), None)
+    bounds = bounds and (bounds[0], min(bounds[1], 1.0))
+    low, high = (bounds or (0, 1)) if steady else (value, value)
+    return RejectionCheck(
+        limit=limit,
+        value=value,
+        interval=bounds,
+        verdict="pass" if high <= limit else "fail" if low > limit else "marginal",
+        share_of_limit=value / limit if limit else math.inf if value else 0.0,
+    )
+
+
 def worst_window(measurement: Measurement, limit: Limit, window_ns: int) -> WorstWindow | None:
     worst: tuple[float, Measurement] | None = None
     for window in measurement.windows(window_ns):
-        value_ns = statistic(window.samples(limit.metric, limit.class_name, with_rejected=True), limit.percentile)
+        value_ns = statistic(
+            window.samples(limit.metric, limit.class_name, with_rejected=limit.counts_rejected), limit.percentile
+        )
         if value_ns is not None and (worst is None or value_ns > worst[0]):
             worst = (value_ns, window)
     if worst is None:

@@ -3,20 +3,42 @@
 from fleetfit.engine import fleet
 from fleetfit.engine.fleet import Engine
 from fleetfit.engine.records import RECORD_COLUMNS
-from fleetfit.engine.request import STATUS_NAMES
-from fleetfit.engine.spec import UNLIMITED, FleetSpec, LinkSpec, PoolSpec, StepCost, SwapSpec
+from fleetfit.engine.request import REASON_NAMES, STATUS_NAMES
+from fleetfit.engine.spec import (
+    UNLIMITED,
+    DraftSpec,
+    FleetSpec,
+    GatewaySpec,
+    HostCacheSpec,
+    LinkSpec,
+    PoolSpec,
+    RetrySpec,
+    RouterSpec,
+    ScalingSpec,
+    StepCost,
+    SwapSpec,
+    TrackingSpec,
+)
 
 COMPILED = not str(fleet.__file__).endswith(".py")
 
 __all__ = [
     "COMPILED",
+    "REASON_NAMES",
     "RECORD_COLUMNS",
     "STATUS_NAMES",
     "UNLIMITED",
+    "DraftSpec",
     "Engine",
     "FleetSpec",
+    "GatewaySpec",
+    "HostCacheSpec",
     "LinkSpec",
     "PoolSpec",
+    "RetrySpec",
+    "RouterSpec",
+    "ScalingSpec",
     "StepCost",
     "SwapSpec",
+    "TrackingSpec",
 ]

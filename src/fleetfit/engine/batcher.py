@@ -4,9 +4,10 @@ from mypy_extensions import i64
 
 from fleetfit.engine.eviction.recompute import Recompute
 from fleetfit.engine.grants import Grants
-from fleetfit.engine.jump import Jump
 from fleetfit.engine.min_tree import NEVER
-from fleetfit.engine.request import Request
+from fleetfit.engine.output_reserve import OutputReserve
+from fleetfit.engine.request import GONE, Request
+from fleetfit.engine.request_list import RequestList
 from fleetfit.engine.roster import Roster
 from fleetfit.engine.spec import PoolSpec
 from fleetfit.engine.transfers import Transfers
@@ -20,6 +21,11 @@ class Batcher:
         self._max_num_seqs: i64 = pool.max_num_seqs
         self._chunked_prefill = pool.chunked_prefill
         self._reserve_full_prompt = pool.reserve_full_prompt
+        self._prefill_first = pool.prefill_first
+        self._retracts = pool.prefill_first and pool.scheduler == "fcfs"
+        # What each standing decoder takes of the budget.
+        self._decoder_tokens: i64 = 0 if pool.prefill_first else roster.memory.stride
+        self.reserve = OutputReserve(pool)
         self.roster = roster
         self.eviction = eviction
         self._transfers = transfers
@@ -27,27 +33,37 @@ class Batcher:
         # Whether the latest plan evicted a request.
         self.evicted = False
         self.stall_ns: i64 = 0
-        # What requests that have ended still hold, under async scheduling.
+        # What requests that have ended still hold: under async scheduling, through the next plan.
         self._lingering_slots: i64 = 0
-        self._lingering_blocks: i64 = 0
+        self._lingering = RequestList()
         self._freed_after_plan = False
 
     def fill(self, now_ns: i64) -> bool:
         """Choose the next step's requests. False if there are none."""
         self.evicted = False
         self._freed_after_plan = False
+        memory = self.roster.memory
         if self.eviction.swaps:
+            memory.settle(0)
             self.eviction.before_plan(now_ns)
+        if self.roster.has_abandoned:
+            self._drop_abandoned()
         self._serve_running(now_ns)
+        memory.settle(memory.stride)
         if self.roster.queued() > 0:
             self._admit(now_ns)
         if self.eviction.swaps:
             self.stall_ns = self.eviction.stall_ns(now_ns)
         return self.roster.decoders.count + self.grants.requests.size > 0
 
+    def decoders_sit_out(self) -> bool:
+        return self._prefill_first and self.grants.prefill_tokens > 0
+
     def steps_unchanged(self) -> i64:
         """For how many steps the batch just chosen would be chosen again, if nothing arrives."""
         if self.grants.requests.size > 0 or self.evicted or self._freed_after_plan or self.stall_ns > 0:
+            return 1
+        if self.reserve.is_shrinking() and self.roster.queued() > 0:
             return 1
         memory = self.roster.memory
         steps = memory.steps_within(memory.blocks, self.roster.decoders.steps_until_one_ends())
@@ -57,8 +73,8 @@ class Batcher:
         """A time at which the order of service changes by itself."""
         return NEVER
 
-    def charge(self, jump: Jump) -> None:
-        """The steps have run, and their tokens are yet to be handed out."""
+    def charge(self, steps: i64, tokens: i64) -> None:
+        """The decoders have run these steps, and the tokens of each are yet to be handed out."""
 
     def review(self, now_ns: i64) -> None:
         """The tokens have been handed out."""
@@ -67,17 +83,34 @@ class Batcher:
         """The request's chunk has left it half prefilled."""
         self.roster.half_prefilled = request
 
-    def linger(self, blocks: i64) -> None:
-        """Keep a sequence slot and these held blocks out of the next plan."""
+    def linger(self, request: Request) -> None:
+        """It has ended, and keeps its sequence slot and blocks until `release_lingering`."""
         self._lingering_slots += 1
-        self._lingering_blocks += blocks
+        if request.blocks > 0:
+            self._lingering.insert_by_index(request)
 
     def release_lingering(self) -> None:
         if self._lingering_slots > 0:
-            self.roster.memory.free(self._lingering_blocks)
-            self._lingering_slots = 0
-            self._lingering_blocks = 0
+            for slot in range(self._lingering.size):
+                request = self._lingering.items[slot]
+                self.roster.memory.release(request, request.may_repeat)
+            self._lingering.size = self._lingering_slots = 0
             self._freed_after_plan = self.roster.queued() > 0
+
+    def _drop_abandoned(self) -> None:
+        roster = self.roster
+        for request in sorted(roster.abandoned, key=lambda request: (request.rank, request.ticket)):
+            if request.place != GONE and roster.has(request):
+                roster.take(request)
+                roster.present -= 1
+                request.place = GONE
+                if request.blocks > 0:
+                    roster.memory.release(request, may_return=True)
+                self.eviction.forget(request)
+                if request.pinned_blocks > 0:
+                    self._transfers.to_unpin.append(request)
+        roster.abandoned = [request for request in roster.abandoned if request.place != GONE]
+        roster.has_abandoned = len(roster.abandoned) > 0
 
     def _serve_running(self, now_ns: i64) -> None:
         roster, memory = self.roster, self.roster.memory
@@ -100,8 +133,8 @@ class Batcher:
                 request = roster.resident.head()
                 self._grant(request, min(request.known - request.computed, self._budget_left()), now_ns)
                 continue
-            request = roster.waiting.head()
-            cached = self._cached_tokens(request)
+            request = roster.first_waiting()
+            cached = roster.memory.look_up(request)
             tokens = min(request.known - request.computed - cached, self._budget_left())
             blocks = self._blocks_to_start(request, cached, tokens)
             if blocks < 0 or not roster.memory.has_room(blocks):
@@ -109,43 +142,65 @@ class Batcher:
             self._start(request, cached, tokens, now_ns)
 
     def _victim(self) -> Request | None:
+        if self._retracts:
+            return max(self.roster.running(), key=self._retraction_order, default=None)
         return self.roster.first_to_evict(self.roster.decoders.by_last_step, self.roster.half_prefilled)
+
+    def _retraction_order(self, request: Request) -> tuple[int, int, int]:
+        known = request.known if request.blocks > 0 else self.roster.decoders.known_tokens(request)
+        return request.prompt_tokens - known, request.prompt_tokens, request.ticket
 
     def _evict(self, request: Request | None, now_ns: i64) -> None:
         assert request is not None, "memory is overdrawn with nobody to evict"
         self.eviction.evict(request, now_ns)
         self.evicted = True
-
-    def _cached_tokens(self, request: Request) -> i64:
-        return self.roster.survivors.tokens(request) if request.cached_blocks > 0 else i64(0)
+        self.reserve.steps_since_eviction = 0
 
     def _blocks_to_start(self, request: Request, cached: i64, tokens: i64) -> i64:
-        """The free blocks that a queued request needs for this grant; -1 if no memory would let it start."""
+        """The free blocks that a request just looked up needs for this grant; -1 if no memory would let it start."""
         memory = self.roster.memory
-        if request.kv_is_elsewhere():
-            paging_blocked = request.host_blocks > 0 and not self.eviction.can_page_in()
-            return i64(-1) if paging_blocked else memory.blocks_for(request.known)
         through = request.computed + cached + tokens
-        if through < request.known and not self._chunked_prefill:
+        if request.kv_is_elsewhere():
+            if request.host_blocks > 0 and not self.eviction.can_page_in():
+                return -1
+            through = request.known
+        elif through < request.known and not self._chunked_prefill:
             return -1
-        whole = self._reserve_full_prompt and request.blocks == 0
-        return memory.blocks_short(request, request.known if whole else through)
+        if request.blocks > 0:
+            return memory.blocks_short(request, through)
+        blocks = memory.blocks_for(request.known if self._reserve_full_prompt else through) - memory.hit_blocks_in_use
+        if self.reserve.tokens > 0:
+            blocks += self.reserve.blocks(self.roster.decoders.count + self.grants.requests.size)
+        return blocks
 
     def _start(self, request: Request, cached: i64, tokens: i64, now_ns: i64) -> None:
-        """Grant a queued request its tokens, or begin to fetch its KV."""
-        roster = self.roster
-        if not request.kv_is_elsewhere():
-            if request.cached_blocks > 0:
-                roster.survivors.reclaim(request, cached)
-                request.computed = cached
-            self._grant(request, tokens, now_ns)
+        """Grant a request just looked up its tokens, or begin to fetch its KV."""
+        memory = self.roster.memory
+        if not request.admitted:
+            self.roster.admit(request)
+        if memory.hit_blocks > 0:
+            memory.name(request, memory.hit_blocks)
+        if request.kv_is_elsewhere():
+            self._fetch(request, now_ns)
             return
+        if request.started_ns < 0:
+            request.hit_tokens = cached
+        request.computed += cached
+        self.grants.loaded_tokens += memory.hit_host_tokens
+        self._grant(request, tokens, now_ns)
+
+    def _fetch(self, request: Request, now_ns: i64) -> None:
+        roster, memory = self.roster, self.roster.memory
         roster.take(request)
-        roster.memory.hold(request, request.known)
+        memory.hold(request, request.known)
         if request.host_blocks > 0:
+            memory.name(request, request.computed // memory.block_size)
             self.eviction.page_in(request, now_ns)
-        elif self._transfers.start(request, now_ns):
-            roster.enqueue(request, now_ns)
+        else:
+            memory.name_prompt(request, request.prompt_tokens)
+            if self._transfers.start(request, request.prompt_tokens - memory.hit_blocks * memory.block_size, now_ns):
+                roster.enqueue(request, now_ns)
+        memory.settle(memory.stride)
 
     def _grant(self, request: Request, tokens: i64, now_ns: i64) -> None:
         self.roster.take(request)
@@ -155,10 +210,14 @@ class Batcher:
             request.interrupted_ns += now_ns - request.interrupted_since_ns
             request.interrupted_since_ns = -1
         self.grants.add(request, tokens)
-        self.roster.memory.hold(request, request.computed)
+        memory = self.roster.memory
+        memory.hold(request, request.computed)
+        memory.name_prompt(request, request.computed)
+        memory.settle(memory.stride)
 
     def _has_slot(self) -> bool:
         return self.roster.decoders.count + self.grants.requests.size + self._lingering_slots < self._max_num_seqs
 
     def _budget_left(self) -> i64:
-        return self._token_budget - self.roster.decoders.count - self.grants.prefill_tokens - self.grants.decode_tokens
+        granted = self.grants.prefill_tokens + self.grants.decode_tokens
+        return self._token_budget - self.roster.decoders.count * self._decoder_tokens - granted

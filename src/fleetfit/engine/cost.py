@@ -8,7 +8,7 @@ from mypy_extensions import i64
 
 from fleetfit.engine.decoders import Decoders
 from fleetfit.engine.grants import Grants
-from fleetfit.engine.spec import StepCost
+from fleetfit.engine.spec import PoolSpec
 
 # Compiled integers wrap silently. A few terms of this size (three days) still add up within 63 bits.
 _MAX_TERM_PS: Final = 1 << 58
@@ -18,7 +18,12 @@ _MAX_STEP_TOKENS: Final = 1 << 36
 
 @final
 class StepTimer:
-    def __init__(self, cost: StepCost) -> None:
+    def __init__(self, pool: PoolSpec) -> None:
+        cost = pool.cost
+        self._stride: i64 = 1 if pool.draft is None else 1 + pool.draft.tokens
+        self._draft_ps: i64 = 0 if pool.draft is None else pool.draft.step_ps
+        self._load_token_ps: i64 = 0 if pool.host_cache is None else pool.host_cache.token_ps
+        self._max_loaded: i64 = _MAX_TERM_PS // max(self._load_token_ps, 1)
         self._base_ps: i64 = cost.base_ps
         self._prefill_base_ps: i64 = cost.prefill_base_ps
         self._decode_base_ps: i64 = cost.decode_base_ps
@@ -49,10 +54,16 @@ class StepTimer:
 
     def gpu_ps(self, grants: Grants, decoders: Decoders) -> i64:
         context_tokens = decoders.context_tokens + grants.context_tokens
-        if context_tokens > self._max_context or grants.attention_pairs > self._max_pairs:
+        if (
+            context_tokens > self._max_context
+            or grants.attention_pairs > self._max_pairs
+            or grants.loaded_tokens > self._max_loaded
+        ):
             raise OverflowError("one step would take days")
         return (
-            self.token_terms_ps(grants.prefill_tokens, decoders.count + grants.decode_tokens)
+            self.token_terms_ps(grants.prefill_tokens, decoders.count * self._stride + grants.decode_tokens)
+            + (self._draft_ps if decoders.count > 0 else i64(0))
+            + self._load_token_ps * grants.loaded_tokens
             + self._attention_pair_ps * grants.attention_pairs
             + self._window_pair_ps * grants.window_pairs
             + self._context_token_ps * context_tokens

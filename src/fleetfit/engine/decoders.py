@@ -15,7 +15,10 @@ from fleetfit.engine.windows import Windows
 
 @final
 class Decoders:
-    """Keeps only sums and a step counter. A request's own fields catch up when it leaves."""
+    """Keeps only sums and a step counter. A request's own fields catch up when it leaves.
+
+    Under speculation the counter advances by the tokens of a step.
+    """
 
     def __init__(self, block_size: i64, window_tokens: i64, histograms: GapHistograms) -> None:
         self.count: i64 = 0
@@ -24,6 +27,9 @@ class Decoders:
         self.windows = Windows(window_tokens)
         self._step: i64 = 0
         self._last_token_ns: i64 = 0
+        self._histograms = histograms
+        # Whether they have sat out a step since their last token.
+        self.sat_out = False
         self._gaps = GapTracker(histograms)
         self._block_size = block_size
         # Decoders by (computed - step) modulo the block size, which never changes while they decode.
@@ -51,12 +57,28 @@ class Decoders:
         self._by_phase[(request.computed - self._step) % self._block_size] -= 1
         self._gaps.leave(request.gap_group)
         self.windows.leave(request.known, self._step)
+        if request.known > request.final_tokens:
+            request.known = request.final_tokens
+            request.computed = request.final_tokens - 1
 
-    def advance(self, jump: Jump) -> None:
-        self._step += jump.steps
-        self.context_tokens += self.count * jump.steps
+    def advance(self, jump: Jump, tokens: i64) -> None:
+        if self.sat_out:
+            self._count_each_gap(jump.end_ns)
+        else:
+            self._gaps.count(jump)
+        self._step += tokens
+        self.context_tokens += self.count * tokens
         self._last_token_ns = jump.end_ns
-        self._gaps.record(jump, self._step)
+        self._gaps.note_peak(jump, self._step)
+
+    def _count_each_gap(self, now_ns: i64) -> None:
+        """Those that joined while the others sat out have waited less."""
+        self.sat_out = False
+        for slot in range(self.count):
+            request = self.by_last_step.items[slot]
+            gap_ns = now_ns - (self._last_token_ns if request.joined_step < self._step else request.last_token_ns)
+            self._histograms.add(request.gap_group, gap_ns)
+            request.max_gap_ns = max(request.max_gap_ns, gap_ns)
 
     def known_tokens(self, request: Request) -> i64:
         return request.known + self._step - request.joined_step

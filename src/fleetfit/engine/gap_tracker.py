@@ -46,9 +46,11 @@ class GapTracker:
             if self._group_count == 0:
                 self._peaks = 0
 
-    def record(self, jump: Jump, last_step: i64) -> None:
+    def count(self, jump: Jump) -> None:
         for slot in range(self._group_count):
             self._histograms.add_run(self._groups[slot], self._members[slot], jump.first_ps, jump.growth_ps, jump.steps)
+
+    def note_peak(self, jump: Jump, last_step: i64) -> None:
         longest_ns = jump.last_step_ps() // PS_PER_NS
         top = self._peaks
         while top > 0 and self._peak_ns[top - 1] <= longest_ns:

@@ -21,6 +21,8 @@ class Grants:
         self.decode_tokens: i64 = 0
         self.context_tokens: i64 = 0
         self.window_context_tokens: i64 = 0
+        # Cached tokens that the step loads from host memory.
+        self.loaded_tokens: i64 = 0
 
     def add(self, request: Request, tokens: i64) -> None:
         self.requests.append(request)
@@ -45,6 +47,7 @@ class Grants:
         self.decode_tokens = 0
         self.context_tokens = 0
         self.window_context_tokens = 0
+        self.loaded_tokens = 0
 
     def _pairs_through(self, position: i64) -> i64:
         inside = min(position, self._window)

@@ -23,6 +23,9 @@ class RequestHeap:
     def head_key(self) -> i64:
         return self.items[0].heap_key
 
+    def holds(self, request: Request) -> bool:
+        return request.heap_slot < self.size and self.items[request.heap_slot] is request
+
     def push(self, request: Request, key: i64, tie: i64) -> None:
         request.heap_key = key
         request.heap_tie = tie
@@ -54,7 +57,7 @@ class RequestHeap:
         items = self.items
         while slot > 0:
             parent = items[(slot - 1) >> 1]
-            if not _sorts_before(request, parent):
+            if not sorts_before(request, parent):
                 break
             items[slot] = parent
             parent.heap_slot = slot
@@ -63,10 +66,10 @@ class RequestHeap:
             below = 2 * slot + 1
             if below >= self.size:
                 break
-            if below + 1 < self.size and _sorts_before(items[below + 1], items[below]):
+            if below + 1 < self.size and sorts_before(items[below + 1], items[below]):
                 below += 1
             child = items[below]
-            if not _sorts_before(child, request):
+            if not sorts_before(child, request):
                 break
             items[slot] = child
             child.heap_slot = slot
@@ -75,7 +78,7 @@ class RequestHeap:
         request.heap_slot = slot
 
 
-def _sorts_before(first: Request, second: Request) -> bool:
+def sorts_before(first: Request, second: Request) -> bool:
     if first.heap_key != second.heap_key:
         return first.heap_key < second.heap_key
     return first.heap_tie < second.heap_tie

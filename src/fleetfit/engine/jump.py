@@ -47,7 +47,7 @@ class Jump:
     def end_by(self, time_ns: i64, extra_steps: i64) -> None:
         """Shorten the jump to the first step that ends at or after this time, and some more."""
         if self.steps > 1 + extra_steps and time_ns < self.end_ns:
-            steps = self._steps_to_reach(max(time_ns, self.start_ns + 1)) + extra_steps
+            steps = self.steps_to_reach(max(time_ns, self.start_ns + 1)) + extra_steps
             if steps < self.steps:
                 self._end_after(steps)
 
@@ -57,7 +57,7 @@ class Jump:
         self.end_ns = self.start_ns + elapsed_ps // PS_PER_NS
         self._end_rest_ps = elapsed_ps % PS_PER_NS
 
-    def _steps_to_reach(self, time_ns: i64) -> i64:
+    def steps_to_reach(self, time_ns: i64) -> i64:
         """The fewest steps that end at or after a time within the jump."""
         target_ps = (time_ns - self.start_ns) * PS_PER_NS
         # Where growth adds a step or more, floats guess the root. Integers confirm it.

@@ -6,6 +6,7 @@ from librt.vecs import extend, vec
 from mypy_extensions import i64
 
 from fleetfit.engine.request import Request
+from fleetfit.engine.timeline import Timeline
 
 RECORD_COLUMNS: Final = (
     "index",
@@ -18,13 +19,17 @@ RECORD_COLUMNS: Final = (
     "generated_tokens",
     "max_gap_ns",
     "preemptions",
+    "cached_tokens",
+    "attempts",
+    "reason",
 )
-_WIDTH: Final = 10
+_WIDTH: Final = 13
 
 
 @final
 class Records:
-    def __init__(self) -> None:
+    def __init__(self, timeline: Timeline | None) -> None:
+        self._timeline = timeline
         self._values = vec[i64]([0] * _WIDTH)
         self._used: i64 = 0
 
@@ -43,7 +48,12 @@ class Records:
         values[at + 7] = request.known - request.prompt_tokens
         values[at + 8] = request.max_gap_ns
         values[at + 9] = request.preemptions
+        values[at + 10] = request.hit_tokens
+        values[at + 11] = request.attempts
+        values[at + 12] = request.reason
         self._used = at + _WIDTH
+        if self._timeline is not None:
+            self._timeline.record(request)
 
     def take(self) -> tuple[vec[i64], i64]:
         """A buffer, and how many of its values are rows of `RECORD_COLUMNS`. It holds until the engine runs again."""

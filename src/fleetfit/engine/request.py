@@ -2,12 +2,28 @@
 
 from typing import Final, final
 
+from librt.vecs import vec
 from mypy_extensions import i64, mypyc_attr
 
 STATUS_NAMES: Final = ("completed", "truncated", "rejected")
 COMPLETED: Final = 0
 TRUNCATED: Final = 1
 REJECTED: Final = 2
+
+# Why a request was not served.
+REASON_NAMES: Final = ("", "too-long", "queue-full", "predicted-late", "rate-limited", "policy", "timed-out")
+TOO_LONG: Final = 1
+QUEUE_FULL: Final = 2
+PREDICTED_LATE: Final = 3
+RATE_LIMITED: Final = 4
+REFUSED_BY_POLICY: Final = 5
+TIMED_OUT: Final = 6
+
+# Where an attempt is.
+IN_FRONT_END: Final = 0
+IN_POOL_QUEUE: Final = 1
+ON_REPLICA: Final = 2
+GONE: Final = 3
 
 
 @final
@@ -21,6 +37,20 @@ class Request:
         self.priority: i64 = 0
         self.class_index: i64 = 0
         self.gap_group: i64 = 0
+        self.tenant: i64 = 0
+        self.session: i64 = -1
+        # The service that its session had had when it was first sent.
+        self.attained_ns: i64 = 0
+        # The runs of tokens that it may share with others: a run, its end, the next run, its end, and so on.
+        self.runs = vec[i64]()
+        self.assumed_hit_tokens: i64 = 0
+
+        self.attempts: i64 = 1
+        self.place: i64 = IN_FRONT_END
+        # Its client has given this attempt up.
+        self.abandoned = False
+        # Whether another attempt might follow, and find this one's blocks.
+        self.may_repeat = False
 
         # While the request is among a replica's `Decoders`, these stand as they were when it joined.
         self.known: i64 = prompt_tokens
@@ -37,11 +67,16 @@ class Request:
         self.replica: i64 = -1
         # The prefill replica that keeps this request's KV until the transfer lands.
         self.source: i64 = -1
+        self.source_life: i64 = 0
         self.pinned_blocks: i64 = 0
+        self.pinned_named_blocks: i64 = 0
         self.host_blocks: i64 = 0
-        # Freed blocks that may still hold its KV, and the memory's count of freed blocks just after them.
-        self.cached_blocks: i64 = 0
-        self.freed_mark: i64 = 0
+        # How many of its blocks, from the first, it holds by name in the prefix cache.
+        self.named_blocks: i64 = 0
+        # Whether its replica has granted it anything or begun its transfer.
+        self.admitted = False
+        # The prefill that its router expects it to need.
+        self.pending_tokens: i64 = 0
 
         # Its place in the order of service: by rank, then by ticket.
         self.rank: i64 = 0
@@ -56,6 +91,8 @@ class Request:
         self.heap_slot: i64 = 0
 
         self.status: i64 = COMPLETED
+        self.reason: i64 = 0
+        self.hit_tokens: i64 = 0
         self.started_ns: i64 = -1
         self.first_token_ns: i64 = -1
         self.preemptions: i64 = 0
@@ -66,6 +103,25 @@ class Request:
         # Time from each pause or eviction until its next grant, and when the latest began; -1 once it is over.
         self.interrupted_ns: i64 = 0
         self.interrupted_since_ns: i64 = -1
+
+    def afresh(self) -> "Request":
+        """The same request, with nothing done."""
+        copy = Request(self.index, self.arrival_ns, self.prompt_tokens, self.final_tokens - self.prompt_tokens)
+        copy.priority = self.priority
+        copy.class_index = self.class_index
+        copy.gap_group = self.gap_group
+        copy.tenant = self.tenant
+        copy.session = self.session
+        copy.attained_ns = self.attained_ns
+        copy.runs = self.runs
+        copy.assumed_hit_tokens = self.assumed_hit_tokens
+        copy.attempts = self.attempts
+        copy.may_repeat = self.may_repeat
+        copy.status = self.status
+        return copy
+
+    def shared_tokens(self) -> i64:
+        return self.runs[len(self.runs) - 1] if len(self.runs) > 0 else i64(0)
 
     def interrupt(self, now_ns: i64) -> None:
         if self.interrupted_since_ns < 0:

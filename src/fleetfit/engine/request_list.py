@@ -23,6 +23,14 @@ class RequestList:
             self.items[self.size] = request
         self.size += 1
 
+    def insert_by_index(self, request: Request) -> None:
+        self.append(request)
+        slot = self.size - 1
+        while slot > 0 and self.items[slot - 1].index > request.index:
+            self.items[slot] = self.items[slot - 1]
+            slot -= 1
+            self.items[slot] = request
+
     def drop_first(self, count: i64) -> None:
         self.size -= count
         for slot in range(self.size):

@@ -12,7 +12,7 @@ from fleetfit.engine.memory import KvMemory
 from fleetfit.engine.request import Request
 from fleetfit.engine.schedulers.base import Scheduler
 from fleetfit.engine.spec import PoolSpec
-from fleetfit.engine.survivors import Survivors
+from fleetfit.engine.tenant_queues import TenantQueues
 
 
 @final
@@ -24,20 +24,45 @@ class Roster:
         memory = KvMemory(pool, decoders)
         self.scheduler = scheduler
         self.memory = memory
-        self.survivors = Survivors(memory)
-        self._reuse_own_blocks = pool.reuse_own_blocks
         self.decoders = decoders
         self.half_prefilled: Request | None = None
         # Both in order of service. Resident requests hold blocks.
         self.resident = RequestHeap()
         self.waiting = RequestHeap()
+        # Under the fair scheduler, waiting requests are here instead.
+        self.tenants = TenantQueues(pool.token_prices) if scheduler.by_tenant else None
+        self._queued_by_tenant: i64 = 0
         self._tickets: i64 = 0
+        # Every request on the replica, and those that a client still wants and no plan has admitted.
+        self.present: i64 = 0
+        self.unadmitted: i64 = 0
+        # Given up by their clients, and yet to be dropped.
+        self.abandoned: list[Request] = []
+        self.has_abandoned = False
         # With a boost: (when, who) for each time a request below the top level joined a queue, oldest first.
         self.joinings: deque[tuple[int, Request]] = deque()
         self._boosts = pool.boost_ns is not None
 
     def queued(self) -> i64:
-        return self.resident.size + self.waiting.size
+        return self.resident.size + self.waiting.size + self._queued_by_tenant
+
+    def first_waiting(self) -> Request:
+        return self.waiting.head() if self.tenants is None else self.tenants.head()
+
+    def running(self) -> list[Request]:
+        requests = [self.decoders.by_last_step.items[slot] for slot in range(self.decoders.count)]
+        return requests if self.half_prefilled is None else [*requests, self.half_prefilled]
+
+    def has(self, request: Request) -> bool:
+        """False while it is unseen, or its KV is being copied."""
+        return request.queued_ns >= 0 or request is self.half_prefilled or self.decoders.by_last_step.holds(request)
+
+    def admit(self, request: Request) -> None:
+        """It is about to get its first grant here, or to start its transfer."""
+        request.admitted = True
+        self.unadmitted -= 1
+        if self.tenants is not None:
+            self.tenants.charge_prompt(request)
 
     def issue_ticket(self, request: Request) -> None:
         request.ticket = self._tickets
@@ -50,7 +75,13 @@ class Roster:
         self.issue_ticket(request)
 
     def enqueue(self, request: Request, now_ns: i64) -> None:
-        (self.resident if request.blocks > 0 else self.waiting).enqueue(request)
+        if request.blocks > 0:
+            self.resident.enqueue(request)
+        elif self.tenants is None:
+            self.waiting.enqueue(request)
+        else:
+            self.tenants.push(request, request.ticket)
+            self._queued_by_tenant += 1
         request.queued_ns = now_ns
         if self._boosts and request.rank > 0:
             self.joinings.append((int(now_ns), request))
@@ -62,7 +93,13 @@ class Roster:
     def take(self, request: Request) -> None:
         """Remove a request from wherever it is. It keeps its blocks."""
         if request.queued_ns >= 0:
-            (self.resident if request.blocks > 0 else self.waiting).remove(request)
+            if request.blocks > 0:
+                self.resident.remove(request)
+            elif self.tenants is None:
+                self.waiting.remove(request)
+            else:
+                self.tenants.remove(request)
+                self._queued_by_tenant -= 1
             request.queued_ns = -1
         elif request is self.half_prefilled:
             self.half_prefilled = None
@@ -77,9 +114,7 @@ class Roster:
 
     def discard_kv(self, request: Request, now_ns: i64) -> None:
         """The request has been taken. It waits again, to compute everything anew."""
-        self.memory.release(request)
-        if self._reuse_own_blocks:
-            self.survivors.remember(request)
+        self.memory.release(request, may_return=True)
         request.computed = 0
         request.decoding = False
         request.recovering = True

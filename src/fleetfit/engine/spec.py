@@ -53,7 +53,7 @@ class HostCacheSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class DraftSpec:
-    """Speculative decoding. A step yields 1 to `1 + tokens` tokens on average, and drafting adds `step_ps` of GPU time."""
+    """A speculative step yields 1 to `1 + tokens` tokens on average, and drafting adds `step_ps` of GPU time."""
 
     tokens: int
     yield_millionths: int
@@ -143,6 +143,15 @@ class PoolSpec:
     # At most one of these. With neither, eviction is by recompute.
     swap: SwapSpec | None = None
     swap_delay_ns: int | None = None
+
+    def at_speed(self, factor: float) -> "PoolSpec":
+        """Every step takes `factor` times as long."""
+        draft = self.draft and replace(self.draft, step_ps=round(self.draft.step_ps * factor))
+        return replace(self, cost=self.cost.scaled(factor), draft=draft)
+
+    @property
+    def most_replicas(self) -> int:
+        return self.replicas if self.scaling is None else self.scaling.max_replicas
 
 
 @dataclass(frozen=True, kw_only=True)

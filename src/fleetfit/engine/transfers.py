@@ -26,22 +26,22 @@ class Transfers:
         self._max_tokens: i64 = _MAX_COPY_PS // max(link.token_ps, 1)
         self._link_free_ns = vec[i64]([0] * replicas)
         self.by_landing_ns = RequestHeap()
-        # Copies that took no time, whose pinned blocks are still to be freed.
-        self.instant = RequestList()
+        # Requests whose pinned blocks are to be freed once the plan is made.
+        self.to_unpin = RequestList()
 
-    def start(self, request: Request, now_ns: i64) -> bool:
-        """Begin to copy the request's prompt to its replica. True if it lands at once."""
-        if request.prompt_tokens > self._max_tokens:
+    def start(self, request: Request, tokens: i64, now_ns: i64) -> bool:
+        """Begin to copy these tokens of the request to its replica. True if it lands at once."""
+        if tokens > self._max_tokens:
             raise OverflowError("one KV transfer would take weeks")
         request.transfer_ns = now_ns
-        copy_ns = request.prompt_tokens * self._token_ps // PS_PER_NS
+        copy_ns = tokens * self._token_ps // PS_PER_NS
         sent_ns = self._occupy(request.source, now_ns, copy_ns)
         received_ns = self._occupy(request.replica, now_ns, copy_ns)
         landing_ns = max(sent_ns, received_ns) + self._latency_ns
         if landing_ns > MAX_TIME_NS:
             raise OverflowError("KV transfers would queue for decades")
         if landing_ns == now_ns:
-            self.instant.append(request)
+            self.to_unpin.append(request)
             return True
         self.by_landing_ns.push(request, landing_ns, request.index)
         return False

@@ -5,7 +5,6 @@ from mypy_extensions import i64
 from fleetfit.engine.batcher import Batcher
 from fleetfit.engine.eviction.recompute import Recompute
 from fleetfit.engine.heap import RequestHeap
-from fleetfit.engine.jump import Jump
 from fleetfit.engine.request import Request
 from fleetfit.engine.roster import Roster
 from fleetfit.engine.spec import PoolSpec
@@ -19,14 +18,17 @@ class TurnBatcher(Batcher):
         self._turns = Turns(roster, self.grants, pool.boost_ns)
 
     def steps_unchanged(self) -> i64:
+        if self.roster.waiting.size > 0 and not (self._reserve_full_prompt or self.roster.memory.cache.is_empty):
+            # As its hit is evicted, a waiting request needs fewer blocks for its first chunk.
+            return 1
         steps = super().steps_unchanged()
         return self._turns.steps_in_same_order(steps) if steps > 1 else steps
 
     def review_ns(self) -> i64:
         return self._turns.next_boost_ns()
 
-    def charge(self, jump: Jump) -> None:
-        self._turns.charge(jump.steps)
+    def charge(self, steps: i64, tokens: i64) -> None:
+        self._turns.charge(steps, tokens)
 
     def review(self, now_ns: i64) -> None:
         self._turns.review(now_ns)
@@ -41,6 +43,7 @@ class TurnBatcher(Batcher):
         self._admit_in_order(now_ns)
         if self.eviction.swaps and self.eviction.evict_ahead(now_ns):
             self.evicted = True
+            self.reserve.steps_since_eviction = 0
 
     def _admit_in_order(self, now_ns: i64) -> None:
         roster = self.roster
@@ -54,12 +57,17 @@ class TurnBatcher(Batcher):
                 last = roster.first_to_evict(roster.decoders.by_last_step, None)
                 if last is None or not request.precedes(last):
                     return
-                budget += 1
+                budget += self._decoder_tokens
             if budget <= 0:
                 return
-            cached = self._cached_tokens(request)
+            cached = roster.memory.look_up(request)
             tokens = min(request.known - request.computed - cached, budget)
-            if not self._make_room(request, self._blocks_to_start(request, cached, tokens), now_ns):
+            blocks = self._blocks_to_start(request, cached, tokens)
+            if self._evict_for(request, blocks, now_ns):
+                cached = roster.memory.look_up(request)
+                tokens = min(request.known - request.computed - cached, budget)
+                blocks = self._blocks_to_start(request, cached, tokens)
+            if blocks < 0 or (blocks > 0 and not roster.memory.has_room(blocks)):
                 if request.blocks > 0:
                     return
                 waiting_barred = True
@@ -79,25 +87,33 @@ class TurnBatcher(Batcher):
             return waiting.head()
         return resident.head() if resident.size > 0 else None
 
-    def _make_room(self, request: Request, blocks: i64, now_ns: i64) -> bool:
-        """Evict for the request, if that would be enough. True if the blocks are free now."""
+    def _evict_for(self, request: Request, blocks: i64, now_ns: i64) -> bool:
+        """Evict those behind the request, if that might free these blocks. True if any was."""
         roster, memory = self.roster, self.roster.memory
-        if blocks <= 0:
-            return blocks == 0
-        if not memory.will_have_room(blocks):
-            evictable = self._blocks_behind(request, roster.resident)
-            evictable += self._blocks_behind(request, roster.decoders.by_last_step)
-            if memory.will_have_room(blocks - evictable):
-                while not memory.will_have_room(blocks):
-                    self._evict(self._victim(), now_ns)
-        return memory.has_room(blocks)
+        if blocks <= 0 or memory.will_have_room(blocks):
+            return False
+        evictable = self._blocks_behind(request, roster.resident)
+        evictable += self._blocks_behind(request, roster.decoders.by_last_step)
+        if not memory.will_have_room(blocks - evictable):
+            return False
+        while not memory.will_have_room(blocks):
+            victim = self._victim()
+            if victim is None or not _may_evict(request, victim):
+                break
+            self._evict(victim, now_ns)
+            memory.settle(memory.stride)
+        return True
 
     def _blocks_behind(self, request: Request, among: RequestHeap) -> i64:
-        """What this request may take from these. Without KV it must outrank them, or equals would thrash."""
-        roster = self.roster
+        roster, memory = self.roster, self.roster.memory
         blocks: i64 = 0
         for slot in range(among.size):
             other = among.items[slot]
-            if request.precedes(other) if request.blocks > 0 else request.rank < other.rank:
-                blocks += other.blocks or roster.memory.blocks_for(roster.decoders.known_tokens(other))
+            if _may_evict(request, other):
+                blocks += other.blocks or memory.blocks_for(roster.decoders.known_tokens(other) + memory.stride - 1)
         return blocks
+
+
+def _may_evict(request: Request, other: Request) -> bool:
+    """Without KV a request must outrank the other, or equals would thrash."""
+    return request.precedes(other) if request.blocks > 0 else request.rank < other.rank

@@ -33,13 +33,13 @@ class Turns:
             return NEVER
         return i64(self._roster.joinings[0][0]) + self._boost_ns
 
-    def charge(self, steps: i64) -> None:
+    def charge(self, steps: i64, tokens: i64) -> None:
         decoders = self._roster.decoders.by_last_step
         for slot in range(decoders.size):
             request = decoders.items[slot]
             request.quantum_left -= steps
             if self._scheduler.ranks_by_work_left:
-                request.rank -= steps * self._scheduler.rank_per_decode
+                request.rank -= tokens * self._scheduler.rank_per_decode
         for slot in range(self._grants.requests.size):
             request = self._grants.requests.items[slot]
             if not request.recovering:

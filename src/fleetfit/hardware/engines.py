@@ -28,14 +28,22 @@ class EngineDefaults:
     reserves_cuda_graphs: bool
     # The budget on GPUs of 160 GiB or more.
     largest_token_budget: int
+    prefill_first: bool = False
+    reserved_output_tokens: int = 0
+
+    @property
+    def is_sglang(self) -> bool:
+        return self.name == "sglang"
 
     def token_budget(self, gpu: Gpu) -> int:
         if gpu.memory_gib >= 160:
             return self.largest_token_budget
+        if self.is_sglang:
+            return 2048 if gpu.memory_gib < 20 else 4096 if gpu.memory_gib < 60 else 8192
         return 8192 if _takes_large_batches(gpu) else 2048
 
     def max_num_seqs(self, gpu: Gpu) -> int:
-        return 1024 if _takes_large_batches(gpu) else 256
+        return 2048 if self.is_sglang else 1024 if _takes_large_batches(gpu) else 256
 
 
 def _takes_large_batches(gpu: Gpu) -> bool:

@@ -7,19 +7,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetfit.analysis.run_log import RunLog
-from fleetfit.engine import PoolSpec
+from fleetfit.engine import FleetSpec, PoolSpec
 from fleetfit.simulation.finite import first_measured
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import PS_PER_NS
+from fleetfit.workload.trace import Calls, Trace
 
 # The work of an endless stream is estimated from a sample of it.
 _SAMPLING_ALLOWANCE = 0.9
+_EVEN_ROUTERS = ("least-loaded", "round-robin", "shared-queue")
+_UNEVEN_ALLOWANCE = 4
 
 
-def fewest_replicas(simulator: Simulator, pool: PoolSpec, *, prefills: bool, decodes: bool) -> int:
+def fewest_replicas(simulator: Simulator, pool: PoolSpec, *, prefills: bool, decodes: bool, may_shed: bool) -> int:
     """Any fewer could not do the work in time, even in perfect batches with no idle moment."""
     traffic = simulator.traffic
-    if traffic.closed_loop:
+    # Where arrivals wait for the fleet, or work may be turned away, no amount of work has to be done in time.
+    if traffic.closed_loop or (traffic.has_calls and not traffic.steady) or may_shed:
         return 1
     trace = traffic.trace
     rows = slice(0 if traffic.steady else first_measured(trace.arrival_ns, traffic), None)
@@ -28,7 +32,7 @@ def fewest_replicas(simulator: Simulator, pool: PoolSpec, *, prefills: bool, dec
     output = trace.output_tokens[rows].astype(np.float64)
     # Requests that may be rejected or cut short are counted as no work.
     fits = prompt + output <= pool.max_model_len
-    prefill_ns = fits * _prefill_ns(pool, prompt) * prefills
+    prefill_ns = fits * _prefill_ns(pool, prompt, _reusable_tokens(trace)[rows]) * prefills
     whole_ns = prefill_ns + fits * _decode_ns(pool, prompt, output) * decodes
     if traffic.steady:
         return max(1, math.ceil(_SAMPLING_ALLOWANCE * whole_ns.sum() / max(span_ns, 1)))
@@ -37,7 +41,7 @@ def fewest_replicas(simulator: Simulator, pool: PoolSpec, *, prefills: bool, dec
     deadlines = {
         limit.metric: (limit.limit_ns, 1 - limit.percentile / 100)
         for limit in simulator.target.limits
-        if limit.percentile is not None and limit.class_name is None
+        if limit.counts_rejected and limit.percentile is not None and limit.class_name is None
     }
     demands = []
     if "ttft" in deadlines:
@@ -51,12 +55,33 @@ def fewest_replicas(simulator: Simulator, pool: PoolSpec, *, prefills: bool, dec
     return max(1, math.ceil(max(needs, default=0) - 1e-9))
 
 
-def most_useful_replicas(simulator: Simulator, alone: RunLog) -> int:
-    """With this many, no request meets another under any router."""
-    if simulator.traffic.closed_loop:
-        return simulator.traffic.clients or 1
-    overlaps = np.searchsorted(alone.arrival_ns, alone.end_ns, side="right") - np.arange(len(alone))
-    return max(1, int(overlaps.max()))
+def most_useful_replicas(simulator: Simulator, spec: FleetSpec, alone: RunLog) -> int:
+    """With this many, no request need meet another. More still add cache, and room for a router's bad luck."""
+    traffic = simulator.traffic
+    if traffic.closed_loop:
+        calls = traffic.trace.calls
+        needed = (traffic.clients or 1) * (1 if calls is None else _most_parallel(calls))
+    else:
+        needed = int((np.searchsorted(alone.arrival_ns, alone.end_ns, side="right") - np.arange(len(alone))).max())
+    is_plain = (
+        traffic.sample.prefixes is None
+        and spec.gateway is None
+        and all(pool.router in _EVEN_ROUTERS and pool.routing.refresh_ns is None for pool in spec.pools)
+    )
+    return max(1, needed) * (1 if is_plain else _UNEVEN_ALLOWANCE)
+
+
+def _most_parallel(calls: Calls) -> int:
+    """As the widest join shows it."""
+    return int(calls.parents.lengths.max(initial=1))
+
+
+def _reusable_tokens(trace: Trace) -> NDArray[np.float64]:
+    """The most that each request could find in a cache."""
+    tokens = np.zeros(len(trace)) if trace.cached_tokens is None else trace.cached_tokens.astype(np.float64)
+    if trace.prefixes is not None:
+        np.maximum.at(tokens, trace.prefixes.rows, trace.prefixes.values[:, 1])
+    return np.minimum(tokens, trace.prompt_tokens - 1)
 
 
 def _lightest_ns(work_ns: NDArray[np.float64], late_share: float) -> float:
@@ -65,18 +90,20 @@ def _lightest_ns(work_ns: NDArray[np.float64], late_share: float) -> float:
     return float(np.partition(work_ns, on_time)[:on_time].sum()) if on_time > 0 else 0.0
 
 
-def _prefill_ns(pool: PoolSpec, prompt: NDArray[np.float64]) -> NDArray[np.float64]:
+def _prefill_ns(pool: PoolSpec, prompt: NDArray[np.float64], cached: NDArray[np.float64]) -> NDArray[np.float64]:
     cost = pool.cost
     token_ps = cost.prefill_token_ps + _curve_ps_per_token(pool) + cost.base_ps / pool.token_budget
     return (
-        prompt * (token_ps + cost.attention_pair_ps * prompt / 2) + cost.prefill_base_ps / pool.max_num_seqs
+        (prompt - cached) * (token_ps + cost.attention_pair_ps * (prompt + cached) / 2)
+        + cost.prefill_base_ps / pool.max_num_seqs
     ) / PS_PER_NS
 
 
 def _decode_ns(pool: PoolSpec, prompt: NDArray[np.float64], output: NDArray[np.float64]) -> NDArray[np.float64]:
     cost = pool.cost
     token_ps = cost.decode_token_ps + _curve_ps_per_token(pool) + cost.decode_base_ps / pool.max_num_seqs
-    return (output - 1) * (token_ps + cost.context_token_ps * (prompt + output / 2)) / PS_PER_NS
+    steps = (output - 1) / (1 if pool.draft is None else pool.draft.yield_millionths / 1e6)
+    return steps * (token_ps + cost.context_token_ps * (prompt + output / 2)) / PS_PER_NS
 
 
 def _curve_ps_per_token(pool: PoolSpec) -> float:

@@ -22,6 +22,7 @@ from fleetfit.units import NS_PER_MS, PS_PER_NS
 
 Unit = Literal["ms", "per_s", "share", "count", "bytes"]
 
+_MAX_TENANTS = 8
 _LATENCIES = {
     "mean turnaround": "e2e_ms.mean",
     "p99 turnaround": "e2e_ms.p99",
@@ -90,7 +91,20 @@ def _figures(runs: Sequence[Sequence[ReplayResult]]) -> Iterator[Figure]:
             yield _figure(name, class_name, "ms", _latency_reader(class_name, path), runs)
     yield _figure("requests a second", None, "per_s", attrgetter("throughput.requests_per_s"), runs)
     yield _figure("output tokens a second", None, "per_s", attrgetter("throughput.output_tokens_per_s"), runs)
+    results = [result for seeds in runs for result in seeds]
+    if first.sessions is not None:
+        for name, field in (("mean session time", "mean"), ("p99 session time", "p99")):
+            yield _figure(name, None, "ms", _session_reader(f"sessions.time_ms.{field}"), runs)
+    if any(result.prefix_hit_rate for result in results):
+        yield _figure("prefix hit rate", None, "share", attrgetter("prefix_hit_rate"), runs)
+    if any(result.requests.rejected for result in results):
+        yield _figure("served", None, "share", lambda result: result.requests.completed / result.requests.offered, runs)
+    if len(first.tenants) > 1:
+        for tenant in [name for name in first.tenants if name not in first.classes][:_MAX_TENANTS]:
+            yield _figure(f"p99 TTFT of {tenant or 'no tenant'}", None, "ms", _tenant_reader(tenant), runs)
+        yield _figure("fairness index", None, "share", attrgetter("fairness_index"), runs)
     if first.limits:
+        yield _figure("goodput a second", None, "per_s", attrgetter("throughput.goodput_per_s"), runs)
         yield _figure("within limits", None, "share", attrgetter("slo_attainment"), runs)
     yield _figure("GPU utilization", None, "share", _gpu_utilization, runs)
     if not first.steady_state:
@@ -101,6 +115,14 @@ def _figures(runs: Sequence[Sequence[ReplayResult]]) -> Iterator[Figure]:
 
 def _latency_reader(class_name: str | None, path: str) -> Callable[[ReplayResult], float | None]:
     return lambda result: attrgetter(path)(result if class_name is None else result.classes[class_name])
+
+
+def _session_reader(path: str) -> Callable[[ReplayResult], float | None]:
+    return lambda result: None if result.sessions is None else attrgetter(path)(result)
+
+
+def _tenant_reader(name: str) -> Callable[[ReplayResult], float | None]:
+    return lambda result: result.tenants[name].ttft_ms.p99 if name in result.tenants else None
 
 
 def _gpu_utilization(result: ReplayResult) -> float:

@@ -3,27 +3,37 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
-from fleetfit.analysis.verdicts import LimitCheck
+from fleetfit.analysis.summary import rejections
+from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
 from fleetfit.engine import UNLIMITED, FleetSpec
+from fleetfit.scenario.slo import SESSION
 from fleetfit.simulation.alone import with_free_prefill
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Outcome
 
-Cause = Literal["queueing", "prefill interference", "decode speed", "KV memory", "prefill speed", "request length"]
+Cause = Literal[
+    "queueing", "prefill interference", "decode speed", "KV memory", "prefill speed", "request length", "rejections"
+]
+Check = TypeVar("Check", bound=LimitCheck | RejectionCheck)
 
 
-def binding_check(checks: tuple[LimitCheck, ...]) -> LimitCheck:
+def binding_check(checks: Sequence[Check]) -> Check:
     return max(checks, key=lambda check: check.share_of_limit)
 
 
 def diagnose(loads: Sequence[Simulator], spec: FleetSpec, *, length_lowered: bool) -> Cause:
     """Under the worst of `loads`. `length_lowered`: memory, not the model or the user, set the length limit."""
     simulator, outcome = max(((load, _judge(load, spec)) for load in loads), key=lambda run: run[1].share_of_limit)
-    check = binding_check(outcome.checks)
+    check = binding_check(outcome.all_checks)
+    if isinstance(check, RejectionCheck) or check.share_of_limit == math.inf:
+        reasons = rejections(outcome.measurement)
+        if reasons.get("too-long", 0) < sum(reasons.values()) / 2:
+            return "rejections"
+        return "KV memory" if length_lowered else "request length"
     position = outcome.checks.index(check)
 
     def is_cured(lifted: Outcome) -> bool:
@@ -31,13 +41,11 @@ def diagnose(loads: Sequence[Simulator], spec: FleetSpec, *, length_lowered: boo
         share = lifted.checks[position].share_of_limit
         return not lifted.diverged and share < min(math.sqrt(check.share_of_limit), 0.9 * check.share_of_limit)
 
-    if check.share_of_limit == math.inf:
-        return "KV memory" if length_lowered else "request length"
     if any(pool.blocks < UNLIMITED for pool in spec.pools):
         roomy = replace(spec, pools=tuple(replace(pool, blocks=UNLIMITED, swap=None) for pool in spec.pools))
         if is_cured(_judge(simulator, roomy)):
             return "KV memory"
-    if outcome.diverged or check.metric == "ttft" or (check.metric == "e2e" and _mostly_waits(outcome)):
+    if outcome.diverged or check.metric == "ttft" or (check.metric in ("e2e", SESSION) and _mostly_waits(outcome)):
         too_slow_alone = simulator.floor(spec).checks[position].verdict == "fail"
         return "prefill speed" if too_slow_alone and check.metric == "ttft" else "queueing"
     if len(spec.pools) == 1 and is_cured(_judge(simulator, with_free_prefill(spec.pools[0]))):

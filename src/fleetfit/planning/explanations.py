@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from fleetfit.analysis.verdicts import RejectionCheck
 from fleetfit.planning.diagnosis import binding_check
 from fleetfit.planning.layouts import Layout
 from fleetfit.planning.results import Candidate
 from fleetfit.planning.trials import Trials
 from fleetfit.scenario.settings import Scenario
+from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import format_ms
 
 
@@ -19,7 +21,7 @@ def out_of_reach(layouts: Sequence[Layout], trials: Trials) -> str | None:
     # The layout that comes nearest on the limit that it misses most.
     layout = min(floors, key=lambda layout: binding_check(floors[layout].checks).share_of_limit)
     check = binding_check(floors[layout].checks)
-    if check.share_of_limit == math.inf:
+    if isinstance(check, RejectionCheck) or check.share_of_limit == math.inf:
         longest = max(min(pool.max_model_len for pool in layout.setup.spec.pools) for layout in layouts)
         return (
             f"No number of replicas helps: too many requests exceed the length limit of {longest:,} tokens "
@@ -39,24 +41,32 @@ def closest_miss(closest: Candidate | None, scenario: Scenario) -> str:
     scope = f"of up to {fleet.max_gpus:,} GPUs (--max-gpus){' with the replica counts given' if fixed else ''}"
     if closest is None:
         return f"No fleet {scope} has the capacity for this traffic."
-    name = binding_check(closest.result.limits).name
+    name = closest.result.binding_check().name
     if closest.verdict == "marginal":
         return f"No fleet {scope} clearly passes. The closest is marginal on {name}."
     return f"No fleet {scope} meets the SLO. The closest misses {name}, through {closest.cause}."
 
 
 def what_binds(best: Candidate) -> str:
-    check = binding_check(best.result.limits)
+    check = best.result.binding_check()
     return f"The cheapest fleet that passes. {check.name} is nearest its limit, at {check.share_of_limit:.0%}."
 
 
 def plan_warnings(best: Candidate) -> Iterator[str]:
     yield from best.result.warnings
     stock = {pool.stock_vllm for pool in best.result.pools.values()}
-    if best.launch and "no" in stock:
+    is_sglang = all(command.startswith("sglang") for command in best.launch.values())
+    if best.launch and is_sglang and any(pool.scheduler != "fcfs" for pool in best.result.pools.values()):
+        yield "The launch command leaves SGLang's order of service as it is, and alone will not give these latencies."
+    elif is_sglang:
+        pass
+    elif "no" in stock:
         yield "Stock vLLM has no such scheduler or swapping: the launch command alone will not give these latencies."
-    elif best.launch and stock != {"yes"}:
+    elif stock != {"yes"}:
         yield "This order of service needs clients to set each request's priority."
+    scenario = best.result.scenario
+    if best.launch and (scenario.server.draft_tokens or scenario.decode_server.draft_tokens):
+        yield "Add your draft model's settings to the launch command."
     limited = {check.metric for check in best.result.limits}
     if "ttft" not in limited:
         yield "TTFT has no limit, so the plan does nothing to keep it low."
@@ -64,7 +74,7 @@ def plan_warnings(best: Candidate) -> Iterator[str]:
         yield "TPOT has no limit, so the plan does nothing to keep it low."
 
 
-def assumptions(chosen: Layout, layouts: Sequence[Layout]) -> Iterator[str]:
+def assumptions(chosen: Layout, layouts: Sequence[Layout], traffic: Traffic) -> Iterator[str]:
     setup = chosen.setup
     prices = {pool.gpu.name: pool.gpu.price_per_hour for pool in setup.pools if pool.gpu}
     if prices and setup.scenario.hardware.gpu_price is None:
@@ -83,4 +93,10 @@ def assumptions(chosen: Layout, layouts: Sequence[Layout]) -> Iterator[str]:
         yield f"no request over {min(lowered):,} tokens (--max-model-len, lowered to fit the KV cache)"
     if prices:
         yield f"{setup.pools[0].server.engine} defaults (--engine)"
-    yield "no prefix reuse"
+    rate = traffic.workload.prefix_hit_rate
+    if not setup.spec.pools[0].prefix_caching or (
+        traffic.sample.prefixes is None and traffic.sample.cached_tokens is None
+    ):
+        yield "no prefix reuse"
+    elif traffic.sample.prefixes is None:
+        yield "the log's own cache hits" if rate is None else f"{rate:.0%} of every prompt cached (--prefix-hit-rate)"

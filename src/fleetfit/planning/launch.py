@@ -1,11 +1,13 @@
-"""The `vllm serve` commands that start a planned fleet."""
+"""The commands that start a planned fleet."""
 
 import json
 import shlex
 
 from fleetfit.scenario.settings import Scenario
+from fleetfit.scenario.timings import parse_swap_space
 from fleetfit.simulation.fleet_setup import FleetSetup, pool_server
 from fleetfit.simulation.policies import in_stock_vllm
+from fleetfit.simulation.pools import PoolSetup
 
 _KV_TRANSFER = json.dumps({"kv_connector": "NixlConnector", "kv_role": "kv_both"}, separators=(",", ":"))
 _PASSED_ON = (
@@ -19,6 +21,17 @@ _PASSED_ON = (
     "async_scheduling",
     "scheduler_reserve_full_isl",
 )
+_SGLANG_FLAGS = {
+    "max_num_batched_tokens": "--chunked-prefill-size",
+    "max_num_seqs": "--max-running-requests",
+    "max_model_len": "--context-length",
+    "block_size": "--page-size",
+}
+_SGLANG_SWITCHES_OFF = {
+    "enable_prefix_caching": "--disable-radix-cache",
+    "async_scheduling": "--disable-overlap-schedule",
+    "prefill_first": "--enable-mixed-chunk",
+}
 
 
 def launch_commands(scenario: Scenario, setup: FleetSetup) -> dict[str, str]:
@@ -28,6 +41,9 @@ def launch_commands(scenario: Scenario, setup: FleetSetup) -> dict[str, str]:
         return {}
     commands = {}
     for pool in setup.pools:
+        if pool.server.engine == "sglang":
+            commands[pool.name] = _sglang_command(scenario, model.serve_id, pool)
+            continue
         words = ["vllm", "serve", model.serve_id, *model.serve_flags, "--tensor-parallel-size", str(pool.tp)]
         if scenario.hardware.kv_cache_dtype != "auto":
             words += ["--kv-cache-dtype", scenario.hardware.kv_cache_dtype]
@@ -40,9 +56,29 @@ def launch_commands(scenario: Scenario, setup: FleetSetup) -> dict[str, str]:
                 words.append(f"--{flag}" if value else f"--no-{flag}")
             elif value is not None:
                 words += [f"--{flag}", str(value)]
+        if chosen.kv_offloading_size:
+            words += ["--kv-offloading-size", f"{parse_swap_space(chosen.kv_offloading_size) / 2**30:g}"]
         if pool.spec.scheduler != "fcfs" and in_stock_vllm(pool.server) != "no":
             words += ["--scheduling-policy", "priority"]
         if len(setup.pools) == 2:
             words += ["--kv-transfer-config", _KV_TRANSFER]
         commands[pool.name] = shlex.join(words)
     return commands
+
+
+def _sglang_command(scenario: Scenario, model_id: str, pool: PoolSetup) -> str:
+    hardware, chosen = scenario.hardware, pool_server(scenario, pool.name)
+    words = ["sglang", "serve", "--model-path", model_id, "--tp-size", str(pool.tp)]
+    if hardware.quantization not in (None, "bf16"):
+        words += ["--quantization", str(hardware.quantization)]
+    if hardware.kv_cache_dtype != "auto":
+        words += ["--kv-cache-dtype", "fp8_e4m3"]
+    if pool.deployment and pool.deployment.expert_parallel:
+        words += ["--ep-size", str(pool.tp)]
+    for field, flag in _SGLANG_FLAGS.items():
+        if (value := getattr(chosen, field)) is not None:
+            words += [flag, str(value)]
+    words += [flag for field, flag in _SGLANG_SWITCHES_OFF.items() if getattr(chosen, field) is False]
+    if pool.name != "colocated":
+        words += ["--disaggregation-mode", pool.name]
+    return shlex.join(words)

@@ -10,8 +10,10 @@ from fleetfit.engine import FleetSpec
 from fleetfit.errors import DoesNotFitError
 from fleetfit.hardware import load_gpu, load_model, read_profile, rentable_gpu_names, tensor_parallel_sizes
 from fleetfit.scenario.catalogue import changed
+from fleetfit.scenario.policy_names import CACHE_AWARE_ROUTERS
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.fleet_setup import FleetSetup, at_speed, pool_server, set_up_fleet, wants_split
+from fleetfit.simulation.front_door import DEFAULT_ROUTER
 from fleetfit.simulation.traffic import Traffic
 
 TOKEN_BUDGETS = (8192, 2048, 512, 4096, 1024, 16384)
@@ -37,7 +39,7 @@ class Layout:
 
     @cached_property
     def shape(self) -> tuple[tuple[str, int], ...]:
-        """The hardware of each pool. Layouts of one shape differ only in their token budget."""
+        """The hardware of each pool. Layouts of one shape differ only in their token budget or router."""
         return tuple((pool.gpu.name if pool.gpu else "", pool.tp) for pool in self.setup.pools)
 
     @cached_property
@@ -88,7 +90,8 @@ def open_layouts(scenario: Scenario, traffic: Traffic) -> list[Layout]:
     fleet = scenario.fleet
     layouts: list[Layout] = []
     refusal: DoesNotFitError | None = None
-    for choices in _choices(scenario):
+    for hardware, routing in product(_choices(scenario), _routers(scenario, traffic)):
+        choices = hardware | routing
         try:
             setup = set_up_fleet(changed(scenario, choices), traffic)
         except DoesNotFitError as error:
@@ -130,6 +133,26 @@ def _choices(scenario: Scenario) -> Iterator[dict[str, Any]]:
                 "fleet.prefill_tp": prefill_tp,
                 "fleet.decode_tp": decode_tp,
             } | budget
+
+
+def _routers(scenario: Scenario, traffic: Traffic) -> list[dict[str, Any]]:
+    if scenario.fleet.router is None and routing_matters(scenario, traffic):
+        return [{"fleet.router": router} for router in ("kv-aware", DEFAULT_ROUTER)]
+    return [{}]
+
+
+def routing_matters(scenario: Scenario, traffic: Traffic) -> bool:
+    """To the hit rate."""
+    return traffic.sample.prefixes is not None and scenario.server.enable_prefix_caching is not False
+
+
+def with_other_router(layout: Layout, scenario: Scenario, traffic: Traffic) -> Layout:
+    """One that minds the cache if this one's does not, and the other way round. Its counts are open."""
+    router = (
+        "round-robin" if layout.setup.spec.pools[0].router in (*CACHE_AWARE_ROUTERS, "session-affinity") else "kv-aware"
+    )
+    choices = layout.choices | {"fleet.router": router}
+    return Layout(choices, set_up_fleet(changed(scenario, choices), traffic), (None,) * len(layout.fixed))
 
 
 def _gpus(names: str | None) -> tuple[str, ...]:

@@ -9,7 +9,14 @@ from fleetfit.planning.diagnosis import diagnose
 from fleetfit.planning.error_range import GpuRanges
 from fleetfit.planning.headroom import find_headroom
 from fleetfit.planning.launch import launch_commands
-from fleetfit.planning.layouts import LEAST_SAVING, TOKEN_BUDGETS, Fleet, open_layouts
+from fleetfit.planning.layouts import (
+    LEAST_SAVING,
+    TOKEN_BUDGETS,
+    Fleet,
+    open_layouts,
+    routing_matters,
+    with_other_router,
+)
 from fleetfit.planning.results import Candidate, PlanResult, Role, TriedFleet
 from fleetfit.planning.search import Search
 from fleetfit.planning.sizing import Sizer
@@ -64,6 +71,8 @@ class _Planner:
             # Fleets that differ only in their token budget are shown once, in the later role.
             others = {(other.layout.shape, other.counts): (other, role) for other, role in self._alternatives(fleet)}
             candidates = [self._candidate(fleet, "best"), *(self._candidate(*entry) for entry in others.values())]
+            if rerouted := self._rerouted(fleet):
+                candidates.append(self._candidate(rerouted, "other-router"))
             reason = explanations.what_binds(candidates[0])
         best = candidates[0] if fleet else None
         return PlanResult(
@@ -73,7 +82,11 @@ class _Planner:
             fleets_tried=len(self._sizer.tried),
             tried=tuple(_tried(other, self._sizer.trial(*other)) for other in list(self._sizer.tried)),
             warnings=tuple(explanations.plan_warnings(best)) if best else (),
-            assumptions=tuple(explanations.assumptions(fleet.layout if fleet else self._layouts[0], self._layouts)),
+            assumptions=tuple(
+                explanations.assumptions(
+                    fleet.layout if fleet else self._layouts[0], self._layouts, self._simulator.traffic
+                )
+            ),
             notes=best.result.notes if best else (*self._notes, *self._simulator.traffic.trace.notes),
             scenario=self._scenario,
         )
@@ -120,6 +133,14 @@ class _Planner:
         if steadier := self._holding_worst_window(best):
             yield steadier, "holds-worst-window"
 
+    def _rerouted(self, best: Fleet) -> Fleet | None:
+        """What the same hardware takes with, or without, a router that minds the cache."""
+        traffic = self._simulator.traffic
+        if not routing_matters(self._scenario, traffic):
+            return None
+        other = Fleet(with_other_router(best.layout, self._scenario, traffic), best.counts)
+        return self._new_sizer(self._prober).rescaled(other, 1)
+
     def _holding_worst_window(self, best: Fleet) -> Fleet | None:
         if self._replays[best].holds_worst_five_minutes():
             return None
@@ -137,7 +158,9 @@ class _Planner:
         result = self._replays[fleet]
         scenario = changed(self._scenario, fleet.settings)
         setup = set_up_fleet(scenario, self._simulator.traffic)
-        passes_as_is = all(check.verdict == "pass" for check in result.limits)
+        passes_as_is = all(
+            check.verdict == "pass" for check in result.all_checks()
+        )
         passes_at = scenario.slo.min_headroom if passes else 1.0 if passes_as_is else None
         headroom = find_headroom(self._prober, fleet.spec, passes_at, roughly=role != "best")
         loads = self._sizer.trials.loads
@@ -165,12 +188,20 @@ class _Planner:
             cause=None if passes else diagnose(loads, fleet.spec, length_lowered=lowered),
             headroom=headroom.factor,
             headroom_is_lower_bound=headroom.at_least,
+            max_users=self._max_users(headroom.factor),
+            router=str(setup.scenario.fleet.router),
             calibrated=result.calibrated,
             gpus_range=self._gpu_ranges.of(fleet, headroom.factor, self._layouts if role == "best" else ()),
             flags=tuple(as_flags(flatten(scenario))),
             launch=launch_commands(scenario, setup),
             result=result if role == "best" else result.without_requests(),
         )
+
+    def _max_users(self, headroom: float | None) -> int | None:
+        traffic = self._simulator.traffic
+        if not (traffic.closed_loop and traffic.has_calls):
+            return None
+        return traffic.scaled(headroom).clients if headroom else 0
 
 
 def _tried(fleet: Fleet, trial: Trial) -> TriedFleet:

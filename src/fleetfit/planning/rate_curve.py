@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from fleetfit.analysis.samples import statistic
-from fleetfit.engine import UNLIMITED, FleetSpec
+from fleetfit.engine import UNLIMITED, FleetSpec, RetrySpec
 from fleetfit.planning.points import Job
 from fleetfit.scenario.slo import Limit
 from fleetfit.simulation.fleet_setup import set_up_fleet
@@ -17,7 +17,6 @@ from fleetfit.simulation.runner import run_trace
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.steady import first_sample_size
 from fleetfit.simulation.target import Target
-from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import NS_PER_MS, NS_PER_S
 
 LOAD_KEYS = ("workload.rate", "workload.load_scale", "workload.time_scale")
@@ -35,7 +34,10 @@ _SATURATED = 0.7
 
 
 class RateCurve(Struct, frozen=True, kw_only=True):
-    """Requests a second. The knee and the SLO's rate are None if they lie beyond the points."""
+    """Requests a second, or sessions where --rate counts those.
+
+    The knee and the SLO's rate are None if they lie beyond the points.
+    """
 
     # The sweep's other setting, if it has one.
     set: dict[str, Any]
@@ -59,12 +61,11 @@ def rate_curve(others: dict[str, Any], key: str, points: Sequence[tuple[Job, Rep
     # Loads are factors on the highest point's.
     factors = [job.values[key] / top.values[key] for job, _ in points]
     results = [result for _, result in points]
-    capped = simulator.capped(_REFINING_REQUESTS).traffic.workload
+    capped = simulator.capped(_REFINING_REQUESTS).traffic
     field = next(name for name in ("rate", "load_scale", "time_scale") if key.replace("-", "_").endswith(name))
 
     def at(factor: float) -> Simulator:
-        scaled = structs.replace(capped, **{field: getattr(capped, field) * factor})
-        return replace(simulator, traffic=Traffic(scaled, top.recorded))
+        return replace(simulator, traffic=capped.varied(**{field: getattr(capped.workload, field) * factor}))
 
     light_ns = statistic(simulator.floor(spec).measurement.samples("e2e"), 99)
     knee = None if light_ns is None else _knee(at, spec, _KNEE_RATIO * light_ns, factors, results)
@@ -93,7 +94,7 @@ def _knee(
     factors: list[float],
     results: list[ReplayResult],
 ) -> float | None:
-    target = Target(limits=(Limit("e2e", 99.0, round(threshold_ns)),))
+    target = Target(limits=(Limit("e2e", 99.0, round(threshold_ns), counts_rejected=False),))
 
     def is_below(factor: float) -> bool:
         outcome = replace(at(factor), target=target).probe(spec)
@@ -121,18 +122,18 @@ def _bracket(holds: Callable[[float], bool], factors: list[float], held: list[bo
 def _capacity(simulator: Simulator, spec: FleetSpec) -> float | None:
     """Requests over the time to drain them, when they come faster than they can be served."""
     traffic = simulator.traffic
-    spec = replace(spec, max_in_flight=traffic.clients or UNLIMITED)
+    if traffic.has_calls:
+        return None  # The drain is mostly think time, and a flood of sessions evicts every prefix.
+    spec = replace(spec, max_in_flight=traffic.clients or UNLIMITED, gateway=None, retry=RetrySpec())
     for doubling in range(_MAX_DOUBLINGS):
         simulator.progress("measuring capacity")
-        faster = Traffic(
-            structs.replace(traffic.workload, time_scale=traffic.workload.time_scale * 2**doubling), traffic.recorded
-        )
+        faster = traffic.varied(time_scale=traffic.workload.time_scale * 2**doubling)
         trace = faster.trace
         if faster.steady:
             count = max(_CAPACITY_REQUESTS, first_sample_size(spec, faster))
             if count > _MAX_CAPACITY_REQUESTS:
                 return None
-            trace = faster.stream().take(count)
+            trace = faster.stream().take_about(count)
         log = run_trace(spec, trace)
         arrivals_ns, drain_ns = (
             int(end_ns - trace.arrival_ns[0]) for end_ns in (trace.arrival_ns[-1], log.end_ns.max())

@@ -10,7 +10,7 @@ from fleetfit.planning.diagnosis import Cause
 from fleetfit.scenario.settings import FORMAT, Scenario
 from fleetfit.simulation.results import ReplayResult, Result
 
-Role = Literal["best", "runner-up", "one-fewer", "marginal", "closest", "holds-worst-window"]
+Role = Literal["best", "runner-up", "one-fewer", "marginal", "closest", "holds-worst-window", "other-router"]
 
 
 class Candidate(Struct, frozen=True, kw_only=True):
@@ -33,6 +33,9 @@ class Candidate(Struct, frozen=True, kw_only=True):
     cause: Cause | None
     headroom: float | None
     headroom_is_lower_bound: bool
+    # With --users: the most that the fleet holds, which is its headroom in users.
+    max_users: int | None
+    router: str
     calibrated: bool | None
     # The GPUs needed if every step is faster, or slower, by the model's error. None: no number is enough.
     gpus_range: tuple[int | None, int | None]

@@ -68,7 +68,9 @@ class Sizer:
             prefills, decodes = position == 0, position == len(layout.fixed) - 1
             key = (pool, prefills, decodes)
             if fixed is None and key not in self._least:
-                self._least[key] = fewest_replicas(self.trials.loads[0], pool, prefills=prefills, decodes=decodes)
+                self._least[key] = fewest_replicas(
+                    self.trials.loads[0], pool, prefills=prefills, decodes=decodes, may_shed=self._may_shed(layout)
+                )
             counts.append(fixed or self._least[key])
         return tuple(counts)
 
@@ -110,6 +112,10 @@ class Sizer:
             size = first_true(passes, guess + 2, min(most, floor.replicas), from_top=False) if floor.in_reach else None
         return None if size is None else at(size)
 
+    def _may_shed(self, layout: Layout) -> bool:
+        spec = layout.setup.spec
+        return bool(spec.gateway or spec.retry.timeout_ns or self.trials.simulator.target.max_rejected)
+
     def _most(self, fleet: Fleet, position: int, max_cost: float, ceiling: int) -> int:
         """The most replicas that one pool can have while the other stays as it is."""
         layout, count = fleet.layout, fleet.counts[position]
@@ -142,7 +148,8 @@ class Sizer:
         waits_count = self.trials.simulator.traffic.steady or any(
             limit.metric in ("ttft", "e2e") for limit in self.trials.simulator.target.limits
         )
-        shielded = not waits_count or self.trials.simulator.traffic.clients is not None
+        traffic = self.trials.simulator.traffic
+        shielded = not waits_count or traffic.clients is not None or traffic.has_calls or self._may_shed(layout)
         fleet = least
         for position, relaxed in ((1, with_free_prefill), (0, with_free_decode)):
             if layout.fixed[position] is not None or shielded:

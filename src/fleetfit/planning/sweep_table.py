@@ -13,7 +13,18 @@ from fleetfit.scenario.slo import METRICS
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.workload.escaping import escape_formulas
 
-_PLAN_FIELDS = ("gpus", "gpu", "tp", "replicas", "prefill", "decode", "cost_per_hour", "cost_per_month", "headroom")
+_PLAN_FIELDS = (
+    "gpus",
+    "gpu",
+    "tp",
+    "replicas",
+    "prefill",
+    "decode",
+    "cost_per_hour",
+    "cost_per_month",
+    "headroom",
+    "max_users",
+)
 _STATISTICS = ("mean", "p50", "p90", "p95", "p99", "max")
 
 
@@ -49,6 +60,11 @@ def _replay_figures(result: ReplayResult) -> dict[str, Any]:
         figures[f"{metric}_p99_low_ms"], figures[f"{metric}_p99_high_ms"] = latency.p99_interval or (None, None)
     figures |= asdict(result.throughput) | asdict(result.requests)
     figures |= {"slo_attainment": result.slo_attainment, "preemptions": result.preemptions}
+    figures |= {"prefix_hit_rate": result.prefix_hit_rate, "retries": result.retries}
+    if result.sessions is not None:
+        figures |= {f"session_{name}_ms": getattr(result.sessions.time_ms, name) for name in _STATISTICS}
+    if result.tenants:
+        figures["fairness_index"] = result.fairness_index
     figures |= {f"{name}_utilization": pool.utilization for name, pool in result.pools.items()}
     if result.queueing is not None:
         figures |= {f"queueing_{name}": value for name, value in asdict(result.queueing).items() if name != "staffing"}

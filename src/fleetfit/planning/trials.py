@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from fleetfit.analysis.verdicts import LimitCheck, Verdict, worst_verdict
+from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, worst_verdict
 from fleetfit.engine import FleetSpec
 from fleetfit.planning.bounds import most_useful_replicas
 from fleetfit.simulation.simulator import Simulator
@@ -27,7 +27,7 @@ class Trial(NamedTuple):
 class Floor(NamedTuple):
     """How a layout does when no request meets another, and the replicas that it takes to get there."""
 
-    checks: tuple[LimitCheck, ...]
+    checks: tuple[LimitCheck | RejectionCheck, ...]
     replicas: int
 
     @property
@@ -58,8 +58,8 @@ class Trials:
     def floor(self, spec: FleetSpec) -> Floor:
         if spec not in self._floors:
             outcome = self.loads[0].floor(spec)
-            replicas = most_useful_replicas(self.loads[0], outcome.measurement.log)
-            self._floors[spec] = Floor(outcome.checks, replicas)
+            replicas = most_useful_replicas(self.loads[0], spec, outcome.measurement.log)
+            self._floors[spec] = Floor(outcome.all_checks, replicas)
         return self._floors[spec]
 
 

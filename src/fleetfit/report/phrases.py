@@ -80,6 +80,10 @@ def traffic(result: ReplayResult) -> str:
         source = (
             format_count(workload.concurrency, "client") if workload.concurrency else "requests that arrive together"
         )
+    if workload.users:
+        source = f"{format_count(workload.users, 'user')}{f' of {source}' if workload.trace else ''}"
+    if workload.turns:
+        source += f", sessions of {workload.turns} turns"
     if not (workload.trace or workload.classes):
         source += f", {workload.prompt_tokens} tokens in, {workload.output_tokens} out"
     if workload.long_fraction is not None:
@@ -114,6 +118,18 @@ def limits_table(page: Page, result: ReplayResult) -> None:
                 verdict_part(check.verdict),
                 span(check.interval_ms),
                 window(worst, check.limit_ms),
+            ]
+        )
+    if rejected := result.rejection_limit:
+        bounds = f"{rejected.interval[0]:.2%} to {rejected.interval[1]:.2%}" if rejected.interval else "-"
+        rows.append(
+            [
+                rejected.name,
+                f"{rejected.value:.2%}",
+                f"{rejected.limit:.2%}",
+                verdict_part(rejected.verdict),
+                bounds,
+                "",
             ]
         )
     limited = {check.metric for check in result.limits}

@@ -2,7 +2,7 @@
 
 import math
 
-from fleetfit.planning.diagnosis import binding_check
+from fleetfit.analysis.verdicts import RejectionCheck
 from fleetfit.planning.results import Candidate, PlanResult
 from fleetfit.report import phrases
 from fleetfit.report.page import Page, verdict_part
@@ -19,6 +19,7 @@ def show_plan(page: Page, plan: PlanResult) -> None:
             page.line()
             page.line(f"Closest: {phrases.gpu_count(closest.result)} as {phrases.fleet(closest.result)}")
             phrases.limits_table(page, closest.result)
+            _users(page, closest)
         page.remarks(plan.warnings, plan.notes)
         return
     _headline(page, plan, best)
@@ -27,6 +28,7 @@ def show_plan(page: Page, plan: PlanResult) -> None:
     page.line()
     _cheaper_misses(page, plan)
     _worst_five_minutes(page, plan, best)
+    _routing(page, plan, best)
     _runners_up(page, plan)
     page.line()
     for name, command in best.launch.items():
@@ -56,7 +58,34 @@ def _headline(page: Page, plan: PlanResult, best: Candidate) -> None:
         )
     else:
         page.line(("Headroom: none. The limits hold, but the fleet cannot keep up with this load.", "bold red"))
+    _users(page, best)
     page.line((f"Serving {phrases.server(plan.scenario)} to {phrases.traffic(result)}", "dim"))
+
+
+def _users(page: Page, candidate: Candidate) -> None:
+    if candidate.max_users is not None:
+        bound = "over" if candidate.headroom_is_lower_bound else "up to"
+        page.line((f"It holds {bound} {format_count(candidate.max_users, 'user')} within the SLO.", "bold"))
+
+
+def _routing(page: Page, plan: PlanResult, best: Candidate) -> None:
+    if not best.result.prefix_hit_rate:
+        return
+    line = f"With {best.router} routing, {best.result.prefix_hit_rate:.1%} of prompt tokens are cached."
+    for other in plan.candidates:
+        if other.role == "other-router":
+            line += f" With {other.router}, {other.result.prefix_hit_rate or 0:.1%} are, and it takes "
+            line += f"{phrases.gpu_count(other.result)}{_saving(best, other)}."
+    page.line(line)
+
+
+def _saving(best: Candidate, other: Candidate) -> str:
+    if other.gpus == best.gpus:
+        return f" too, with headroom {phrases.headroom(other)}"
+    cheaper, dearer = sorted((best, other), key=lambda candidate: candidate.gpus)
+    money = (dearer.cost_per_month or 0) - (cheaper.cost_per_month or 0)
+    saved = format_count(dearer.gpus - cheaper.gpus, "GPU") + (f", {phrases.dollars(money)} a month" if money else "")
+    return f": {cheaper.router} saves {saved}"
 
 
 def _cheaper_misses(page: Page, plan: PlanResult) -> None:
@@ -98,14 +127,14 @@ def _runners_up(page: Page, plan: PlanResult) -> None:
 
 def _why(candidate: Candidate) -> str:
     result = candidate.result
-    check = binding_check(result.limits)
+    check = result.binding_check()
     if candidate.cause is None:
         return ""
     if not result.stable:
         what = "it cannot keep up"
     elif check.verdict == "pass":
         what = f"its headroom is {phrases.headroom(candidate)}"
-    elif check.share_of_limit == math.inf:
+    elif isinstance(check, RejectionCheck) or check.share_of_limit == math.inf:
         what = f"it rejects {format_count(result.requests.rejected, 'request')}"
     else:
         what = f"{check.name} is {phrases.latency(check.share_of_limit * check.limit_ms)}"

@@ -25,7 +25,10 @@ def show_replay(page: Page, result: ReplayResult) -> None:
     if len(result.classes) > _MAX_CLASSES_SHOWN:
         page.line(f"--json has the other {len(result.classes) - _MAX_CLASSES_SHOWN} classes.")
     page.line()
-    if result.limits:
+    if len(result.tenants) > 1:
+        _tenants(page, result)
+        page.line()
+    if result.verdict:
         phrases.limits_table(page, result)
         page.line()
     elif result.worst_five_minutes and result.duration_s > 300:
@@ -47,7 +50,34 @@ def _latencies(page: Page, title: str, figures: ReplayResult | RequestFigures) -
         else:
             values = (phrases.latency(getattr(latency, statistic)) for statistic in statistics)
             rows.append([metric, *values, phrases.span(latency.p99_interval)])
+    if isinstance(figures, ReplayResult) and figures.sessions and figures.sessions.time_ms.mean is not None:
+        latency = figures.sessions.time_ms
+        values = (phrases.latency(getattr(latency, statistic)) for statistic in statistics)
+        rows.append(["session", *values, phrases.span(latency.p99_interval)])
     page.table([title, *statistics, "p99, 95% interval"], rows)
+
+
+def _tenants(page: Page, result: ReplayResult) -> None:
+    rows = [
+        [
+            name or "(none)",
+            f"{tenant.weight:g}",
+            f"{tenant.offered:,}",
+            f"{tenant.rejected:,}",
+            phrases.latency(tenant.ttft_ms.p99),
+            phrases.latency(tenant.tpot_ms.p99),
+            "-" if tenant.goodput_per_s is None else f"{format_number(tenant.goodput_per_s)}/s",
+            *("-" if share is None else f"{share:.1%}" for share in (tenant.share, tenant.fair_share)),
+        ]
+        for name, tenant in list(result.tenants.items())[:_MAX_CLASSES_SHOWN]
+    ]
+    page.table(
+        ["tenant", "weight", "requests", "rejected", "ttft.p99", "tpot.p99", "goodput", "share", "fair share"], rows
+    )
+    if len(result.tenants) > len(rows):
+        page.line(f"--json has the busiest {len(result.tenants)} tenants.")
+    if result.fairness_index is not None:
+        page.line(f"Jain's fairness index: {result.fairness_index:.3f}, where 1 gives each tenant its fair share")
 
 
 def _totals(page: Page, result: ReplayResult) -> None:
@@ -57,6 +87,13 @@ def _totals(page: Page, result: ReplayResult) -> None:
         f"{format_count(result.preemptions, 'preemption')}"
         f"{f', {format_bytes(result.swap.bytes)} swapped' if result.swap.bytes else ''}"
     )
+    if result.retries:
+        page.line(f"Retries: {result.retries:,}")
+    if result.sessions:
+        page.line(f"Sessions: {result.sessions.measured:,} measured, {result.sessions.broken:,} broken")
+    if result.prefix_hit_rate:
+        router = result.scenario.fleet.router
+        page.line(f"Prefix cache: {result.prefix_hit_rate:.1%} of prompt tokens found, with {router} routing")
     if rates.requests_per_s is not None and rates.output_tokens_per_s is not None:
         line = (
             f"Throughput: {format_number(rates.requests_per_s)} requests/s, "

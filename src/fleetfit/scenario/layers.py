@@ -21,7 +21,11 @@ def _keys(section: str, fields: str) -> tuple[str, ...]:
     return tuple(f"{section}.{field}" for field in fields.split())
 
 
-_SYNTHETIC = _keys("workload", "rate arrival burstiness prompt_tokens output_tokens long_fraction exact_shares")
+_SYNTHETIC = _keys(
+    "workload",
+    "rate arrival burstiness prompt_tokens output_tokens long_fraction exact_shares "
+    "turns fan_out system_prompt_tokens system_prompts",
+)
 _PER_POOL_GPUS = _keys("fleet", "prefill_tp decode_tp prefill_gpu decode_gpu")
 _SPLIT = (*_keys("fleet", "prefill decode decode_router"), *_PER_POOL_GPUS)
 
@@ -52,6 +56,16 @@ _RIVALS = (
         is_synthetic,
         "A trace has its own arrivals and lengths; --load-scale changes its rate.",
     ),
+    _Rivals(
+        lambda key, _: key == "workload.users",
+        lambda key, _: key == "workload.rate",
+        "Users set their own pace.",
+    ),
+    _Rivals(
+        lambda key, _: key == "workload.prefix_hit_rate",
+        lambda key, _: key == "workload.prefix_source",
+        "Hits are either assumed or found.",
+    ),
     _Rivals(is_colocated, is_split, "A fleet is either --replicas N, or --prefill P --decode D."),
     _Rivals(
         lambda key, _: key == "hardware.step_time",
@@ -62,7 +76,7 @@ _RIVALS = (
 
 # What else a setting displaces from the layers below it.
 _DISPLACES = {
-    "workload.trace": _keys("workload", "count duration concurrency"),
+    "workload.trace": _keys("workload", "count duration concurrency users think_time"),
     "workload.count": ("workload.duration",),
     "workload.duration": ("workload.count",),
     "hardware.model": ("hardware.step_time",),

@@ -7,6 +7,8 @@ from fleetfit.errors import InputError, unknown_name
 from fleetfit.units import PS_PER_NS, parse_duration_ps
 
 METRICS = ("ttft", "tpot", "itl", "e2e")
+# The time of a whole session.
+SESSION = "session"
 
 _LIMIT = re.compile(r"(?:(.+):)?\s*(\w+)\.([\w.]+)\s*<=?(.*)", re.ASCII)
 _PERCENTILE = re.compile(r"p(\d{1,3}(?:\.\d{1,6})?)")
@@ -20,6 +22,8 @@ class Limit(NamedTuple):
     percentile: float | None
     limit_ns: int
     class_name: str | None = None
+    # Whether requests that were not served count against it, as infinitely slow.
+    counts_rejected: bool = True
 
     @property
     def name(self) -> str:
@@ -32,8 +36,8 @@ def parse_limit(text: str) -> Limit:
     if match is None:
         raise InputError(f"{text!r} is not a limit. Write it, in quotes, like 'ttft.p99<=500ms'.")
     metric = match[2].lower()
-    if metric not in METRICS:
-        raise unknown_name("latency", match[2], METRICS)
+    if metric not in (*METRICS, SESSION):
+        raise unknown_name("latency", match[2], (*METRICS, SESSION))
     limit_ns = parse_duration_ps(match[4].strip()) // PS_PER_NS
     if limit_ns == 0:
         raise InputError(f"{text!r} cannot be met. Use a limit above zero.")

@@ -11,6 +11,7 @@ HOST_LINKS = {"pcie4": "25GB/s", "pcie5": "50GB/s"}
 _MAX_QUANTUM = 10**9
 _MAX_LEVELS = 64
 _MAX_TERM_PS = 3_600 * PS_PER_S
+_MAX_THINK_PS = 7 * 86_400 * PS_PER_S
 
 
 class LinkSpeed(NamedTuple):
@@ -50,6 +51,17 @@ def parse_link(text: str) -> LinkSpeed:
     except InputError as error:
         raise InputError(f"{error} For a bandwidth, write 64GB/s.") from None
     return LinkSpeed(latency_ns, parse_bytes_per_s(speeds[0]) if speeds else None)
+
+
+def parse_think_time(text: str) -> tuple[int, int]:
+    """Read `5s` or `2s..20s` into the least and the most nanoseconds."""
+    low, _, high = text.partition("..")
+    low_ns, high_ns = (parse_duration_ps(part.strip()) // PS_PER_NS for part in (low, high or low))
+    if low_ns > high_ns:
+        raise InputError(f"{text!r} runs backwards. Write {high}..{low}.")
+    if high_ns * PS_PER_NS > _MAX_THINK_PS:
+        raise InputError(f"{text!r} is over a week. Check the unit.")
+    return low_ns, high_ns
 
 
 def parse_host_link(text: str) -> int:

@@ -6,26 +6,47 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetfit.analysis.run_log import RunLog
-from fleetfit.engine import FleetSpec, PoolSpec, StepCost
+from fleetfit.engine import UNLIMITED, FleetSpec, PoolSpec, StepCost
 from fleetfit.simulation.runner import run_trace
 from fleetfit.units import NS_PER_S
 from fleetfit.workload import Trace
+from fleetfit.workload.sessions import parent_rows, session_by_session
+from fleetfit.workload.trace import Calls
 
 _PILOT_REQUESTS = 200
 
 
 def run_alone(spec: FleetSpec, trace: Trace, cell_edges: NDArray[np.int64] | None = None) -> RunLog:
-    """Serves the requests one after another, then moves each back to its own arrival time."""
-    pools = tuple(replace(pool, replicas=1) for pool in spec.pools)
-    log = run_trace(replace(spec, pools=pools, max_in_flight=1, closed_loop=True), trace, cell_edges)
-    shift_ns = np.where(log.served, trace.arrival_ns - log.arrival_ns, 0)
-    return replace(
-        log,
-        arrival_ns=trace.arrival_ns,
-        started_ns=log.started_ns + shift_ns,
-        first_token_ns=log.first_token_ns + shift_ns,
-        end_ns=log.end_ns + shift_ns,
+    """Serves the requests one after another, then moves each back to when it would have arrived."""
+    # Enough replicas would keep every shared prefix somewhere.
+    pools = tuple(
+        replace(pool, replicas=1, scaling=None, blocks=pool.blocks if trace.prefixes is None else UNLIMITED)
+        for pool in spec.pools
     )
+    alone = FleetSpec(pools=pools, transfer=spec.transfer, front_end=spec.front_end, max_in_flight=1, closed_loop=True)
+    if trace.calls is not None:
+        trace = session_by_session(trace, trace.calls)
+    log = run_trace(alone, replace(trace, calls=None), cell_edges)
+    arrival_ns = trace.arrival_ns
+    if trace.calls is not None:
+        arrival_ns = _earliest_arrivals_ns(trace, trace.calls, (log.end_ns - log.arrival_ns) * log.served)
+    shift_ns = np.where(log.served, arrival_ns - log.arrival_ns, 0)
+    times = {name: getattr(log, name) + shift_ns for name in ("started_ns", "first_token_ns", "end_ns")}
+    log = replace(log, arrival_ns=arrival_ns, **times)
+    return log if trace.calls is None else log.reordered(np.argsort(arrival_ns, kind="stable"))
+
+
+def _earliest_arrivals_ns(trace: Trace, calls: Calls, durations_ns: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Parents come before their children, and a session's first row has its start."""
+    parents = parent_rows(trace, calls)
+    offsets, rows = parents.offsets.tolist(), parents.values.tolist()
+    _, first_rows, session = np.unique(trace.labels["session"].codes, return_index=True, return_inverse=True)
+    starts_ns = trace.arrival_ns[first_rows][session].tolist()
+    ends_ns: list[int] = []
+    for row, taken_ns in enumerate((calls.think_ns + durations_ns).tolist()):
+        parent_ends_ns = [ends_ns[parent] for parent in rows[offsets[row] : offsets[row + 1]]]
+        ends_ns.append(max(parent_ends_ns, default=starts_ns[row]) + taken_ns)
+    return np.array(ends_ns, np.int64) - durations_ns
 
 
 def with_free_prefill(pool: PoolSpec) -> FleetSpec:
@@ -39,6 +60,9 @@ def with_free_decode(pool: PoolSpec) -> FleetSpec:
 
 
 def typical_lifetime_s(spec: FleetSpec, trace: Trace) -> float:
-    """The mean end-to-end time of the first requests, each alone. A rejected one takes none."""
+    """The mean time of the first requests, or of their sessions if calls wait, each alone. A rejected one takes none."""
     pilot = run_alone(spec, trace.take(slice(_PILOT_REQUESTS)))
+    if trace.calls is not None:
+        times_ns, is_first = pilot.session_times
+        return float(np.nan_to_num(times_ns[is_first], posinf=0).mean()) / NS_PER_S
     return float(np.nansum(pilot.latency_ns("e2e"))) / len(pilot) / NS_PER_S

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from fleetfit.analysis.measurement import window_edges
 from fleetfit.analysis.run_log import REJECTED, RunLog
-from fleetfit.scenario.slo import Limit
+from fleetfit.scenario.slo import SESSION, Limit
 from fleetfit.simulation.target import CLEAR_MISS, Target
 from fleetfit.workload import Trace
 
@@ -33,7 +33,8 @@ class _Allowance:
         """Account for requests that just ended. True once a window is overdrawn."""
         rows = rows[self._counts[rows]]
         latency_ns = log.latency_ns(self._limit.metric, rows)
-        latency_ns[log.status[rows] == REJECTED] = np.inf
+        if self._limit.counts_rejected:
+            latency_ns[log.status[rows] == REJECTED] = np.inf
         is_mean = self._limit.percentile is None
         spending = latency_ns > (0 if is_mean else self._threshold_ns)
         if not spending.any():
@@ -44,10 +45,10 @@ class _Allowance:
 
 
 class EarlyStop:
-    """ITL limits are left out: their samples are gaps, not requests."""
+    """Limits on ITL and sessions are left out: their samples are not requests."""
 
     def __init__(self, target: Target, trace: Trace, start: int) -> None:
-        limits = [limit for limit in target.limits if limit.metric != "itl"]
+        limits = [limit for limit in target.limits if limit.metric not in ("itl", SESSION)]
         self._allowances = [_Allowance(limit, trace, start, target.window_ns) for limit in limits]
 
     def is_doomed(self, log: RunLog, ended_rows: NDArray[np.int64]) -> bool:

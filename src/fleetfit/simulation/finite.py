@@ -26,13 +26,13 @@ def run_finite(
 ) -> Outcome | None:
     """None if the run was stopped early, being sure to miss a limit by a wide margin."""
     log = _run(spec, traffic, cell_edges(traffic, target), progress, target if stop_early else None)
-    if log is not None and traffic.closed_loop and (traffic.warmup_ns or target.limits_itl):
-        # Only now is it known when a closed loop's requests arrive, and so where to cut their token gaps.
+    if log is not None and not traffic.arrivals_known and (traffic.warmup_ns or target.limits_itl):
+        # Only now is it known when the requests arrive, and so where to cut their token gaps.
         log = _run(spec, traffic, _edges_at(log.arrival_ns, traffic, target), progress, None)
     if log is None:
         return None
     measurement = Measurement(log, first_measured(log.arrival_ns, traffic), len(log))
-    return Outcome(measurement=measurement, checks=target.check(measurement, steady=False))
+    return target.judge(measurement, steady=False)
 
 
 def _run(
@@ -45,7 +45,7 @@ def _run(
         return run.log()
     trace = traffic.trace
     early_stop = None
-    if stop_on is not None and not traffic.closed_loop:
+    if stop_on is not None and traffic.arrivals_known:
         early_stop = EarlyStop(stop_on, trace, first_measured(trace.arrival_ns, traffic))
     for ended_rows in chain(run.feed(trace), run.drain()):
         progress(f"{run.ended / len(trace):.0%} of {len(trace):,} requests")
@@ -66,7 +66,7 @@ def first_measured(arrival_ns: NDArray[np.int64], traffic: Traffic) -> int:
 
 def cell_edges(traffic: Traffic, target: Target) -> NDArray[np.int64]:
     """Cut the requests wherever the statistics will, so that token gaps can be cut there too."""
-    if traffic.closed_loop or traffic.steady:
+    if traffic.steady or not traffic.arrivals_known:
         return growing_cells()
     return _edges_at(traffic.trace.arrival_ns, traffic, target)
 
@@ -84,9 +84,9 @@ def _edges_at(arrival_ns: NDArray[np.int64], traffic: Traffic, target: Target) -
 def _feed_until_closed(run: Run, traffic: Traffic) -> Iterator[NDArray[np.int64]]:
     """Closed-loop clients with a `--duration`."""
     stream = traffic.stream()
-    while not run.engine.clients.closed:
+    while not (run.engine.clients.closed or run.engine.finished):
         if len(run) > MAX_REQUESTS // 2:
             raise InputError(f"--duration makes over {len(run):,} requests. Shorten it, or give --count.")
-        yield from run.feed(stream.take(max(len(run), _FIRST_CLOSED_LOOP_REQUESTS)))
-        if run.ended == len(run):
+        yield from run.feed(stream.take_about(max(len(run), _FIRST_CLOSED_LOOP_REQUESTS)))
+        if run.ended == len(run) and run.engine.now_ns == 0:
             return  # Every request is rejected at once, so time would never pass.

@@ -22,9 +22,9 @@ from fleetfit.hardware import (
 from fleetfit.scenario.catalogue import flatten
 from fleetfit.scenario.layers import is_split
 from fleetfit.scenario.settings import Scenario, Server
-from fleetfit.scenario.slo import parse_limit
 from fleetfit.scenario.timings import parse_link
-from fleetfit.simulation.policies import class_deadlines_ns, with_eviction, with_scheduler
+from fleetfit.simulation.front_door import DEFAULT_ROUTER, gateway_spec, retry_spec, with_router
+from fleetfit.simulation.policies import with_eviction, with_host_cache, with_scheduler
 from fleetfit.simulation.pools import PoolSetup, gpu_pool, ideal_pool
 from fleetfit.simulation.profile_use import (
     check_can_follow,
@@ -33,6 +33,7 @@ from fleetfit.simulation.profile_use import (
     range_warnings,
     with_measured_hardware,
 )
+from fleetfit.simulation.speculation import with_drafts
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import PS_PER_S, parse_duration_ns
 from fleetfit.workload import Trace
@@ -100,7 +101,7 @@ def at_speed(spec: FleetSpec, factor: float) -> FleetSpec:
     front_end = LinkSpec(
         latency_ns=round(spec.front_end.latency_ns * factor), token_ps=round(spec.front_end.token_ps * factor)
     )
-    pools = tuple(dataclasses.replace(pool, cost=pool.cost.scaled(factor)) for pool in spec.pools)
+    pools = tuple(pool.at_speed(factor) for pool in spec.pools)
     return dataclasses.replace(spec, pools=pools, front_end=front_end)
 
 
@@ -125,9 +126,8 @@ def set_up_fleet(scenario: Scenario, traffic: Traffic, profile: Profile | None =
     hardware = scenario.hardware
     model = load_model(hardware.model, hardware.quantization) if hardware.model else None
     names = ("prefill", "decode") if wants_split(scenario) else ("colocated",)
-    deadlines_ns = class_deadlines_ns(tuple(map(parse_limit, scenario.slo.limits)), traffic.class_names)
     pools = tuple(
-        _with_policies(_pool(scenario, name, model, traffic.longest_request_tokens, profile), deadlines_ns)
+        _with_policies(_pool(scenario, name, model, traffic.longest_request_tokens, profile), scenario, traffic)
         for name in names
     )
     if profile is None and any(pool.gpu and model and UNKNOWN in (pool.gpu.name, model.name) for pool in pools):
@@ -137,7 +137,11 @@ def set_up_fleet(scenario: Scenario, traffic: Traffic, profile: Profile | None =
     resolved = _resolved(scenario, pools)
     link = _link(resolved, model) if len(pools) == 2 else LinkSpec()
     spec = FleetSpec(
-        pools=tuple(pool.spec for pool in pools), transfer=link, front_end=_front_end(scenario, pools[0], profile)
+        pools=tuple(pool.spec for pool in pools),
+        transfer=link,
+        front_end=_front_end(scenario, pools[0], profile),
+        gateway=gateway_spec(scenario.admission, pools[0].spec, traffic),
+        retry=retry_spec(scenario.workload),
     )
     return FleetSetup(scenario=resolved, model=model, pools=pools, spec=spec, profile=profile)
 
@@ -160,7 +164,7 @@ def _pool(
         "prefill": (fleet.prefill, fleet.prefill_gpu, fleet.prefill_tp, fleet.router),
         "decode": (fleet.decode, fleet.decode_gpu, fleet.decode_tp, fleet.decode_router or fleet.router),
     }[name]
-    server = pool_server(scenario, name)
+    server, router = pool_server(scenario, name), router or DEFAULT_ROUTER
     if hardware.step_time is not None or model is None:
         return ideal_pool(
             name, hardware.step_time or "", server, replicas or 1, router, kv_bytes_per_token(scenario, model)
@@ -185,8 +189,11 @@ def _pool(
     )
 
 
-def _with_policies(pool: PoolSetup, deadlines_ns: tuple[int, ...]) -> PoolSetup:
-    server, spec = with_eviction(*with_scheduler(pool.server, pool.spec, deadlines_ns), pool.swap_hardware)
+def _with_policies(pool: PoolSetup, scenario: Scenario, traffic: Traffic) -> PoolSetup:
+    server, spec = with_eviction(*with_scheduler(pool.server, pool.spec, scenario, traffic), pool.swap_hardware)
+    spec = with_router(with_host_cache(server, spec, pool.swap_hardware, pool.tp), scenario, traffic)
+    if pool.name != "prefill":
+        server, spec = with_drafts(server, spec)
     return dataclasses.replace(pool, server=server, spec=spec)
 
 
@@ -199,6 +206,7 @@ def _resolved(scenario: Scenario, pools: tuple[PoolSetup, ...]) -> Scenario:
             output_tokens=workload.output_tokens or DEFAULT_OUTPUT_TOKENS,
         )
     first, last = pools[0], pools[-1]
+    scenario = replace(scenario, fleet=replace(scenario.fleet, router=scenario.fleet.router or DEFAULT_ROUTER))
     first_gpu, last_gpu = (pool.gpu.name if pool.gpu else None for pool in (first, last))
     if first is last:
         return replace(
@@ -217,7 +225,7 @@ def _resolved(scenario: Scenario, pools: tuple[PoolSetup, ...]) -> Scenario:
         decode_tp=last.tp,
         prefill_gpu=first_gpu,
         decode_gpu=last_gpu,
-        decode_router=last.spec.router,
+        decode_router=scenario.fleet.decode_router or scenario.fleet.router,
         kv_transfer=scenario.fleet.kv_transfer or ("0ms" if hardware.step_time else DEFAULT_LINK),
     )
     return replace(scenario, workload=workload, fleet=fleet, prefill_server=first.server, decode_server=last.server)

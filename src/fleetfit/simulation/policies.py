@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from fleetfit.engine import UNLIMITED, PoolSpec, SwapSpec
+from fleetfit.engine import UNLIMITED, HostCacheSpec, PoolSpec, SwapSpec
 from fleetfit.errors import InputError
 from fleetfit.hardware import Gpu
-from fleetfit.scenario.settings import Server
-from fleetfit.scenario.slo import Limit
+from fleetfit.scenario.policy_names import is_user_policy
+from fleetfit.scenario.settings import Scenario, Server
+from fleetfit.scenario.slo import Limit, parse_limit
 from fleetfit.scenario.timings import HOST_LINKS, parse_host_link, parse_quanta, parse_swap_space
+from fleetfit.simulation.front_door import token_prices
+from fleetfit.simulation.traffic import Traffic
+from fleetfit.simulation.user_policies import load_user_policy
 from fleetfit.units import PS_PER_S, parse_duration_ns
 
 DEFAULT_HOST_LINK = "pcie5"
@@ -24,6 +28,7 @@ _IN_STOCK_VLLM = {
     "priority": "yes",
     "shortest-prompt": "with client-set priorities",
     "earliest-deadline": "with client-set priorities",
+    "program-las": "with client-set priorities",
 }
 
 
@@ -41,7 +46,8 @@ def host_link(gpu: Gpu) -> str:
 
 def in_stock_vllm(server: Server) -> str:
     """`yes`, `no`, or what it takes. vLLM has no way to pause a request or to swap."""
-    return "no" if server.preemption_mode != "recompute" else _IN_STOCK_VLLM.get(server.scheduler or "", "no")
+    is_other = server.preemption_mode != "recompute" or server.prefill_first or server.reserved_output_tokens
+    return "no" if is_other else _IN_STOCK_VLLM.get(server.scheduler or "", "no")
 
 
 def class_deadlines_ns(limits: tuple[Limit, ...], class_names: tuple[str, ...]) -> tuple[int, ...]:
@@ -53,12 +59,17 @@ def class_deadlines_ns(limits: tuple[Limit, ...], class_names: tuple[str, ...]) 
     return tuple(tightest_ns("ttft", name) or tightest_ns("e2e", name) or _NO_DEADLINE_NS for name in names)
 
 
-def with_scheduler(server: Server, spec: PoolSpec, deadlines_ns: tuple[int, ...]) -> tuple[Server, PoolSpec]:
+def with_scheduler(server: Server, spec: PoolSpec, scenario: Scenario, traffic: Traffic) -> tuple[Server, PoolSpec]:
     """The settings with this scheduler's defaults filled in, and the spec that follows."""
     server = structs.replace(server, scheduler=server.scheduler or "fcfs")
     spec = replace(spec, scheduler=str(server.scheduler), separate_first_token=bool(server.separate_first_token))
     if server.scheduler == "earliest-deadline":
-        spec = replace(spec, deadlines_ns=deadlines_ns)
+        limits = tuple(map(parse_limit, scenario.slo.limits))
+        spec = replace(spec, deadlines_ns=class_deadlines_ns(limits, traffic.names("class")))
+    elif server.scheduler == "fair":
+        spec = replace(spec, token_prices=token_prices(scenario.admission, traffic))
+    elif is_user_policy(spec.scheduler):
+        spec = replace(spec, scheduler="user", user_scheduler=load_user_policy(spec.scheduler, "rank", traffic))
     elif server.scheduler == "round-robin":
         quantum = server.quantum or 1
         server, spec = structs.replace(server, quantum=quantum), replace(spec, quanta=(quantum,))
@@ -72,6 +83,20 @@ def with_scheduler(server: Server, spec: PoolSpec, deadlines_ns: tuple[int, ...]
             boost_ns=None if server.mlfq_boost is None else parse_duration_ns(server.mlfq_boost),
         )
     return server, spec
+
+
+def with_host_cache(server: Server, spec: PoolSpec, hardware: SwapHardware, tp: int) -> PoolSpec:
+    """The size is for the whole replica, whose GPUs each load their part."""
+    if server.kv_offloading_size is None:
+        return spec
+    token_bytes = hardware.kv_bytes_per_token
+    if token_bytes is None:
+        raise InputError("--kv-offloading-size needs the size of a token's KV. Give --model or --kv-bytes-per-token.")
+    host_cache = HostCacheSpec(
+        blocks=min(parse_swap_space(server.kv_offloading_size) // (tp * token_bytes * spec.block_size), UNLIMITED),
+        token_ps=round(token_bytes * PS_PER_S / parse_host_link(server.swap_link or hardware.host_link)),
+    )
+    return replace(spec, host_cache=host_cache)
 
 
 def with_eviction(server: Server, spec: PoolSpec, hardware: SwapHardware) -> tuple[Server, PoolSpec]:

@@ -168,6 +168,8 @@ def _with_rules(server: Server, *, block_size: int, async_scheduling: bool) -> S
         block_size=server.block_size or block_size,
         enable_chunked_prefill=_given_or(server.enable_chunked_prefill, True),
         enable_prefix_caching=_given_or(server.enable_prefix_caching, True),
+        prefill_first=_given_or(server.prefill_first, engine.prefill_first),
+        reserved_output_tokens=_given_or(server.reserved_output_tokens, engine.reserved_output_tokens),
         async_scheduling=_given_or(server.async_scheduling, async_scheduling),
         scheduler_reserve_full_isl=_given_or(server.scheduler_reserve_full_isl, engine.reserve_full_prompt),
     )
@@ -209,8 +211,9 @@ def _spec(server: Server, cost: StepCost, replicas: int, router: str, sequence_b
         truncate_output=_engine(server).truncate_output,
         async_scheduling=bool(server.async_scheduling),
         sequence_blocks=sequence_blocks,
-        # Windows and recurrent state do not survive a preemption.
-        reuse_own_blocks=bool(server.enable_prefix_caching) and not sequence_blocks,
+        prefix_caching=bool(server.enable_prefix_caching),
+        prefill_first=bool(server.prefill_first),
+        reserved_output_tokens=min(server.reserved_output_tokens or 0, server.max_model_len or UNLIMITED),
     )
     if spec.max_num_seqs > spec.token_budget:
         raise DoesNotFitError(

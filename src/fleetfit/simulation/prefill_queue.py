@@ -55,6 +55,10 @@ def prefill_queue(spec: FleetSpec, traffic: Traffic, measurement: Measurement) -
     )
     if pool.max_num_seqs > 1:
         return structs.replace(figures, withheld="a replica batches several prompts, so it is not one server")
+    if log.trace.prefixes is not None or log.trace.cached_tokens is not None:
+        return structs.replace(figures, withheld="a prefill's time depends on what is cached")
+    if traffic.has_calls or spec.gateway or spec.retry.timeout_ns or pool.scaling:
+        return structs.replace(figures, withheld="arrivals or replicas depend on how the fleet does")
     offered_per_s = traffic.rate_per_s
     if offered_per_s is None:
         return structs.replace(figures, withheld="there is no arrival rate")

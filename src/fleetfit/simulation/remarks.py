@@ -5,17 +5,27 @@ from collections.abc import Iterator
 from fleetfit.analysis import summary
 from fleetfit.hardware.constants import MEASURED_GPUS
 from fleetfit.scenario.catalogue import flatten
+from fleetfit.scenario.policy_names import CACHE_AWARE_ROUTERS
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.fleet_setup import FleetSetup
 from fleetfit.simulation.steady import PRECISION
 from fleetfit.simulation.target import Outcome
 from fleetfit.units import format_count
+from fleetfit.workload import Trace
 
-# Settings that matter only with one scheduler, preemption mode or kind of pool.
+# Settings that matter only with one scheduler, router, preemption mode, kind of pool or feature.
 _NEEDS = {
     "quantum": "round-robin",
     **dict.fromkeys(("mlfq_quanta", "mlfq_skip_join", "mlfq_boost"), "mlfq"),
-    **dict.fromkeys(("swap_space", "swap_link", "swap_watermark"), "swap"),
+    **dict.fromkeys(("swap_space", "swap_watermark"), "swap"),
+    "swap_link": "host link",
+    "kv_overlap_weight": "kv-aware",
+    "llm_d_weights": "llm-d",
+    "router_refresh": "polling",
+    **dict.fromkeys(("draft_acceptance", "draft_cost"), "drafts"),
+    "tenant_burst": "buckets",
+    "retry_backoff": "retries",
+    "retries": "failing",
     "swap_delay": "fixed-delay",
     "kv_transfer": "decode",
 }
@@ -24,11 +34,20 @@ _TIGHT_KV_SHARE = 0.12
 
 def replay_warnings(setup: FleetSetup, outcome: Outcome, counts: summary.RequestCounts, stable: bool) -> Iterator[str]:
     max_model_len = min(pool.spec.max_model_len for pool in setup.pools)
-    if counts.rejected:
-        yield (
-            f"{format_count(counts.rejected, 'request')} rejected as too long for --max-model-len "
-            f"{max_model_len}. Each misses every limit, and none is in the latency figures."
-        )
+    rejections = summary.rejections(outcome.measurement)
+    consequence = (
+        "None is in the latency figures."
+        if outcome.rejections
+        else "Each misses every limit, and none is in the latency figures."
+    )
+    if too_long := rejections.pop("too-long", 0):
+        requests = format_count(too_long, 'request')
+        yield f"{requests} rejected as too long for --max-model-len {max_model_len}. {consequence}"
+    if rejections:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in rejections.items())
+        yield f"Not served: {reasons}. {consequence}"
+    if any(pool.spec.draft for pool in setup.pools) and setup.model_error:
+        yield "The model's error was measured without speculation, and may be larger with it."
     if counts.truncated:
         yield f"{format_count(counts.truncated, 'output')} cut short at --max-model-len {max_model_len}."
     if not stable:
@@ -56,11 +75,21 @@ def _unused_flags(scenario: Scenario, setup: FleetSetup) -> list[str]:
     in_use = {
         choice for pool in setup.pools for choice in (pool.name, pool.server.scheduler, pool.server.preemption_mode)
     }
+    in_use |= {pool.spec.router for pool in setup.pools}
+    features = {
+        "host link": any(pool.spec.swap or pool.spec.host_cache for pool in setup.pools),
+        "polling": any(pool.spec.router not in ("round-robin", "shared-queue") for pool in setup.pools),
+        "drafts": any(pool.spec.draft for pool in setup.pools),
+        "buckets": scenario.admission.tenant_rate,
+        "retries": scenario.workload.retries,
+        "failing": setup.spec.gateway or scenario.workload.timeout,
+    }
+    in_use |= {name for name, is_on in features.items() if is_on}
     given = {key.rpartition(".")[2] for key in flatten(scenario)}
     return [f"--{name.replace('_', '-')}" for name, needs in _NEEDS.items() if name in given and needs not in in_use]
 
 
-def replay_notes(scenario: Scenario, setup: FleetSetup, has_priorities: bool) -> Iterator[str]:
+def replay_notes(scenario: Scenario, setup: FleetSetup, trace: Trace) -> Iterator[str]:
     hardware, workload = scenario.hardware, scenario.workload
     if workload.seeds > 1 and workload.trace and workload.load_scale == 1:
         yield "Nothing in this replay is random, so --seeds has no effect."
@@ -78,12 +107,42 @@ def replay_notes(scenario: Scenario, setup: FleetSetup, has_priorities: bool) ->
         elif setup.model and pool.gpu and pool.spec.max_model_len > setup.model.max_position_tokens:
             yield f"--max-model-len{where} is over the model's own {setup.model.max_position_tokens:,} tokens."
     if unused := _unused_flags(scenario, setup):
-        yield f"These have no effect with this scheduler, preemption mode and layout: {', '.join(unused)}."
-    if scenario.server.enable_prefix_caching:
-        yield "Prefixes shared between requests are not simulated: every prompt is computed in full."
+        yield f"These have no effect with the other settings: {', '.join(unused)}."
+    yield from _reuse_notes(scenario, setup, trace)
+    yield from _policy_notes(setup, trace)
+
+
+def _policy_notes(setup: FleetSetup, trace: Trace) -> Iterator[str]:
     if any(
         pool.spec.scheduler == "earliest-deadline" and len(set(pool.spec.deadlines_ns)) == 1 for pool in setup.pools
     ):
         yield "All requests have the same time allowed, so earliest-deadline is fcfs. Give classes their own --slo."
-    if any(pool.spec.scheduler == "priority" for pool in setup.pools) and not has_priorities:
+    if any(pool.spec.scheduler == "priority" for pool in setup.pools) and trace.priority is None:
         yield "This traffic has no priorities, so the priority scheduler is fcfs."
+    in_use = {name for pool in setup.pools for name in (pool.spec.scheduler, pool.spec.router)}
+    for name, label, fallback in (
+        ("fair", "tenant", "fcfs"),
+        ("program-las", "session", "fcfs"),
+        ("session-affinity", "session", "least-loaded"),
+    ):
+        if name in in_use and label not in trace.labels:
+            yield f"This traffic has no {label}s, so {name} is {fallback}."
+    if setup.scenario.admission.shed_share and trace.priority is None:
+        yield "This traffic has no priorities, so --shed-share has no effect."
+    if setup.scenario.workload.fan_out and trace.calls is None:
+        yield "--fan-out has no effect without --turns."
+    if setup.scenario.workload.think_time and trace.calls is None and not setup.scenario.workload.trace:
+        yield "--think-time has no effect without --turns or --users."
+
+
+def _reuse_notes(scenario: Scenario, setup: FleetSetup, trace: Trace) -> Iterator[str]:
+    shares = trace.prefixes is not None or trace.cached_tokens is not None
+    first = setup.pools[0].spec
+    if not shares and (
+        scenario.server.enable_prefix_caching or first.host_cache or first.router in CACHE_AWARE_ROUTERS
+    ):
+        yield "Nothing says that these requests share prefixes, so every prompt is computed in full."
+    elif shares and not first.prefix_caching:
+        yield "Prefix caching is off, so every prompt is computed in full."
+    elif shares and first.sequence_blocks:
+        yield "This model's sliding windows or recurrent state are taken to be cached for free, which flatters hits."

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from fleetfit.analysis.intervals import student_t
 from fleetfit.analysis.summary import Latency
-from fleetfit.analysis.verdicts import LimitCheck, WorstWindow, worst_verdict
+from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, WorstWindow, worst_verdict
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.results import ReplayResult
 
@@ -30,6 +30,9 @@ def combined(results: Sequence[ReplayResult]) -> ReplayResult:
     mean: ReplayResult = _mean(results)
     return structs.replace(
         mean,
+        rejections={
+            reason: round(fmean(result.rejections.get(reason, 0) for result in results)) for reason in mean.rejections
+        },
         stable=all(result.stable for result in results),
         verdict=worst_verdict(verdicts) if verdicts else None,
         warnings=max((result.warnings for result in results), key=len),
@@ -45,7 +48,8 @@ def _mean(values: Sequence[Any]) -> Any:
     if isinstance(first, Struct) and not isinstance(first, Scenario):
         return _mean_struct(values)
     if isinstance(first, dict):
-        return {key: _mean([value.get(key) for value in values]) for key in first}
+        keys = dict.fromkeys(key for value in values for key in value)
+        return {key: _mean([value.get(key) for value in values]) for key in keys}
     if isinstance(first, tuple) and first and isinstance(first[0], Struct):
         return tuple(_mean(items) for items in zip(*values, strict=True))
     if isinstance(first, bool) or not isinstance(first, int | float) or all(value == first for value in values):
@@ -59,6 +63,9 @@ def _mean_struct(values: Sequence[Any]) -> Struct:
         fields["p99_interval"] = _latency_interval([value.p99 for value in values])
     elif isinstance(values[0], LimitCheck):
         fields["interval_ms"] = _latency_interval([value.value_ms for value in values])
+        fields["verdict"] = worst_verdict(value.verdict for value in values)
+        fields["share_of_limit"] = max(value.share_of_limit for value in values)
+    elif isinstance(values[0], RejectionCheck):
         fields["verdict"] = worst_verdict(value.verdict for value in values)
         fields["share_of_limit"] = max(value.share_of_limit for value in values)
     struct: Struct = type(values[0])(**fields)

@@ -6,12 +6,14 @@ from msgspec.structs import asdict, replace
 
 from fleetfit.analysis import summary
 from fleetfit.analysis.stability import Backlog, ends_with_a_backlog
+from fleetfit.analysis.tenants import tenant_figures
 from fleetfit.analysis.verdicts import WorstWindow, worst_verdict, worst_window
 from fleetfit.scenario.settings import Scenario
 from fleetfit.scenario.slo import Limit
 from fleetfit.simulation.alone import typical_lifetime_s
 from fleetfit.simulation.finite import WORST_WINDOW_NS
 from fleetfit.simulation.fleet_setup import FleetSetup, kv_bytes_per_token, set_up_fleet
+from fleetfit.simulation.front_door import tenant_weights
 from fleetfit.simulation.policies import in_stock_vllm
 from fleetfit.simulation.prefill_queue import prefill_queue
 from fleetfit.simulation.remarks import replay_notes, replay_warnings
@@ -47,7 +49,9 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
 
     warnings += setup.profile_warnings(log)
 
-    verdict = outcome.verdict if limits else None
+    weights = tenant_weights(scenario.admission, simulator.traffic)
+    tenants, fairness_index = tenant_figures(measurement, limits, weights, steady=outcome.steady)
+    verdict = outcome.verdict if outcome.all_checks else None
     headroom = scenario.slo.min_headroom
     if verdict in ("pass", "marginal") and headroom > 1:
         loaded = simulator.at_load(headroom).run(setup.spec).verdict
@@ -62,7 +66,13 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         stable=stable,
         preemptions=int(log.preemptions.sum()),
         swap=_swap(setup, outcome),
-        prefix_hit_rate=0.0 if figures.requests.completed else None,
+        prefix_hit_rate=summary.prefix_hit_rate(measurement),
+        rejections=summary.rejections(measurement),
+        retries=int(log.attempts.sum(dtype=int)) - len(log),
+        tenants=tenants,
+        fairness_index=fairness_index,
+        sessions=summary.session_figures(measurement),
+        rejection_limit=outcome.rejections,
         kv_tokens=setup.pools[-1].server.kv_tokens,
         throughput=summary.throughput(measurement, limits, steady=outcome.steady),
         slo_attainment=summary.attainment(measurement, limits),
@@ -76,7 +86,7 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         calibrated=setup.calibrated,
         model_error=setup.model_error,
         warnings=tuple(warnings),
-        notes=(*notes, *log.trace.notes, *replay_notes(scenario, setup, log.trace.priority is not None)),
+        notes=(*notes, *log.trace.notes, *replay_notes(scenario, setup, log.trace)),
         scenario=setup.scenario,
         _log=log,
     )
@@ -97,19 +107,21 @@ def _finite_backlog_grows(setup: FleetSetup, outcome: Outcome, simulator: Simula
 
 def _pools(setup: FleetSetup, outcome: Outcome) -> dict[str, PoolFigures]:
     log = outcome.measurement.log
-    elapsed_ns = log.clock_ns - int(log.arrival_ns[0])
+    paid_ns = [log.replica_time_ns(position, int(log.arrival_ns[0])) for position in range(len(setup.pools))]
     return {
         pool.name: PoolFigures(
             gpu=pool.gpu.name if pool.gpu else None,
             tp=pool.tp,
             replicas=pool.spec.replicas,
-            utilization=busy_ns / (elapsed_ns * pool.spec.replicas) if elapsed_ns else None,
+            utilization=busy_ns / elapsed_ns if elapsed_ns else None,
             kv_tokens=pool.server.kv_tokens,
-            scheduler=pool.spec.scheduler,
+            scheduler=str(pool.server.scheduler),
             # A swapping rule that never came into play changes nothing.
             stock_vllm=in_stock_vllm(pool.server if swapped else replace(pool.server, preemption_mode="recompute")),
         )
-        for pool, busy_ns, swapped in zip(setup.pools, log.busy_ns, log.swapped_out_tokens, strict=True)
+        for pool, elapsed_ns, busy_ns, swapped in zip(
+            setup.pools, paid_ns, log.busy_ns, log.swapped_out_tokens, strict=True
+        )
     }
 
 

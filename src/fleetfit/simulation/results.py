@@ -9,10 +9,11 @@ import numpy as np
 from msgspec import Struct, structs
 
 from fleetfit.analysis.run_log import RunLog
-from fleetfit.analysis.summary import Latency, RequestCounts, RequestFigures, Throughput
+from fleetfit.analysis.summary import Latency, RequestCounts, RequestFigures, SessionFigures, Throughput
+from fleetfit.analysis.tenants import TenantFigures
 from fleetfit.analysis.traffic import TrafficProfile
-from fleetfit.analysis.verdicts import LimitCheck, Verdict, WorstWindow
-from fleetfit.engine import STATUS_NAMES
+from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, WorstWindow
+from fleetfit.engine import REASON_NAMES, STATUS_NAMES
 from fleetfit.errors import InputError
 from fleetfit.files import check_output_path
 from fleetfit.hardware import ModelError
@@ -72,6 +73,9 @@ class ReplayResult(Struct, Result, frozen=True, kw_only=True):
 
     format: int = FORMAT
     requests: RequestCounts
+    # The requests that were not served, by reason, and the attempts beyond each request's first.
+    rejections: dict[str, int]
+    retries: int
     duration_s: float
     steady_state: bool
     stable: bool
@@ -88,8 +92,12 @@ class ReplayResult(Struct, Result, frozen=True, kw_only=True):
     slo_attainment: float | None
     pools: dict[str, PoolFigures]
     classes: dict[str, RequestFigures]
+    tenants: dict[str, TenantFigures]
+    fairness_index: float | None
+    sessions: SessionFigures | None
     queueing: PrefillQueue | None
     limits: tuple[LimitCheck, ...]
+    rejection_limit: RejectionCheck | None
     # By the name of each limit, or of the P99 of TTFT and TPOT where there are none. Empty in steady state.
     worst_five_minutes: dict[str, WorstWindow]
     verdict: Verdict | None
@@ -104,6 +112,13 @@ class ReplayResult(Struct, Result, frozen=True, kw_only=True):
     def without_requests(self) -> "ReplayResult":
         """A copy that holds only the figures, and so takes little memory."""
         return structs.replace(self, _log=None)
+
+    def all_checks(self) -> tuple[LimitCheck | RejectionCheck, ...]:
+        return self.limits if self.rejection_limit is None else (*self.limits, self.rejection_limit)
+
+    def binding_check(self) -> LimitCheck | RejectionCheck:
+        """The one nearest its limit, or furthest over it. There is at least one."""
+        return max(self.all_checks(), key=lambda check: check.share_of_limit)
 
     def holds_worst_five_minutes(self) -> bool:
         windows = self.worst_five_minutes
@@ -124,5 +139,8 @@ class ReplayResult(Struct, Result, frozen=True, kw_only=True):
             "replica": np.where(log.served, log.replica, np.nan),
             **latencies_ms,
             "preemptions": log.preemptions,
+            "prefix_hit_tokens": np.where(log.served, log.cached_tokens, np.nan),
+            "attempts": log.attempts,
+            "reason": Labels(log.reason.astype(np.int32), REASON_NAMES),
         }
         write_trace(replace(log.trace, arrival_ns=log.arrival_ns), fspath(path), columns)

@@ -1,6 +1,7 @@
 """Feeds the engine chunks of columns, and gathers what it returns."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,10 @@ from fleetfit.analysis.run_log import PENDING, GapLog, RunLog
 from fleetfit.engine import RECORD_COLUMNS, Engine, FleetSpec
 from fleetfit.engine.gaps import BUCKETS_PER_OCTAVE, GapHistograms
 from fleetfit.errors import InputError
+from fleetfit.simulation.feeding import engine_chunks
 from fleetfit.units import PS_PER_NS
 from fleetfit.workload import Trace, concatenate
+from fleetfit.workload.sessions import session_by_session
 
 _CHUNK_REQUESTS = 8_192
 # Progress, Ctrl-C and stopping rules get their turn this often.
@@ -29,6 +32,9 @@ _COLUMNS: dict[str, tuple[type, int]] = {
     "generated_tokens": (np.int32, 0),
     "max_gap_ns": (np.int64, 0),
     "preemptions": (np.int32, 0),
+    "cached_tokens": (np.int32, 0),
+    "attempts": (np.int8, 1),
+    "reason": (np.int8, 0),
 }
 
 
@@ -45,11 +51,13 @@ class Run:
     """
 
     def __init__(self, spec: FleetSpec, cell_edges: NDArray[np.int64]) -> None:
-        self.engine = Engine(spec)
+        self.engine = Engine(spec, cell_edges.tolist())
         self.ended = 0
         self._cell_edges = cell_edges
         self._classes = 1
         self._traces: list[Trace] = []
+        # Where calls wait for one another: the row, among those fed, of each request sent.
+        self._sent_rows: list[NDArray[np.int64]] = []
         self._columns: dict[str, NDArray[Any]] = {name: np.empty(0, kind) for name, (kind, _) in _COLUMNS.items()}
 
     def __len__(self) -> int:
@@ -58,15 +66,18 @@ class Run:
 
     def feed(self, trace: Trace) -> Iterator[NDArray[np.int64]]:
         """Run until the engine needs more. Yields now and then, with the rows of requests that just ended."""
-        first_row = len(self)
+        if trace.calls is not None:
+            trace = session_by_session(trace, trace.calls)
+        if "class" in trace.labels:
+            self._classes = len(trace.labels["class"].names)
         self._traces.append(trace)
         for name, (kind, blank) in _COLUMNS.items():
             added = trace.arrival_ns if name == "arrival_ns" else np.full(len(trace), blank, kind)
             self._columns[name] = np.concatenate([self._columns[name], added])
-        for start in range(0, len(trace), _CHUNK_REQUESTS):
-            if self.engine.clients.closed:
+        for columns in engine_chunks(trace, _CHUNK_REQUESTS):
+            if self.engine.clients.closed or self.engine.finished:
                 return
-            self._load(trace.take(slice(start, start + _CHUNK_REQUESTS)), first_row + start)
+            self.engine.clients.load(columns, self._classes)
             while not (self.engine.clients.starved or self.engine.finished):
                 yield self._advance()
 
@@ -77,12 +88,13 @@ class Run:
             yield self._advance()
 
     def log(self, *, with_gaps: bool = True) -> RunLog:
-        """The run so far. Its columns are shared, and fill in as the run goes on."""
+        """The run so far, in order of sending. Its columns are shared, and fill in as the run goes on."""
         if len(self._traces) > 1:
             self._traces = [concatenate(self._traces)]
-        sent, pools = slice(self.engine.clients.sent), self.engine.pools()
+        sent, pools = slice(self.engine.clients.sent), self.engine.pools
         return RunLog(
-            trace=self._traces[0].take(sent),
+            trace=self._sent_trace(),
+            replica_counts=tuple(self.engine.replica_counts(pool) for pool in pools),
             gaps=_gap_log(self.engine.gaps if with_gaps else GapHistograms(), self._cell_edges, self._classes),
             busy_ns=tuple(pool.busy_ns(self.engine.now_ns) for pool in pools),
             swapped_out_tokens=tuple(pool.swapped_out_tokens() for pool in pools),
@@ -92,17 +104,21 @@ class Run:
             **{name: column[sent] for name, column in self._columns.items()},
         )
 
-    def _load(self, chunk: Trace, first_row: int) -> None:
-        rows = len(chunk)
-        edges = np.clip(self._cell_edges - first_row, 0, rows)
-        gap_group = np.repeat(np.arange(len(edges)), np.diff(edges, append=rows))
-        zeros = np.zeros(rows, np.int32)
-        priority, class_index = zeros if chunk.priority is None else chunk.priority, zeros
-        if "class" in chunk.labels:
-            self._classes, class_index = len(chunk.labels["class"].names), chunk.labels["class"].codes
-            gap_group = gap_group * self._classes + class_index
-        columns = (chunk.arrival_ns, chunk.prompt_tokens, chunk.output_tokens, priority, class_index, gap_group)
-        self.engine.clients.load(*(np.ascontiguousarray(column, np.int64) for column in columns))
+    def settled(self, log: RunLog) -> int:
+        """How many requests, from the first, have ended, and their whole sessions with them."""
+        unsettled = log.status == PENDING
+        if self._sent_rows:
+            sessions = log.trace.labels["session"].codes
+            calls = np.bincount(self._traces[0].labels["session"].codes)
+            unsettled = (np.bincount(sessions[~unsettled], minlength=len(calls)) < calls)[sessions]
+        return int(unsettled.argmax()) if unsettled.any() else len(log)
+
+    def _sent_trace(self) -> Trace:
+        fed = self._traces[0]
+        if not self._sent_rows:
+            return fed.take(slice(self.engine.clients.sent))
+        rows = np.concatenate(self._sent_rows)
+        return fed.take(rows) if fed.input_row is not None else replace(fed.take(rows), input_row=rows)
 
     def _advance(self) -> NDArray[np.int64]:
         try:
@@ -112,6 +128,12 @@ class Run:
                 f"too long to simulate: {error}. Check the units of --step-time and --kv-transfer, "
                 "or set --max-num-batched-tokens."
             ) from None
+        if (sessions := self.engine.clients.sessions) is not None:
+            sent_rows, arrival_ns = _array(sessions.take_sent(), np.int64).reshape(-1, 2).T
+            self._sent_rows.append(sent_rows.copy())
+            self._columns["arrival_ns"][self.engine.clients.sent - len(sent_rows) : self.engine.clients.sent] = (
+                arrival_ns
+            )
         values, used = self.engine.records.take()
         records = _array(values, np.int64)[:used].reshape(-1, len(RECORD_COLUMNS))
         rows = records[:, 0].copy()

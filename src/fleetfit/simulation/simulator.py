@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from msgspec import structs
-
 from fleetfit.analysis.measurement import Measurement
 from fleetfit.engine import FleetSpec
 from fleetfit.scenario.settings import Scenario
@@ -34,7 +32,7 @@ class Simulator:
         workload = self.traffic.workload
         if not self.traffic.steady or requests >= workload.max_requests:
             return self
-        return replace(self, traffic=Traffic(structs.replace(workload, max_requests=requests)))
+        return replace(self, traffic=self.traffic.varied(max_requests=requests))
 
     def each_seed(self) -> Iterator["Simulator"]:
         yield self
@@ -42,7 +40,7 @@ class Simulator:
         if workload.trace is not None and workload.load_scale == 1:
             return  # Nothing is random.
         for seed in range(workload.seed + 1, workload.seed + workload.seeds):
-            yield replace(self, traffic=Traffic(structs.replace(workload, seed=seed), self.traffic.recorded))
+            yield replace(self, traffic=self.traffic.varied(seed=seed))
 
     def passes(self, spec: FleetSpec) -> bool:
         """With every seed."""
@@ -66,6 +64,6 @@ class Simulator:
         """The outcome if no request ever met another."""
         traffic = self.traffic
         log = run_alone(spec, traffic.trace, cell_edges(traffic, self.target))
-        start = 0 if traffic.steady or traffic.closed_loop else first_measured(log.arrival_ns, traffic)
+        start = 0 if traffic.steady or not traffic.arrivals_known else first_measured(log.arrival_ns, traffic)
         measurement = Measurement(log, start, len(log))
-        return Outcome(measurement=measurement, checks=self.target.check(measurement, steady=traffic.endless))
+        return self.target.judge(measurement, steady=traffic.endless)

@@ -6,7 +6,7 @@ import numpy as np
 
 from fleetfit.analysis.intervals import interval, is_trustworthy
 from fleetfit.analysis.measurement import Measurement
-from fleetfit.analysis.run_log import PENDING, RunLog
+from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.samples import statistic
 from fleetfit.analysis.stability import Backlog
 from fleetfit.analysis.verdicts import LimitCheck
@@ -32,7 +32,7 @@ _ROUGH_PRECISION = 0.04
 _FAR_RATIO = 2.0
 # High, because a run that is unsure can go on, and the backlog is looked at after every doubling.
 _GROWTH_SIGNIFICANCE = 4.0
-_WITHOUT_SLO = tuple(Limit(metric, 99.0, 0) for metric in ("ttft", "tpot", "e2e"))
+_WITHOUT_SLO = tuple(Limit(metric, 99.0, 0, counts_rejected=False) for metric in ("ttft", "tpot", "e2e"))
 
 
 def first_sample_size(spec: FleetSpec, traffic: Traffic) -> int:
@@ -40,7 +40,7 @@ def first_sample_size(spec: FleetSpec, traffic: Traffic) -> int:
     lifetime_s = typical_lifetime_s(spec, traffic.trace)
     rate_per_s = traffic.rate_per_s or ((traffic.clients or 1) / lifetime_s if lifetime_s else 0.0)
     span_s = _MIN_LIFETIMES * lifetime_s + (traffic.warmup_ns or 0) / NS_PER_S
-    return _MIN_REQUESTS + round(rate_per_s * span_s)
+    return _MIN_REQUESTS + round(rate_per_s * span_s * traffic.calls_per_session)
 
 
 def run_steady(
@@ -51,14 +51,13 @@ def run_steady(
     stream = traffic.stream()
     wanted = min(cap, first_sample_size(spec, traffic))
     while True:
-        for _ in run.feed(stream.take(wanted - len(run))):
+        for _ in run.feed(stream.take_about(wanted - len(run))):
             progress(f"{run.ended:,} requests of the steady state")
         log = run.log()
         backlog = Backlog(log)
         diverged = not traffic.closed_loop and backlog.grows(_GROWTH_SIGNIFICANCE)
         # Only up to the first request still in flight, so every measured one met later arrivals until it ended.
-        pending = log.status == PENDING
-        measurement = _measure(log, int(pending.argmax()) if pending.any() else len(log), traffic)
+        measurement = _measure(log, run.settled(log), traffic)
         settled = measurement is not None and backlog.has_settled() and _is_long_enough(measurement, target)
         enough = measurement is not None and _is_enough(measurement, target, settled, stop_when_clear)
         if diverged or enough or wanted == cap:
@@ -71,12 +70,8 @@ def run_steady(
     measurement = _measure(log, len(log) if diverged or measurement is None else measurement.rows.stop, traffic)
     if measurement is None:
         raise InputError(f"--warmup {traffic.workload.warmup} outlasts the run. Shorten it, or raise --max-requests.")
-    outcome = Outcome(
-        measurement=measurement,
-        checks=target.check(measurement, steady=True),
-        steady=True,
-        diverged=diverged,
-        capped=not (diverged or enough),
+    outcome = replace(
+        target.judge(measurement, steady=True), steady=True, diverged=diverged, capped=not (diverged or enough)
     )
     return outcome.at_best("fail" if diverged else "pass" if settled else "marginal")
 
@@ -97,7 +92,7 @@ def _is_long_enough(measurement: Measurement, target: Target) -> bool:
     if int(measurement.arrival_ns[-1] - measurement.log.arrival_ns[0]) < _MIN_LIFETIMES * lifetime_ns:
         return False
     for limit in target.limits or _WITHOUT_SLO:
-        samples = measurement.samples(limit.metric, limit.class_name, with_rejected=True)
+        samples = measurement.samples(limit.metric, limit.class_name, with_rejected=limit.counts_rejected)
         is_far = limit.limit_ns > 0 and _is_far((statistic(samples, limit.percentile) or 0) / limit.limit_ns)
         if not (is_far or is_trustworthy(samples, limit.percentile)):
             return False
@@ -105,6 +100,11 @@ def _is_long_enough(measurement: Measurement, target: Target) -> bool:
 
 
 def _is_enough(measurement: Measurement, target: Target, settled: bool, stop_when_clear: bool) -> bool:
+    rejections = target.check_rejections(measurement, steady=True)
+    if rejections is not None and rejections.verdict == "fail" and stop_when_clear:
+        return True
+    if rejections is not None and rejections.verdict == "marginal":
+        return False
     if not (target.limits and (stop_when_clear or len(measurement.log) >= _PATIENCE_REQUESTS)):
         return settled and all(_is_precise(measurement, limit) for limit in target.limits or _WITHOUT_SLO)
     decided, missed = [], False
@@ -125,7 +125,7 @@ def _is_far(share_of_limit: float) -> bool:
 def _is_precise(measurement: Measurement, limit: Limit, precision: float = PRECISION) -> bool:
     if not measurement.in_class(limit.class_name).any():
         return False
-    samples = measurement.samples(limit.metric, limit.class_name, with_rejected=True)
+    samples = measurement.samples(limit.metric, limit.class_name, with_rejected=limit.counts_rejected)
     value_ns = statistic(samples, limit.percentile)
     if value_ns is None:
         return True

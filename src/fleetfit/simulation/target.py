@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from msgspec import structs
 
 from fleetfit.analysis.measurement import Measurement
-from fleetfit.analysis.verdicts import LimitCheck, Verdict, check_limit, worst_verdict
+from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, check_limit, check_rejections, worst_verdict
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.scenario.settings import Slo
-from fleetfit.scenario.slo import Limit, parse_limit
+from fleetfit.scenario.slo import SESSION, Limit, parse_limit
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import parse_duration_ns
 
@@ -28,6 +28,7 @@ def no_progress(_: str) -> None:
 class Target:
     limits: tuple[Limit, ...]
     window_ns: int | None = None
+    max_rejected: float | None = None
 
     @property
     def limits_itl(self) -> bool:
@@ -36,41 +37,67 @@ class Target:
     def check(self, measurement: Measurement, *, steady: bool) -> tuple[LimitCheck, ...]:
         return tuple(check_limit(measurement, limit, steady=steady, window_ns=self.window_ns) for limit in self.limits)
 
+    def check_rejections(self, measurement: Measurement, *, steady: bool) -> RejectionCheck | None:
+        if self.max_rejected is None:
+            return None
+        return check_rejections(measurement, self.max_rejected, steady=steady, window_ns=self.window_ns)
+
+    def judge(self, measurement: Measurement, *, steady: bool) -> "Outcome":
+        checks, rejections = self.check(measurement, steady=steady), self.check_rejections(measurement, steady=steady)
+        return Outcome(measurement=measurement, checks=checks, rejections=rejections)
+
 
 def read_target(slo: Slo, traffic: Traffic) -> Target:
-    limits = tuple(dict.fromkeys(parse_limit(text) for text in slo.limits))
+    limits = tuple(
+        dict.fromkeys(parse_limit(text)._replace(counts_rejected=slo.max_rejected is None) for text in slo.limits)
+    )
+    class_names = traffic.names("class")
     for limit in limits:
-        if limit.class_name is None or limit.class_name in traffic.class_names:
+        if limit.metric == SESSION and "session" not in traffic.sample.labels:
+            raise InputError(f"--slo {limit.name}: this traffic has no sessions. Give --turns, or a trace with them.")
+        if limit.class_name is None or limit.class_name in class_names:
             continue
-        if not traffic.class_names:
+        if not class_names:
             raise InputError(f"--slo {limit.name}: this traffic has no classes. Leave out '{limit.class_name}:'.")
-        raise InputError(f"--slo {limit.name}: {unknown_name('class', limit.class_name, traffic.class_names)}")
+        raise InputError(f"--slo {limit.name}: {unknown_name('class', limit.class_name, class_names)}")
     if traffic.steady and (slo.window is not None or any(limit.percentile == 100 for limit in limits)):
         raise InputError(
             f"{'--slo-window' if slo.window else 'a limit on a maximum'} needs a run of fixed length, "
             "as the worst case worsens the longer one looks. Add --duration."
         )
-    return Target(limits=limits, window_ns=None if slo.window is None else parse_duration_ns(slo.window))
+    return Target(
+        limits=limits,
+        window_ns=None if slo.window is None else parse_duration_ns(slo.window),
+        max_rejected=slo.max_rejected,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     measurement: Measurement
     checks: tuple[LimitCheck, ...]
+    rejections: RejectionCheck | None = None
     steady: bool = False
     # Steady-state runs only: the backlog grows without bound; sampling hit its cap before it was precise.
     diverged: bool = False
     capped: bool = False
 
     @property
+    def all_checks(self) -> tuple[LimitCheck | RejectionCheck, ...]:
+        return self.checks if self.rejections is None else (*self.checks, self.rejections)
+
+    @property
     def verdict(self) -> Verdict:
-        return worst_verdict(check.verdict for check in self.checks)
+        return worst_verdict(check.verdict for check in self.all_checks)
 
     @property
     def share_of_limit(self) -> float:
         """Of the limit that binds."""
-        return max((check.share_of_limit for check in self.checks), default=0.0)
+        return max((check.share_of_limit for check in self.all_checks), default=0.0)
 
     def at_best(self, verdict: Verdict) -> "Outcome":
         checks = (structs.replace(check, verdict=worst_verdict([check.verdict, verdict])) for check in self.checks)
-        return replace(self, checks=tuple(checks))
+        rejections = self.rejections and structs.replace(
+            self.rejections, verdict=worst_verdict([self.rejections.verdict, verdict])
+        )
+        return replace(self, checks=tuple(checks), rejections=rejections)

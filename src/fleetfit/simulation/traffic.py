@@ -3,34 +3,49 @@
 from dataclasses import replace as replace_fields
 from functools import cached_property
 
+import numpy as np
 from msgspec.structs import replace
 
 from fleetfit.engine import UNLIMITED, FleetSpec
 from fleetfit.scenario.settings import Workload
 from fleetfit.units import NS_PER_S, parse_duration_ns
 from fleetfit.workload import Trace, TrafficGenerator, base_trace, finite_trace, scale_trace
+from fleetfit.workload.reuse import with_reuse
+from fleetfit.workload.scaling import scaled_clients
+from fleetfit.workload.sessions import with_calls
 
 _SAMPLE_REQUESTS = 20_000
 
 
 class Traffic:
-    def __init__(self, workload: Workload, recorded: Trace | None = None) -> None:
+    def __init__(self, workload: Workload, recorded: Trace | None = None, *, is_prepared: bool = False) -> None:
         """`recorded` is the workload's file, if it has been read already."""
         self.workload = workload
-        self.recorded = base_trace(workload) if recorded is None and workload.trace else recorded
+        if recorded is None and workload.trace:
+            recorded = base_trace(workload)
+        if recorded is not None and not is_prepared:
+            recorded = with_calls(with_reuse(recorded, workload), workload)
+        self.recorded = recorded
+        self._stream = self.stream() if recorded is None else None
+        # Whether calls wait for one another.
+        self.has_calls = self._stream.has_calls if self._stream else recorded is not None and recorded.calls is not None
         # Without arrival times, requests are all there from the start, or sent by a closed loop.
-        self._timed = workload.trace is not None or workload.rate is not None
-        self.closed_loop = not self._timed and workload.concurrency is not None
+        self._timed = (workload.trace is not None or workload.rate is not None) and workload.users is None
+        self.closed_loop = not self._timed and bool(workload.concurrency or workload.users)
+        # Otherwise only the simulation can tell when requests arrive.
+        self.arrivals_known = not (self.closed_loop or self.has_calls)
         self.steady = not (workload.trace or workload.count or workload.duration)
         # Only the simulation can tell how many requests these runs need.
-        self.endless = self.steady or (self.closed_loop and workload.count is None)
+        self.endless = self.steady or (self.closed_loop and workload.count is None and workload.trace is None)
         self.warmup_ns = None if workload.warmup is None else parse_duration_ns(workload.warmup)
 
+    def varied(self, **changes: object) -> "Traffic":
+        """With another rate, scale, seed or cap."""
+        return Traffic(replace(self.workload, **changes), self.recorded, is_prepared=True)
+
     def scaled(self, factor: float) -> "Traffic":
-        if factor == 1:
-            return self
         # Rounded as the user would type it, so that a replay with that --load-scale gets the same requests.
-        return Traffic(replace(self.workload, load_scale=round(self.workload.load_scale * factor, 9)), self.recorded)
+        return self if factor == 1 else self.varied(load_scale=round(self.workload.load_scale * factor, 9))
 
     @cached_property
     def trace(self) -> Trace:
@@ -39,7 +54,7 @@ class Traffic:
         if self.recorded is not None:
             return scale_trace(self.recorded, workload)
         if self.endless:
-            return self.stream().take(_SAMPLE_REQUESTS)
+            return self.stream().take_about(_SAMPLE_REQUESTS)
         if not self._timed and workload.count is not None:
             count = max(1, round(workload.count * workload.load_scale))
             workload = replace(workload, count=count, duration=None)
@@ -49,40 +64,57 @@ class Traffic:
         return TrafficGenerator(self.workload)
 
     @cached_property
+    def sample(self) -> Trace:
+        """Has the columns and label names of the traffic, but for its sessions' names."""
+        return self.recorded if self.recorded is not None else self.stream().take(1)
+
+    @cached_property
     def longest_request_tokens(self) -> int:
-        if self.recorded is None:
-            return self.stream().longest_request_tokens
-        return int((self.recorded.prompt_tokens + self.recorded.output_tokens).max())
+        if self._stream is not None:
+            return self._stream.longest_request_tokens
+        return int((self.sample.prompt_tokens + self.sample.output_tokens).max())
+
+    def names(self, label: str) -> tuple[str, ...]:
+        """Of the classes or the tenants."""
+        column = self.sample.labels.get(label)
+        return () if column is None else column.names
 
     @property
-    def class_names(self) -> tuple[str, ...]:
-        if self.recorded is None:
-            return tuple(self.workload.classes)
-        classes = self.recorded.labels.get("class")
-        return () if classes is None else classes.names
+    def calls_per_session(self) -> float:
+        """Of synthetic traffic, whose rate and count are in sessions."""
+        return 1.0 if self._stream is None else self._stream.calls_per_session
 
     @property
     def rate_per_s(self) -> float | None:
-        """The mean rate offered; None without arrival times."""
+        """The mean rate offered, in sessions where synthetic traffic has them; None without arrival times."""
         workload = self.workload
         if workload.rate is not None:
             return workload.rate * workload.load_scale * workload.time_scale
-        span_ns = int(self.trace.arrival_ns[-1] - self.trace.arrival_ns[0])
+        span_ns = int(self.trace.arrival_ns[-1] - self.trace.arrival_ns[0]) if self._timed else 0
         return len(self.trace) * NS_PER_S / span_ns if span_ns else None
 
     @property
     def clients(self) -> int | None:
-        concurrency = self.workload.concurrency
-        if concurrency is not None and self.closed_loop:
-            return max(1, round(concurrency * self.workload.load_scale))
-        return concurrency
+        """The users of a closed loop, or else the limit on requests in flight."""
+        workload = self.workload
+        if self.closed_loop:
+            return scaled_clients(workload.users or workload.concurrency or 1, workload.load_scale)
+        return workload.concurrency
 
     def drive(self, spec: FleetSpec) -> FleetSpec:
         """The fleet with this traffic's clients before it."""
-        duration = self.workload.duration if self.closed_loop else None
-        return replace_fields(
-            spec,
-            max_in_flight=self.clients or UNLIMITED,
-            closed_loop=self.closed_loop,
-            send_until_ns=None if duration is None else parse_duration_ns(duration),
-        )
+        workload = self.workload
+        duration = workload.duration if self.closed_loop and workload.trace is None else None
+        spec = replace_fields(spec, send_until_ns=None if duration is None else parse_duration_ns(duration))
+        if not (self.closed_loop and self.has_calls):
+            return replace_fields(spec, max_in_flight=self.clients or UNLIMITED, closed_loop=self.closed_loop)
+        in_flight = workload.concurrency if workload.users else None
+        return replace_fields(spec, users=self.clients, ramp_ns=self._ramp_ns(), max_in_flight=in_flight or UNLIMITED)
+
+    def _ramp_ns(self) -> int:
+        """The mean time that a session spends thinking."""
+        if self._stream is not None:
+            return round(self._stream.session_think_ns)
+        trace = self.trace
+        assert trace.calls is not None
+        return int(trace.calls.think_ns.sum(dtype=np.float64) / len(np.unique(trace.labels["session"].codes)))

@@ -7,23 +7,36 @@ A layer's draws depend on the seed and its number alone, so a larger scale conta
 from dataclasses import replace
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUESTS, MAX_SPAN_S
 from fleetfit.scenario.settings import Workload
 from fleetfit.units import NS_PER_S, format_count, parse_duration_ns
+from fleetfit.workload.ragged import Ragged
+from fleetfit.workload.sessions import session_codes
 from fleetfit.workload.streams import Stream, random_stream
 from fleetfit.workload.trace import Labels, Trace, arrival_order
+
+# A run that more requests share than this, and this share of them, is a system prompt and not one conversation.
+_CONVERSATION_REQUESTS = 100
+_CONVERSATION_SHARE = 0.02
 
 
 def scale_trace(trace: Trace, workload: Workload) -> Trace:
     """Apply the workload's `load_scale`, then its `time_scale`."""
-    if workload.load_scale != 1:
+    if workload.users is not None:
+        trace = _with_a_session_each(trace, workload)
+    elif workload.load_scale != 1:
         trace = _scale_load(trace, workload)
     if workload.time_scale != 1:
         trace = _scale_time(trace, workload.time_scale)
     return trace
+
+
+def scaled_clients(clients: int, load_scale: float) -> int:
+    return max(1, round(clients * load_scale))
 
 
 def scaled_count(count: int, load_scale: float) -> int:
@@ -40,21 +53,24 @@ def scaled_count(count: int, load_scale: float) -> int:
 
 
 class _Sessions:
-    """What is kept or moved as one: a session, or a request that has none."""
+    """What is kept or moved as one: a session, else a conversation that its prefixes show, else one request."""
 
     def __init__(self, trace: Trace) -> None:
         self.column = trace.labels.get("session")
         self._of_row: NDArray[np.int64] | None = None
         self._start_ns = self._end_ns = trace.arrival_ns
         self._first_ns, self._last_ns = int(trace.arrival_ns[0]), int(trace.arrival_ns[-1])
-        if self.column is not None:
-            keys = self.column.codes.astype(np.int64)
-            if "" in self.column.names:
-                keys = np.where(keys == self.column.names.index(""), -1 - np.arange(len(keys)), keys)
+        keys = session_codes(trace)
+        if keys is None and trace.prefixes is not None:
+            keys = _conversations(trace.prefixes)
+        self.are_requests = keys is None
+        if keys is not None:
+            keys = np.where(keys < 0, -1 - np.arange(len(keys)), keys)
             _, first_rows, self._of_row = np.unique(keys, return_index=True, return_inverse=True)
             self._start_ns = trace.arrival_ns[first_rows]
             self._end_ns = self._start_ns.copy()
-            np.maximum.at(self._end_ns, self._of_row, trace.arrival_ns)
+            if trace.calls is None:
+                np.maximum.at(self._end_ns, self._of_row, trace.arrival_ns)
 
     def sample_rows(self, count: int, random: "np.random.Generator") -> NDArray[np.int64]:
         """The rows of whole sessions, taken in a random order until they come nearest to `count`."""
@@ -78,11 +94,31 @@ class _Sessions:
         return shifts_ns if self._of_row is None else shifts_ns[self._of_row]
 
 
+def _conversations(prefixes: Ragged) -> NDArray[np.int64]:
+    """Each request's first run that is not a common one, or -1."""
+    keys = np.full(len(prefixes.lengths), -1)
+    _, run, counts = np.unique(prefixes.values[:, 0], return_inverse=True, return_counts=True)
+    rare = np.flatnonzero(counts[run] <= max(_CONVERSATION_REQUESTS, _CONVERSATION_SHARE * len(keys)))
+    rows, first = np.unique(prefixes.rows[rare], return_index=True)
+    keys[rows] = run[rare[first]]
+    return keys
+
+
+def _with_a_session_each(trace: Trace, workload: Workload) -> Trace:
+    users = scaled_clients(workload.users or 1, workload.load_scale)
+    sessions = len(np.unique(trace.labels["session"].codes))
+    if users <= sessions:
+        return trace
+    copied = _scale_load(trace, structs.replace(workload, load_scale=users / sessions))
+    note = f"The trace's {format_count(sessions, 'session')} copied, so that each of {users:,} users has one."
+    return replace(copied, notes=(*trace.notes, note))
+
+
 def _scale_load(trace: Trace, workload: Workload) -> Trace:
     scale = workload.load_scale
     whole_layers, remainder = divmod(scaled_count(len(trace), scale), len(trace))
     sessions = _Sessions(trace)
-    units = "requests" if sessions.column is None else "whole sessions"
+    units = "requests" if sessions.are_requests else "whole sessions"
     layers = [np.arange(len(trace))] * whole_layers
     if remainder:
         layers.append(sessions.sample_rows(remainder, random_stream(workload.seed, Stream.THINNING, whole_layers)))
@@ -107,6 +143,13 @@ def _stack(trace: Trace, layers: list[NDArray[np.int64]], sessions: _Sessions, w
     order = arrival_order(arrival_ns)
     # Copies are in no file, so the result has no input order.
     stacked = replace(trace.take(np.concatenate(layers)[order]), arrival_ns=arrival_ns[order], input_row=None)
+    if trace.prefixes is not None and stacked.prefixes is not None:
+        # A copy is another user's traffic, and must not find the original in the cache.
+        copies = np.repeat(np.arange(len(layers)), [len(rows) for rows in layers])[order]
+        pairs = stacked.prefixes.values.copy()
+        runs, pairs[:, 0] = np.unique(pairs[:, 0], return_inverse=True)
+        pairs[:, 0] += copies[stacked.prefixes.rows] * len(runs)
+        stacked = replace(stacked, prefixes=replace(stacked.prefixes, values=pairs))
     if sessions.column is None:
         return stacked
     renamed = _renamed_sessions(sessions.column, layers)
@@ -134,4 +177,7 @@ def _scale_time(trace: Trace, scale: float) -> Trace:
     if int(trace.arrival_ns[-1]) / scale > MAX_SPAN_S * NS_PER_S:
         raise InputError(f"--time-scale {scale:g} stretches the trace over ten years. Raise it.")
     arrival_ns = np.rint(trace.arrival_ns / scale).astype(np.int64)
+    if trace.calls is not None:
+        think_ns = np.rint(trace.calls.think_ns / scale).clip(max=MAX_SPAN_S * NS_PER_S).astype(np.int64)
+        trace = replace(trace, calls=replace(trace.calls, think_ns=think_ns))
     return replace(trace, arrival_ns=arrival_ns).noting(f"Time scaled: played at {scale:g} times the speed.")

@@ -13,6 +13,10 @@ class Stream(IntEnum):
     OUTPUTS = 3
     THINNING = 4
     DISPLACEMENT = 5
+    TURNS = 6
+    THINK_TIMES = 7
+    SYSTEM_PROMPTS = 8
+    ROUTING = 9
 
 
 def random_stream(seed: int, stream: Stream, copy: int = 0) -> "np.random.Generator":

@@ -30,6 +30,8 @@ class FixedDelaySwap(Recompute):
             request.blocks = request.host_blocks
             request.host_blocks = 0
             roster.memory.held_blocks += request.blocks
+            roster.memory.name(request, request.computed // roster.memory.block_size)
+            roster.memory.settle(0)
             roster.issue_ticket(request)
             self._candidates.push(request, -request.rank, request.index)
         if roster.memory.used_blocks(0) > self._blocks:
@@ -60,7 +62,7 @@ class FixedDelaySwap(Recompute):
             request.queued_ns = -1
             request.heap_key = now_ns + self._delay_ns
             request.host_blocks = request.blocks
-            roster.memory.release(request)
+            roster.memory.release(request, may_return=True)
             self.swapped_out_tokens += request.computed
             self._away.append(request)
 

@@ -38,7 +38,14 @@ class HostSwap(Recompute):
             return
         request.host_blocks = request.blocks
         self._host_blocks_free -= request.blocks
-        self.roster.memory.leaving_blocks += request.blocks
+        memory = self.roster.memory
+        held_before = memory.held_blocks
+        memory.release(request, may_return=True)
+        # Those that it does not share stay in use until they have been copied.
+        request.blocks = held_before - memory.held_blocks
+        memory.held_blocks = held_before
+        memory.leaving_blocks += request.blocks
+        memory.settle(0)
         self.swapped_out_tokens += request.computed
         self._link_out_free_ns = max(self._link_out_free_ns, now_ns) + self._copy_ns(request)
         if self._link_out_free_ns - now_ns > _MAX_BACKLOG_NS:
@@ -53,7 +60,8 @@ class HostSwap(Recompute):
         while self._going_out.size > 0 and self._going_out.head_key() <= now_ns:
             request = self._going_out.pop()
             roster.memory.leaving_blocks -= request.blocks
-            roster.memory.release(request)
+            roster.memory.held_blocks -= request.blocks
+            request.blocks = 0
             roster.enqueue(request, now_ns)
         if self._coming_in.size > 0 and self._coming_in.head_key() <= now_ns:
             request = self._coming_in.pop()
@@ -61,6 +69,9 @@ class HostSwap(Recompute):
             request.host_blocks = 0
             roster.enqueue(request, now_ns)
         self._set_alarm()
+
+    def forget(self, request: Request) -> None:
+        self._host_blocks_free += request.host_blocks
 
     def can_page_in(self) -> bool:
         return self._coming_in.size == 0
@@ -78,6 +89,7 @@ class HostSwap(Recompute):
             if victim is None or victim.blocks > self._host_blocks_free:
                 break
             self.evict(victim, now_ns)
+            roster.memory.settle(roster.memory.stride)
             evicted = True
         return evicted
 

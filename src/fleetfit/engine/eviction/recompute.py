@@ -26,6 +26,9 @@ class Recompute:
     def before_plan(self, now_ns: i64) -> None:
         pass
 
+    def forget(self, request: Request) -> None:
+        """A request that is dropped gives up its host memory."""
+
     def can_page_in(self) -> bool:
         return False
 

@@ -2,25 +2,20 @@
 
 from mypy_extensions import i64
 
-from fleetfit.engine.min_tree import NEVER, MinTree
+from fleetfit.engine.min_tree import NEVER
 from fleetfit.engine.replica import Replica
-from fleetfit.engine.request import Request
-from fleetfit.engine.routers.base import Router
+from fleetfit.engine.routers.base import Members
+from fleetfit.engine.routers.least_loaded import LeastLoaded
 from fleetfit.engine.spec import PoolSpec
 
 
-class SharedQueue(Router):
-    def __init__(self, pool: PoolSpec) -> None:
+class SharedQueue(LeastLoaded):
+    def __init__(self, pool: PoolSpec, members: Members) -> None:
+        super().__init__(pool, members)
+        self.keeps_a_queue = True
         self._max_num_seqs: i64 = pool.max_num_seqs
         self._token_budget: i64 = pool.token_budget
-        self._open_loads = MinTree(pool.replicas, 0)
 
-    def keeps_a_queue(self) -> bool:
-        return True
-
-    def pick(self, request: Request) -> i64:
-        return i64(-1) if self._open_loads.min_key == NEVER else self._open_loads.min_index()
-
-    def observe(self, index: i64, replica: Replica) -> None:
+    def observe(self, index: i64, replica: Replica, time_ns: i64) -> None:
         is_open = replica.load < self._max_num_seqs and replica.unprefilled_tokens < self._token_budget
-        self._open_loads.set(index, replica.load if is_open else i64(NEVER))
+        self._set_load(index, replica.load if is_open else i64(NEVER))

@@ -13,6 +13,8 @@ class Scheduler:
         # Whether the rank is set again as work gets done; it then falls by `rank_per_decode` for each token.
         self.ranks_by_work_left = False
         self.rank_per_decode: i64 = 0
+        # Whether waiting requests are taken tenant by tenant.
+        self.by_tenant = False
 
     def rank(self, request: Request) -> i64:
         """Where a new request stands in the order of service. Smaller goes first; tickets break ties."""

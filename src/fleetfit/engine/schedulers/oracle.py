@@ -14,7 +14,7 @@ class OracleShortestRemaining(Scheduler):
         super().__init__(pool, prefill_only)
         self.takes_turns = True
         self.ranks_by_work_left = True
-        self._timer = StepTimer(pool.cost)
+        self._timer = StepTimer(pool)
         self._token_budget: i64 = pool.token_budget
         if not prefill_only:
             self.rank_per_decode = self._timer.token_terms_ps(0, 1) // PS_PER_NS

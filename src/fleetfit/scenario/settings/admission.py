@@ -4,7 +4,9 @@ from typing import Annotated
 
 from msgspec import Struct
 
-from fleetfit.scenario.settings.about import TOKENS, about, between
+from fleetfit.scenario.policy_names import split_user_policy
+from fleetfit.scenario.settings.about import TOKENS, about, between, positive_duration
+from fleetfit.scenario.weights import parse_tenant_weights
 
 
 class Admission(Struct, frozen=True, kw_only=True):
@@ -15,4 +17,29 @@ class Admission(Struct, frozen=True, kw_only=True):
     ] = None
     max_num_queued_tokens: Annotated[
         int | None, about("N", "Reject past this many prompt tokens a replica that have no reply yet.", check=TOKENS)
+    ] = None
+    admit_ttft: Annotated[
+        str | None, about("TIME", "Reject a request whose predicted TTFT is longer.", check=positive_duration)
+    ] = None
+    shed_share: Annotated[
+        float | None,
+        about("F", "Each step of priority past 0 meets this share of those limits.", check=between(0.01, 1)),
+    ] = None
+    tenant_rate: Annotated[
+        float | None, about("R", "Tokens a second that a tenant of weight 1 may use.", check=between(0.001, 10**9))
+    ] = None
+    tenant_burst: Annotated[
+        str, about("TIME", "How much of that rate a tenant may save up.", check=positive_duration)
+    ] = "10s"
+    tenant_weights: Annotated[
+        str | None,
+        about(
+            "WEIGHTS",
+            "For --tenant-rate and the fair scheduler: gold=3,free=1. Default: 1 each.",
+            check=parse_tenant_weights,
+        ),
+    ] = None
+    policy: Annotated[
+        str | None,
+        about("FILE.py:CLASS", "An admission policy of your own.", check=split_user_policy, name="admission"),
     ] = None

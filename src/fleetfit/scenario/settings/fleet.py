@@ -4,14 +4,16 @@ from typing import Annotated, Literal
 
 from msgspec import Struct
 
+from fleetfit.scenario.policy_names import ROUTERS, one_of_or_own
 from fleetfit.scenario.settings.about import (
     REPLICAS,
     TENSOR_PARALLEL,
     about,
+    between,
+    positive_duration,
 )
 from fleetfit.scenario.timings import parse_link
-
-RouterName = Literal["least-loaded", "round-robin", "shared-queue"]
+from fleetfit.scenario.weights import parse_score_weights
 
 
 class Fleet(Struct, frozen=True, kw_only=True):
@@ -25,8 +27,27 @@ class Fleet(Struct, frozen=True, kw_only=True):
     prefill_gpu: Annotated[str | None, about("GPU", "--gpu of the prefill pool.")] = None
     decode_gpu: Annotated[str | None, about("GPU", "--gpu of the decode pool.")] = None
     layout: Annotated[Literal["colocated", "split"] | None, about("", "Keep to one layout.")] = None
-    router: Annotated[RouterName, about("", "How a pool picks a replica.")] = "least-loaded"
-    decode_router: Annotated[RouterName | None, about("", "--router of the decode pool.")] = None
+    router: Annotated[
+        str | None,
+        about(
+            "NAME",
+            f"How a pool picks a replica: {', '.join(ROUTERS)} or FILE.py:CLASS. "
+            "Default: least-loaded; with shared prefixes, `plan` tries kv-aware too.",
+            check=one_of_or_own(ROUTERS),
+        ),
+    ] = None
+    decode_router: Annotated[
+        str | None, about("NAME", "--router of the decode pool.", check=one_of_or_own(ROUTERS))
+    ] = None
+    router_refresh: Annotated[
+        str | None, about("TIME", "Routers see loads only this often. Default: always.", check=positive_duration)
+    ] = None
+    kv_overlap_weight: Annotated[
+        float, about("X", "How much kv-aware routing minds prefill work.", check=between(0, 100))
+    ] = 1.0
+    llm_d_weights: Annotated[
+        str, about("P,Q,M", "Weights of prefix, queue and memory under llm-d routing.", check=parse_score_weights)
+    ] = "3,2,2"
     kv_transfer: Annotated[
         str | None,
         about(

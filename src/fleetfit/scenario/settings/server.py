@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Struct
 
 from fleetfit.limits import MAX_BLOCK_SIZE
+from fleetfit.scenario.policy_names import SCHEDULERS, one_of_or_own
 from fleetfit.scenario.settings.about import (
     TOKENS,
     about,
@@ -13,19 +14,22 @@ from fleetfit.scenario.settings.about import (
 )
 from fleetfit.scenario.timings import parse_host_link, parse_quanta, parse_swap_space
 
-SchedulerName = Literal[
-    "fcfs", "priority", "shortest-prompt", "earliest-deadline", "round-robin", "mlfq", "oracle-shortest-remaining"
-]
-
 
 class Server(Struct, frozen=True, kw_only=True):
     """Settings of each replica, under vLLM's names. What is left open takes the default of --engine."""
 
     engine: Annotated[
         str | None,
-        about("NAME", "A versioned set of defaults: vllm-0.11, vllm-0.19, or vllm for the newest."),
+        about("NAME", "A versioned set of defaults: vllm-0.11, vllm-0.19, vllm for the newest, or sglang."),
     ] = None
-    scheduler: Annotated[SchedulerName | None, about("", "The order of service. Default: fcfs.")] = None
+    scheduler: Annotated[
+        str | None,
+        about(
+            "NAME",
+            f"The order of service: {', '.join(SCHEDULERS)} or FILE.py:CLASS. Default: fcfs.",
+            check=one_of_or_own(SCHEDULERS),
+        ),
+    ] = None
     max_num_seqs: Annotated[int | None, about("N", "Requests in a step.", check=between(1, 10**9))] = None
     max_num_batched_tokens: Annotated[int | None, about("N", "Token budget of a step.", check=TOKENS)] = None
     max_model_len: Annotated[
@@ -42,7 +46,10 @@ class Server(Struct, frozen=True, kw_only=True):
     enable_chunked_prefill: Annotated[bool | None, about("", "Split prompts across steps. Default: on.")] = None
     enable_prefix_caching: Annotated[
         bool | None,
-        about("", "Lets a preempted request reuse its own blocks. Shared prefixes are not simulated. Default: on."),
+        about("", "Reuse the KV of shared prefixes, and of preempted requests. Default: on."),
+    ] = None
+    kv_offloading_size: Annotated[
+        str | None, about("SIZE", "A second prefix cache in host memory, for each replica.", check=parse_swap_space)
     ] = None
     async_scheduling: Annotated[bool | None, about("", "Plan each step while the one before it runs.")] = None
     scheduler_reserve_full_isl: Annotated[
@@ -50,6 +57,25 @@ class Server(Struct, frozen=True, kw_only=True):
     ] = None
     separate_first_token: Annotated[
         bool | None, about("", "The first token takes a decode step of its own, as it does on a decode pool.")
+    ] = None
+    prefill_first: Annotated[
+        bool | None, about("", "Decoding waits while there is a prompt to prefill, as in SGLang.")
+    ] = None
+    reserved_output_tokens: Annotated[
+        int | None,
+        about(
+            "N",
+            "Output tokens of each running request that admission allows for, as in SGLang.",
+            check=between(0, 10**6),
+        ),
+    ] = None
+    draft_tokens: Annotated[int | None, about("K", "Speculate this many tokens a step.", check=between(0, 64))] = None
+    draft_acceptance: Annotated[
+        float | None, about("F", "The chance that a draft is accepted, if those before it were.", check=between(0, 1))
+    ] = None
+    draft_cost: Annotated[
+        float | None,
+        about("F", "The time of a draft token, over that of a lone decode step. Default: 0.05.", check=between(0, 1)),
     ] = None
     quantum: Annotated[int | None, about("STEPS", "A turn under round-robin. Default: 1.", check=between(1, 10**9))] = (
         None

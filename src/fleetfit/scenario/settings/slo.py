@@ -15,7 +15,8 @@ class Slo(Struct, frozen=True, kw_only=True):
         tuple[str, ...],
         about(
             "LIMIT",
-            "A limit such as 'ttft.p99<=500ms' or 'interactive:e2e.mean<=2s', on ttft, tpot, itl or e2e. Repeatable.",
+            "A limit such as 'ttft.p99<=500ms' or 'interactive:e2e.mean<=2s', on ttft, tpot, itl, e2e or session. "
+            "Repeatable.",
             check=lambda texts: [parse_limit(text) for text in texts],
             name="slo",
         ),
@@ -32,3 +33,7 @@ class Slo(Struct, frozen=True, kw_only=True):
     min_headroom: Annotated[
         float, about("X", "Hold the limits at this multiple of the load too.", check=between(1, 100))
     ] = 1.0
+    max_rejected: Annotated[
+        float | None,
+        about("F", "Allow this share to go unserved, and hold the limits for the rest.", check=between(0, 1)),
+    ] = None

@@ -12,6 +12,7 @@ from fleetfit.scenario.settings.about import (
     between,
     positive_duration,
 )
+from fleetfit.scenario.settings.sessions import FanOut, SystemPrompts, SystemPromptTokens, ThinkTime, Turns
 from fleetfit.scenario.settings.trace_reading import TraceReading
 from fleetfit.units import parse_duration_ns
 
@@ -27,6 +28,12 @@ class RequestClass(Struct, frozen=True, kw_only=True):
         str | None, about("LENGTHS", "Output lengths. Default: the workload's.", check=parse_lengths)
     ] = None
     priority: Annotated[int, about("N", "Smaller is more urgent.", check=between(-(10**9), 10**9))] = 0
+    tenant: Annotated[str | None, about("NAME", "Who sends these requests.")] = None
+    turns: Turns = None
+    think_time: ThinkTime = None
+    fan_out: FanOut = None
+    system_prompt_tokens: SystemPromptTokens = None
+    system_prompts: SystemPrompts = None
 
 
 class Workload(TraceReading, frozen=True, kw_only=True):
@@ -67,6 +74,29 @@ class Workload(TraceReading, frozen=True, kw_only=True):
         float | None,
         about("F", "Share of the longest prompt length; the others keep their ratio.", check=between(0, 1)),
     ] = None
+    turns: Turns = None
+    think_time: ThinkTime = None
+    fan_out: FanOut = None
+    system_prompt_tokens: SystemPromptTokens = None
+    system_prompts: SystemPrompts = None
+    users: Annotated[
+        int | None,
+        about("N", "Users who each run one session after another, in place of arrival times.", check=between(1, 10**6)),
+    ] = None
+    prefix_source: Annotated[
+        Literal["hashes", "cached-tokens", "sessions", "none"] | None,
+        about("", "What says which prefixes are shared. Default: the first that the traffic has."),
+    ] = None
+    prefix_hit_rate: Annotated[
+        float | None, about("F", "Assume that this share of every prompt is cached.", check=between(0, 1))
+    ] = None
+    timeout: Annotated[
+        str | None, about("TIME", "Clients give up an attempt after this long.", check=positive_duration)
+    ] = None
+    retries: Annotated[int, about("N", "Further attempts after a timeout or a rejection.", check=between(0, 20))] = 0
+    retry_backoff: Annotated[
+        str, about("TIME", "The wait before the first retry. It doubles.", check=positive_duration)
+    ] = "1s"
     load_scale: Annotated[float, about("X", "Multiply the traffic, keeping its duration and shape.", check=FACTOR)] = (
         1.0
     )

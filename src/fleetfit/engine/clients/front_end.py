@@ -29,6 +29,10 @@ class FrontEnd:
         return True
 
     def release(self) -> Request:
-        request = self._by_ready_ns.pop()
-        self.next_ready_ns = self._by_ready_ns.head_key() if self._by_ready_ns.size > 0 else i64(NEVER)
+        request = self._by_ready_ns.head()
+        self.remove(request)
         return request
+
+    def remove(self, request: Request) -> None:
+        self._by_ready_ns.remove(request)
+        self.next_ready_ns = self._by_ready_ns.head_key() if self._by_ready_ns.size > 0 else i64(NEVER)

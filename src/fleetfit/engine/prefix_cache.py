@@ -1,0 +1,182 @@
+"""Which named blocks a memory has, who holds them, and the order in which idle ones are forgotten.
+
+Blocks are released last first and found first to last. So what is there of a run of tokens is always its start, held
+up to one point and idle from there to another, and no block needs an object of its own.
+"""
+
+from collections import deque
+from typing import final
+
+from mypy_extensions import i64
+
+from fleetfit.engine.request import Request
+
+
+@final
+class _CachedRun:
+    """Positions count blocks from the start of a request."""
+
+    def __init__(self, key: i64, start: i64) -> None:
+        self.key = key
+        self.start = start
+        self.held_end = start
+        self.end = start
+        # How many requests hold it up to each position.
+        self.holders: dict[int, int] = {}
+        # The blocks from `end` back to `held_end`, which is oldest first.
+        self.idle: list[_Stretch] = []
+
+    def drop_holder(self, end: i64) -> None:
+        if self.holders[end] == 1:
+            del self.holders[end]
+        else:
+            self.holders[end] -= 1
+
+
+@final
+class _Stretch:
+    """Blocks that became idle together. With no run, nobody will ask for them, and they only keep their place."""
+
+    def __init__(self, run: _CachedRun | None, blocks: i64) -> None:
+        self.run = run
+        self.blocks = blocks
+
+
+@final
+class PrefixCache:
+    def __init__(self, block_size: i64) -> None:
+        self._block_size = block_size
+        self._runs: dict[int, _CachedRun] = {}
+        self.is_empty = True
+        # Oldest first. One whose blocks were all taken back stays until it is swept out.
+        self._idle: deque[_Stretch] = deque()
+        self._emptied: i64 = 0
+        self.idle_blocks: i64 = 0
+        # Of the blocks last found, those that somebody holds.
+        self.found_held: i64 = 0
+
+    def find(self, request: Request, most: i64) -> i64:
+        """How many of the request's blocks are here, from its first."""
+        self.found_held = 0
+        found: i64 = 0
+        part: i64 = 0
+        while found < most:
+            end = self._end_of(request, part, most)
+            if end > found:
+                run = self._runs.get(_key(request, part))
+                if run is None:
+                    break
+                if run.held_end > found:
+                    self.found_held = min(run.held_end, end)
+                found = min(run.end, end)
+                if found < end:
+                    break
+            part += 1
+        return found
+
+    def hold(self, request: Request, held: i64, through: i64) -> i64:
+        """The request holds its first `held` blocks, and now takes them up to `through`. Returns those others held."""
+        shared: i64 = 0
+        start: i64 = 0
+        part: i64 = 0
+        while start < through:
+            end = self._end_of(request, part, through)
+            if end > max(start, held):
+                run = self._run(_key(request, part), start)
+                if held > start:
+                    run.drop_holder(held)
+                run.holders[end] = run.holders.get(end, 0) + 1
+                shared += min(end, run.held_end) - max(start, held)
+                if end > run.held_end:
+                    self._take_back(run, min(end, run.end) - run.held_end)
+                    run.held_end = end
+                    run.end = max(run.end, end)
+            start = end
+            part += 1
+        return shared
+
+    def release(self, request: Request, held: i64) -> i64:
+        """Returns how many of the request's first `held` blocks others still hold."""
+        part: i64 = len(request.runs) >> 1
+        shared = held
+        while part >= 0:
+            start = self._end_of(request, part - 1, held) if part > 0 else i64(0)
+            end = self._end_of(request, part, held)
+            if end > start:
+                run = self._runs[_key(request, part)]
+                run.drop_holder(end)
+                if end == run.held_end and end not in run.holders:
+                    run.held_end = max(run.holders) if run.holders else start
+                    stretch = _Stretch(run, end - run.held_end)
+                    run.idle.append(stretch)
+                    self._idle.append(stretch)
+                    self.idle_blocks += stretch.blocks
+                    shared -= stretch.blocks
+            part -= 1
+        return shared
+
+    def release_unwanted(self, blocks: i64) -> None:
+        """Full blocks that nobody will ask for. With nothing idle before them, they might as well have no name."""
+        if self.idle_blocks > 0 and blocks > 0:
+            self.idle_blocks += blocks
+            if self._idle[-1].run is None:
+                self._idle[-1].blocks += blocks
+            else:
+                self._idle.append(_Stretch(None, blocks))
+
+    def keep_idle(self, most: i64) -> None:
+        """Forget the oldest idle blocks beyond this many."""
+        while self.idle_blocks > 0:
+            stretch = self._idle[0]
+            run = stretch.run
+            blocks = stretch.blocks if run is None else min(stretch.blocks, self.idle_blocks - most)
+            if stretch.blocks == 0:
+                self._emptied -= 1
+            elif blocks <= 0:
+                return
+            else:
+                stretch.blocks -= blocks
+                self.idle_blocks -= blocks
+                if run is not None:
+                    run.end -= blocks
+                    if stretch.blocks > 0:
+                        return
+                    self._forget_oldest(run)
+            self._idle.popleft()
+
+    def _forget_oldest(self, run: _CachedRun) -> None:
+        del run.idle[0]
+        if run.end == run.start:
+            del self._runs[run.key]
+            self.is_empty = not self._runs
+
+    def _end_of(self, request: Request, part: i64, most: i64) -> i64:
+        """Where one of the request's runs ends. After them all come its own tokens."""
+        if 2 * part >= len(request.runs):
+            return most
+        return min(request.runs[2 * part + 1] // self._block_size, most)
+
+    def _run(self, key: i64, start: i64) -> _CachedRun:
+        run = self._runs.get(key)
+        if run is None:
+            run = self._runs[key] = _CachedRun(key, start)
+            self.is_empty = False
+        return run
+
+    def _take_back(self, run: _CachedRun, blocks: i64) -> None:
+        self.idle_blocks -= blocks
+        while blocks > 0:
+            stretch = run.idle[-1]
+            taken = min(blocks, stretch.blocks)
+            stretch.blocks -= taken
+            blocks -= taken
+            if stretch.blocks == 0:
+                run.idle.pop()
+                self._emptied += 1
+        if 2 * self._emptied > len(self._idle):
+            self._idle = deque([stretch for stretch in self._idle if stretch.blocks > 0])
+            self._emptied = 0
+
+
+def _key(request: Request, part: i64) -> i64:
+    return request.runs[2 * part] if 2 * part < len(request.runs) else -1 - request.index

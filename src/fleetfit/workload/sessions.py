@@ -1,0 +1,92 @@
+"""Which requests belong together, and which wait for which."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetfit.scenario.settings import Workload
+from fleetfit.scenario.timings import parse_think_time
+from fleetfit.workload.ragged import Ragged
+from fleetfit.workload.streams import Stream, random_stream
+from fleetfit.workload.trace import Calls, Labels, Trace
+
+Integers = NDArray[np.int64]
+
+
+def session_codes(trace: Trace) -> Integers | None:
+    """-1 for a request with no session."""
+    column = trace.labels.get("session")
+    if column is None:
+        return None
+    codes = column.codes.astype(np.int64)
+    # Only a file has blanks, and a long synthetic run has too many names to search for each chunk.
+    if trace.calls is None and "" in column.names:
+        codes[codes == column.names.index("")] = -1
+    return codes
+
+
+def previous_in_session(codes: Integers) -> Integers:
+    """The row before each one in its session, or -1."""
+    order = np.argsort(codes, kind="stable")
+    previous = np.full(len(codes), -1)
+    follows = (codes[order[1:]] == codes[order[:-1]]) & (codes[order[1:]] >= 0)
+    previous[order[1:][follows]] = order[:-1][follows]
+    return previous
+
+
+def parent_rows(trace: Trace, calls: Calls) -> Ragged:
+    """Each call's parents, as rows of the trace. Those that it lacks are left out."""
+    keys = trace.labels["session"].codes.astype(np.int64) << 32
+    rows = calls.parents.rows
+    wanted = keys[rows] + calls.parents.values
+    keys += calls.number
+    order = np.argsort(keys, kind="stable")
+    parents = order[np.searchsorted(keys[order], wanted).clip(max=len(keys) - 1)]
+    found = keys[parents] == wanted
+    return Ragged.of_lengths(np.bincount(rows[found], minlength=len(keys)), parents[found])
+
+
+def session_by_session(trace: Trace, calls: Calls) -> Trace:
+    """The same calls with each session's together, in order of its start. `input_row` remembers where they were."""
+    _, first_rows, session = np.unique(trace.labels["session"].codes, return_index=True, return_inverse=True)
+    order = np.lexsort((calls.number, first_rows[session]))
+    if (order == np.arange(len(order))).all():
+        return trace
+    grouped = trace.take(order)
+    return grouped if trace.input_row is not None else replace(grouped, input_row=order)
+
+
+def with_calls(trace: Trace, workload: Workload) -> Trace:
+    """Apply `think_time` and `users` to a recorded trace. Sessions that say nothing of waiting become chains."""
+    if workload.think_time is None and (workload.users is None or trace.calls is not None):
+        return trace
+    if trace.calls is None and workload.users is None and "session" not in trace.labels:
+        return trace.noting("--think-time has no effect, as this trace has no sessions. Add --users.")
+    low_ns, high_ns = parse_think_time(workload.think_time or "0s")
+    draws = random_stream(workload.seed, Stream.THINK_TIMES).random(len(trace))
+    think_ns = low_ns + (draws * (high_ns - low_ns)).astype(np.int64)
+    calls = trace.calls
+    if calls is None:
+        trace = _all_in_sessions(trace)
+        previous = previous_in_session(trace.labels["session"].codes.astype(np.int64))
+        parents = Ragged.of_lengths((previous >= 0).astype(np.int64), previous[previous >= 0])
+        calls = Calls(number=np.arange(len(trace), dtype=np.int32), think_ns=np.zeros_like(think_ns), parents=parents)
+    if workload.users is None:
+        think_ns = np.where(calls.parents.lengths > 0, think_ns, calls.think_ns)
+    note = f"Each call waits for the one before it, and {workload.think_time or 'no time'} more, whatever the log says."
+    return replace(trace, calls=replace(calls, think_ns=think_ns)).noting(note)
+
+
+def _all_in_sessions(trace: Trace) -> Trace:
+    """A request with no session gets one of its own."""
+    codes = session_codes(trace)
+    names = () if codes is None else trace.labels["session"].names
+    codes = np.full(len(trace), -1) if codes is None else codes
+    alone = np.flatnonzero(codes < 0)
+    codes[alone] = len(names) + np.arange(len(alone))
+    prefix = "request "
+    while any(name.startswith(prefix) for name in names):
+        prefix += "_"
+    labels = Labels(codes.astype(np.int32), (*names, *(f"{prefix}{row + 1}" for row in alone.tolist())))
+    return replace(trace, labels=trace.labels | {"session": labels})
