@@ -1,39 +1,74 @@
-"""The engine jumps and the reference steps. They must give the same integers."""
+"""The engine jumps and the reference steps. They must give the same integers.
 
+`FLEETFIT_SEEDS=5000:9000 pytest tests/test_engine_matches_reference.py` tries other cases.
+"""
+
+import os
 from collections import Counter
 from functools import cache
 
 import numpy as np
 import pytest
-from random_fleets import CLASSES, REORDERING, TAKING_TURNS, random_case
-from reference import simulate
+from random_fleets import random_case
+from random_fleets.dice import CLASSES, TENANTS
+from random_fleets.pools import REORDERING, ROUTERS, TAKING_TURNS
+from random_fleets.scaling import METRICS
+from reference import Row, simulate
 from reference.columns import COLUMNS, POOL_TOTALS, as_columns
 
-from fleetfit.workload.trace import Labels, Trace
+from fleetfit.workload.ragged import Ragged
+from fleetfit.workload.trace import Calls, Labels, Trace
 
-SEEDS = range(1200)
+SEEDS = range(*map(int, os.environ.get("FLEETFIT_SEEDS", "0:1200").split(":")))
+ROLES = ("only", "prefill", "decode")
 
 
-def as_trace(requests):
-    columns = np.array([(*row, 0, 0)[:5] for row in requests], np.int64).T
-    arrival_ns, prompt_tokens, output_tokens, priority, class_index = columns
-    return Trace(
-        arrival_ns=arrival_ns.copy(),
-        prompt_tokens=prompt_tokens.astype(np.int32),
-        output_tokens=output_tokens.astype(np.int32),
-        priority=priority.astype(np.int32),
-        labels={"class": Labels(class_index.astype(np.int32), tuple(f"class-{n}" for n in range(CLASSES)))},
+def as_ragged(lists, *value_shape):
+    values = np.array([value for values in lists for value in values], np.int64).reshape(-1, *value_shape)
+    return Ragged.of_lengths(np.array([len(values) for values in lists]), values)
+
+
+def as_calls(calls):
+    return Calls(
+        number=np.array([call.number for call in calls], np.int32),
+        think_ns=np.array([call.think_ns for call in calls], np.int64),
+        parents=as_ragged([call.parents for call in calls]),
     )
 
 
-def engine_columns(spec, requests):
+def as_trace(rows):
+    """An optional column that no row uses is left out."""
+    columns = Row(*zip(*(Row(*row) for row in rows), strict=True))
+    labels = {"class": Labels(np.array(columns.class_index, np.int32), tuple(f"class-{n}" for n in range(CLASSES)))}
+    if any(columns.tenant):
+        labels["tenant"] = Labels(np.array(columns.tenant, np.int32), tuple(f"tenant-{n}" for n in range(TENANTS)))
+    if any(columns.session):
+        # Codes that are not in order of first appearance, so that nothing can lean on that.
+        names = tuple(sorted(set(columns.session), reverse=True))
+        labels["session"] = Labels(np.array([names.index(name) for name in columns.session], np.int32), names)
+    return Trace(
+        arrival_ns=np.array(columns.arrival_ns, np.int64),
+        prompt_tokens=np.array(columns.prompt_tokens, np.int32),
+        output_tokens=np.array(columns.output_tokens, np.int32),
+        priority=np.array(columns.priority, np.int32),
+        labels=labels,
+        prefixes=as_ragged(columns.prefix, 2) if any(columns.prefix) else None,
+        cached_tokens=np.array(columns.assumed_tokens, np.int32) if any(columns.assumed_tokens) else None,
+        calls=as_calls(columns.call) if any(columns.call) else None,
+    )
+
+
+def engine_columns(spec, rows):
     # Imported here so that the reference's own tests still run when the engine is broken.
-    from fleetfit.engine import STATUS_NAMES
+    from fleetfit.engine import REASON_NAMES, STATUS_NAMES
     from fleetfit.simulation.runner import run_trace
 
-    log = run_trace(spec, as_trace(requests))
-    columns = {name: getattr(log, name).tolist() for name in COLUMNS}
+    trace = as_trace(rows)
+    log = run_trace(spec, trace)
+    columns = {name: getattr(log, name).tolist() for name in COLUMNS if name != "input_row"}
+    columns["input_row"] = list(range(len(log))) if trace.calls is None else log.trace.input_row.tolist()
     columns["status"] = [STATUS_NAMES[code] for code in columns["status"]]
+    columns["reason"] = [REASON_NAMES[code] for code in columns["reason"]]
     return columns | {name: list(getattr(log, name)) for name in POOL_TOTALS}
 
 
@@ -56,13 +91,9 @@ def test_random_cases_exercise_the_hard_parts():
     cases_with = Counter()
     for seed in SEEDS:
         result = reference_result(seed)
-        cases_with.update({*result.tally, *(request.status for request in result.requests)})
+        cases_with.update({*result.tally, *(request.reason or request.status for request in result.requests)})
     features = (
-        *(
-            f"{event} in {role} pool"
-            for event in ("preemption", "page-out", "fixed delay")
-            for role in ("only", "prefill", "decode")
-        ),
+        *(f"{event} in {role} pool" for event in ("preemption", "page-out", "fixed delay") for role in ROLES),
         *(f"overtaking under {scheduler}" for scheduler in REORDERING if scheduler != "fcfs"),
         *(f"displacement under {scheduler}" for scheduler in TAKING_TURNS),
         "overtaking in a shared queue",
@@ -87,12 +118,32 @@ def test_random_cases_exercise_the_hard_parts():
         "arrival ties with a step end",
         "landing ties with a step end",
         "truncated",
-        "rejected",
+        *("too-long", "queue-full", "predicted-late", "rate-limited", "timed-out"),
         "instant transfer",
         "timed transfer",
         "wait for a link",
         "wait at the client",
         "GPU overtakes host while decoding",
+        *("prefix hit", "assumed hit", "host hit", "host cache cut", "idle block forgotten", "shared block"),
+        *("block held in place of its own", "victim shares blocks", "page-in shares blocks"),
+        *("hit shortens a transfer", "retry finds its own blocks"),
+        *(f"{name} differs from least-loaded" for name in ROUTERS if name not in ("least-loaded", "shared-queue")),
+        "routed on stale figures",
+        *("counter lifted", "overtaking in a fair queue", "victim is not the last under fair"),
+        *("call follows its parent", "call joins several parents", "session goes on after a rejection"),
+        *("user starts another session", "user stops"),
+        *("shed by priority", "retry is served", "timeout in the front end", "run ends during a step"),
+        *("dropped on a replica", "dropped while paged out"),
+        *(f"given up in the queue of {role} pool" for role in ROLES),
+        *(f"given-up attempt ends in {role} pool" for role in ROLES),
+        *("drafts accepted", "drafts beyond the end"),
+        *("decoder sits out", "victim is not the last under fcfs", "no room for output"),
+        *("replica started", "starting replica turned off", "busy replica drains", "draining replica serves again"),
+        *(f"growth on {metric}" for metric in METRICS),
+        *("growth is capped", "tracking shrinks", "cool-down holds", "no replica serves"),
+        *(f"{state} replica fails" for state in ("starting", "serving", "draining")),
+        *(f"restart in {role} pool" for role in ROLES),
+        *("pinned KV lost", "failure ends a transfer"),
     )
     assert {feature: cases_with[feature] for feature in features if cases_with[feature] < 5} == {}
 
@@ -104,15 +155,26 @@ def test_random_cases_have_long_uncontended_runs_under_round_robin():
 
 def test_random_cases_preempt_requests_that_hold_sequence_blocks():
     seeds = [seed for seed in SEEDS if all(pool.sequence_blocks for pool in random_case(seed)[0].pools)]
-    assert sum(any(request.preemptions for request in reference_result(seed).requests) for seed in seeds) >= 5
+    assert sum(any(as_columns(reference_result(seed))["preemptions"]) for seed in seeds) >= 5
 
 
 def test_random_cases_meet_the_preconditions_of_a_pool():
     for seed in SEEDS:
         for pool in random_case(seed)[0].pools:
-            assert 1 <= pool.max_num_seqs <= pool.token_budget
-            assert (pool.blocks - pool.sequence_blocks) * pool.block_size >= pool.max_model_len
+            draft_tokens = pool.draft.tokens if pool.draft else 0
+            assert 1 <= pool.max_num_seqs * (1 + draft_tokens) <= pool.token_budget
+            assert (pool.blocks - pool.sequence_blocks) * pool.block_size >= pool.max_model_len + draft_tokens
             assert pool.chunked_prefill or pool.token_budget >= pool.max_model_len
-            assert not (pool.reuse_own_blocks and pool.sequence_blocks)
+            assert pool.prefix_caching or not pool.host_cache
             assert pool.swap_delay_ns is None or (pool.swap_delay_ns > 0 and pool.swap is None)
             assert pool.scheduler == "mlfq" or (len(pool.quanta) == 1 and not pool.skip_join and pool.boost_ns is None)
+
+
+def test_random_prefixes_form_a_tree():
+    for seed in SEEDS:
+        before_run = {}
+        for row in random_case(seed)[1]:
+            ends = [0, *(end for _, end in row.prefix)]
+            assert ends == sorted(set(ends)) and ends[-1] <= row.prompt_tokens + row.output_tokens
+            for position, (run, _) in enumerate(row.prefix):
+                assert before_run.setdefault(run, row.prefix[:position]) == row.prefix[:position]

@@ -1,8 +1,9 @@
-"""A step-by-step simulator written from docs/simulator.md and docs/scheduling.md alone, as an oracle for the engine.
+"""A step-by-step simulator written from docs/simulator.md and the pages that it names, as an oracle for the engine.
 
 It shares no code with fleetfit and takes no short cuts. Keep it that way: slow and obvious.
 """
 
-from reference.fleet import Result, simulate
+from reference.request import Call, Row
+from reference.run import Result, simulate
 
-__all__ = ["Result", "simulate"]
+__all__ = ["Call", "Result", "Row", "simulate"]

@@ -14,10 +14,10 @@ class Host:
 
     @property
     def outgoing_blocks(self):
-        return sum(sequence.blocks for sequence in self.paging_out)
+        return sum(sequence.held_blocks for sequence in self.paging_out)
 
     def has_room_for(self, sequence):
-        return sequence.blocks <= self.free_blocks
+        return sequence.held_blocks <= self.free_blocks
 
     def copy_ns(self, sequence):
         return max(1, sequence.computed_tokens * self.spec.token_ps // PS_PER_NS)
@@ -25,17 +25,25 @@ class Host:
     def page_out(self, sequence, now_ns):
         link_free_ns = self.paging_out[-1].due_ns if self.paging_out else now_ns
         sequence.due_ns = link_free_ns + self.copy_ns(sequence)
-        sequence.host_blocks = sequence.blocks
-        self.free_blocks -= sequence.blocks
+        sequence.host_blocks = sequence.held_blocks
+        self.free_blocks -= sequence.held_blocks
+        self.replica.memory.release_for_page_out(sequence)
         sequence.move(self.paging_out, now_ns)
-        sequence.request.preemptions += 1
-        self.replica.swapped_out_tokens += sequence.computed_tokens
+        sequence.attempt.preemptions += 1
+        self.replica.totals["swapped_out_tokens"] += sequence.computed_tokens
         self.replica.tally[f"page-out in {self.replica.role} pool"] += 1
 
+    def release(self, sequence):
+        self.free_blocks += sequence.host_blocks
+        sequence.host_blocks = 0
+
     def page_in(self, sequence, now_ns):
+        self.replica.memory.take(sequence, sequence.known_tokens, named_tokens=sequence.computed_tokens)
+        if any(len(block.holders) > 1 for block in sequence.blocks):
+            self.replica.tally["page-in shares blocks"] += 1
         sequence.due_ns = now_ns + self.copy_ns(sequence)
         sequence.move(self.paging_in, now_ns)
-        self.replica.swapped_in_tokens += sequence.computed_tokens
+        self.replica.totals["swapped_in_tokens"] += sequence.computed_tokens
 
     def finish_copies(self, now_ns):
         for sequence in list(self.paging_out):
@@ -44,8 +52,7 @@ class Host:
                 sequence.move(self.replica.waiting, now_ns)
         for sequence in list(self.paging_in):
             if sequence.due_ns <= now_ns:
-                self.free_blocks += sequence.host_blocks
-                sequence.host_blocks = 0
+                self.release(sequence)
                 sequence.move(self.replica.resident, now_ns)
 
     def stall_ns(self, now_ns):
@@ -54,7 +61,7 @@ class Host:
         until_ns = now_ns
         for sequence in self.paging_out:
             if lacking_blocks > 0:
-                lacking_blocks -= sequence.blocks
+                lacking_blocks -= sequence.held_blocks
                 until_ns = sequence.due_ns
         assert lacking_blocks <= 0, "over capacity"
         return until_ns - now_ns
@@ -64,5 +71,5 @@ class Host:
             last = max(plan.resident, key=in_order)
             if not self.has_room_for(last):
                 return
-            plan.evict(last)
+            plan.preempt(last)
             self.replica.tally["page-out at the watermark"] += 1

@@ -1,21 +1,34 @@
-"""What must hold of a replica once everything at an instant has happened."""
+"""What must hold once everything at an instant has happened, and at the end."""
 
-from reference.ranks import in_order
+from reference.offer import make_offer
+from reference.plain_admission import first_in_line
 
 
-def check_replica(replica):
-    check_blocks(replica)
-    if replica.grants:
-        check_step(replica)
-    else:
-        check_idle(replica)
+def check_fleet(fleet, now_ns):
+    sequences = [sequence for pool in fleet.pools for sequence in pool.queue]
+    for replica in fleet.replicas:
+        sequences += replica.unfinished
+        if not replica.step:
+            check_blocks(replica)
+            check_idle(replica)
+        elif replica.step.start_ns == now_ns:
+            check_blocks(replica)
+            check_step(replica, replica.step.plan)
+    live = [sequence.attempt for sequence in sequences if not sequence.attempt.given_up]
+    assert len(live) == len(fleet.gateway.backlog) and set(live) == set(fleet.gateway.backlog), "lost or doubled"
+    awaited = {request.attempt for request in fleet.clients.in_flight if request.retry_ns is None}
+    assert awaited == {*live, *fleet.clients.front_end}, "lost or doubled"
 
 
 def check_blocks(replica):
     spec, memory, host = replica.spec, replica.memory, replica.host
     sequences = replica.unfinished + replica.pinned
-    assert memory.used_blocks == sum(sequence.blocks for sequence in sequences), "blocks not conserved"
-    assert not any(sequence.blocks for sequence in replica.unseen + replica.waiting + replica.away)
+    held = set()
+    for sequence in sequences:
+        held.update(sequence.blocks, sequence.other_blocks)
+    assert held == memory.in_use, "blocks not conserved"
+    assert held.isdisjoint(memory.idle) and len(memory.idle) <= max(0, memory.free_blocks)
+    assert not any(sequence.held_blocks for sequence in replica.unseen + replica.waiting + replica.away)
     assert all(sequence.blocks for sequence in replica.resident)
     assert not replica.lingering
     if memory.free_blocks < 0 and spec.swap_delay_ns is None:
@@ -26,29 +39,54 @@ def check_blocks(replica):
         assert len(host.paging_in) <= 1
 
 
-def check_step(replica):
-    assert set(replica.grants) == set(replica.running)
-    assert len(replica.grants) <= replica.spec.max_num_seqs
-    assert sum(replica.grants.values()) <= replica.spec.token_budget
-    for sequence, tokens in replica.grants.items():
-        assert 1 <= tokens <= sequence.gap_tokens
+def check_step(replica, plan):
+    assert {*plan.grants, *plan.sitting_out} == set(replica.running)
+    assert len(replica.running) <= replica.spec.max_num_seqs
+    assert plan.budget_left >= 0
+    for sequence, tokens in plan.grants.items():
+        assert sequence in plan.standing or 1 <= tokens <= sequence.gap_tokens
         assert not sequence.decoding or sequence.gap_tokens == 1
+        assert not sequence.attempt.given_up
         assert replica.memory.extra_blocks(sequence, sequence.computed_tokens + tokens) == 0
 
 
 def check_idle(replica):
     assert not replica.running and not replica.unseen, "idle with runnable work"
-    queue = replica.resident or replica.waiting
-    if not queue:
+    if not replica.resident and not replica.waiting:
         return
     assert replica.receiving or replica.swapping or replica.pinned, "idle with nothing to wait for"
-    plan = replica.last_plan
-    head = min(queue, key=in_order)
-    offer = plan.offer(head, replica.spec.token_budget)
+    head = first_in_line(replica, replica.resident)
+    offer = make_offer(replica.last_plan, head, replica.spec.token_budget)
     is_blocked = (head.host_blocks and replica.host.paging_in) or not replica.memory.has_room(offer.needed_blocks)
     assert is_blocked, "idle with runnable work"
 
 
-def check_drained(replica):
-    assert not replica.unfinished and not replica.pinned and not replica.memory.remnants, "leak"
-    assert replica.swapped_in_tokens == replica.swapped_out_tokens, "leak"
+def check_requests(fleet, requests, end_ns):
+    sent = fleet.clients.sent
+    assert len(set(sent)) == len(sent) and all(request.status for request in sent), "a request ends exactly once"
+    assert fleet.spec.send_until_ns is not None or len(sent) == len(requests), "never sent"
+    assert end_ns == max((request.over_ns for request in sent), default=0)
+    for request in sent:
+        assert 1 <= request.attempts <= 1 + fleet.spec.retry.retries
+        if request.served:
+            assert request.attempt.generated_tokens == request.output_tokens
+            assert request.arrival_ns <= request.attempt.started_ns < request.attempt.first_token_ns
+        if request.call and request.session:
+            for other in requests:
+                if other.session == request.session:
+                    assert other.status, "a session is left unfinished"
+                    is_parent = other.call.number in request.call.parents
+                    assert not is_parent or other.over_ns + request.call.think_ns <= request.arrival_ns, "early call"
+
+
+def check_drained(fleet):
+    assert not any(pool.queue for pool in fleet.pools) and not fleet.gateway.backlog, "leak"
+    for replica in fleet.replicas:
+        check_blocks(replica)
+        memory = replica.memory
+        assert not replica.unfinished and not replica.pinned and not memory.in_use, "leak"
+        assert set(memory.by_name.values()) == set(memory.idle) and not any(block.holders for block in memory.idle)
+    if not any(request.attempts > 1 or request.reason == "timed-out" for request in fleet.clients.sent):
+        for pool in fleet.pools:
+            may_fail = any(other.spec.scaling and other.spec.scaling.failures for other in fleet.pools)
+            assert may_fail or pool.totals["swapped_in_tokens"] == pool.totals["swapped_out_tokens"], "leak"

@@ -1,6 +1,15 @@
 """Rule 2 of "Planning a step", for schedulers that only reorder."""
 
+from reference.offer import make_offer
 from reference.ranks import in_order
+
+
+def first_in_line(replica, resident):
+    if resident:
+        return min(resident, key=in_order)
+    if replica.counters:
+        return min(replica.waiting, key=lambda sequence: (replica.counters.of(sequence), in_order(sequence)))
+    return min(replica.waiting, key=in_order)
 
 
 def admit(plan):
@@ -10,9 +19,9 @@ def admit(plan):
         queue = plan.resident or plan.replica.waiting
         if not queue:
             return
-        head = min(queue, key=in_order)
-        offer = plan.offer(head, plan.budget_left)
-        if plan.blocked_whatever_is_free(head, offer) or not plan.memory.has_room(offer.needed_blocks):
+        head = first_in_line(plan.replica, plan.resident)
+        offer = make_offer(plan, head, plan.budget_left)
+        if plan.blocked_whatever_is_free(head, offer) or not plan.fits(offer):
             assert head.place is plan.replica.waiting, "a resident request already has its blocks"
             return
         if any(other.ticket < head.ticket for other in queue):

@@ -1,18 +1,7 @@
 """A step being planned: rule 1, and the moves that both kinds of admission are made of."""
 
-from dataclasses import dataclass
-
+from reference.names import shareable_tokens
 from reference.ranks import in_order
-
-
-@dataclass(frozen=True)
-class Offer:
-    """What admission would give a request, and the blocks that must be free for it."""
-
-    tokens: int
-    cut_short: bool
-    surviving_blocks: int
-    needed_blocks: int
 
 
 class Plan:
@@ -21,16 +10,28 @@ class Plan:
         self.spec = replica.spec
         self.memory = replica.memory
         self.now_ns = now_ns
-        # Tokens by sequence, in the order they were granted.
+        # Tokens by sequence, in the order they were granted. A standing decoder's include its drafts.
         self.grants = {}
-        self.grown_blocks = {}
+        self.standing = []
+        self.sitting_out = []
+        self.loaded_tokens = 0
         self.rule_1_preempted = False
         self.evicted = False
         self.stall_ns = 0
 
     @property
+    def standing_tokens(self):
+        return 1 + (self.spec.draft.tokens if self.spec.draft else 0)
+
+    @property
+    def standing_budget_tokens(self):
+        """What one standing decoder takes of the budget."""
+        return 0 if self.spec.prefill_first else self.standing_tokens
+
+    @property
     def budget_left(self):
-        return self.spec.token_budget - sum(self.grants.values())
+        unbudgeted_tokens = len(self.standing) * (self.standing_tokens - self.standing_budget_tokens)
+        return self.spec.token_budget - sum(self.grants.values()) + unbudgeted_tokens
 
     @property
     def slot_is_free(self):
@@ -42,42 +43,74 @@ class Plan:
         return [sequence for sequence in self.replica.resident if sequence not in self.replica.unseen_landings]
 
     def grant_running(self):
-        replica = self.replica
         while True:
             wanted = self.wanted_grants()
             needed_blocks = sum(self.memory.extra_blocks(s, s.computed_tokens + n) for s, n in wanted.items())
-            if self.memory.has_room(needed_blocks, replica.host.outgoing_blocks):
+            if self.memory.has_room(needed_blocks, self.replica.host.outgoing_blocks):
                 break
-            self.evict(max(replica.running + (self.resident if replica.takes_turns else []), key=in_order))
+            self.evict(self.victim())
             self.rule_1_preempted = True
+        self.standing = [sequence for sequence in wanted if sequence.decoding]
         for sequence, tokens in wanted.items():
             self.grant(sequence, tokens)
 
     def wanted_grants(self):
         running = self.replica.running
-        wanted = {sequence: 1 for sequence in running if sequence.decoding}
+        wanted = {sequence: self.standing_tokens for sequence in running if sequence.decoding}
+        budget_tokens = self.spec.token_budget - len(wanted) * self.standing_budget_tokens
         for sequence in running:
             if not sequence.decoding:
-                wanted[sequence] = min(sequence.gap_tokens, self.spec.token_budget - sum(wanted.values()))
+                wanted[sequence] = min(sequence.gap_tokens, budget_tokens)
+                budget_tokens -= wanted[sequence]
         return wanted
 
-    def grant(self, sequence, tokens):
+    def victim(self):
+        replica = self.replica
+        if replica.takes_turns:
+            return max(replica.running + self.resident, key=in_order)
+        victim = last = max(replica.running, key=in_order)
+        if replica.counters:
+            victim = max(replica.running, key=lambda s: (replica.counters.of(s), in_order(s)))
+        elif self.spec.prefill_first and self.spec.scheduler == "fcfs":
+            victim = max(
+                replica.running, key=lambda s: (-s.attempt.generated_tokens, s.request.prompt_tokens, in_order(s))
+            )
+        if victim is not last:
+            replica.tally[f"victim is not the last under {self.spec.scheduler}"] += 1
+        return victim
+
+    def grant(self, sequence, tokens, hit=()):
         self.grants[sequence] = tokens
-        self.grown_blocks[sequence] = self.memory.extra_blocks(sequence, sequence.computed_tokens + tokens)
-        self.memory.take(sequence, self.grown_blocks[sequence])
+        tokens_after = sequence.computed_tokens + tokens
+        self.memory.take(sequence, tokens_after, min(tokens_after, shareable_tokens(sequence.request)), hit)
 
     def withdraw_grant(self, sequence):
+        """Only a standing decoder can lose its grant."""
         if sequence in self.grants:
             del self.grants[sequence]
-            self.memory.hand_back(sequence, self.grown_blocks.pop(sequence))
+            self.standing.remove(sequence)
+            self.memory.shrink_to_computed(sequence)
+
+    def put_prefill_first(self):
+        if self.spec.prefill_first and any(not sequence.decoding for sequence in self.grants):
+            self.sitting_out = list(self.standing)
+            for sequence in self.sitting_out:
+                self.withdraw_grant(sequence)
+                self.replica.tally["decoder sits out"] += 1
 
     def evict(self, sequence):
+        self.replica.decode_steps_since_eviction = 0
+        self.preempt(sequence)
+
+    def preempt(self, sequence):
         replica = self.replica
         self.withdraw_grant(sequence)
         self.evicted = True
         replica.tally[f"preemption in {replica.role} pool"] += 1
         if sequence.place is replica.resident:
             replica.tally["resident request evicted"] += 1
+        if any(len(block.holders) > 1 for block in sequence.blocks):
+            replica.tally["victim shares blocks"] += 1
         if replica.host.has_room_for(sequence):
             replica.host.page_out(sequence, self.now_ns)
             return
@@ -85,37 +118,50 @@ class Plan:
             replica.tally["host full"] += 1
         replica.drop_kv(sequence, self.now_ns)
 
-    def offer(self, sequence, budget_tokens):
-        surviving_blocks = self.memory.surviving_blocks(sequence)
-        computed_tokens = sequence.computed_tokens + surviving_blocks * self.spec.block_size
-        known_tokens = sequence.request.known_tokens
-        tokens = min(known_tokens - computed_tokens, budget_tokens)
-        is_waiting = sequence.place is self.replica.waiting
-        needs_all = is_waiting and (self.spec.reserve_full_prompt or sequence.kv_is_elsewhere)
-        return Offer(
-            tokens=tokens,
-            cut_short=computed_tokens + tokens < known_tokens,
-            surviving_blocks=surviving_blocks,
-            needed_blocks=self.memory.extra_blocks(sequence, known_tokens if needs_all else computed_tokens + tokens),
-        )
-
     def blocked_whatever_is_free(self, sequence, offer):
         if sequence.host_blocks and self.replica.host.paging_in:
             self.replica.tally["page-in waits for another"] += 1
             return True
         return offer.cut_short and not self.spec.chunked_prefill
 
+    def fits(self, offer):
+        fits = self.memory.has_room(offer.needed_blocks)
+        if not fits and self.memory.has_room(offer.needed_blocks - offer.reserved_blocks):
+            self.replica.tally["no room for output"] += 1
+        return fits
+
     def fetch_kv(self, sequence, offer):
-        self.memory.take(sequence, offer.needed_blocks)
+        self.note_admission(sequence)
         if sequence.source:
-            self.replica.start_transfer(sequence, self.now_ns)
+            self.memory.take(sequence, sequence.known_tokens, shareable_tokens(sequence.request), offer.hit)
+            tokens = sequence.request.prompt_tokens - len(offer.hit) * self.spec.block_size
+            self.replica.start_transfer(sequence, tokens, self.now_ns)
         else:
             self.replica.host.page_in(sequence, self.now_ns)
 
     def admit(self, sequence, offer):
-        self.memory.take_back(sequence, offer.surviving_blocks)
-        sequence.computed_tokens += offer.surviving_blocks * self.spec.block_size
-        if offer.surviving_blocks:
-            self.replica.tally["own blocks reused"] += 1
+        self.note_admission(sequence)
+        self.tally_hit(sequence, offer)
+        if sequence.attempt.started_ns < 0:
+            sequence.attempt.started_ns = self.now_ns
+            sequence.attempt.cached_tokens = offer.cached_tokens
+        sequence.computed_tokens += offer.cached_tokens
+        self.loaded_tokens += offer.loaded_tokens
         sequence.move(self.replica.running, self.now_ns)
-        self.grant(sequence, offer.tokens)
+        self.grant(sequence, offer.tokens, offer.hit)
+
+    def note_admission(self, sequence):
+        if self.replica.counters and not sequence.admitted:
+            self.replica.counters.charge_prompt(sequence.request)
+        sequence.admitted = True
+
+    def tally_hit(self, sequence, offer):
+        tally = self.replica.tally
+        if offer.loaded_tokens:
+            tally["host hit"] += 1
+        elif offer.cached_tokens > len(offer.hit) * self.spec.block_size:
+            tally["assumed hit"] += 1
+        if offer.hit and sequence.recovering:
+            tally["own blocks reused"] += 1
+        elif offer.hit:
+            tally["retry finds its own blocks" if "request" in offer.hit[-1].name else "prefix hit"] += 1

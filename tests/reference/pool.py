@@ -1,50 +1,61 @@
-"""Replicas behind a router."""
+"""Replicas behind a queue and a router."""
 
+from collections import Counter
+
+from reference.fairness import TokenCounters
 from reference.ranks import first_rank
 from reference.replica import Replica
-
-
-def least_loaded(replicas):
-    return min(replicas, key=lambda replica: (len(replica.unfinished), replica.index))
-
-
-def is_open(replica):
-    requests = [sequence.request for sequence in replica.unfinished]
-    if len(requests) >= replica.spec.max_num_seqs:
-        return False
-    if replica.role == "decode":
-        return True
-    unfilled_tokens = sum(request.prompt_tokens for request in requests if not request.finished_a_prefill)
-    return unfilled_tokens < replica.spec.token_budget
+from reference.routers import Router, is_open
 
 
 class Pool:
     def __init__(self, spec, role, link, tally):
         self.spec = spec
         self.role = role
+        self.link = link
         self.tally = tally
-        self.replicas = [Replica(spec, role, index, link, tally) for index in range(spec.replicas)]
-        self.requests_routed = 0
-        self.shared_queue = []
+        self.totals = Counter()
+        indexes = range(spec.scaling.max_replicas if spec.scaling else spec.replicas)
+        self.replicas = [Replica(self, index, "serving" if index < spec.replicas else "off") for index in indexes]
+        self.router = Router(spec, role, tally)
+        # In order of joining.
+        self.queue = []
+        self.is_shared = spec.router == "shared-queue"
+        self.counters = TokenCounters(spec.token_prices, tally) if self.is_shared and spec.scheduler == "fair" else None
 
-    def route(self, sequence, now_ns):
-        if self.spec.router == "shared-queue":
-            self.shared_queue.append(sequence)
-        elif self.spec.router == "round-robin":
-            self.replicas[self.requests_routed % len(self.replicas)].accept(sequence, now_ns)
-        else:
-            assert self.spec.router == "least-loaded"
-            least_loaded(self.replicas).accept(sequence, now_ns)
-        self.requests_routed += 1
+    def that_are(self, *states):
+        return [replica for replica in self.replicas if replica.state in states]
 
-    def hand_out(self, now_ns):
-        while self.shared_queue:
-            open_replicas = [replica for replica in self.replicas if is_open(replica)]
-            if not open_replicas:
+    def turn_off(self, replica):
+        """All that the next replica at this index inherits is the link."""
+        successor = self.replicas[replica.index] = Replica(self, replica.index, "off")
+        successor.link_free_ns = replica.link_free_ns
+
+    def join(self, sequence, now_ns):
+        if self.counters:
+            self.counters.lift(sequence.request, self.queue)
+        sequence.move(self.queue, now_ns)
+
+    def route(self, now_ns):
+        while self.queue:
+            replicas = self.that_are("serving")
+            if not replicas:
+                self.tally["no replica serves"] += 1
+            if self.is_shared:
+                replicas = [replica for replica in replicas if is_open(replica)]
+            if not replicas:
                 return
-            # Of equal ranks, min() takes the first to have joined.
-            sequence = min(self.shared_queue, key=lambda queued: first_rank(self.spec, self.role, queued))
-            if sequence is not self.shared_queue[0]:
-                self.tally["overtaking in a shared queue"] += 1
-            self.shared_queue.remove(sequence)
-            least_loaded(open_replicas).accept(sequence, now_ns)
+            sequence = self.first_in_queue()
+            if sequence is not self.queue[0]:
+                self.tally[f"overtaking in a {'fair' if self.counters else 'shared'} queue"] += 1
+            if self.counters:
+                self.counters.charge_prompt(sequence.request)
+            self.router.pick(sequence.request, replicas).accept(sequence, now_ns)
+
+    def first_in_queue(self):
+        # Of equals, min() takes the first to have joined.
+        if self.counters:
+            return min(self.queue, key=self.counters.of)
+        if self.is_shared:
+            return min(self.queue, key=lambda sequence: first_rank(self.spec, self.role, sequence))
+        return self.queue[0]

@@ -12,7 +12,7 @@ def in_order(sequence):
 def first_rank(spec, role, sequence):
     request = sequence.request
     match spec.scheduler:
-        case "fcfs" | "round-robin":
+        case "fcfs" | "fair" | "round-robin":
             return 0
         case "priority":
             return request.priority
@@ -20,6 +20,8 @@ def first_rank(spec, role, sequence):
             return request.prompt_tokens
         case "earliest-deadline":
             return request.arrival_ns + spec.deadlines_ns[request.class_index]
+        case "program-las":
+            return request.attained_ns
         case "mlfq":
             return entry_level(spec, sequence)
         case "oracle-shortest-remaining":
@@ -42,7 +44,7 @@ def chunks_of_gap(spec, sequence):
 def remaining_ns(spec, role, sequence):
     request = sequence.request
     chunks = [] if sequence.decoding else chunks_of_gap(spec, sequence)
-    decodes = 0 if role == "prefill" else request.output_tokens - request.generated_tokens
+    decodes = 0 if role == "prefill" else request.output_tokens - sequence.attempt.generated_tokens
     prefill_ns = sum(flat_gpu_ps(spec.cost, tokens, 0) // PS_PER_NS for tokens in chunks)
     return prefill_ns + decodes * (flat_gpu_ps(spec.cost, 0, 1) // PS_PER_NS)
 

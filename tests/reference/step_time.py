@@ -27,10 +27,11 @@ def flat_gpu_ps(cost, prefill_tokens, decodes):
 
 
 def gpu_ps(cost, grants):
-    contexts = [sequence.request.known_tokens for sequence in grants if sequence.decoding]
+    contexts = [sequence.known_tokens for sequence in grants if sequence.decoding]
     positions = [s.computed_tokens + 1 + n for s, tokens in grants.items() if not s.decoding for n in range(tokens)]
+    decodes = sum(tokens for sequence, tokens in grants.items() if sequence.decoding)
     return (
-        flat_gpu_ps(cost, len(positions), len(contexts))
+        flat_gpu_ps(cost, len(positions), decodes)
         + cost.context_token_ps * sum(contexts)
         + cost.window_token_ps * sum(min(tokens, cost.window_tokens) for tokens in contexts)
         + cost.attention_pair_ps * sum(positions)

@@ -1,11 +1,11 @@
-"""Rule 2 of "Taking turns"."""
+"""Rule 2 of "Taking turns". The decoders kept from the previous step are `plan.standing`."""
 
+from reference.offer import make_offer
 from reference.ranks import in_order
 
 
 def admit(plan):
     replica = plan.replica
-    kept = list(replica.running)
     waiting_was_blocked = False
     while True:
         barred = waiting_was_blocked or plan.evicted
@@ -16,15 +16,15 @@ def admit(plan):
 
         if plan.slot_is_free:
             budget_tokens = plan.budget_left
-        elif kept and in_order(head) < in_order(max(kept, key=in_order)):
-            budget_tokens = plan.budget_left + 1
+        elif plan.standing and in_order(head) < in_order(max(plan.standing, key=in_order)):
+            budget_tokens = plan.budget_left + plan.standing_budget_tokens
         else:
             return
         if budget_tokens == 0:
             return
 
-        offer = plan.offer(head, budget_tokens)
-        if plan.blocked_whatever_is_free(head, offer) or not make_room(plan, head, offer.needed_blocks, kept):
+        offer = offer_with_room(plan, head, budget_tokens)
+        if offer is None:
             if head.place is replica.resident:
                 replica.tally["resident request blocked"] += 1
                 return
@@ -35,34 +35,42 @@ def admit(plan):
             plan.fetch_kv(head, offer)
             continue
         if not plan.slot_is_free:
-            displace_last(plan, kept)
+            displace_last(plan)
         plan.admit(head, offer)
         if offer.cut_short:
             return
 
 
-def displace_last(plan, kept):
-    last = max(kept, key=in_order)
-    kept.remove(last)
+def displace_last(plan):
+    last = max(plan.standing, key=in_order)
     plan.withdraw_grant(last)
     last.move(plan.replica.resident, plan.now_ns)
     plan.replica.tally[f"displacement under {plan.spec.scheduler}"] += 1
 
 
-def make_room(plan, head, needed_blocks, kept):
-    """Evicts what the rules allow, and returns whether the blocks are free now."""
+def offer_with_room(plan, head, budget_tokens):
+    """Evicts what the rules allow. Returns None if the request is blocked."""
+    offer = make_offer(plan, head, budget_tokens)
+    if plan.blocked_whatever_is_free(head, offer):
+        return None
+    if evict_for(plan, head, offer.needed_blocks):
+        offer = make_offer(plan, head, budget_tokens)
+    return offer if plan.fits(offer) and not plan.blocked_whatever_is_free(head, offer) else None
+
+
+def evict_for(plan, head, needed_blocks):
+    """Returns whether any was evicted."""
     memory, host = plan.memory, plan.replica.host
+    if memory.has_room(needed_blocks, host.outgoing_blocks):
+        return False
     if head.place is plan.replica.resident:
-        victims = [sequence for sequence in kept + plan.resident if in_order(sequence) > in_order(head)]
+        victims = [sequence for sequence in plan.standing + plan.resident if in_order(sequence) > in_order(head)]
     else:
-        victims = [sequence for sequence in kept + plan.resident if sequence.rank > head.rank]
-    if not memory.has_room(needed_blocks, host.outgoing_blocks + sum(victim.blocks for victim in victims)):
+        victims = [sequence for sequence in plan.standing + plan.resident if sequence.rank > head.rank]
+    if not memory.has_room(needed_blocks, host.outgoing_blocks + sum(victim.held_blocks for victim in victims)):
         return False
     victims.sort(key=in_order)
-    while not memory.has_room(needed_blocks, host.outgoing_blocks):
-        victim = victims.pop()
-        if victim in kept:
-            kept.remove(victim)
-        plan.evict(victim)
+    while victims and not memory.has_room(needed_blocks, host.outgoing_blocks):
+        plan.evict(victims.pop())
         plan.replica.tally["eviction by admission"] += 1
-    return memory.has_room(needed_blocks)
+    return True

@@ -1,0 +1,22 @@
+"""Small seeded fleets and workloads that vary everything the engine is told."""
+
+from dataclasses import replace
+
+from fleetfit.engine.spec import FleetSpec
+from random_fleets.clients import with_clients
+from random_fleets.costs import random_link
+from random_fleets.dice import Dice
+from random_fleets.pools import random_pool
+from random_fleets.scaling import with_scaling
+from random_fleets.traffic import random_rows
+
+
+def random_case(seed):
+    """Returns a FleetSpec and the rows that `reference.simulate` takes."""
+    dice = Dice(seed)
+    rows = random_rows(dice)
+    pools = [random_pool(dice) for _ in range(dice.choice((1, 2)))]
+    spec = FleetSpec(pools=tuple(with_scaling(dice, pool, rows) if dice.feature(0.25) else pool for pool in pools))
+    if len(pools) == 2:
+        spec = replace(spec, transfer=random_link(dice))
+    return with_clients(dice, spec, has_calls=rows[0].call is not None), rows

@@ -1,0 +1,132 @@
+"""Which replica a request goes to, and the figures that the choice rests on."""
+
+from itertools import count
+from typing import NamedTuple
+
+MILLION = 1_000_000
+
+
+class Figures(NamedTuple):
+    load: int = 0
+    pending_tokens: int = 0
+    active_tokens: int = 0
+    queue: int = 0
+    used_blocks: int = 0
+
+
+def current_figures(replica):
+    load = replica.load
+    unfilled = [sequence for sequence in load if not sequence.attempt.finished_a_prefill]
+    return Figures(
+        load=len(load),
+        pending_tokens=sum(sequence.request.prompt_tokens - sequence.routed_hit_tokens for sequence in unfilled),
+        active_tokens=sum(sequence.request.prompt_tokens for sequence in load),
+        queue=sum(not sequence.admitted for sequence in load),
+        used_blocks=replica.memory.used_blocks,
+    )
+
+
+def is_open(replica):
+    load = replica.load
+    unfilled_tokens = sum(s.request.prompt_tokens for s in load if not s.attempt.finished_a_prefill)
+    has_budget = replica.role == "decode" or unfilled_tokens < replica.spec.token_budget
+    return len(load) < replica.spec.max_num_seqs and has_budget
+
+
+class Router:
+    def __init__(self, spec, role, tally):
+        self.spec = spec
+        self.role = role
+        self.tally = tally
+        self.refresh_ns = None if spec.router == "shared-queue" else spec.routing.refresh_ns
+        self.refreshed_ns = None
+        # By replica. One that has been started since the last refresh is a new object, and so is not here.
+        self.stale_figures = {}
+        self.random_x = spec.routing.seed
+        self.picks = count()
+        # These go by index, whatever has become of the replica since.
+        self.last_index = -1
+        self.last_pick_of_index = {}
+        self.index_of_session = {}
+
+    def refresh(self, replicas, now_ns):
+        """Nothing changes between instants, so the first one from a multiple on still finds the figures of then."""
+        if self.refresh_ns is not None and self.refreshed_ns != now_ns - now_ns % self.refresh_ns:
+            self.refreshed_ns = now_ns - now_ns % self.refresh_ns
+            self.stale_figures = {replica: current_figures(replica) for replica in replicas if replica.state != "off"}
+
+    def figures(self, replica):
+        return current_figures(replica) if self.refresh_ns is None else self.stale_figures.get(replica, Figures())
+
+    def pick(self, request, replicas):
+        rule = {
+            "least-loaded": self.least_loaded,
+            "shared-queue": self.least_loaded,
+            "round-robin": self.round_robin,
+            "power-of-two": self.power_of_two,
+            "session-affinity": self.session_affinity,
+            "kv-aware": self.kv_aware,
+            "llm-d": self.llm_d,
+        }[self.spec.router]
+        replica = rule(request, replicas)
+        self.last_index = replica.index
+        self.last_pick_of_index[replica.index] = next(self.picks)
+        if request.session:
+            self.index_of_session[request.session] = replica.index
+
+        if replica is not self.least_loaded(request, replicas):
+            self.tally[f"{self.spec.router} differs from least-loaded"] += 1
+        if len(replicas) > 1 and self.figures(replica) != current_figures(replica):
+            self.tally["routed on stale figures"] += 1
+        return replica
+
+    def least_loaded(self, request, replicas):
+        return min(replicas, key=lambda replica: (self.figures(replica).load, replica.index))
+
+    def round_robin(self, request, replicas):
+        return next((replica for replica in replicas if replica.index > self.last_index), replicas[0])
+
+    def power_of_two(self, request, replicas):
+        if len(replicas) == 1:
+            return replicas[0]
+        first = self.draw() % len(replicas)
+        second = (first + 1 + self.draw() % (len(replicas) - 1)) % len(replicas)
+        return min(replicas[first], replicas[second], key=lambda replica: self.figures(replica).load)
+
+    def draw(self):
+        self.random_x = self.random_x * 48271 % (2**31 - 1)
+        return self.random_x
+
+    def session_affinity(self, request, replicas):
+        for replica in replicas:
+            if replica.index == self.index_of_session.get(request.session):
+                return replica
+        return self.least_loaded(request, replicas)
+
+    def kv_aware(self, request, replicas):
+        weight_thousandths = 0 if self.role == "decode" else self.spec.routing.overlap_weight_thousandths
+
+        def cost_thousandths(replica):
+            figures = self.figures(replica)
+            new_tokens = request.prompt_tokens - replica.memory.prompt_hit_tokens(request)
+            return weight_thousandths * (figures.pending_tokens + new_tokens) + 1000 * figures.active_tokens
+
+        return self.lowest(replicas, cost_thousandths)
+
+    def llm_d(self, request, replicas):
+        queues = [self.figures(replica).queue for replica in replicas]
+        longest, shortest = max(queues), min(queues)
+
+        def score(replica):
+            figures = self.figures(replica)
+            shares = (
+                MILLION * replica.memory.prompt_hit_tokens(request) // request.prompt_tokens,
+                MILLION * (longest - figures.queue) // (longest - shortest) if longest > shortest else MILLION,
+                MILLION * (self.spec.blocks - figures.used_blocks) // self.spec.blocks,
+            )
+            return sum(weight * share for weight, share in zip(self.spec.routing.llm_d_weights, shares, strict=True))
+
+        return self.lowest(replicas, lambda replica: -score(replica))
+
+    def lowest(self, replicas, cost):
+        return min(replicas, key=lambda r: (cost(r), self.last_pick_of_index.get(r.index, -1), r.index))

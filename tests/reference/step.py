@@ -1,0 +1,108 @@
+"""A step that has been planned: when it ends, and what its requests get from it."""
+
+from reference import quanta, ranks
+from reference.step_time import PS_PER_NS, gpu_ps, host_ps, step_ps
+
+MILLION = 1_000_000
+
+
+class Step:
+    def __init__(self, plan, overlaps_host):
+        replica = self.replica = plan.replica
+        spec = self.spec = plan.spec
+        self.plan = plan
+        self.tally = replica.tally
+        self.speculates = bool(spec.draft and plan.standing)
+
+        gpu_time_ps, host_time_ps = gpu_ps(spec.cost, plan.grants), host_ps(spec.cost, plan.grants)
+        if self.speculates:
+            gpu_time_ps += spec.draft.step_ps
+        if plan.loaded_tokens:
+            gpu_time_ps += plan.loaded_tokens * spec.host_cache.token_ps
+        previous = replica.last_step if replica.ended_a_step_at(plan.now_ns) else None
+        duration_ps = step_ps(gpu_time_ps, host_time_ps, overlaps_host) + (previous.remainder_ps if previous else 0)
+        self.duration_ns, self.remainder_ps = divmod(duration_ps, PS_PER_NS)
+        self.start_ns = plan.now_ns
+        self.end_ns = plan.now_ns + plan.stall_ns + self.duration_ns
+
+        if plan.stall_ns:
+            self.tally["stall"] += 1
+        only_decodes = overlaps_host and all(sequence.decoding for sequence in plan.grants)
+        self.host_bound = only_decodes and host_time_ps > gpu_time_ps
+        if only_decodes and previous and previous.host_bound and not self.host_bound:
+            self.tally["GPU overtakes host while decoding"] += 1
+
+    def cut_short(self, now_ns):
+        self.replica.totals["busy_ns"] += now_ns - self.start_ns
+
+    def end(self):
+        """Returns the sequences that ended here, in the order of their grants."""
+        replica, plan = self.replica, self.plan
+        replica.totals["busy_ns"] += self.duration_ns
+        if plan.standing:
+            replica.decode_steps_since_eviction += 1
+        accepted_tokens = self.accept_drafts()
+        charged = [sequence for sequence in plan.grants if not sequence.recovering]
+        ended = []
+        for sequence, tokens in plan.grants.items():
+            if sequence in plan.standing:
+                has_ended = self.decode(sequence, accepted_tokens)
+            else:
+                has_ended = self.advance(sequence, tokens)
+            if has_ended:
+                stays_pinned = replica.role == "prefill" and not sequence.attempt.given_up
+                sequence.move(replica.pinned if stays_pinned else None, self.end_ns)
+                ended.append(sequence)
+            else:
+                ranks.refresh_oracle_rank(replica, sequence)
+        if replica.has_quanta:
+            quanta.charge(replica, [sequence for sequence in charged if sequence not in ended])
+            quanta.boost(replica, self.end_ns)
+        return ended
+
+    def accept_drafts(self):
+        if not self.speculates:
+            return 1
+        credit = self.replica.draft_credit_millionths + self.spec.draft.yield_millionths
+        tokens, self.replica.draft_credit_millionths = divmod(credit, MILLION)
+        if tokens > 1:
+            self.tally["drafts accepted"] += 1
+        return tokens
+
+    def decode(self, sequence, accepted_tokens):
+        """Returns whether the standing decoder has ended."""
+        tokens = min(accepted_tokens, sequence.request.output_tokens - sequence.attempt.generated_tokens)
+        if tokens < accepted_tokens:
+            self.tally["drafts beyond the end"] += 1
+        sequence.computed_tokens += tokens
+        self.replica.memory.shrink_to_computed(sequence)
+        return self.emit(sequence, tokens)
+
+    def advance(self, sequence, tokens):
+        """Returns whether the sequence has ended here."""
+        replica, attempt = self.replica, sequence.attempt
+        sequence.computed_tokens += tokens
+        if sequence.gap_tokens > 0:
+            if replica.takes_turns:
+                sequence.move(replica.resident, self.end_ns)
+            return False
+        is_first_prefill = not attempt.finished_a_prefill
+        attempt.finished_a_prefill = True
+        if replica.role == "prefill":
+            return True
+        sequence.decoding = True
+        if is_first_prefill and self.spec.separate_first_token:
+            sequence.computed_tokens -= 1
+            sequence.move(replica.resident, self.end_ns)
+            self.tally["separate first token"] += 1
+            return False
+        return self.emit(sequence, 1)
+
+    def emit(self, sequence, tokens):
+        if self.spec.cost.window_token_ps and sequence.known_tokens == self.spec.cost.window_tokens:
+            self.tally["window fills while decoding"] += 1
+        sequence.attempt.token_times_ns += [self.end_ns] * tokens
+        sequence.recovering = False
+        if self.replica.counters:
+            self.replica.counters.charge_output(sequence.request, tokens)
+        return sequence.attempt.generated_tokens == sequence.request.output_tokens
