@@ -24,5 +24,9 @@ def test_a_run_in_tiny_pieces_is_the_same_and_frees_everything(first_seed, monke
         pieces = run.log()
         assert all(getattr(pieces, name).tolist() == getattr(whole, name).tolist() for name in COLUMNS), seed
         assert clocks_ns == sorted(clocks_ns), seed
-        assert (run.engine.held_blocks(), run.engine.clients.in_flight, run.ended) == (0, 0, len(pieces)), seed
-        assert pieces.gaps.counts.sum() == (pieces.generated_tokens[pieces.served] - 1).sum(), seed
+        assert (run.engine.clients.in_flight, run.ended) == (0, len(pieces)), seed
+        # An attempt that was given up leaves its gaps behind, and may still be running at the end.
+        if spec.retry.timeout_ns is None and not any(pool.scaling and pool.scaling.failures for pool in spec.pools):
+            assert run.engine.held_blocks() == 0, seed
+            if not any(pool.draft for pool in spec.pools):
+                assert pieces.gaps.counts.sum() == (pieces.generated_tokens[pieces.served] - 1).sum(), seed

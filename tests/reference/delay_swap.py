@@ -17,7 +17,7 @@ def send_away_excess(plan):
     for sequence in list(replica.running):
         sequence.move(replica.resident, plan.now_ns)
     while memory.free_blocks < 0 and plan.resident:
-        sequence = min(plan.resident, key=lambda resident: (-resident.rank, resident.request.input_row))
+        sequence = min(plan.resident, key=lambda resident: (-resident.rank, resident.request.serial))
         replica.away_tokens[sequence] = len(sequence.blocks) * replica.spec.block_size
         memory.release(sequence)
         sequence.due_ns = plan.now_ns + replica.spec.swap_delay_ns

@@ -111,7 +111,7 @@ class Replica:
         """Returns the sequences that ended here, in the order of their grants."""
         self.last_step, self.step = self.step, None
         ended = self.last_step.end()
-        self.lingering = sorted(ended, key=ranks.in_order)
+        self.lingering = sorted(ended, key=lambda sequence: sequence.request.serial)
         if not self.spec.async_scheduling:
             self.release_lingering()
         return ended
@@ -144,18 +144,16 @@ class Replica:
         self.host.finish_copies(now_ns)
         self.see(now_ns, seen_until_ns)
         delay_swap.bring_back(self, now_ns)
-        dropped = self.drop_given_up(plan)
+        self.drop_given_up(plan)
         if self.spec.swap_delay_ns is not None:
             delay_swap.send_away_excess(plan)
         plan.grant_running()
         (turn_admission if self.takes_turns else plain_admission).admit(plan)
-        plan.put_prefill_first()
         if self.spec.swap:
             plan.stall_ns = self.host.stall_ns(now_ns)
             if self.takes_turns:
                 self.host.keep_to_watermark(plan)
-        for sequence in dropped:
-            free_pinned_blocks(sequence, now_ns)
+        plan.put_prefill_first()
         return plan
 
     def see(self, now_ns, seen_until_ns):
@@ -179,7 +177,7 @@ class Replica:
             self.memory.release(sequence)
             self.host.release(sequence)
             sequence.move(None, plan.now_ns)
-        return dropped
+            free_pinned_blocks(sequence, plan.now_ns)
 
 
 def free_pinned_blocks(sequence, now_ns):

@@ -78,7 +78,9 @@ class RunLog:
     def reordered(self, rows: NDArray[np.int64]) -> "RunLog":
         """Token gaps stay where they were, so they are right only for the run as a whole."""
         columns = {field.name: getattr(self, field.name) for field in fields(self)}
-        taken: dict[str, Any] = {name: column[rows] for name, column in columns.items() if isinstance(column, np.ndarray)}
+        taken: dict[str, Any] = {
+            name: column[rows] for name, column in columns.items() if isinstance(column, np.ndarray)
+        }
         return replace(self, trace=self.trace.take(rows), **taken)
 
     def replica_time_ns(self, pool: int, from_ns: int) -> int:

@@ -45,9 +45,11 @@ class Batcher:
         memory = self.roster.memory
         if self.eviction.swaps:
             memory.settle(0)
-            self.eviction.before_plan(now_ns)
+            self.eviction.finish_swaps(now_ns)
         if self.roster.has_abandoned:
             self._drop_abandoned()
+        if self.eviction.swaps:
+            self.eviction.shed_excess(now_ns)
         self._serve_running(now_ns)
         memory.settle(memory.stride)
         if self.roster.queued() > 0:

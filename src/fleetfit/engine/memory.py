@@ -31,7 +31,7 @@ class KvMemory:
         # Held blocks that are on their way to host memory.
         self.leaving_blocks: i64 = 0
 
-        self._caches = pool.prefix_caching
+        self.caches = pool.prefix_caching
         self.cache = PrefixCache(pool.block_size)
         host = pool.host_cache if pool.prefix_caching else None
         self._host = None if host is None else PrefixCache(pool.block_size)
@@ -90,7 +90,7 @@ class KvMemory:
     def look_up(self, request: Request) -> i64:
         """The tokens that a queued request need not compute."""
         self.hit_blocks = self.hit_blocks_in_use = self.hit_host_tokens = 0
-        if request.blocks > 0 or not self._caches:
+        if request.blocks > 0 or not self.caches:
             return 0
         if not self.cache.is_empty:
             tokens = request.computed if request.host_blocks > 0 else request.known - 1
@@ -108,7 +108,7 @@ class KvMemory:
 
     def name(self, request: Request, blocks: i64) -> None:
         """Give the request's first blocks their names, sharing those that are there."""
-        if self._caches and blocks > request.named_blocks:
+        if self.caches and blocks > request.named_blocks:
             self.held_blocks -= self.cache.hold(request, request.named_blocks, blocks)
             request.named_blocks = blocks
 
@@ -128,7 +128,7 @@ class KvMemory:
 
     def _give_up(self, request: Request, blocks: i64, named: i64, computed: i64, may_return: bool) -> None:
         cache, host = self.cache, self._host
-        if not self._caches or (cache.is_empty and len(request.runs) == 0 and host is None and not may_return):
+        if not self.caches or (cache.is_empty and len(request.runs) == 0 and host is None and not may_return):
             self.held_blocks -= blocks
             return
         self.settle(0)

@@ -43,7 +43,6 @@ class TurnBatcher(Batcher):
         self._admit_in_order(now_ns)
         if self.eviction.swaps and self.eviction.evict_ahead(now_ns):
             self.evicted = True
-            self.reserve.steps_since_eviction = 0
 
     def _admit_in_order(self, now_ns: i64) -> None:
         roster = self.roster

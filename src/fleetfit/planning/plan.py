@@ -158,9 +158,7 @@ class _Planner:
         result = self._replays[fleet]
         scenario = changed(self._scenario, fleet.settings)
         setup = set_up_fleet(scenario, self._simulator.traffic)
-        passes_as_is = all(
-            check.verdict == "pass" for check in result.all_checks()
-        )
+        passes_as_is = all(check.verdict == "pass" for check in result.all_checks())
         passes_at = scenario.slo.min_headroom if passes else 1.0 if passes_as_is else None
         headroom = find_headroom(self._prober, fleet.spec, passes_at, roughly=role != "best")
         loads = self._sizer.trials.loads

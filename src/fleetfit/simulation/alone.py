@@ -60,7 +60,7 @@ def with_free_decode(pool: PoolSpec) -> FleetSpec:
 
 
 def typical_lifetime_s(spec: FleetSpec, trace: Trace) -> float:
-    """The mean time of the first requests, or of their sessions if calls wait, each alone. A rejected one takes none."""
+    """The mean time of the first requests, or of their sessions, each alone. A rejected one takes none."""
     pilot = run_alone(spec, trace.take(slice(_PILOT_REQUESTS)))
     if trace.calls is not None:
         times_ns, is_first = pilot.session_times

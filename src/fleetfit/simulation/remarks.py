@@ -41,7 +41,7 @@ def replay_warnings(setup: FleetSetup, outcome: Outcome, counts: summary.Request
         else "Each misses every limit, and none is in the latency figures."
     )
     if too_long := rejections.pop("too-long", 0):
-        requests = format_count(too_long, 'request')
+        requests = format_count(too_long, "request")
         yield f"{requests} rejected as too long for --max-model-len {max_model_len}. {consequence}"
     if rejections:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in rejections.items())

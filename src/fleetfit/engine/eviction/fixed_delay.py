@@ -21,7 +21,7 @@ class FixedDelaySwap(Recompute):
         # Requests that may be paged out in this plan, next victim first.
         self._candidates = RequestHeap()
 
-    def before_plan(self, now_ns: i64) -> None:
+    def finish_swaps(self, now_ns: i64) -> None:
         roster, away = self.roster, self._away
         while self._first_away < away.size and away.items[self._first_away].heap_key <= now_ns:
             request = away.items[self._first_away]
@@ -34,6 +34,11 @@ class FixedDelaySwap(Recompute):
             roster.memory.settle(0)
             roster.issue_ticket(request)
             self._candidates.push(request, -request.rank, request.index)
+        if roster.has_abandoned:
+            self._return_candidates(now_ns)
+
+    def shed_excess(self, now_ns: i64) -> None:
+        roster, away = self.roster, self._away
         if roster.memory.used_blocks(0) > self._blocks:
             self._page_out(now_ns)
         self._return_candidates(now_ns)

@@ -53,7 +53,7 @@ class HostSwap(Recompute):
         self._going_out.push(request, self._link_out_free_ns, 0)
         self._set_alarm()
 
-    def before_plan(self, now_ns: i64) -> None:
+    def finish_swaps(self, now_ns: i64) -> None:
         if self.alarm_ns > now_ns:
             return
         roster = self.roster

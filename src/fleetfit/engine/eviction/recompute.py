@@ -23,8 +23,11 @@ class Recompute:
         request.interrupt(now_ns)
         self.roster.discard_kv(request, now_ns)
 
-    def before_plan(self, now_ns: i64) -> None:
-        pass
+    def finish_swaps(self, now_ns: i64) -> None:
+        """At the start of a plan, let what has come back or gone out take effect."""
+
+    def shed_excess(self, now_ns: i64) -> None:
+        """Then, once abandoned requests have been dropped, end any overflow."""
 
     def forget(self, request: Request) -> None:
         """A request that is dropped gives up its host memory."""

@@ -40,5 +40,5 @@ class LlmD(ScoringRouter):
         spread = self._longest - self._shortest
         prefix = _WHOLE * hit_tokens // request.prompt_tokens
         queue = _WHOLE * (self._longest - self._queues[index]) // spread if spread > 0 else i64(_WHOLE)
-        memory = _WHOLE - _WHOLE * self._used_blocks[index] // self._blocks
+        memory = _WHOLE * (self._blocks - self._used_blocks[index]) // self._blocks
         return -(self._weights[0] * prefix + self._weights[1] * queue + self._weights[2] * memory)
