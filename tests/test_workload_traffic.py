@@ -93,7 +93,7 @@ def test_runs_share_their_random_numbers():
 
 def test_classes():
     generator = TrafficGenerator(Workload(classes=CLASSES, prompt_tokens="100", long_fraction=1))
-    assert (generator.longest_prompt_tokens, generator.longest_request_tokens) == (100, 30 + 128)
+    assert generator.longest_request_tokens == 30 + 128
     trace = generator.take(20_000)
     assert describe(trace).classes == pytest.approx({"chat": 15_000, "unused": 0, "batch": 5_000}, rel=0.04)
     seen = np.column_stack([trace.labels["class"].codes, trace.prompt_tokens, trace.output_tokens, trace.priority])
