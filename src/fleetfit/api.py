@@ -166,7 +166,9 @@ def validate(
     paths, where = selection.paths_of(files), [where] if isinstance(where, str) else list(where)
     given = load_scenario(example=example, config=config, settings=settings)
     _check_outputs(given, config, *paths, html=html)
-    outputs = _outputs("validate", paths, {"example": example, "config": config, "where": where}, settings, html)
+    outputs = _outputs(
+        "validate", paths or None, {"example": example, "config": config, "where": where}, settings, html
+    )
     result = commands.validate(paths, where=where, example=example, config=config, progress=progress, **settings)
     if outputs:
         outputs.write_validation(result, given)

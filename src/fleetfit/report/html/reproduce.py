@@ -4,13 +4,15 @@ import json
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from os import PathLike, fspath
-from typing import Any
+from os import fspath
+from typing import Any, cast
 
+from fleetfit.files import PATH_SEPARATOR
 from fleetfit.report.html import blocks
 from fleetfit.report.html.blocks import Section
 from fleetfit.scenario.catalogue import CLASS_PREFIX, as_flags, find_setting, flatten
 from fleetfit.scenario.settings import FORMAT, Scenario
+from fleetfit.scenario.trace_names import trace_name
 
 
 def command_line(command: str, source: object, options: Mapping[str, Any], settings: Mapping[str, object]) -> str:
@@ -19,20 +21,17 @@ def command_line(command: str, source: object, options: Mapping[str, Any], setti
     if isinstance(source, Scenario):
         settings = flatten(source) | dict(settings)
     elif source is not None:
-        paths = source if isinstance(source, list | tuple) else [source]
-        words += [fspath(path) if isinstance(path, str | PathLike) else "TRACE" for path in paths]
+        paths = trace_name(source).split(PATH_SEPARATOR)
+        words += [f"./{path}" if path.startswith("-") and path != "-" else path for path in paths]
     for name, value in options.items():
         for item in value if isinstance(value, list | tuple) else [value] if value else []:
             words += [f"--{name}"] if item is True else [f"--{name}", fspath(item)]
     for key, value in settings.items():
         setting = find_setting(key)
-        for item in value if isinstance(value, list | tuple) else [value]:
-            if item is None:
-                words += ["--set", f"{setting.key}="]
-            elif setting.kind is bool and isinstance(item, str):
-                words += ["--set", f"{setting.key}={item}"]
-            else:
-                words += as_flags({key: [str(item)] if setting.kind is tuple else item})
+        # A list of values for a setting that takes one is what `compare` compares.
+        is_compared = command == "compare" and isinstance(value, list | tuple) and setting.kind is not tuple
+        for item in cast("Sequence[object]", value) if is_compared else [value]:
+            words += ["--set", f"{setting.key}="] if item is None else as_flags({setting.key: setting.read(item)})
     return shlex.join([*words, "--html", "report.html"])
 
 
@@ -66,5 +65,5 @@ def notes_section(notes: Sequence[str], assumptions: Sequence[str] = ()) -> Sect
 
 
 def _toml(value: object) -> str:
-    """JSON's scalars and lists are TOML's too. A data frame in a trace's place has no text."""
-    return json.dumps(value, ensure_ascii=False, default=lambda _: "TRACE")
+    """JSON's scalars and lists are TOML's too."""
+    return json.dumps(value, ensure_ascii=False)
