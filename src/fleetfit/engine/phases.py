@@ -47,6 +47,9 @@ class Phases:
             return
         started.interrupted_before_decode_ns = request.interrupted_ns
 
+    def under_way(self) -> i64:
+        return len(self._started)
+
     def preemptions(self) -> i64:
         """So far, in the whole fleet. It takes time in proportion to the requests under way."""
         total = self._ended_preemptions

@@ -21,6 +21,8 @@ FIRST_QUEUE: Final = 2
 # More idle replicas than this with pinned KV are not all looked at after every instant.
 _FEW_PINNING: Final = 4
 _PINNING_LOOKS_PER_BUCKET: Final = 32
+# Counting preemptions visits every request under way. With more than this, it waits for as many looks at the fleet.
+_FREE_VISITS: Final = 4096
 
 
 @final
@@ -68,6 +70,7 @@ class Timeline:
         for index in reversed(range(len(spec.pools))):
             self._replicas += [ReplicaTrack(self.pools[index], at) for at in range(spec.pools[index].replicas)]
         self._counted_preemptions: i64 = 0
+        self._looks: i64 = 0
         # 0 until the first request reaches a replica, which is when the first bucket starts.
         self._bucket_end_ns: i64 = 0
         # Idle prefill replicas that keep KV for a transfer. Nothing wakes them when it is freed.
@@ -125,9 +128,11 @@ class Timeline:
 
     def _reach(self, now_ns: i64) -> None:
         if now_ns >= self._bucket_end_ns:
-            self._count_preemptions()
+            if self.phases.under_way() <= _FREE_VISITS + self._looks:
+                self._count_preemptions()
             self._bucket_end_ns = self.buckets.reach(now_ns)
         self.now_ns = now_ns
+        self._looks += 1
 
     def _look_at_pinning(self) -> None:
         self._pinning_due_ns = self.now_ns + self.buckets.bucket_ns // _PINNING_LOOKS_PER_BUCKET
@@ -141,6 +146,7 @@ class Timeline:
         total = self.phases.preemptions()
         self.buckets.add(self.preemptions, total - self._counted_preemptions, self.now_ns)
         self._counted_preemptions = total
+        self._looks = 0
 
     def _count_requests(self, replica: Replica, track: ReplicaTrack) -> None:
         roster, unseen = replica.roster, replica._unseen
