@@ -1,5 +1,6 @@
 """Our own two layouts: a table of requests and a table of loads."""
 
+import gzip
 from pathlib import Path
 
 import numpy as np
@@ -149,3 +150,26 @@ def test_public_measurements():
         assert not any("not understood" in note for note in point.notes)
     (run,) = read_measurements(SHARED / "data/runs/rtx4090_llama8b.csv")
     assert (len(run.trace), run.ttft_ms[0]) == (300, 689.435)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Benchmarks, May\n\nConcurrency;Prompt Tokens;TTFT mean ms\n4;1.024;1.250,5\n;;\n8;512;9,5\n".encode("utf-16"),
+        'concurrency,prompt_tokens,ttft_mean_ms\n4,"1,024","1,250.5"\n8,512,9.5\n'.encode("utf-8-sig"),
+        gzip.compress(
+            "für Jörg\nconcurrency\tprompt_tokens\tttft_mean_ms\n4\t1 024\t1 250,5\n8\t512\t9,5\n".encode("cp1252")
+        ),
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, content):
+    (tmp_path / "loads").write_bytes(content)
+    points = read_measurements(tmp_path / "loads")
+    read = [(point.settings["workload.prompt_tokens"], point.latencies_ms["ttft", "mean"]) for point in points]
+    assert read == [("1024", 1_250.5), ("512", 9.5)]
+
+
+def test_latencies_stay_with_their_requests_when_one_is_left_out(tmp_path):
+    (tmp_path / "run").write_text(f"{REQUESTS}\n2,30,2,3,40\n1,20,0,,\n0,10,2,1,40\n".replace(",", ";"))
+    (run,) = read_measurements(tmp_path / "run")
+    assert (run.trace.prompt_tokens.tolist(), run.ttft_ms.tolist()) == ([10, 30], [1, 3])

@@ -3,38 +3,25 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+from log_files import HEADER, reader_in, rows, texts
 
 from fleetfit.errors import InputError
 from fleetfit.files import check_output_path, replacing
 from fleetfit.workload import Labels, read_trace, write_trace
 
 SHARED = Path(__file__).parents[2] / "shared"
-HEADER = "arrival_s,prompt_tokens,output_tokens"
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens"
 MOONCAKE = '{"timestamp": 0, "input_length": 10, "output_length": 2, "hash_ids": [0]}\n'
 
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, name="trace.txt"):
-        path = tmp_path / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_trace(path)
-
-    return read
-
-
-def rows(trace):
-    columns = (trace.arrival_ns, trace.prompt_tokens, trace.output_tokens)
-    return list(zip(*(column.tolist() for column in columns), strict=True))
-
-
-def texts(trace, name):
-    return [trace.labels[name].names[code] for code in trace.labels[name].codes]
+    return partial(reader_in(tmp_path), name="trace.txt")
 
 
 @pytest.mark.parametrize(
@@ -93,8 +80,8 @@ def test_optional_columns(read):
 
 
 def test_glob_characters_are_literal(read):
-    read(f"{HEADER}\n0,1,1\n", "a1.csv")
-    assert rows(read(f"{HEADER}\n0,2,2\n", "a[1]*.csv")) == [(0, 2, 2)]
+    read(f"{HEADER}\n0,1,1\n", name="a1.csv")
+    assert rows(read(f"{HEADER}\n0,2,2\n", name="a[1]*.csv")) == [(0, 2, 2)]
 
 
 @pytest.mark.parametrize("value", ["", "1.5", "1.000", "many", "NaN", "-5", "0", "10000001", "9" * 40])
@@ -221,6 +208,19 @@ def test_output_paths_are_checked(tmp_path):
     for path, message in [(link, "also an input"), (tmp_path, "a folder"), (tmp_path / "a/b", "no folder")]:
         with pytest.raises(InputError, match=message):
             check_output_path(path, [source])
+
+
+def test_no_file_of_a_trace_is_replaced(tmp_path):
+    folder = tmp_path / "logs"
+    folder.mkdir()
+    first, second = folder / "a.csv", tmp_path / "b.csv"
+    first.touch()
+    second.touch()
+    with pytest.raises(InputError, match="also an input"):
+        check_output_path(second, [f"{first}\n{second}"])
+    for path in (first, folder / "new.csv"):
+        with pytest.raises(InputError, match="are an input"):
+            check_output_path(path, [folder])
 
 
 def test_synthetic_traffic_does_not_load_polars():

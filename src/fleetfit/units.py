@@ -19,6 +19,7 @@ _PS_PER_UNIT = {
     "ns": 10**3,
     "us": 10**6,
     "\N{MICRO SIGN}s": 10**6,
+    "\N{GREEK SMALL LETTER MU}s": 10**6,
     "ms": 10**9,
     "s": PS_PER_S,
     "m": 60 * PS_PER_S,
@@ -34,7 +35,9 @@ _BYTES_PER_S_PER_UNIT = {f"{unit}/s": size for unit, size in _BYTES_PER_UNIT.ite
 
 
 def _quantity(text: str, units: dict[str, int], kind: str, hint: str) -> int:
-    match = _QUANTITY.fullmatch(text)
+    match = _QUANTITY.fullmatch(text.replace("\N{NO-BREAK SPACE}", " "))
+    if "," in text:
+        raise InputError(f"{text!r} has a comma. Write one {kind}, with a decimal point and no thousands separator.")
     if match is None:
         raise InputError(f"{text!r} is not a {kind}. Write a number of zero or more and a unit: {hint}.")
     number, unit = match.groups()

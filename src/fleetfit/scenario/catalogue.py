@@ -1,5 +1,6 @@
 """The settings as a flat table of dotted keys, derived from their fields."""
 
+import re
 from collections.abc import Callable
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
@@ -41,6 +42,8 @@ class Setting(NamedTuple):
         if hasattr(raw, "item"):
             raw = raw.item()  # a NumPy scalar
         value = self._convert(raw)
+        if self.choices and value not in self.choices and value.strip().lower() in self.choices:
+            value = value.strip().lower()
         if self.choices and value not in self.choices:
             raise unknown_name("value", value, self.choices)
         if self.check is not None:
@@ -51,7 +54,8 @@ class Setting(NamedTuple):
         if self.kind is tuple:
             texts = [raw] if isinstance(raw, str) else raw
             if isinstance(raw, dict):
-                texts = [f"{key}={value}" for key, value in raw.items()]
+                listed = {key: value if isinstance(value, list | tuple) else [value] for key, value in raw.items()}
+                texts = [f"{key}={value}" for key, values in listed.items() for value in values]
             if isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts):
                 return tuple(dict.fromkeys(texts))
             raise InputError(f"{raw!r} is not text or a list of texts.")
@@ -63,9 +67,10 @@ class Setting(NamedTuple):
                 return msgspec.convert(_number(raw), self.kind, strict=False)
             else:
                 return msgspec.convert(raw, self.kind, strict=False)
-        except (ValueError, msgspec.ValidationError):
+        except (ValueError, OverflowError, msgspec.ValidationError):
             pass
-        raise InputError(f"{raw!r} is not {_EXPECTED[self.kind]}.")
+        hint = " Write one, with no comma, as in 1250.5." if self.kind is float and "," in str(raw) else ""
+        raise InputError(f"{raw!r} is not {_EXPECTED[self.kind]}.{hint}")
 
 
 def _number(text: str) -> float:
@@ -119,7 +124,7 @@ def find_setting(key: str) -> Setting:
         if field not in CLASS_SETTINGS:
             raise unknown_name("class setting", field, CLASS_SETTINGS)
         return CLASS_SETTINGS[field]._replace(key=key)
-    plain = key.replace("-", "_")
+    plain = re.sub(r"[\s-]+", "_", key.strip().lower())
     setting = SETTINGS.get(plain) or NAMED_SETTINGS.get(plain)
     if setting is None:
         raise unknown_name("setting", key, SETTINGS if "." in key else NAMED_SETTINGS)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUEST_TOKENS
 
+# After a colon or a point, digits are a weight.
+_GROUPED = re.compile(r"(?<![\d:])(?<![^.]\.)(?<!:\s)(?=(\d{1,3}),(\d{3})(?![\d:]))", re.ASCII)
 _PART = re.compile(r"\s*(-?\d{1,18})\s*(?:\.\.\s*(-?\d{1,18})\s*)?(?::\s*([\d.eE+-]+)\s*)?", re.ASCII)
 
 
@@ -20,6 +22,10 @@ class LengthRange(NamedTuple):
 
 def parse_lengths(text: str) -> tuple[LengthRange, ...]:
     """Read a mix into ranges sorted by length. Weights are relative; parts without any are equally likely."""
+    if _has_thousands_separator(text):
+        raise InputError(
+            f"{text!r} may have a thousands separator. Write one length as in 8192, or several as in '8, 192'."
+        )
     parts = text.split(",")
     if len({":" in part for part in parts}) > 1:
         raise InputError(f"{text!r} weights only some lengths. Weight them all, as in 512:0.9,2048:0.1.")
@@ -40,6 +46,15 @@ def with_long_fraction(ranges: tuple[LengthRange, ...], fraction: float) -> tupl
         )
     scaled = (part._replace(share=part.share * (1 - fraction) / rest) for part in shorter)
     return (*scaled, longest._replace(share=fraction))
+
+
+def _has_thousands_separator(text: str) -> bool:
+    """2,048 and 16,384 are hardly meant as two lengths, while 64,512 is."""
+    for match in _GROUPED.finditer(text):
+        thousands, rest = match.groups()
+        if len(thousands) == 1 or rest.startswith("0") or int(thousands + rest).bit_count() == 1:
+            return True
+    return False
 
 
 def _parse_range(part: str, text: str) -> LengthRange:

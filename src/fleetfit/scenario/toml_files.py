@@ -4,19 +4,27 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.files import PATH_SEPARATOR
-from fleetfit.limits import MAX_SCENARIO_BYTES
+from fleetfit.limits import MAX_NESTING, MAX_SCENARIO_BYTES
+from fleetfit.scenario.catalogue import find_setting
 from fleetfit.scenario.layers import Layer, read_layer
+from fleetfit.scenario.number_spelling import plain_number
 from fleetfit.scenario.settings import FORMAT
 from fleetfit.text import decode_text
 from fleetfit.units import format_binary_size
 
 _EXAMPLES = Path(__file__).with_name("examples")
+# `[workload.column]` stands for a list of FIELD=COLUMN.
+_LISTED_TABLES = ("workload.column", "workload.filter")
 _PATH_KEYS = ("workload.trace", "hardware.profile", "hardware.model", "hardware.gpu")
+# What a word processor or a web page makes of spaces and quotes.
+_TYPOGRAPHY = str.maketrans("\u00a0\u202f\u201c\u201d\u201e\u2018\u2019", '  """\'\'')
+_TOML_REMEDY = "Put text in quotes, and a Windows path in single ones; write numbers as in 1250.5."
 _TABLE_HEADER = re.compile(r"\s*\[([^\]]+)\]")
 
 
@@ -38,14 +46,15 @@ def read_scenario_file(path: Path, *, planning: bool) -> list[Layer]:
         if len(content) > MAX_SCENARIO_BYTES:
             raise OSError(0, f"it has over {format_binary_size(MAX_SCENARIO_BYTES)}, the limit for a scenario")
         text = re.sub(r"\r+\n?", "\n", decode_text(content))
-        document = tomllib.loads(text)
+        document = _parsed(text)
     except OSError as error:
         raise InputError(f"cannot read {path}: {str(error.strerror).lower()}. Check the path.") from None
     except UnicodeError:
         raise InputError(f"{path} is not text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Mend it; text values need quotes.") from None
-    if (version := document.pop("format", FORMAT)) != FORMAT:
+        raise InputError(f"{path} is not valid TOML: {error}. {_TOML_REMEDY}") from None
+    document = {key.lower() if key.lower() in ("format", "replay") else key: value for key, value in document.items()}
+    if (version := document.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
         raise InputError(f"{path} has format {version!r}, and this fleetfit reads {FORMAT}. Upgrade fleetfit.")
     replay_only = document.pop("replay", {})
     if not isinstance(replay_only, dict):
@@ -54,8 +63,25 @@ def read_scenario_file(path: Path, *, planning: bool) -> list[Layer]:
     return layers[:1] if planning else layers
 
 
+def _parsed(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        return tomllib.loads(text.translate(_TYPOGRAPHY))
+
+
+def _plain(key: str, value: object) -> object:
+    """A number in quotes may have a decimal comma or thousands separators. A whole one has no decimal mark."""
+    with suppress(InputError):
+        if isinstance(value, str) and (kind := find_setting(key).kind) in (int, float):
+            mark = "." if "," not in value or kind is int else None
+            return plain_number(value.strip(), mark) or value
+    return value
+
+
 def _layer(table: dict[str, Any], prefix: str, path: Path, text: str) -> Layer:
-    layer = read_layer(dict(_leaves(table, "")), lambda key: _place(prefix + key, path, text))
+    values = {key: _plain(key, value) for key, value in _leaves(table, "")}
+    layer = read_layer(values, lambda key: _place(prefix + key, path, text))
     for key in _PATH_KEYS:
         # Relative paths start at the file. A model or GPU may also be a name, so it is a path only if it is there.
         if key in layer and (key in _PATH_KEYS[:2] or os.path.exists(path.parent / layer[key].value)):  # noqa: PTH110
@@ -67,10 +93,13 @@ def _layer(table: dict[str, Any], prefix: str, path: Path, text: str) -> Layer:
 
 
 def _leaves(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, object]]:
+    if prefix.count(".") > MAX_NESTING:
+        yield prefix, None  # No such setting.
+        return
     if not table and prefix.count(".") == 3:
         yield prefix + "share", 1  # a class that only has a name
     for name, value in table.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and prefix + name not in _LISTED_TABLES:
             yield from _leaves(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value

@@ -27,9 +27,9 @@ class Reading(Struct, frozen=True, kw_only=True):
 
 
 LEFT_OUT = {
-    "not_model_calls": "not model calls",
-    "not_generating": "embeddings and other calls that generate nothing",
-    "cached_replies": "replies from a cache",
+    "not_model_calls": "other than model calls",
+    "not_generating": "generating nothing, such as embeddings",
+    "cached_replies": "answered from a cache",
     "failed": "failed or with no output tokens",
     "no_token_counts": "without token counts",
     "filtered": "not selected by --filter",

@@ -8,8 +8,8 @@ from typing import Any
 
 from fleetfit.errors import InputError
 from fleetfit.scenario.catalogue import SETTINGS
+from fleetfit.scenario.number_spelling import MARK_FAULT, MARK_REMEDY, plain_number
 from fleetfit.text import quoted
-from fleetfit.workload.reading.number_spelling import MARK_FAULT, MARK_REMEDY, plain_number
 
 _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 # Above any count or time, nanosecond clocks included, and far from overflowing a float.

@@ -11,7 +11,7 @@ from fleetfit.errors import InputError
 from fleetfit.limits import MAX_SPAN_S
 from fleetfit.scenario.settings.trace_reading import TABLE_SETTINGS, TraceReading
 from fleetfit.units import format_count
-from fleetfit.workload import read_trace
+from fleetfit.workload import Trace, read_trace
 from fleetfit.workload.reading.names import column_key
 
 _COLUMNS = ("ttft_ms", "e2e_ms", "status", "replica")
@@ -32,9 +32,7 @@ def read(document: Document) -> list[Measured]:
         raise InputError(
             f"{document.header_place}: no column ttft_ms or e2e_ms. Add the latencies that were measured, in ms."
         )
-    trace = read_trace(
-        document.path, TraceReading(**{name: getattr(document.settings, name) for name in TABLE_SETTINGS})
-    )
+    trace = _trace(document)
     rows = document.records
     latencies_ms = np.array([_latencies_ms(row, ttft, e2e) for row in rows])
     unfinished = np.array([row.text(status).lower() not in _STATUSES_WITH_WHOLE_OUTPUT for row in rows])
@@ -59,6 +57,17 @@ def read(document: Document) -> list[Measured]:
         trace=trace, ttft_ms=ttft_ms, e2e_ms=e2e_ms, replicas=replicas, origin=document.path, notes=tuple(notes)
     )
     return [run]
+
+
+def _trace(document: Document) -> Trace:
+    from fleetfit.workload.reading.sieve import SKIPPING_HINT
+
+    stated = {name: getattr(document.settings, name) for name in TABLE_SETTINGS}
+    try:
+        return read_trace(document.path, TraceReading(all_models=True, **stated))
+    except InputError as error:
+        # Without a row, the load on the server would not be the measured one.
+        raise InputError(str(error).removesuffix(SKIPPING_HINT)) from None
 
 
 def _latencies_ms(row: Fields, ttft: str, e2e: str) -> tuple[float, float]:

@@ -1,6 +1,5 @@
 """Dates and times, in ISO 8601 or as spreadsheets and servers write them."""
 
-import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import NamedTuple
@@ -8,10 +7,8 @@ from typing import NamedTuple
 import polars as pl
 
 from fleetfit.units import NS_PER_S
+from fleetfit.workload.reading.iso_dates import MAX_CLOCK_S, iso_times_ns, zone_offset_s
 from fleetfit.workload.reading.sieve import Column
-
-# The year 2255. 64-bit nanoseconds end soon after.
-MAX_CLOCK_S = 9 * 10**9
 
 _DATE_AND_TIME = (
     r"(?i)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?"
@@ -28,11 +25,6 @@ _MONTHS = {
         ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"], 1
     )
 }
-_OFFSET = re.compile(r"(?:UTC|GMT)?([+-])(1[0-4]|0?\d)(?::?([0-5]\d))?", re.ASCII)
-# Those with one meaning; CST, IST and BST have several.
-_ZONE_HOURS = {"Z": 0, "UTC": 0, "GMT": 0, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "KST": 9}
-_ZONE_HOURS |= {"EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
-_FRACTION_CHARACTERS = ".0123456789"
 _PLACES = {"dmy": "cba", "mdy": "cab", "ymd": "abc"}
 ORDER_NAMES = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 
@@ -58,8 +50,8 @@ class Dates:
         self.is_day_known = True
 
     def read(self, column: Column) -> Moments:
-        if column.cells.dtype == pl.String and (moments := _iso_moments(column.cells)):
-            return moments
+        if column.cells.dtype == pl.String and (iso := iso_times_ns(column.cells)):
+            return Moments(pl.Series(iso[0]), pl.repeat(iso[1], len(iso[0]), eager=True))
         parts = _parts(column.text)
         is_local = parts.select(_is_local()).to_series()
         if is_local.any():
@@ -133,40 +125,7 @@ def _moments(parts: pl.DataFrame, order: str) -> Moments:
     frame = parts.select(
         whole_s=pl.when(is_valid).then(whole_s), fraction_ns=fraction_ns, zone=pl.col("zone").fill_null("")
     )
-    offsets_s = {name: _zone_offset_s(name) if name else 0 for name in frame["zone"].unique().to_list()}
+    offsets_s = {name: zone_offset_s(name) if name else 0 for name in frame["zone"].unique().to_list()}
     whole = frame["whole_s"] - frame["zone"].replace_strict(offsets_s, return_dtype=pl.Int64)
     whole = whole.set((whole.abs() > MAX_CLOCK_S).fill_null(False), None)
     return Moments(whole * NS_PER_S + frame["fraction_ns"], frame["zone"] != "")
-
-
-def _iso_moments(cells: pl.Series) -> Moments | None:
-    """The quick way, for a batch of nothing but ISO dates with one zone."""
-    first = cells[0] or ""
-    if not re.match(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d", first):
-        return None
-    zone = first[19:].lstrip(_FRACTION_CHARACTERS)
-    offset_s = _zone_offset_s(zone.strip()) if zone else 0
-    # Polars is quick only on dates of a fixed width, so the fraction is read apart.
-    clock, rest = cells.str.slice(0, 19), cells.str.slice(19)
-    whole_ms = clock.str.to_datetime(f"%Y-%m-%d{first[10]}%H:%M:%S", time_unit="ms", strict=False).to_physical()
-    if offset_s is None or whole_ms.has_nulls() or not whole_ms.is_between(0, MAX_CLOCK_S * 1_000).all():
-        return None
-    if zone:
-        if not rest.str.ends_with(zone).all():
-            return None
-        rest = rest.str.strip_suffix(zone)
-    # A float holds nine digits exactly.
-    seconds = rest.cast(pl.Float64, strict=False)
-    if not ((rest.str.starts_with(".") & (seconds < 1)).fill_null(False) | (rest == "")).all():
-        return None
-    fraction_ns = (seconds.fill_null(0) * NS_PER_S).round().cast(pl.Int64)
-    time_ns = whole_ms * 1_000_000 + fraction_ns - offset_s * NS_PER_S
-    return Moments(time_ns, pl.repeat(bool(zone), len(cells), eager=True))
-
-
-def _zone_offset_s(zone: str) -> int | None:
-    if match := _OFFSET.fullmatch(zone.upper()):
-        sign, hours, minutes = match.groups("0")
-        return (-60 if sign == "-" else 60) * (60 * int(hours) + int(minutes))
-    named_hours = _ZONE_HOURS.get(zone.upper())
-    return None if named_hours is None else named_hours * 3_600

@@ -4,8 +4,8 @@ import polars as pl
 
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.scenario.selections import Filter, parse_filter
-from fleetfit.workload.escaping import unescape_formulas
 from fleetfit.workload.reading.fields import Fields
+from fleetfit.workload.reading.labels import label_text
 from fleetfit.workload.reading.names import column_key
 from fleetfit.workload.reading.sieve import mask
 
@@ -33,7 +33,7 @@ class Filters:
         for key, filters in self._by_column.items():
             column = fields.text_column(fields.mapping.named(filters[0].column, place))
             assert column is not None
-            text = unescape_formulas(column.text)
+            text = label_text(column.text)
             if key in self._seen and len(self._seen[key]) < _MAX_OFFERED:
                 self._seen[key] |= dict.fromkeys(text.unique(maintain_order=True).head(_MAX_OFFERED))
             self._unmatched = [one for one in self._unmatched if one not in filters or not _among(text, [one]).any()]
@@ -51,4 +51,4 @@ class Filters:
 
 def _among(text: pl.Series, filters: list[Filter]) -> pl.Series:
     values = [value for chosen in filters for value in (chosen.value, *map(str.strip, chosen.value.split(",")))]
-    return text.is_in(pl.Series(values, dtype=pl.String).implode())
+    return text.is_in(pl.Series(values, dtype=pl.String).str.normalize("NFC").implode())

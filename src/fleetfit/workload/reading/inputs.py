@@ -15,7 +15,7 @@ from fleetfit.files import PATH_SEPARATOR
 from fleetfit.limits import MAX_EXPANSION, MAX_FILES, MAX_HELD_BYTES
 from fleetfit.units import format_binary_size
 
-CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 8 << 20
 _STANDARD_INPUT = "-"
 _COMPRESSIONS = {
     b"\x1f\x8b": "gzip",

@@ -8,6 +8,11 @@ from fleetfit.workload.escaping import unescape_formulas
 from fleetfit.workload.trace import Labels
 
 
+def label_text(text: pl.Series) -> pl.Series:
+    """Accents are composed, as some systems store them apart. \\N is PostgreSQL's null."""
+    return unescape_formulas(text).str.normalize("NFC").replace("\\N", "")
+
+
 class LabelCoder:
     """Gives each text one code through all batches. Blank is 0."""
 
@@ -16,7 +21,7 @@ class LabelCoder:
 
     def code(self, text: pl.Series) -> NDArray[np.int32]:
         distinct = text.unique(maintain_order=True)
-        names = unescape_formulas(distinct).replace("\\N", "").to_list()
+        names = label_text(distinct).to_list()
         codes = np.array([self.codes.setdefault(name, len(self.codes)) for name in names], dtype=np.int32)
         return codes.take(text.cast(pl.Enum(distinct)).to_physical().to_numpy())
 

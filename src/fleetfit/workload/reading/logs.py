@@ -1,6 +1,6 @@
 """Reads every file of a trace."""
 
-from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 
 from fleetfit.errors import InputError
@@ -15,7 +15,7 @@ from fleetfit.workload.reading.inputs import Input, list_paths
 from fleetfit.workload.reading.mapping import is_trace_header, mapped
 from fleetfit.workload.reading.rows import RowReader
 from fleetfit.workload.reading.sieve import Tally
-from fleetfit.workload.reading.table import Table, Wanted
+from fleetfit.workload.reading.table import EmptyFileError, Table, Wanted
 from fleetfit.workload.reading.times import Clock
 
 # Past this many rows the rest are counted first, so that too many are refused before they fill the memory.
@@ -31,18 +31,12 @@ class Logs:
         self.filters = Filters(settings.filter)
         self.gathered = Gathered(settings)
         self.readers: list[RowReader] = []
-        is_counted = False
-        for table in self._tables():
-            reader = RowReader(
-                *mapped(table, settings), settings, self.filters, self.tally, is_alone=len(self._paths) == 1
-            )
-            self.readers.append(reader)
-            for number, rows in enumerate(reader):
-                self.gathered.add(reader, number, rows)
-                if self.gathered.rows > _COUNT_AFTER_ROWS and not is_counted:
-                    self._check_rows(sum(table.count_rows() for table in self._tables()))
-                    is_counted = True
-                self._check_rows(self.gathered.rows)
+        self._is_counted = False
+        for path in self._paths:
+            with self._unless_empty():
+                self._read(self._open(path))
+        if not self.readers:
+            raise InputError(f"all {len(self._paths):,} files are empty. Give a trace with at least one request.")
         self._check_choices()
 
     @property
@@ -61,14 +55,33 @@ class Logs:
             )
         return next(iter(clocks), Clock.RELATIVE)
 
-    def _tables(self) -> Iterator[Table]:
+    def _unless_empty(self) -> AbstractContextManager[None]:
+        return suppress(EmptyFileError) if len(self._paths) > 1 else nullcontext()
+
+    def _open(self, path: str) -> Table:
         if self._frame is not None:
             from fleetfit.workload.reading.containers.frames import open_frame
 
-            yield open_frame("the data frame", self._frame)
-            return
-        wanted = Wanted(self.settings, partial(is_trace_header, settings=self.settings))
-        yield from (open_table(Input(path), wanted) for path in self._paths)
+            return open_frame("the data frame", self._frame)
+        return open_table(Input(path), Wanted(self.settings, partial(is_trace_header, settings=self.settings)))
+
+    def _read(self, table: Table) -> None:
+        table, mapping = mapped(table, self.settings)
+        reader = RowReader(table, mapping, self.settings, self.filters, self.tally, is_alone=len(self._paths) == 1)
+        self.readers.append(reader)
+        for number, rows in enumerate(reader):
+            self.gathered.add(reader, number, rows)
+            self._check_rows(self.gathered.rows)
+            if self.gathered.rows > _COUNT_AFTER_ROWS and not self._is_counted:
+                self._is_counted = True
+                self._count_all_rows()
+
+    def _count_all_rows(self) -> None:
+        rows = 0
+        for path in self._paths:
+            with self._unless_empty():
+                rows += self._open(path).count_rows()
+            self._check_rows(rows)
 
     def _check_rows(self, rows: int) -> None:
         if rows > MAX_ROWS:

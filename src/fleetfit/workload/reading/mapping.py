@@ -9,7 +9,7 @@ from fleetfit.scenario.settings import TraceReading
 from fleetfit.text import quoted
 from fleetfit.workload.reading.layouts import ANY_TABLE, LAYOUTS, OPTIONAL_FIELDS, Layout
 from fleetfit.workload.reading.names import Names, column_key
-from fleetfit.workload.reading.table import Table, ignore, refuse
+from fleetfit.workload.reading.table import EmptyFileError, Table, refuse
 from fleetfit.workload.reading.unpacking import UnpackedTable, wrappings
 
 # Alternatives, of which a row uses the first that it has. Each is the paths to add up.
@@ -19,6 +19,7 @@ LENGTHS = ("prompt_tokens", "output_tokens")
 # These may lie at any depth of a record. A plain name such as `status` is too likely to mean something else there.
 _FOUND_ANYWHERE = ("arrival", *LENGTHS, "cached_tokens", "model")
 _MAX_WRAPPINGS = 20
+_SEARCHED_BATCHES = 32
 
 
 class Mapping:
@@ -114,32 +115,29 @@ def is_trace_header(columns: list[str], settings: TraceReading) -> bool:
 def mapped(table: Table, settings: TraceReading) -> tuple[Table, Mapping]:
     """The table with one request a row, and its fields."""
     mapping = Mapping(table.names, settings)
-    first = [] if table.separator else _first_record(table)
-    if first and mapping.layout.unpack is None and not _holds_lengths(mapping, first[0]):
-        for unpack in islice(wrappings(first[0]), _MAX_WRAPPINGS):
-            inner = UnpackedTable(table, unpack)
-            if (found := Mapping(inner.names, settings)).has_lengths or found.layout.unpack:
-                table, mapping = inner, found
-                break
+    if table.separator is None and mapping.layout.unpack is None:
+        table, mapping = _unwrapped(table, mapping, settings)
     if mapping.layout.unpack:
         table = UnpackedTable(table, mapping.layout.unpack)
         mapping = Mapping(table.names, settings, mapping.layout)
-    if not table.names.columns:
+    if not mapping.names.columns:
         next(table.batches(refuse), None)
-        raise InputError(f"{table.name} has no requests. Give a trace with at least one.")
+        raise EmptyFileError(f"{table.name} has no requests. Give a trace with at least one.")
     mapping.check(table.header_place)
     return table, mapping
 
 
-def _first_record(table: Table) -> list[dict[str, object]]:
-    batch = next(table.batches(ignore), None)
-    return [] if batch is None else batch.records(1)
-
-
-def _holds_lengths(mapping: Mapping, record: dict[str, object]) -> bool:
-    return mapping.has_lengths and not all(
-        isinstance(record.get(mapping.sources[field][0][0]), list | dict) for field in LENGTHS
-    )
+def _unwrapped(table: Table, mapping: Mapping, settings: TraceReading) -> tuple[Table, Mapping]:
+    """Looks for rows within the first record, and failing that for requests further on."""
+    first, table.first_record = table.first_record, {}
+    lengths = [first.get(mapping.sources[field][0][0]) for field in LENGTHS if field in mapping.sources]
+    if mapping.has_lengths and not all(isinstance(value, list | dict) for value in lengths):
+        return table, mapping
+    for unpack in islice(wrappings(first), _MAX_WRAPPINGS):
+        inner = UnpackedTable(table, unpack)
+        if (found := Mapping(inner.names, settings)).has_lengths or found.layout.unpack:
+            return inner, found
+    return table, Mapping(table.names_in(_SEARCHED_BATCHES), settings) if table.has_varying_keys else mapping
 
 
 def _shown(names: list[str]) -> list[str]:

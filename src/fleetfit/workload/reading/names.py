@@ -13,6 +13,9 @@ Record = dict[str, Any]
 
 _IGNORED = re.compile(r"[\s_\-#()\[\]\ufeff\u200b]+")
 _MAX_DEPTH = 6
+# A prompt may itself be JSON, with keys such as `model`. Nothing within these is taken for a field.
+_CONTENT_KEYS = ("prompt", "messages", "content", "text", "completion", "choices", "arguments")
+_TEXT_KEYS = ("input", "output")
 # Fractions stay text, so that no time passes through a float.
 _DECODER = msgspec.json.Decoder(float_hook=str)
 LENIENT_DECODER = json.JSONDecoder(parse_float=str, parse_constant=str, strict=False)
@@ -69,7 +72,8 @@ def value_at(value: Any, path: str) -> Any:
 def nested_paths(record: Record, prefix: str = "", depth: int = 1) -> Iterator[str]:
     for key, value in record.items():
         yield f"{prefix}{key}"
-        if depth < _MAX_DEPTH and (inner := as_object(value)):
+        is_content = key in _CONTENT_KEYS or (isinstance(value, str) and key in _TEXT_KEYS)
+        if depth < _MAX_DEPTH and not is_content and (inner := as_object(value)):
             yield from nested_paths(inner, f"{prefix}{key}.", depth + 1)
 
 
@@ -77,8 +81,8 @@ class Names:
     """The columns of a table, and the paths that a sample of its rows has."""
 
     def __init__(self, columns: Iterable[str], sample: Iterable[Record] = ()) -> None:
-        self.columns = list(columns)
         self._nested = list(dict.fromkeys(path for record in sample for path in nested_paths(record)))
+        self.columns = list(columns)  # Taking the sample may have added some.
         self._index()
 
     def extended(self, columns: list[str]) -> "Names":

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fleetfit.workload.reading.number_spelling import (
+from fleetfit.scenario.number_spelling import (
     AMBIGUOUS,
     GROUPED_BY_SPACES,
     MARK_FAULT,
@@ -19,6 +19,7 @@ from fleetfit.workload.reading.number_spelling import (
     WITH_POINT,
 )
 from fleetfit.workload.reading.sieve import Column, Mask, mask, text_of
+from fleetfit.workload.reading.table import MAX_EXACT_FLOAT_S
 
 
 class Counts(NamedTuple):
@@ -82,15 +83,24 @@ class Numbers:
         )
 
     def scaled(self, column: Column, digits: int) -> pl.Series:
-        """Each number times 10 ** digits, with no float in between; null for what is none."""
-        decimal, cells = pl.Decimal(38, digits), column.cells
-        if not cells.dtype.is_integer():
-            cells = cells if cells.dtype == pl.String else column.text
-        values = cells.cast(decimal, strict=False)
-        is_sure = column.cells.dtype != pl.String or self.points_are_decimal(is_whole=False)
-        if values.has_nulls() or not (is_sure or not cells.str.contains(AMBIGUOUS).any()):
-            values = self.plain(column, is_whole=False).cast(decimal, strict=False)
-        return values.to_physical()
+        """Each number times 10 ** digits, to the nearest whole one; null for what is none. Int128 if any is large."""
+        cells = column.cells if column.cells.dtype in (pl.String, pl.Float64, pl.Int64) else column.text
+        if cells.dtype == pl.String:
+            is_sure = column.cells.dtype != pl.String or self.points_are_decimal(is_whole=False)
+            floats = cells.cast(pl.Float64, strict=False)
+            if floats.has_nulls() or not (is_sure or not cells.str.contains(AMBIGUOUS).any()):
+                cells = self.plain(column, is_whole=False)
+                floats = cells.cast(pl.Float64, strict=False)
+        else:
+            floats = cells.cast(pl.Float64)
+        with np.errstate(over="ignore"):
+            scaled = floats.to_numpy() * float(10**digits)
+        np.rint(scaled, out=scaled)
+        limit = MAX_EXACT_FLOAT_S * 1e9
+        if -limit < scaled.min() and scaled.max() < limit:
+            return pl.Series(scaled.astype(np.int64))
+        exact = cells.cast(pl.String).cast(pl.Decimal(38, digits), strict=False).to_physical()
+        return pl.Series(scaled).cast(pl.Int128, strict=False).zip_with(pl.Series(np.abs(scaled) < limit), exact)
 
     def counts(self, column: Column, low: int, high: int) -> Counts:
         cells, blank = column.cells, np.zeros(len(column.cells), dtype=bool)
@@ -114,7 +124,7 @@ class Numbers:
 
 
 def _remedy(low: int, high: int) -> str:
-    return f"Use a whole number from {low:,} to {high:,}."
+    return f"Use digits, from {low:,} to {high:,}." if low else f"Use digits, for a count of up to {high:,}."
 
 
 def _ungrouped(text: pl.Series) -> pl.Series:

@@ -25,6 +25,8 @@ def checked_hashes(column: Column) -> pl.Series:
     """Each list as `1,2,3,`."""
     ids = column.text.str.strip_chars("[]{}() ")
     ids = ids.str.replace_all(", ", ",", literal=True)
+    if ids.str.contains(".", literal=True).any():
+        ids = ids.str.replace_all(r"\.0\b", "")
     if ids.str.contains(r"""[\s;|"']""").any():
         ids = ids.str.replace_all(r"""[\s,;|"']+""", ",").str.strip_chars(",")
     is_list = mask(ids.str.contains(r"^(?:[0-9A-Za-z_-]+(?:,[0-9A-Za-z_-]+)*)?$"))

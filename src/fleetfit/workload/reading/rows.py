@@ -21,7 +21,7 @@ from fleetfit.workload.reading.mapping import LENGTHS, Mapping
 from fleetfit.workload.reading.numbers import Counts, Numbers
 from fleetfit.workload.reading.prefixes import checked_hashes, checked_prefixes
 from fleetfit.workload.reading.sieve import Mask, Sieve, Tally, mask, text_of
-from fleetfit.workload.reading.table import Batch, Table, ignore
+from fleetfit.workload.reading.table import Batch, Likely, Table, ignore
 from fleetfit.workload.reading.times import Times
 
 _MAX_PRIORITY = 10**9
@@ -60,7 +60,9 @@ class RowReader:
 
     def __iter__(self) -> Iterator[Rows]:
         lengths = [path for name in LENGTHS for paths in self.mapping.sources[name] for path in paths]
-        for batch in self.table.batches(self._tally.bad_row, lengths):
+        times = self.mapping.sources.get("arrival", ((),))[0]
+        is_plain = self.mapping.layout.time_unit and self._numbers.points_are_decimal(is_whole=False)
+        for batch in self.table.batches(self._tally.bad_row, Likely(tuple(lengths), times if is_plain else ())):
             self.mapping = self.mapping.extended(batch.columns)
             yield self._read(Fields(self.mapping, Sieve(batch, self._tally), self._numbers, self.used))
 
@@ -98,7 +100,7 @@ class RowReader:
         if layout is not NATIVE:
             sieve.leave_out("no_token_counts", (prompt.values == 0) & ~prompt.blank)
         for name, counts in zip(LENGTHS, (prompt, output), strict=True):
-            fields.first(name).flag(counts.values == 0, "is out of range", "Give a length of at least 1 token.")
+            fields.first(name).flag(counts.values == 0, "is not a length", "Give at least 1 token.")
 
     def _add_counts(self, fields: Fields, rows: Rows) -> None:
         prompt, output = (rows.numbers[name] for name in LENGTHS)
@@ -133,6 +135,8 @@ class RowReader:
             rows.texts["prefix"] = checked_prefixes(
                 prefix, rows.numbers["prompt_tokens"] + rows.numbers["output_tokens"]
             )
+        if (parents := fields.text("parents")) and (session := fields.text("session")):
+            parents.flag(~parents.blank & (session.text == "").to_numpy(), "needs a session", "Give the row one.")
         if think := fields.text("think_s"):
             think_ns = self._numbers.scaled(think, 9).cast(pl.Int64, strict=False)
             is_valid = mask(think_ns.is_between(0, MAX_SPAN_S * NS_PER_S))

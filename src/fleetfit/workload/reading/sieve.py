@@ -1,5 +1,6 @@
 """Which rows of a batch become requests, and the count of those that do not."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
@@ -16,6 +17,9 @@ Mask = NDArray[np.bool_]
 
 # What databases and data frames write for no value.
 _NO_VALUE = ["", "\\N", "NULL", "null", "None", "NaN", "nan", "NA", "N/A", "n/a", "<NA>", "NaT"]
+# Longer runs of letters than any number or date has. They may be a prompt, which is never shown.
+_PROSE = re.compile(r"(?:[^\W\d_][\W_]*){16}")
+SKIPPING_HINT = " To go on without such rows, add --skip-bad-rows."
 
 
 class Tally:
@@ -27,7 +31,7 @@ class Tally:
 
     def bad(self, describe: Callable[[], InputError], rows: int = 1) -> None:
         if not self._skips_bad_rows:
-            raise InputError(f"{describe()} To go on without such rows, add --skip-bad-rows.")
+            raise InputError(f"{describe()}{SKIPPING_HINT}")
         self.first_fault = self.first_fault or str(describe())
         self.bad_rows += rows
 
@@ -85,7 +89,9 @@ class Column:
         self.sieve.flag(rows, lambda row: self.error(row, fault, remedy))
 
     def error(self, row: int, fault: str, remedy: str) -> InputError:
-        problem = f"{quoted(self.text[row])} {fault}" if self.text[row] else "the value is blank"
+        cell = self.text[row]
+        shown = f"a text of {len(cell):,} characters" if _PROSE.search(cell[:200]) else quoted(cell)
+        problem = f"{shown} {fault}" if cell else "the value is blank"
         return InputError(f"{self.sieve.batch.place(row)}, column {self.name}: {problem}. {remedy}")
 
 

@@ -1,9 +1,10 @@
 """What every container gives: batches of rows, whose cells are found by name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -13,9 +14,15 @@ from fleetfit.scenario.settings import TraceReading
 from fleetfit.workload.reading.names import Names, Record, as_object, value_at
 
 SAMPLE_ROWS = 200
+# Below this many seconds, a float holds every nanosecond with room to spare.
+MAX_EXACT_FLOAT_S = 2_000_000
 
 # Takes the error of a row that is too broken to be in a batch. It may raise it.
 OnBadRow = Callable[[InputError], None]
+
+
+class EmptyFileError(InputError):
+    """Among several files, this is no fault: a log that rotates leaves such."""
 
 
 class Wanted(NamedTuple):
@@ -23,6 +30,17 @@ class Wanted(NamedTuple):
 
     settings: TraceReading
     is_header: Callable[[list[str]], bool]
+
+
+class Likely(NamedTuple):
+    """Columns that a text table may give as numbers, which is quicker, where that loses nothing."""
+
+    counts: tuple[str, ...] = ()
+    # Only while they stay below `MAX_EXACT_FLOAT_S`.
+    times: tuple[str, ...] = ()
+
+
+NONE_LIKELY = Likely()
 
 
 def ignore(_: InputError) -> None:
@@ -44,6 +62,9 @@ class Batch(ABC):
     @abstractmethod
     def records(self, limit: int | None = None) -> list[Record]: ...
 
+    def sample(self) -> list[Record]:
+        return self.records(SAMPLE_ROWS)
+
     @abstractmethod
     def place(self, row: int) -> str:
         """The file and line of a row. It may be slow, so it is for errors only."""
@@ -54,14 +75,17 @@ class Table(ABC):
     header_place: str
     # Between the cells of a text table, whose numbers may be written in a local way.
     separator: str | None = None
+    has_varying_keys = False
+    # Its lists and objects only, once `names` is known.
+    first_record: Record
 
     @property
     @abstractmethod
     def format(self) -> str: ...
 
     @abstractmethod
-    def batches(self, on_bad_row: OnBadRow, whole_numbers: Collection[str] = ()) -> Iterator[Batch]:
-        """From the start, without blank rows. `whole_numbers` are columns that may be quicker to read as such."""
+    def batches(self, on_bad_row: OnBadRow, likely: Likely = NONE_LIKELY) -> Iterator[Batch]:
+        """From the start, without blank rows."""
 
     @abstractmethod
     def count_rows(self) -> int:
@@ -69,8 +93,23 @@ class Table(ABC):
 
     @cached_property
     def names(self) -> Names:
-        batch = next(self.batches(ignore), None)
-        return Names([]) if batch is None else Names(batch.columns, batch.records(SAMPLE_ROWS))
+        return self.names_in(1)
+
+    def names_in(self, batches: int) -> Names:
+        columns: dict[str, None] = {}
+        self.first_record = {}
+
+        def sample() -> Iterator[Record]:
+            for number, batch in enumerate(islice(self.batches(ignore), batches)):
+                columns.update(dict.fromkeys(batch.columns))
+                records = batch.sample()
+                if not number:
+                    self.first_record = {
+                        key: value for key, value in records[0].items() if isinstance(value, list | dict)
+                    }
+                yield from records
+
+        return Names(columns, sample())
 
 
 class RecordBatch(Batch):
@@ -87,6 +126,11 @@ class RecordBatch(Batch):
 
     def records(self, limit: int | None = None) -> list[Record]:
         return self._records[:limit]
+
+    def sample(self) -> list[Record]:
+        """Rows from all over the batch, and one of each shape."""
+        shapes = {tuple(record): record for record in self._records}
+        return [*self._records[:: -(-self.size // SAMPLE_ROWS)], *islice(shapes.values(), SAMPLE_ROWS)]
 
     def place(self, row: int) -> str:
         return self._place(row)

@@ -29,21 +29,21 @@ class Text:
         """The start of the text, from the first character that is not white space."""
         return next((head for chunk in self.chunks(SAMPLE_BYTES) if (head := chunk.lstrip())), b"")
 
-    def chunks(self, size: int = CHUNK_BYTES) -> Iterator[bytes]:
+    def chunks(self, size: int | None = None) -> Iterator[bytes]:
         """Pieces that end between characters, with no byte-order mark."""
         ends_lines_with_return = None
-        for chunk in self._decoded(size):
+        for chunk in self._decoded(size or CHUNK_BYTES):
             if ends_lines_with_return is None:
                 chunk = chunk.removeprefix(codecs.BOM_UTF8)
                 ends_lines_with_return = b"\n" not in chunk and b"\r" in chunk[:-1]
-            if b"\0" in chunk:
-                raise InputError(
-                    f"{self.name} has zero bytes, so it is damaged or not text. "
-                    "Give CSV, JSON, Parquet or xlsx, plain or compressed with gzip or zstd."
-                )
+                if b"\0" in chunk[:4_096].partition(b"\n")[0] or chunk.count(b"\0", 0, 4_096) > 100:
+                    raise InputError(
+                        f"{self.name} starts with zero bytes, so it is damaged or not text. "
+                        "Give CSV, JSON, Parquet or xlsx, plain or compressed with gzip or zstd."
+                    )
             yield chunk.replace(b"\r", b"\n") if ends_lines_with_return else chunk
 
-    def blocks(self, size: int = CHUNK_BYTES) -> Iterator[tuple[int, bytes]]:
+    def blocks(self, size: int | None = None) -> Iterator[tuple[int, bytes]]:
         """Whole lines, after the number of the first."""
         line, pending, pending_bytes = 1, list[bytes](), 0
         for chunk in self.chunks(size):

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.units import NS_PER_S
-from fleetfit.workload.reading.dates import MAX_CLOCK_S, ORDER_NAMES, Dates, Moments, looks_like_dates
+from fleetfit.workload.reading.dates import ORDER_NAMES, Dates, Moments, looks_like_dates
+from fleetfit.workload.reading.iso_dates import MAX_CLOCK_S
 from fleetfit.workload.reading.layouts import Layout
 from fleetfit.workload.reading.numbers import Numbers
 from fleetfit.workload.reading.sieve import Column, mask, text_of
@@ -91,7 +92,8 @@ class Times:
                 column.flag(
                     mask(time_ns.is_null()), "is not a time", "Use a number such as 12.5, or an ISO date and time."
                 )
-        return time_ns.fill_null(0).to_numpy()
+            time_ns = time_ns.fill_null(0)
+        return time_ns.to_numpy()
 
     def _decide(self, column: Column) -> bool:
         """False while no cell has shown what the column holds."""
@@ -135,15 +137,18 @@ class Times:
         if unix_unit:
             fault = f"looks like a Unix time in {_NAMES[unix_unit]}, in a column of {_NAMES[named or usual or 's']}"
             raise column.error(row, fault, f"Say which: --time-unit {unix_unit}, or --time-unit {named or usual}.")
-        raise column.error(row, "may be in seconds or milliseconds", "Give the unit: --time-unit s, ms, us or ns.")
+        remedy = "Give the unit: --time-unit s, ms, us or ns; or d for the day numbers of a spreadsheet."
+        raise column.error(row, "may be in seconds or milliseconds", remedy)
 
     def _numeric_ns(self, column: Column) -> pl.Series:
         unit = self._unit or "s"
         if unit in _DIGITS:
             exact = self._numbers.scaled(column, _DIGITS[unit])
         else:
-            count = pl.lit(self._numbers.scaled(column, 15))
+            count = pl.lit(self._numbers.scaled(column, 15).cast(pl.Int128))
             exact = pl.select(count.clip(-(10**27), 10**27) * _SECONDS[unit] // 10**6).to_series()
+        if exact.dtype == pl.Int64:
+            return exact
         time_ns = exact.cast(pl.Int64, strict=False)
         values, limit_ns = time_ns.fill_null(0).to_numpy(), MAX_CLOCK_S * NS_PER_S
         if time_ns.has_nulls() or values.min() < -limit_ns or values.max() > limit_ns:

@@ -1,6 +1,6 @@
 """Tables whose records each hold many rows."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ from msgspec import ValidationError
 from fleetfit.errors import InputError
 from fleetfit.workload.reading.layouts.layout import Unpack
 from fleetfit.workload.reading.names import Record
-from fleetfit.workload.reading.table import Batch, OnBadRow, RecordBatch, Table
+from fleetfit.workload.reading.table import NONE_LIKELY, Batch, Likely, OnBadRow, RecordBatch, Table
 
 
 class UnpackedTable(Table):
@@ -24,7 +24,7 @@ class UnpackedTable(Table):
     def count_rows(self) -> int:
         return self._packed.count_rows()
 
-    def batches(self, on_bad_row: OnBadRow, whole_numbers: Collection[str] = ()) -> Iterator[Batch]:
+    def batches(self, on_bad_row: OnBadRow, likely: Likely = NONE_LIKELY) -> Iterator[Batch]:
         for batch in self._packed.batches(on_bad_row):
             rows: list[Record] = []
             origins: list[tuple[int, int]] = []

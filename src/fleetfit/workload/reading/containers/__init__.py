@@ -1,8 +1,7 @@
 """The containers of rows, told apart by their first bytes. A new one is a module and a line of `open_table`."""
 
-from fleetfit.errors import InputError
 from fleetfit.workload.reading.inputs import Input
-from fleetfit.workload.reading.table import Table, Wanted
+from fleetfit.workload.reading.table import EmptyFileError, Table, Wanted
 from fleetfit.workload.reading.text_blocks import Text
 
 _WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -21,7 +20,7 @@ def open_table(source: Input, wanted: Wanted) -> Table:
     text = Text(source, wanted.settings.encoding)
     head = text.head()
     if not head:
-        raise InputError(f"{source.name} is empty. Give a file with a header and at least one row.")
+        raise EmptyFileError(f"{source.name} is empty. Give a file with a header and at least one row.")
     if _is_json(head):
         from fleetfit.workload.reading.containers.json_table import JsonTable
 

@@ -3,11 +3,12 @@
 import csv
 import io
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
 
+import numpy as np
 import polars as pl
 
 from fleetfit.errors import InputError
@@ -16,7 +17,19 @@ from fleetfit.text import quoted
 from fleetfit.units import format_count
 from fleetfit.workload.reading.containers.header import SEPARATORS, check_header, find_header, split_rows
 from fleetfit.workload.reading.names import Names
-from fleetfit.workload.reading.table import SAMPLE_ROWS, Batch, ColumnBatch, OnBadRow, Table, Wanted, ignore, refuse
+from fleetfit.workload.reading.table import (
+    MAX_EXACT_FLOAT_S,
+    NONE_LIKELY,
+    SAMPLE_ROWS,
+    Batch,
+    ColumnBatch,
+    Likely,
+    OnBadRow,
+    Table,
+    Wanted,
+    ignore,
+    refuse,
+)
 from fleetfit.workload.reading.text_blocks import SAMPLE_BYTES, Text, count_bytes
 
 _HEADER_LINES = 1_000
@@ -41,6 +54,7 @@ class DelimitedTable(Table):
         rows = [cells for cells in self._sample if cells]
         if rows and all(len(cells) == len(self.columns) + 1 and not cells[-1] for cells in rows):
             self.columns = [*self.columns, ""]  # Only the rows end with a separator.
+        self._has_plain_times = True
         self._last_named = max((place for place, name in enumerate(self.columns) if name), default=0)
 
     @property
@@ -63,14 +77,14 @@ class DelimitedTable(Table):
         for line, cells in _Walk(self, self._first_row_line, lines, refuse, is_last=True):
             yield f"{self.name}, line {line}", cells
 
-    def batches(self, on_bad_row: OnBadRow, whole_numbers: Collection[str] = ()) -> Iterator[Batch]:
+    def batches(self, on_bad_row: OnBadRow, likely: Likely = NONE_LIKELY) -> Iterator[Batch]:
         line, pending, tried_bytes = self._first_row_line, b"", 0
         for first_line, block in self._blocks():
             line, pending = (line, pending + block) if pending else (first_line, block)
             # An open quote may run on for many blocks, which are not parsed again for each.
             if len(pending) < min(2 * tried_bytes, MAX_LINE_BYTES):
                 continue
-            batch, used = self._batch(line, pending, on_bad_row, whole_numbers, is_last=False)
+            batch, used = self._batch(line, pending, on_bad_row, likely, is_last=False)
             if used < len(pending):
                 line += pending.count(b"\n", 0, used)
             pending = pending[used:]
@@ -79,7 +93,7 @@ class DelimitedTable(Table):
                 yield batch
             if tried_bytes >= MAX_LINE_BYTES:
                 raise self._text.too_long(line)
-        if pending and (batch := self._batch(line, pending, on_bad_row, whole_numbers, is_last=True)[0]).size:
+        if pending and (batch := self._batch(line, pending, on_bad_row, likely, is_last=True)[0]).size:
             yield batch
 
     def fitted(self, line: int, cells: list[str], on_bad_row: OnBadRow) -> list[str] | None:
@@ -114,11 +128,11 @@ class DelimitedTable(Table):
                 yield self._first_row_line, rest
 
     def _batch(
-        self, line: int, block: bytes, on_bad_row: OnBadRow, whole_numbers: Collection[str], *, is_last: bool
+        self, line: int, block: bytes, on_bad_row: OnBadRow, likely: Likely, *, is_last: bool
     ) -> tuple[Batch, int]:
         """The block's whole rows, and the bytes that they take."""
         used = len(block) if is_last else _end_outside_quotes(block)
-        frame = self._read_regular(block[:used], whole_numbers) if used else None
+        frame = self._read_regular(block[:used], likely) if used else None
         if frame is None:
             walk = _Walk(self, line, block, on_bad_row, is_last=is_last)
             columns = list(zip(*(cells for _, cells in walk), strict=True)) or [()] * len(self.columns)
@@ -133,14 +147,15 @@ class DelimitedTable(Table):
         rows = iter(_Walk(self, line, block, ignore, is_last=is_last))
         return f"{self.name}, line {next(islice(rows, row, None), (line,))[0]}"
 
-    def _read_regular(self, block: bytes, whole_numbers: Collection[str]) -> pl.DataFrame | None:
+    def _read_regular(self, block: bytes, likely: Likely) -> pl.DataFrame | None:
         separator, has_quotes = self.separator.encode(), b'"' in block
         # After a space, Polars would keep quotes as text.
         if separator == b" " or (has_quotes and re.search(rb'(?:%s|\n|^) +"[^"]' % re.escape(separator), block)):
             return None
-        frame = self._parsed(block, whole_numbers)
-        if frame is None and whole_numbers:
-            frame = self._parsed(block, ())
+        frame = self._parsed(block, likely)
+        if frame is None and likely != NONE_LIKELY:
+            self._has_plain_times = False
+            frame = self._parsed(block, NONE_LIKELY)
         if frame is None:
             return None
         # Polars pads a short row with nulls, which only a count of separators tells from blank cells.
@@ -159,14 +174,20 @@ class DelimitedTable(Table):
             return frame if frame.height == records and separators == records * (frame.width - 1) else None
         return frame
 
-    def _parsed(self, block: bytes, whole_numbers: Collection[str]) -> pl.DataFrame | None:
-        schema = {str(at): pl.Int32 if name in whole_numbers else pl.String for at, name in enumerate(self.columns)}
+    def _parsed(self, block: bytes, likely: Likely) -> pl.DataFrame | None:
+        types = dict.fromkeys(likely.times if self._has_plain_times else (), pl.Float64)
+        schema = {
+            str(at): pl.Int32 if name in likely.counts else types.get(name, pl.String)
+            for at, name in enumerate(self.columns)
+        }
         try:
             # A first line of its own keeps Polars from judging the width, the encoding or a compression by a row.
             start = (self.separator.join(schema) + "\n").encode()
-            return pl.read_csv(start + block, schema=schema, separator=self.separator)
+            frame = pl.read_csv(start + block, schema=schema, separator=self.separator)
         except pl.exceptions.PolarsError:
             return None
+        times = (column for column in frame.iter_columns() if column.dtype == pl.Float64)
+        return frame if all(np.abs(column.to_numpy()).max(initial=0) < MAX_EXACT_FLOAT_S for column in times) else None
 
 
 class _Walk:

@@ -1,6 +1,6 @@
 """Tables that have types: Parquet files, and the frames of Polars and pandas."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property
 from pathlib import Path
@@ -12,7 +12,16 @@ from fleetfit.errors import InputError
 from fleetfit.workload.reading.inputs import Input
 from fleetfit.workload.reading.names import Names
 from fleetfit.workload.reading.sieve import text_of
-from fleetfit.workload.reading.table import SAMPLE_ROWS, Batch, ColumnBatch, OnBadRow, Table, series_of
+from fleetfit.workload.reading.table import (
+    NONE_LIKELY,
+    SAMPLE_ROWS,
+    Batch,
+    ColumnBatch,
+    Likely,
+    OnBadRow,
+    Table,
+    series_of,
+)
 
 _BATCH_ROWS = 500_000
 # Nested cells become Python objects.
@@ -42,7 +51,9 @@ class FrameTable(Table):
 
     @cached_property
     def names(self) -> Names:
-        return Names(self.columns, self._batch(0, SAMPLE_ROWS).records())
+        sample = self._batch(0, SAMPLE_ROWS).records()
+        self.first_record = {}
+        return Names(self.columns, sample)
 
     def count_rows(self) -> int:
         return self._rows
@@ -53,7 +64,7 @@ class FrameTable(Table):
         columns = [text_of(batch.cells(name)).to_list() for name in self.columns]
         return ((self._place(row), list(cells)) for row, cells in enumerate(zip(*columns, strict=True)))
 
-    def batches(self, on_bad_row: OnBadRow, whole_numbers: Collection[str] = ()) -> Iterator[Batch]:
+    def batches(self, on_bad_row: OnBadRow, likely: Likely = NONE_LIKELY) -> Iterator[Batch]:
         is_flat = len(self.names.paths) <= len(self.columns)
         size = _BATCH_ROWS if is_flat else _NESTED_BATCH_ROWS
         return (self._batch(start, size) for start in range(0, self._rows, size))

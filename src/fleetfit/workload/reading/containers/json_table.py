@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from fleetfit.errors import InputError
 from fleetfit.limits import MAX_JSON_VALUE_BYTES, MAX_NESTING
 from fleetfit.units import format_binary_size
 from fleetfit.workload.reading.names import LENIENT_DECODER, decode_json
-from fleetfit.workload.reading.table import Batch, OnBadRow, RecordBatch, Table
+from fleetfit.workload.reading.table import NONE_LIKELY, Batch, Likely, OnBadRow, RecordBatch, Table
 from fleetfit.workload.reading.text_blocks import Text
 
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -25,6 +25,8 @@ _LINES_BYTES = 1 << 20
 
 
 class JsonTable(Table):
+    has_varying_keys = True
+
     def __init__(self, text: Text, head: bytes) -> None:
         self._text, self.name, self.header_place = text, text.name, text.name
         lines = [line.rstrip() for line in head.split(b"\n", 20)[:20] if line.strip()]
@@ -39,7 +41,7 @@ class JsonTable(Table):
     def count_rows(self) -> int:
         return self._text.count_lines() if self._is_lines else 0
 
-    def batches(self, on_bad_row: OnBadRow, whole_numbers: Collection[str] = ()) -> Iterator[Batch]:
+    def batches(self, on_bad_row: OnBadRow, likely: Likely = NONE_LIKELY) -> Iterator[Batch]:
         for lines, values in self._line_values(on_bad_row) if self._is_lines else _Stream(self._text).values():
             if set(map(type, values)) != {dict}:
                 for line, value in zip(lines, values, strict=True):

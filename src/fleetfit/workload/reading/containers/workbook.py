@@ -23,7 +23,7 @@ _ROW = re.compile(rb"""r=["'][A-Za-z]*(\d{1,12})""")
 
 class Sheet(FrameTable):
     def __init__(self, name: str, cells: pl.DataFrame, wanted: Wanted) -> None:
-        cells = cells.select(pl.all().cast(pl.String).fill_null("").str.strip_chars())
+        cells = cells.select(_tidied(pl.nth(place)) for place in range(cells.width))
         filled = cells.with_row_index("row", offset=1).filter(pl.any_horizontal(pl.exclude("row") != ""))
         self._row_numbers, cells = filled["row"], filled.drop("row")
         top = [list(row) for row in cells.head(MAX_TITLE_ROWS + 1).rows()]
@@ -68,6 +68,13 @@ def open_workbook(source: Input, wanted: Wanted) -> Sheet:
             f"{source.name} has such a table in several sheets: {', '.join(titles)}. Choose one with --sheet."
         )
     return sheets[titles[0]]
+
+
+def _tidied(cells: pl.Expr) -> pl.Expr:
+    """The library prints nine decimals, which for a Unix time is more than its float knows."""
+    text = cells.cast(pl.String).fill_null("").str.strip_chars()
+    shortest = text.cast(pl.Float64, strict=False).cast(pl.String)
+    return pl.when(text.str.contains(r"^[0-9]{7,15}\.[0-9]{4,}$")).then(shortest).otherwise(text)
 
 
 def _check_size(name: str, content: bytes) -> None:
