@@ -46,7 +46,7 @@ def report(page, cli, tmp_path):
         page.goto(path.as_uri())
         assert faults.pop(0) == path.as_uri()
         expect(page.locator(".chart:not(:has(.xtitle, .xtick)), .chart:not(:has(.ytitle))")).to_have_count(0)
-        assert not re.search(r"\b(None|nan|inf|undefined|NaN)\b(?! with)", page.inner_text("main"))
+        assert not re.search(r"\b(None|nan|inf|undefined|NaN)\b(?! with| is)", page.inner_text("main"))
         return page, ran.json
 
     yield run
@@ -165,6 +165,22 @@ def test_replay_and_its_scrubber(report, cli, tmp_path):
 
     again = cli("replay --json -c", check_reproduces(page, cli, result, tmp_path)).json
     assert again["ttft_ms"] == ttft
+
+
+def test_tenants_sessions_and_rejections(report, tmp_path):
+    flags = "--example noisy-tenant --rate 20 --duration 20 --turns 2 --think-time 1s --max-num-queued-reqs 60"
+    page, result = report("replay", flags, "--max-rejected 0.9 --slo session.p90<=1m --timeline", tmp_path / "t.json")
+    tenants = [(name, tenant["offered"], about(tenant["ttft_ms"]["p99"])) for name, tenant in result["tenants"].items()]
+    assert [(row[0], numbers(row[2])[0], ms(row[5])) for row in rows(page, "#tenants")] == tenants
+    assert numbers(page.inner_text("#tenants .finding"))[0] == round(result["fairness_index"], 3)
+    assert [numbers(row[1])[0] for row in rows(page, "#rejected")] == [result["rejections"]["queue-full"]]
+    assert sum(json.loads((tmp_path / "t.json").read_text())["rejections"]) == result["requests"]["rejected"]
+    assert numbers(page.locator(".limit .figure").last.inner_text()) == [
+        about(100 * result["rejection_limit"]["value"]),
+        90,
+    ]
+    assert ms(rows(page, "#latency")[-1][2]) == about(result["sessions"]["time_ms"]["p50"])
+    assert numbers(tile(page, "Prompt tokens cached")) == [pytest.approx(100 * result["prefix_hit_rate"], abs=0.51)]
 
 
 def test_plan(report, cli):
@@ -286,6 +302,9 @@ def test_names_stay_text_in_every_theme_and_in_print(report, cli, trace_file, tm
 @pytest.mark.parametrize(
     "command",
     [
+        "plan --users 6 --turns 3 --duration 20 --output-tokens 9 --max-num-seqs 2 --slo session.p90<=400ms",
+        "plan --count 60 --rate 50 --max-num-queued-reqs 9 --max-rejected 0",
+        "sweep --count 60 --rate 50 --max-num-queued-reqs 9 --max-rejected 0.1 --vary replicas=1,9",
         "replay --count 1 --output-tokens 1",
         "replay --count 5 --max-model-len 10 --slo ttft.p99<=1s",
         "replay --concurrency 4 --duration 20 --warmup 5 --seeds 2 --prefill 1 --decode 2",
@@ -300,7 +319,7 @@ def test_unusual_runs_still_make_a_page(cli, tmp_path, command):
     assert ran.status != 2, ran.err
     body = re.sub("<script.*?</script>", "", (tmp_path / "page.html").read_text(encoding="utf-8"), flags=re.DOTALL)
     assert "<h1>" in body
-    assert not re.search(r"\b(None|nan|inf)\b(?! with)", body)
+    assert not re.search(r"\b(None|nan|inf)\b(?! with| is)", body)
 
 
 def test_the_page_of_a_million_requests_is_under_8_mb(cli, tmp_path):

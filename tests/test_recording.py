@@ -1,17 +1,19 @@
 """The time series, the phases and the Perfetto trace, against cases worked by hand and requests' own times."""
 
 import json
+import math
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from random_fleets import CLASSES, random_case
+from random_fleets import random_case
+from test_engine_matches_reference import as_trace
 
 from fleetfit.analysis.phases import stretches_ns
 from fleetfit.analysis.time_series import time_series
 from fleetfit.engine import FleetSpec, PoolSpec, StepCost
+from fleetfit.engine.spec import LinkSpec, RetrySpec
 from fleetfit.simulation.runner import run_trace
-from fleetfit.workload import Labels, Trace
 
 MS = 1_000_000
 
@@ -30,17 +32,6 @@ def recorded(cli, trace_file, tmp_path):
 
 def at(timeline, values, seconds):
     return [values[int(second / timeline["bucket_s"])] for second in seconds]
-
-
-def trace_of(rows):
-    arrival_ns, prompt, output, priority, class_index = np.array(rows, np.int64).T[:5]
-    return Trace(
-        arrival_ns=arrival_ns,
-        prompt_tokens=prompt.astype(np.int32),
-        output_tokens=output.astype(np.int32),
-        priority=priority.astype(np.int32),
-        labels={"class": Labels(class_index.astype(np.int32), tuple(map(str, range(CLASSES))))},
-    )
 
 
 def test_queue_and_memory_of_two_requests_in_turn(recorded):
@@ -98,6 +89,13 @@ def test_a_preemption_is_counted_when_it_happens(recorded):
     assert sum(timeline["preemptions"]) == at(timeline, timeline["preemptions"], [2])[0] == 1
 
 
+def test_an_attempt_that_timed_out_is_time_in_the_queue(recorded):
+    # B is sent again at 3.5 s, when its first attempt has had one of its two prefill steps, and starts at 4 s.
+    flags = "--max-num-seqs 1 --max-num-batched-tokens 10 --timeout 3.5s --retries 1 --retry-backoff 0s"
+    slowest = recorded([(0, 1, 3), (0, 20, 1)], flags)["phases"]["ttft"]["slowest"]["phases_ms"]
+    assert slowest == {"queue": 4000, "prefill": 2000, "transfer": 0, "decode": 0, "preempted": 0}
+
+
 def test_a_spike_of_a_second_survives_a_run_of_a_week(recorded):
     timeline = recorded([(0, 1, 1), *[(300_000, 1, 1)] * 3, (604_800, 1, 1)], "--max-num-seqs 1")
     held_up = timeline["pools"]["colocated"]["held_up"]
@@ -109,7 +107,7 @@ def test_a_spike_of_a_second_survives_a_run_of_a_week(recorded):
 
 def test_neighbours_in_a_large_pool_share_a_lane():
     pool = PoolSpec(cost=StepCost(base_ps=1000 * 1000 * MS), replicas=1000)
-    log = run_trace(FleetSpec(pools=(pool,), records_timeline=True), trace_of([(0, 1, 1, 0, 0)] * 1016))
+    log = run_trace(FleetSpec(pools=(pool,), records_timeline=True), as_trace([(0, 1, 1, 0, 0)] * 1016))
     lanes = time_series(log, {"pool": pool}).pools["pool"].load
     assert (len(lanes), sum(lane.replicas for lane in lanes)) == (32, 1000)
     assert [(lane.mean[0], lane.peak[0]) for lane in (lanes[0], lanes[-1])] == [(1.5, 2), (1, 1)]
@@ -119,13 +117,17 @@ def test_neighbours_in_a_large_pool_share_a_lane():
 def test_the_series_agrees_with_the_requests_own_times(first_seed):
     for seed in range(first_seed, first_seed + 100):
         spec, rows = random_case(seed)
-        plain, log = (run_trace(replace(spec, records_timeline=on), trace_of(rows)) for on in (False, True))
+        plain, log = (run_trace(replace(spec, records_timeline=on), as_trace(rows)) for on in (False, True))
         assert plain.timeline is None
         assert (plain.end_ns == log.end_ns).all()
         if not log.served.any():
             continue
         series = time_series(log, dict(enumerate(spec.pools)))
-        assert sum(series.preemptions) == log.preemptions.sum(), seed
+        # The log forgets the attempts that were given up.
+        gives_up = spec.retry != RetrySpec() or any(pool.scaling for pool in spec.pools)
+        assert log.preemptions.sum() <= sum(series.preemptions) <= (math.inf if gives_up else log.preemptions.sum()), (
+            seed
+        )
         served = np.flatnonzero(log.served)
         spans_ns = stretches_ns(log, served)
         assert all((spans >= 0).all() for spans in spans_ns.values()), seed
@@ -136,7 +138,7 @@ def test_the_series_agrees_with_the_requests_own_times(first_seed):
             assert all(min(level.mean) >= 0 for level in pool.queues.values()), seed
             if pool.kv_limit_tokens and pool_spec.swap_delay_ns is None:
                 assert max(pool.kv_tokens.peak) <= pool.kv_limit_tokens, seed
-        if spec == replace(spec, front_end=FleetSpec(pools=()).front_end) and spec.max_in_flight > len(rows):
+        if not gives_up and spec.front_end == LinkSpec() and spec.max_in_flight > len(rows):
             # Little's law: the area under the number in the fleet is the sum of the times spent in it.
             lengths_s = np.diff(series.start_s + series.bucket_s * np.arange(len(series.arrivals)), append=series.end_s)
             present = sum(np.add(pool.running.mean, pool.held_up.mean) for pool in series.pools.values())

@@ -60,6 +60,8 @@ class TimeSeries(Struct, frozen=True, kw_only=True):
     end_s: float
     arrivals: list[int]
     completions: list[int]
+    # By the time of their first arrival.
+    rejections: list[int]
     preemptions: list[int]
     pools: dict[str, PoolSeries]
 
@@ -80,6 +82,7 @@ def time_series(log: RunLog, pools: dict[str, PoolSpec], at_least_bucket_s: floa
         end_s=max(reader.end_ns - first_ns, 0) / NS_PER_S,
         arrivals=reader.histogram(log.arrival_ns),
         completions=reader.histogram(log.end_ns[log.served]),
+        rejections=reader.histogram(log.arrival_ns[~log.served]),
         preemptions=reader.totals(log.timeline.preemptions),
         pools={
             name: _pool(reader, track, spec)
@@ -126,16 +129,16 @@ def _pool(reader: _Reader, track: PoolTrack, spec: PoolSpec) -> PoolSeries:
         "moving": track.states[MOVING],
     }
     lanes = []
-    for series, first in zip(track.lanes, range(0, spec.replicas, track.replicas_per_lane), strict=True):
-        replicas = min(track.replicas_per_lane, spec.replicas - first)
+    for series, first in zip(track.lanes, range(0, spec.most_replicas, track.replicas_per_lane), strict=True):
+        replicas = min(track.replicas_per_lane, spec.most_replicas - first)
         load = reader.level(series, gauges=replicas)
         lanes.append(Lane(mean=load.mean, peak=load.peak, first_replica=first, replicas=replicas))
     return PoolSeries(
-        replicas=spec.replicas,
+        replicas=spec.most_replicas,
         running=reader.level(track.states[RUNNING].series),
         held_up=reader.level(track.held_up.series),
         queues={name: reader.level(gauge.series) for name, gauge in queues.items()},
-        kv_tokens=reader.level(track.kv_blocks, gauges=spec.replicas, unit=spec.block_size),
+        kv_tokens=reader.level(track.kv_blocks, gauges=spec.most_replicas, unit=spec.block_size),
         kv_limit_tokens=spec.blocks * spec.block_size if spec.blocks < UNLIMITED else None,
         swapped_out_tokens=reader.totals(track.swapped_out_tokens),
         swapped_in_tokens=reader.totals(track.swapped_in_tokens),

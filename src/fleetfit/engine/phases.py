@@ -34,10 +34,11 @@ class Phases:
 
     def note_step(self, request: Request, start_ns: i64, end_ns: i64) -> None:
         """The request had a grant in this step, whose tokens are yet to be handed out."""
-        if request.first_token_ns >= 0:
+        if request.first_token_ns >= 0 or request.abandoned:
             return
         started = self._started.get(request.index)
-        if started is None:
+        if started is None or started.request is not request:
+            self._forget(request.index)
             started = self._started[request.index] = Started(request)
         if not request.prefilled:
             started.prefill_ns += end_ns - start_ns
@@ -58,9 +59,8 @@ class Phases:
         return total
 
     def end(self, request: Request) -> None:
-        self._ended_preemptions += request.preemptions
-        started = self._started.pop(request.index, None)
-        if started is None:
+        started = self._forget(request.index)
+        if started is None or started.request is not request:
             return
         prefill_paused_ns = request.prefilled_ns - request.started_ns - started.prefill_ns
         decode_paused_ns = request.interrupted_ns - started.interrupted_before_decode_ns
@@ -76,6 +76,13 @@ class Phases:
         self._add(resumed_ns - landed_ns)
         self._add(decode_paused_ns)
         self._add(request.first_token_ns - resumed_ns)
+
+    def _forget(self, index: i64) -> Started | None:
+        """Each attempt at a request is an object of its own, with the same index."""
+        started = self._started.pop(index, None)
+        if started is not None:
+            self._ended_preemptions += started.request.preemptions
+        return started
 
     def _add(self, delay_ns: i64) -> None:
         self.delays_ns.append(float(delay_ns))

@@ -38,8 +38,8 @@ class PoolTrack:
         self.kv_blocks = buckets.new_series()
         self.swapped_out_tokens = buckets.new_series()
         self.swapped_in_tokens = buckets.new_series()
-        self.replicas_per_lane = -(-spec.replicas // MAX_LANES)
-        self.lanes = [buckets.new_series() for _ in range(0, spec.replicas, self.replicas_per_lane)]
+        self.replicas_per_lane = -(-spec.most_replicas // MAX_LANES)
+        self.lanes = [buckets.new_series() for _ in range(0, spec.most_replicas, self.replicas_per_lane)]
 
 
 @final
@@ -68,7 +68,7 @@ class Timeline:
         # As in the engine, the last pool's replicas come first.
         self._replicas: list[ReplicaTrack] = []
         for index in reversed(range(len(spec.pools))):
-            self._replicas += [ReplicaTrack(self.pools[index], at) for at in range(spec.pools[index].replicas)]
+            self._replicas += [ReplicaTrack(self.pools[index], at) for at in range(spec.pools[index].most_replicas)]
         self._counted_preemptions: i64 = 0
         self._looks: i64 = 0
         # 0 until the first request reaches a replica, which is when the first bucket starts.
@@ -84,18 +84,18 @@ class Timeline:
         self._reach(now_ns)
         track, jump = self._replicas[replica.index], replica.jump
         if not replica.running:
-            self.buckets.set(track.kv_blocks, _used_blocks(replica, 0), now_ns)
+            self.buckets.set(track.kv_blocks, _used_blocks(replica, now_ns), now_ns)
             if replica.prefill_only and track.kv_blocks.value > 0:
                 self._pinning[replica.index] = replica
         elif jump.start_ns == now_ns:
             self.buckets.ramp(track.kv_blocks, track.kv_blocks.value, now_ns)
-            track.kv_blocks.value = _used_blocks(replica, 1)
+            track.kv_blocks.value = _used_blocks(replica, now_ns)
         elif jump.end_ns == now_ns:
-            self.buckets.ramp(track.kv_blocks, max(_used_blocks(replica, jump.steps), track.kv_blocks.value), now_ns)
+            self.buckets.ramp(track.kv_blocks, max(_used_blocks(replica, now_ns), track.kv_blocks.value), now_ns)
             granted = replica._batcher.grants.requests
             for slot in range(granted.size):
                 self.phases.note_step(granted.items[slot], jump.start_ns, now_ns)
-        self.buckets.set(track.load, replica.load, now_ns)
+        self.buckets.set(track.load, replica.roster.present, now_ns)
         self._count_requests(replica, track)
         if replica.eviction.swaps:
             self._count_swaps(replica, track)
@@ -138,8 +138,10 @@ class Timeline:
         self._pinning_due_ns = self.now_ns + self.buckets.bucket_ns // _PINNING_LOOKS_PER_BUCKET
         for replica in list(self._pinning.values()):
             if not replica.running:
-                self.buckets.set(self._replicas[replica.index].kv_blocks, _used_blocks(replica, 0), self.now_ns)
-            if replica.running or _used_blocks(replica, 0) == 0:
+                self.buckets.set(
+                    self._replicas[replica.index].kv_blocks, _used_blocks(replica, self.now_ns), self.now_ns
+                )
+            if replica.running or _used_blocks(replica, self.now_ns) == 0:
                 del self._pinning[replica.index]
 
     def _count_preemptions(self) -> None:
@@ -153,7 +155,7 @@ class Timeline:
         running = roster.decoders.count + replica._batcher.grants.requests.size
         queued = roster.queued() + unseen.size
         self._set_state(track, RUNNING, running)
-        self._set_state(track, MOVING, replica.load - running - queued)
+        self._set_state(track, MOVING, roster.present - running - queued)
         if track.pool.levels == 0:
             self._set_state(track, FIRST_QUEUE, queued - roster.resident.size)
             self._set_state(track, FIRST_QUEUE + 1, roster.resident.size)
@@ -175,7 +177,6 @@ class Timeline:
         track.swapped_out_tokens, track.swapped_in_tokens = tokens_out, tokens_in
 
 
-def _used_blocks(replica: Replica, steps_ahead: i64) -> i64:
+def _used_blocks(replica: Replica, now_ns: i64) -> i64:
     """A step that waits for a page-out is promised blocks that are still held. They count once."""
-    memory = replica.roster.memory
-    return min(memory.used_blocks(steps_ahead), memory.blocks)
+    return min(replica.used_blocks(now_ns), replica.roster.memory.blocks)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from fleetfit.analysis.verdicts import LimitCheck, worst_verdict
+from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, worst_verdict
 from fleetfit.errors import InputError
 from fleetfit.planning.layouts import Fleet, Layout, open_layouts
 from fleetfit.planning.results import Candidate, PlanResult, TriedFleet
@@ -29,7 +29,7 @@ _LOAD_SHARES = (0.25, 0.5, 0.7, 0.85, 0.93, 1.0, 1.07, 1.15)
 
 class LoadPoint(NamedTuple):
     factor: float
-    checks: tuple[LimitCheck, ...]
+    checks: tuple[LimitCheck | RejectionCheck, ...]
     # In a steady-state run that diverged, latencies only say how long it ran.
     diverged: bool
 
@@ -55,19 +55,20 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
     most_requests = max(_STEADY_REQUESTS, _STEADY_FILLINGS * filling)
     judges = Trials(simulator.capped(most_requests), plan.scenario.slo.min_headroom).loads
     layouts = open_layouts(plan.scenario, simulator.traffic)
-    known = {_identity(fleet): fleet for fleet in plan.tried}
+    own_layouts = [layout for layout in layouts if str(layout.setup.scenario.fleet.router) == lead.router]
+    # A tried fleet does not name its router, so it stands for a neighbour only if the search had just one.
+    known = {_identity(fleet): fleet for fleet in plan.tried} if own_layouts == layouts else {}
     for candidate in plan.candidates:
-        key = _identity_of(candidate)
         # The search's figure may be that of a shorter run, or of one that it abandoned.
-        if key in known and len(judges) == 1 and (candidate.result.stable or not candidate.result.steady_state):
-            share = max(check.share_of_limit for check in candidate.result.limits)
-            known[key] = structs.replace(known[key], share_of_limit=share, verdict=candidate.verdict)
-    chosen = known.get(_identity_of(lead))
+        has_figures = candidate.result.stable or not candidate.result.steady_state
+        if candidate.router == lead.router and len(judges) == 1 and has_figures:
+            known[_identity(_as_tried(candidate))] = _as_tried(candidate)
+    chosen = _as_tried(lead)
     reach = 1 if len(judges) * lead.result.requests.offered > _MANY_REQUESTS and not simulator.traffic.steady else 2
     grids = []
-    for centre in _centres(list(known.values()), chosen):
+    for centre in _centres([*plan.tried, *known.values()], chosen):
         grid = []
-        for fleet in _neighbours(centre, layouts, reach):
+        for fleet in _neighbours(centre, own_layouts, reach):
             entry = _entry(fleet, centre)
             key = _identity(entry)
             if key not in known or (known[key].share_of_limit == math.inf and not simulator.traffic.steady):
@@ -76,29 +77,36 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
         grids.append(grid)
     rough = simulator.capped(round(_CURVE_REQUESTS_SHARE * most_requests))
     loads = [point for factor in _load_factors(lead) if (point := _at_load(rough, lead, factor))]
-    return Surroundings(list(known.values()), chosen and known[_identity(chosen)], grids, loads)
+    searched = [] if own_layouts == layouts else plan.tried
+    return Surroundings(list(dict.fromkeys([*searched, *known.values()])), known[_identity(chosen)], grids, loads)
 
 
 def _identity(fleet: TriedFleet) -> tuple[object, ...]:
     return fleet.gpu, fleet.tp, fleet.replicas, fleet.token_budget
 
 
-def _identity_of(candidate: Candidate) -> tuple[object, ...]:
+def _as_tried(candidate: Candidate) -> TriedFleet:
     pools, scenario = candidate.result.pools.values(), candidate.result.scenario
-    server = scenario.server if len(pools) == 1 else scenario.prefill_server
-    columns = zip(*((pool.gpu or "", pool.tp, pool.replicas) for pool in pools), strict=True)
-    return *columns, server.max_num_batched_tokens
+    return TriedFleet(
+        gpu=tuple(pool.gpu or "" for pool in pools),
+        tp=tuple(pool.tp for pool in pools),
+        replicas=tuple(pool.replicas for pool in pools),
+        token_budget=(scenario.server if len(pools) == 1 else scenario.prefill_server).max_num_batched_tokens,
+        gpus=candidate.gpus,
+        cost_per_hour=candidate.cost_per_hour,
+        verdict=candidate.verdict,
+        share_of_limit=candidate.result.binding_check().share_of_limit,
+    )
 
 
-def _centres(fleets: list[TriedFleet], chosen: TriedFleet | None) -> Iterator[TriedFleet]:
+def _centres(fleets: list[TriedFleet], chosen: TriedFleet) -> Iterator[TriedFleet]:
     def merit(fleet: TriedFleet) -> tuple[float, float]:
         cost = fleet.cost_per_hour or fleet.gpus
         return (0, cost) if fleet.verdict == "pass" else (fleet.share_of_limit, -cost)
 
-    if chosen is not None:
-        yield chosen
-        if others := [fleet for fleet in fleets if len(fleet.replicas) != len(chosen.replicas)]:
-            yield min(others, key=merit)
+    yield chosen
+    if others := [fleet for fleet in fleets if len(fleet.replicas) != len(chosen.replicas)]:
+        yield min(others, key=merit)
 
 
 def _neighbours(centre: TriedFleet, layouts: list[Layout], reach: int) -> Iterator[Fleet]:
@@ -139,9 +147,9 @@ def _load_factors(lead: Candidate) -> list[float]:
 def _at_load(simulator: Simulator, lead: Candidate, factor: float) -> LoadPoint | None:
     result = lead.result
     if factor == 1:
-        return LoadPoint(factor, result.limits, result.steady_state and not result.stable)
+        return LoadPoint(factor, result.all_checks(), result.steady_state and not result.stable)
     try:
         outcome = simulator.at_load(factor).run(set_up_fleet(result.scenario, simulator.traffic).spec)
     except InputError:
         return None  # Thinned to nothing, or past a limit on size.
-    return LoadPoint(factor, outcome.checks, outcome.diverged)
+    return LoadPoint(factor, outcome.all_checks, outcome.diverged)

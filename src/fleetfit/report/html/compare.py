@@ -11,7 +11,7 @@ from fleetfit.report.html import blocks, limits, words
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.document import Report
 from fleetfit.report.html.fleet_section import fleet_section
-from fleetfit.report.html.latency import TAIL_CAPTION, first_seed, tail_chart
+from fleetfit.report.html.latency import TAIL_CAPTION, charted_metrics, first_seed, tail_chart
 from fleetfit.report.html.markup import Html
 from fleetfit.report.html.phases import phases_section
 from fleetfit.report.html.replay import fleet_headline
@@ -102,7 +102,7 @@ def _tails_section(runs: Sequence[tuple[str, Recording]], first: ReplayResult) -
     cards = [
         chart.card(words.capital(words.METRICS[metric]) + (f": {class_name}" if class_name else ""))
         for class_name in classes
-        for metric in (("ttft", "e2e") if class_name else ("ttft", "tpot", "itl", "e2e"))
+        for metric in (("ttft", "e2e") if class_name else charted_metrics(first))
         if (chart := tail_chart(metric, [(name, run.measurement, class_name) for name, run in runs], first))
     ]
     return Section("Latency", "How latency is distributed", TAIL_CAPTION + first_seed(first), blocks.columns(cards))

@@ -59,7 +59,7 @@ def _groups(runs: Sequence[tuple[str, tracks.Run]], bucket: str) -> Iterator[Gro
     shares, tokens = Axis("Of the limit", words.percent, ticks=3), _axis("Tokens")
     yield Group(
         "KV memory",
-        f"What running and paused requests hold on a replica. From {SATURATED_SHARE:.0%}, it counts as full.",
+        f"What requests hold on a replica, less idle prefixes. From {SATURATED_SHARE:.0%}, it counts as full.",
         [tracks.memory_track(*entry, shares, tokens) for entry in pools],
     )
     axis = _axis("Per second")

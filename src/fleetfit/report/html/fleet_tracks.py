@@ -60,6 +60,7 @@ def traffic_track(name: str, run: Run, axis: Axis) -> Track:
     for title, totals, color in (
         ("Arriving", run.series.arrivals, "faint"),
         ("Completed", run.series.completions, "series-1"),
+        *[("Rejected", run.series.rejections, "series-6")] * any(run.series.rejections),
     ):
         chart.line(title, *run.steps(run.per_s(totals)), color=color, width=1, steps=True, hover=False)
         readouts.append(Readout(title, run.texts(run.per_s(totals), _rate), color, "line"))

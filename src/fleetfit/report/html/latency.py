@@ -12,7 +12,7 @@ from fleetfit.report.html.axes import LatencyAxis, NamedAxis, TimeAxis
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.chart import Chart, series_style
 from fleetfit.report.html.markup import Html
-from fleetfit.scenario.slo import parse_limit
+from fleetfit.scenario.slo import METRICS, SESSION, parse_limit
 from fleetfit.simulation.recording import Recording
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import NS_PER_MS, format_ms
@@ -20,6 +20,7 @@ from fleetfit.units import NS_PER_MS, format_ms
 TAIL_CAPTION = "Each step to the right is ten times rarer, so the slowest requests get as much room as the rest."
 _MAX_CLASS_LINES = 5
 _NINES = {math.log10(2): "P50", 1: "P90", 2: "P99", 3: "P99.9", 4: "P99.99"}
+_HEADER = ("", "Mean", "Median", "P90", "P99", "Slowest", "P99, 95% interval")
 _STATISTICS = ("mean", "p50", "p90", "p99", "max")
 _OVER_TIME = {
     "max": ("Slowest", "faint", 1),
@@ -60,12 +61,15 @@ def distribution_section(result: ReplayResult, recording: Recording) -> Section 
     names = measurement.log.class_names
     classes: Sequence[str] = names if 1 < len(names) <= _MAX_CLASS_LINES else ()
     lines = [("All requests", measurement, None), *((name, measurement, name) for name in classes)]
-    charts = {metric: tail_chart(metric, lines, result) for metric in ("ttft", "tpot", "itl", "e2e")}
+    charts = {metric: tail_chart(metric, lines, result) for metric in charted_metrics(result)}
     rows = [
-        [words.capital(name), *latency_cells(figures)]
+        [words.capital(name), *_latency_cells(figures)]
         for metric, name in words.METRICS.items()
         if (figures := getattr(result, f"{metric}_ms", None))
     ]
+    if result.sessions:
+        name = f"Session time, of {result.sessions.measured - result.sessions.broken:,} sessions"
+        rows.append([name, *_latency_cells(result.sessions.time_ms)])
     ttft = result.ttft_ms
     return Section(
         "Latency",
@@ -76,15 +80,16 @@ def distribution_section(result: ReplayResult, recording: Recording) -> Section 
             blocks.columns(
                 chart.card(words.capital(words.METRICS[metric])) for metric, chart in charts.items() if chart
             ),
-            blocks.card(None, blocks.table(["", *LATENCY_HEADER], rows)),
+            blocks.card(None, blocks.table(_HEADER, rows)),
         ],
     )
 
 
-LATENCY_HEADER = ("Mean", "Median", "P90", "P99", "Slowest", "P99, 95% interval")
+def charted_metrics(result: ReplayResult) -> list[str]:
+    return [*METRICS, SESSION] if result.sessions else [*METRICS]
 
 
-def latency_cells(figures: Latency) -> list[str]:
+def _latency_cells(figures: Latency) -> list[str]:
     if figures.mean is None:
         return ["no samples"]
     return [*(phrases.latency(getattr(figures, name)) for name in _STATISTICS), phrases.span(figures.p99_interval)]

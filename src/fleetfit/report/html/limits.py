@@ -2,11 +2,11 @@
 
 import math
 
-from fleetfit.analysis.verdicts import LimitCheck
-from fleetfit.planning.diagnosis import binding_check
+from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
 from fleetfit.report import phrases
 from fleetfit.report.html import blocks, words
 from fleetfit.report.html.markup import Html, tag
+from fleetfit.report.html.readings import Reading
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import format_count
 
@@ -14,29 +14,31 @@ from fleetfit.units import format_count
 _BAR_SPAN = 1.25
 
 
-def limits_card(result: ReplayResult, title: str = "Latency against its limits") -> Html | None:
-    if not result.limits:
+def limits_card(result: ReplayResult, title: str = "Against the limits") -> Html | None:
+    if not result.all_checks():
         return None
     caption = "Each bar runs from zero to the value; the tall line is the limit, and the bracket the 95% interval."
     if window := result.scenario.slo.window:
         caption += f" Values are those of the worst {window}; intervals are of the whole run."
     if result.scenario.workload.seeds > 1:
         caption += " Values are means over the seeds; margins and verdicts are the worst seed's."
-    return blocks.card(title, (_limit_row(check, result) for check in result.limits), caption=caption)
+    return blocks.card(title, (_limit_row(check, result) for check in result.all_checks()), caption=caption)
 
 
 def what_binds(result: ReplayResult) -> str:
     if result.steady_state and not result.stable:
         return "Capacity binds: requests arrive faster than the fleet can serve them, so the backlog grows without end."
-    if not result.limits:
+    if not result.all_checks():
         return (
             f"No limits were set. 99% of requests get their first token within {phrases.latency(result.ttft_ms.p99)}, "
             f"and end within {phrases.latency(result.e2e_ms.p99)}."
             if result.requests.measured
             else "No request was served."
         )
-    check = binding_check(result.limits)
-    name, limit = words.capital(words.limit(check.name)), phrases.latency(check.limit_ms)
+    check = result.binding_check()
+    name, limit = words.capital(words.limit(check.name)), Reading.of(check).limit_text
+    if isinstance(check, RejectionCheck):
+        return f"Rejections bind: {Reading.of(check).value_text} of requests go unserved, against a limit of {limit}."
     if check.share_of_limit == math.inf:
         return f"{name} cannot hold, as the fleet rejects {format_count(result.requests.rejected, 'request')}."
     share = words.share_of_limit(check.share_of_limit)
@@ -66,29 +68,32 @@ def traffic(result: ReplayResult) -> str:
     return text.replace(lengths, f"{prompt:,.0f} tokens in and {output:,.0f} out on average")
 
 
-def judged_ms(check: LimitCheck) -> float | None:
-    return check.worst_window.value_ms if check.worst_window else check.value_ms
+def tightest(result: ReplayResult) -> str:
+    """Such as `ttft.p99 422 ms`."""
+    check = result.binding_check()
+    return f"{check.name} {Reading.of(check).value_text}"
 
 
-def _limit_row(check: LimitCheck, result: ReplayResult) -> Html:
-    def place(value_ms: float) -> str:
-        return f"{min(value_ms / check.limit_ms / _BAR_SPAN, 1):.2%}"
+def _limit_row(check: LimitCheck | RejectionCheck, result: ReplayResult) -> Html:
+    reading, share = Reading.of(check), check.share_of_limit
 
-    value_ms, share = judged_ms(check), check.share_of_limit
+    def place(value: float) -> str:
+        return f"{min(value / reading.limit / _BAR_SPAN, 1) if reading.limit else value > 0:.2%}"
+
     bar = [
-        tag("span.fill", style=f"width:{place(value_ms or 0)}"),
-        tag("span.bound", style=f"left:{place(check.limit_ms)}"),
+        tag("span.fill", style=f"width:{place(reading.value or 0)}"),
+        tag("span.bound", style=f"left:{place(reading.limit or 0)}"),
     ]
     details = []
-    if check.interval_ms:
-        low, high = map(place, check.interval_ms)
+    if reading.interval:
+        low, high = map(place, reading.interval)
         bar.append(tag("span.interval", style=f"left:{low};right:calc(100% - {high})"))
-        details.append(tag("span", f"95% interval {phrases.span(check.interval_ms)}"))
+        details.append(tag("span", f"95% interval {reading.interval_text}"))
     worst = result.worst_five_minutes.get(check.name)
     if worst and result.duration_s > worst.length_s:
-        tone = ".doubtful" * (worst.value_ms > check.limit_ms)
+        tone = ".doubtful" * (worst.value_ms > (reading.limit or 0))
         details.append(tag(f"span{tone}", f"Worst five minutes {phrases.latency(worst.value_ms)}"))
-    if value_ms is None or share == math.inf:
+    if reading.value is None or not reading.limit or share == math.inf:
         margin = ""
     elif share <= 1:
         margin = f"{words.percent(1 - share)} to spare"
@@ -97,7 +102,7 @@ def _limit_row(check: LimitCheck, result: ReplayResult) -> Html:
     return tag(
         f"div.limit.{check.verdict}",
         tag("div.name", words.capital(words.limit(check.name)), tag("code", check.name)),
-        tag("div.figure", tag("strong", phrases.latency(value_ms)), f" of {phrases.latency(check.limit_ms)}"),
+        tag("div.figure", tag("strong", reading.value_text), f" of {reading.limit_text}"),
         tag("div.gauge", tag("div.bar", bar), tag("div.details", details)),
         tag("div.outcome", tag("span.margin", margin), blocks.badge(check.verdict)),
     )

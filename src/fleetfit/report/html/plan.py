@@ -1,6 +1,5 @@
 """The page of a plan."""
 
-from fleetfit.planning.diagnosis import binding_check
 from fleetfit.planning.results import Candidate, PlanResult
 from fleetfit.planning.surroundings import Surroundings
 from fleetfit.report import phrases
@@ -8,7 +7,7 @@ from fleetfit.report.html import blocks, limits, plan_charts, words
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.document import Report
 from fleetfit.report.html.markup import Content, Html
-from fleetfit.report.html.replay import cost_tile, fleet_headline, replay_sections
+from fleetfit.report.html.replay import cache_tile, cost_tile, fleet_headline, replay_sections
 from fleetfit.report.html.reproduce import notes_section
 from fleetfit.simulation.recording import Recording
 from fleetfit.units import format_count
@@ -19,6 +18,7 @@ _ROLES = {
     "one-fewer": "One replica fewer",
     "marginal": "Cheaper, but unsure",
     "closest": "Closest",
+    "other-router": "Another router",
     "holds-worst-window": "Holds the worst five minutes",
 }
 
@@ -64,7 +64,12 @@ def _answer(plan: PlanResult, best: Candidate, title: str) -> Content:
             status=blocks.badge("pass", "The cheapest fleet that meets every limit"),
         ),
         blocks.tiles(
-            cost_tile(result), tokens or None, _headroom_tile(best), _range_tile(best), limits.model_tile(result)
+            cost_tile(result),
+            tokens or None,
+            _headroom_tile(best),
+            _range_tile(best),
+            cache_tile(result),
+            limits.model_tile(result),
         ),
         limits.limits_card(result),
         blocks.warnings(warnings),
@@ -72,7 +77,8 @@ def _answer(plan: PlanResult, best: Candidate, title: str) -> Content:
 
 
 def _no_answer(plan: PlanResult, title: str) -> Content:
-    context = f"Serving {phrases.server(plan.scenario)} under {', '.join(plan.scenario.slo.limits)}."
+    listed = ", ".join(plan.scenario.slo.limits)
+    context = f"Serving {phrases.server(plan.scenario)}{' under ' * bool(plan.scenario.slo.limits)}{listed}."
     return [
         blocks.answer(title, plan.reason, context, status=blocks.badge("fail", "No plan")),
         (
@@ -98,6 +104,8 @@ def _headroom_tile(best: Candidate) -> Html:
     if best.headroom is None or not best.result.stable:
         return blocks.tile("Room to grow", "None", "The limits hold, but the fleet cannot keep up with this load")
     more = " or more" * best.headroom_is_lower_bound
+    if best.max_users is not None:
+        return blocks.tile("Users it holds", f"{best.max_users:,}{more}", f"{best.headroom:g} times this load")
     return blocks.tile(
         "Room to grow", f"{best.headroom - 1:+,.0%}", f"It passes at {best.headroom:g} times this load{more}"
     )
@@ -118,25 +126,26 @@ def _range_tile(best: Candidate) -> Html | None:
 def _choices_section(plan: PlanResult, around: Surroundings) -> Section | None:
     if not plan.candidates:
         return None
-    rows = []
+    rows, has_cache = [], any(candidate.result.prefix_hit_rate for candidate in plan.candidates)
     for candidate in plan.candidates:
         result = candidate.result
-        check = binding_check(result.limits)
         diverged = result.steady_state and not result.stable
         rows.append(
             [
-                _ROLES[candidate.role],
+                _ROLES.get(candidate.role, candidate.role),
                 fleet_headline(result),
+                candidate.router if has_cache else None,
+                words.percent(result.prefix_hit_rate or 0) if has_cache else None,
                 phrases.dollars(candidate.cost_per_month),
-                "cannot keep up" if diverged else f"{check.name} {phrases.latency(limits.judged_ms(check))}",
+                "cannot keep up" if diverged else limits.tightest(result),
                 phrases.headroom(candidate),
                 [blocks.badge(candidate.verdict), candidate.cause and f" {candidate.cause}"],
             ]
         )
-    header = ["", "Fleet", "A month", "Tightest limit", "Passes up to", "Verdict, and cause"]
+    header = ["", "Fleet", "Router", "Cached", "A month", "Tightest limit", "Passes up to", "Verdict, and cause"]
     table = blocks.card(
         "The shortlist",
-        blocks.table(header, rows, left=(0, 1, 5)),
+        blocks.table(header, rows, left=(0, 1, 2, 7)),
         caption="Each was confirmed by a full replay. 1x is the planned load.",
     )
     finding = (

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from fleetfit.planning.results import Candidate, PlanResult, TriedFleet
 from fleetfit.planning.surroundings import Surroundings
 from fleetfit.report import phrases
-from fleetfit.report.html import blocks, limits, words
-from fleetfit.report.html.axes import Axis, LatencyAxis
+from fleetfit.report.html import blocks, words
+from fleetfit.report.html.axes import Axis
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.chart import Chart
 from fleetfit.report.html.markup import Html, tag
-from fleetfit.units import HOURS_PER_MONTH, format_count, format_ms
+from fleetfit.report.html.readings import Reading
+from fleetfit.units import HOURS_PER_MONTH, format_count
 
 _MARKS = {"pass": ("Passes", "round"), "marginal": ("Marginal", "diamond"), "fail": ("Misses", "cross")}
 # A cell's colour is at its strongest this many times over, or under, the limit.
@@ -87,15 +88,16 @@ def load_section(lead: Candidate, around: Surroundings) -> Section:
     cards = []
     points = [point for point in around.loads if not point.diverged]
     factors = [point.factor for point in points]
-    for position, limit in enumerate(lead.result.limits):
-        checks = [point.checks[position] for point in points]
+    for position, limit in enumerate(lead.result.all_checks()):
+        planned, readings = Reading.of(limit), [Reading.of(point.checks[position]) for point in points]
         chart = Chart(
             Axis("Load, as a multiple of the planned one", lambda factor: f"{factor:g}\N{MULTIPLICATION SIGN}"),
-            LatencyAxis(),
+            planned.axis(),
         )
-        chart.whiskers(factors, [None if check.worst_window else check.interval_ms for check in checks])
-        chart.line("Simulated", factors, [limits.judged_ms(check) for check in checks], dots=True)
-        chart.level(limit.limit_ms, f"Limit, {format_ms(limit.limit_ms)}")
+        # An interval is that of the whole run, not of its worst window.
+        chart.whiskers(factors, [None if lead.result.scenario.slo.window else reading.interval for reading in readings])
+        chart.line("Simulated", factors, [reading.value for reading in readings], dots=True)
+        chart.level(planned.limit or 0, f"Limit, {planned.limit_text}")
         chart.mark(1, "Planned")
         if lead.headroom and lead.headroom != 1:
             chart.mark(lead.headroom, f"Passes up to {lead.headroom:g}\N{MULTIPLICATION SIGN}", color="series-3")

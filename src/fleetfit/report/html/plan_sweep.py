@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from fleetfit.planning.diagnosis import binding_check
 from fleetfit.planning.points import label, value_text
 from fleetfit.planning.results import Candidate, PlanResult
 from fleetfit.planning.sweep import SweepResult
@@ -13,6 +12,7 @@ from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.chart import Chart, series_style
 from fleetfit.report.html.document import Report
 from fleetfit.report.html.markup import Content
+from fleetfit.report.html.readings import Reading
 from fleetfit.report.html.replay import fleet_headline
 from fleetfit.report.html.reproduce import notes_section
 from fleetfit.report.html.sweep_lines import SweepLines
@@ -89,12 +89,12 @@ def _chart(
 def _cells(best: Candidate | None) -> list[Content]:
     if best is None:
         return [blocks.badge("fail", "no plan")]
-    check = binding_check(best.result.limits)
+    check = best.result.binding_check()
     return [
         fleet_headline(best.result),
         phrases.dollars(best.cost_per_month),
-        f"{check.name} {phrases.latency(limits.judged_ms(check))}",
-        phrases.span(check.interval_ms),
+        limits.tightest(best.result),
+        Reading.of(check).interval_text,
         words.percent(check.share_of_limit),
         phrases.headroom(best),
     ]

@@ -5,7 +5,7 @@ from fleetfit.report.html import blocks, limits, words
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.document import Report
 from fleetfit.report.html.fleet_section import fleet_section
-from fleetfit.report.html.groups import groups_section, pools_card
+from fleetfit.report.html.groups import classes_section, pools_card, rejections_section, tenants_section
 from fleetfit.report.html.latency import distribution_section, over_time_section
 from fleetfit.report.html.markup import Html
 from fleetfit.report.html.phases import phases_section
@@ -27,7 +27,13 @@ def replay_report(result: ReplayResult, recording: Recording) -> Report:
             limits.context(result),
             status=result.verdict and blocks.badge(result.verdict, _STATUS[result.verdict]),
         ),
-        blocks.tiles(cost_tile(result), _throughput_tile(result), _requests_tile(result), limits.model_tile(result)),
+        blocks.tiles(
+            cost_tile(result),
+            _throughput_tile(result),
+            _requests_tile(result),
+            cache_tile(result),
+            limits.model_tile(result),
+        ),
         limits.limits_card(result),
         blocks.warnings(result.warnings),
     ]
@@ -38,11 +44,13 @@ def replay_sections(result: ReplayResult, recording: Recording) -> list[Section 
     """Also the second half of a plan's page."""
     fleet = fleet_section([("", recording.series)])
     return [
+        rejections_section(result),
         distribution_section(result, recording),
         phases_section([("", recording)]),
         over_time_section(result, recording),
         fleet._replace(body=[fleet.body, pools_card(result)]),
-        groups_section(result),
+        classes_section(result),
+        tenants_section(result),
         queueing_section([], [([], result)]),
     ]
 
@@ -60,6 +68,13 @@ def cost_tile(result: ReplayResult) -> Html:
     prices = "" if result.scenario.hardware.gpu_price else ", at indicative prices"
     month = phrases.dollars(result.cost_per_hour * HOURS_PER_MONTH)
     return blocks.tile("Cost a month", month, f"{phrases.dollars(result.cost_per_hour)} an hour{prices}")
+
+
+def cache_tile(result: ReplayResult) -> Html | None:
+    if not result.prefix_hit_rate:
+        return None
+    router = result.scenario.fleet.router
+    return blocks.tile("Prompt tokens cached", words.percent(result.prefix_hit_rate), f"With {router} routing")
 
 
 def _throughput_tile(result: ReplayResult) -> Html | None:

@@ -7,12 +7,13 @@ from fleetfit.planning.rate_curve import RateCurve
 from fleetfit.planning.sweep import SweepResult
 from fleetfit.report import phrases
 from fleetfit.report.html import blocks, limits, words
-from fleetfit.report.html.axes import Axis, LatencyAxis
+from fleetfit.report.html.axes import Axis
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.chart import Chart, series_style
 from fleetfit.report.html.document import Report
 from fleetfit.report.html.markup import Content, Html
 from fleetfit.report.html.queueing import queueing_section
+from fleetfit.report.html.readings import Reading
 from fleetfit.report.html.replay import cost_tile, fleet_headline
 from fleetfit.report.html.reproduce import notes_section
 from fleetfit.report.html.sweep_lines import SweepLines
@@ -22,16 +23,17 @@ from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import format_count, format_ms, format_number
 
 _ALWAYS_SHOWN = ("ttft.p99", "tpot.p99", "e2e.p99")
-_Reading = tuple[float | None, tuple[float, float] | None]
 
 
 def sweep_report(sweep: SweepResult) -> Report:
     points = [(point.set, point.result) for point in sweep.points if isinstance(point.result, ReplayResult)]
     lines, remarks = SweepLines(points), Transcript()
     phrases.remarks_of_points(remarks, sweep.points)
-    names = list(dict.fromkeys([*(check.name for _, result in points for check in result.limits), *_ALWAYS_SHOWN]))
+    names = list(
+        dict.fromkeys([*(check.name for _, result in points for check in result.all_checks()), *_ALWAYS_SHOWN])
+    )
     rate_per_unit = _rate_per_unit(lines) if sweep.curves else {}
-    charts = [_latency_card(lines, name, sweep, rate_per_unit) for name in names]
+    charts = [_curve_card(lines, name, sweep, rate_per_unit) for name in names]
     finding = (
         "Whiskers are 95% intervals. The knee is where P99 end-to-end time has doubled from its value at light load."
     )
@@ -39,7 +41,7 @@ def sweep_report(sweep: SweepResult) -> Report:
         [
             *map(value_text, values.values()),
             _verdict(result),
-            *("-" if _has_diverged(result) else phrases.latency(_reading(result, name)[0]) for name in names),
+            *("-" if _has_diverged(result) else _reading(result, name).value_text for name in names),
             format_number(result.throughput.requests_per_s or 0),
             phrases.dollars(result.cost_per_hour),
         ]
@@ -80,7 +82,7 @@ def _answer(sweep: SweepResult, points: list[tuple[dict[str, object], ReplayResu
     title = f"A sweep over {' and '.join(points[0][0])}"
     sentence = (
         f"{len(passing):,} of {format_count(len(points), 'point')} meet every limit."
-        if first.limits
+        if first.verdict
         else "No limits were set."
     )
     one_fleet = len({fleet_headline(result) for _, result in points}) == 1
@@ -102,10 +104,8 @@ def _answer(sweep: SweepResult, points: list[tuple[dict[str, object], ReplayResu
         )
         title = f"Cheapest that passes: {fleet_headline(cheapest[1])}"
         shown, priced = (cheapest, "the cheapest point that passes"), cheapest[1]
-    elif first.limits:
-        nearest = min(
-            points, key=lambda point: (_has_diverged(point[1]), max(check.share_of_limit for check in point[1].limits))
-        )
+    elif first.verdict:
+        nearest = min(points, key=lambda point: (_has_diverged(point[1]), point[1].binding_check().share_of_limit))
         shown = nearest, "the point with most to spare" if passing else "the point nearest to passing"
     card = None
     if shown:
@@ -175,24 +175,27 @@ def _verdict(result: ReplayResult) -> Content:
     )
 
 
-def _reading(result: ReplayResult, name: str) -> _Reading:
-    if _has_diverged(result):
-        return None, None
-    for check in result.limits:
+def _reading(result: ReplayResult, name: str) -> Reading:
+    reading = Reading(None, None, None)
+    if name in _ALWAYS_SHOWN:
+        figures = getattr(result, f"{name.partition('.')[0]}_ms")
+        reading = Reading(figures.p99, figures.p99_interval, None)
+    for check in result.all_checks():
         if check.name == name:
-            return limits.judged_ms(check), None if check.worst_window else check.interval_ms
-    figures = getattr(result, f"{name.partition('.')[0]}_ms") if name in _ALWAYS_SHOWN else None
-    return (figures.p99, figures.p99_interval) if figures else (None, None)
+            reading = Reading.of(check)
+            # An interval is that of the whole run, not of its worst window.
+            reading = reading._replace(interval=None) if result.scenario.slo.window else reading
+    return reading._replace(value=None, interval=None) if _has_diverged(result) else reading
 
 
-def _latency_card(
+def _curve_card(
     lines: SweepLines[ReplayResult], name: str, sweep: SweepResult, rate_per_unit: dict[str, float]
 ) -> Html:
-    chart = Chart(lines.axis(), LatencyAxis())
-    limits_ms = set()
+    readings = [_reading(result, name) for line in lines.lines.values() for _, result in line]
+    chart = Chart(lines.axis(), max(readings, key=lambda reading: reading.is_share).axis())
     for index, (line_name, line) in enumerate(lines.lines.items()):
         style, xs = series_style(index), [x for x, _ in line]
-        values, intervals = zip(*(_reading(result, name) for _, result in line), strict=True)
+        values, intervals, *_ = zip(*(_reading(result, name) for _, result in line), strict=True)
         chart.whiskers(xs, intervals, color=style["color"])
         chart.line(line_name or "Simulated", xs, values, dots=True, **style)
         chart.rug(
@@ -200,14 +203,13 @@ def _latency_card(
             [x for x, result in line if _has_diverged(result)],
             color="fail" if len(lines.lines) == 1 else style["color"],
         )
-        limits_ms |= {check.limit_ms for _, result in line for check in result.limits if check.name == name}
         knee = next((curve.knee_rate for curve in sweep.curves if label(curve.set) == line_name), None)
         if knee and rate_per_unit.get(line_name) and (not line_name or name == "e2e.p99"):
             chart.mark(
                 knee / rate_per_unit[line_name], f"Knee, {_rate(knee)}", color=style["color"] if line_name else "muted"
             )
-    for limit_ms in sorted(limits_ms):
-        chart.level(limit_ms, f"Limit, {format_ms(limit_ms)}")
+    for limit, text in sorted({(each.limit, each.limit_text) for each in readings if each.limit is not None}):
+        chart.level(limit, f"Limit, {text}")
     return chart.card(words.capital(words.limit(name)))
 
 
