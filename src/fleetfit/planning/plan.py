@@ -134,12 +134,12 @@ class _Planner:
             yield steadier, "holds-worst-window"
 
     def _rerouted(self, best: Fleet) -> Fleet | None:
-        """What the same hardware takes with, or without, a router that minds the cache."""
+        """What the same hardware takes with, or without, a router that minds the cache. It may pass at no size."""
         traffic = self._simulator.traffic
         if not routing_matters(self._scenario, traffic):
             return None
         other = Fleet(with_other_router(best.layout, self._scenario, traffic), best.counts)
-        return self._new_sizer(self._prober).rescaled(other, 1)
+        return self._new_sizer(self._prober).rescaled(other, 1) or other
 
     def _holding_worst_window(self, best: Fleet) -> Fleet | None:
         if self._replays[best].holds_worst_five_minutes():

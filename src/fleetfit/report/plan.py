@@ -74,8 +74,9 @@ def _routing(page: Page, plan: PlanResult, best: Candidate) -> None:
     line = f"With {best.router} routing, {best.result.prefix_hit_rate:.1%} of prompt tokens are cached."
     for other in plan.candidates:
         if other.role == "other-router":
-            line += f" With {other.router}, {other.result.prefix_hit_rate or 0:.1%} are, and it takes "
-            line += f"{phrases.gpu_count(other.result)}{_saving(best, other)}."
+            line += f" With {other.router}, {other.result.prefix_hit_rate or 0:.1%} are, and "
+            takes = f"it takes {phrases.gpu_count(other.result)}{_saving(best, other)}."
+            line += takes if other.verdict == "pass" else "no fleet of this kind passes."
     page.line(line)
 
 
