@@ -106,6 +106,9 @@ def _figures(runs: Sequence[Sequence[ReplayResult]]) -> Iterator[Figure]:
     if first.limits:
         yield _figure("goodput a second", None, "per_s", attrgetter("throughput.goodput_per_s"), runs)
         yield _figure("within limits", None, "share", attrgetter("slo_attainment"), runs)
+    if any(result.scaling for result in results):
+        yield _figure("GPU-hours", None, "count", attrgetter("gpu_hours"), runs)
+        yield _figure("windows missed", None, "count", _windows_missed, runs)
     yield _figure("GPU utilization", None, "share", _gpu_utilization, runs)
     if not first.steady_state:
         yield _figure("time to drain", None, "ms", lambda result: result.duration_s * 1e3, runs)
@@ -123,6 +126,10 @@ def _session_reader(path: str) -> Callable[[ReplayResult], float | None]:
 
 def _tenant_reader(name: str) -> Callable[[ReplayResult], float | None]:
     return lambda result: result.tenants[name].ttft_ms.p99 if name in result.tenants else None
+
+
+def _windows_missed(result: ReplayResult) -> int | None:
+    return len(result.scaling.missed_windows) if result.scaling and result.verdict else None
 
 
 def _gpu_utilization(result: ReplayResult) -> float:

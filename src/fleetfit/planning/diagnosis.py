@@ -16,7 +16,14 @@ from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Outcome
 
 Cause = Literal[
-    "queueing", "prefill interference", "decode speed", "KV memory", "prefill speed", "request length", "rejections"
+    "queueing",
+    "prefill interference",
+    "decode speed",
+    "KV memory",
+    "prefill speed",
+    "request length",
+    "rejections",
+    "no spare",
 ]
 Check = TypeVar("Check", bound=LimitCheck | RejectionCheck)
 
@@ -27,7 +34,11 @@ def binding_check(checks: Sequence[Check]) -> Check:
 
 def diagnose(loads: Sequence[Simulator], spec: FleetSpec, *, length_lowered: bool) -> Cause:
     """Under the worst of `loads`. `length_lowered`: memory, not the model or the user, set the length limit."""
-    simulator, outcome = max(((load, _judge(load, spec)) for load in loads), key=lambda run: run[1].share_of_limit)
+    specs = [each for each in loads[0].to_hold(spec) if each is not None]
+    if len(specs) < len(loads[0].to_hold(spec)):
+        return "no spare"
+    runs = ((load, each, _judge(load, each)) for load in loads for each in specs)
+    simulator, spec, outcome = max(runs, key=lambda run: run[2].share_of_limit)
     check = binding_check(outcome.all_checks)
     if isinstance(check, RejectionCheck) or check.share_of_limit == math.inf:
         reasons = rejections(outcome.measurement)

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from fleetfit.analysis.verdicts import RejectionCheck
 from fleetfit.planning.diagnosis import binding_check
-from fleetfit.planning.layouts import Layout
+from fleetfit.planning.layouts import Fleet, Layout
 from fleetfit.planning.results import Candidate
+from fleetfit.planning.search import Search
+from fleetfit.planning.sizing import Sizer
 from fleetfit.planning.trials import Trials
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.traffic import Traffic
@@ -33,6 +35,23 @@ def out_of_reach(layouts: Sequence[Layout], trials: Trials) -> str | None:
         f"{format_ms(check.share_of_limit * check.limit_ms)}, against a limit of {format_ms(check.limit_ms)}. "
         f"That is with each request alone on {f'the best layout, {hardware}' if hardware else 'a replica'}."
     )
+
+
+def over_quota(layouts: Sequence[Layout], sizer: Sizer) -> str | None:
+    """What it would take, if only the quotas are in the way."""
+    if all(tariff.quota is None for layout in layouts for tariff in layout.setup.tariffs):
+        return None
+    fleet = Search([layout.without_quotas() for layout in layouts], sizer).cheapest()
+    if fleet is None:
+        return None
+    limited = next(layout for layout in layouts if layout.choices == fleet.layout.choices)
+    where = f" in {region}" if (region := limited.setup.scenario.cost.region) else ""
+    needs = [
+        f"{gpus:,} x {tariff.gpu}{where}, against a quota of {tariff.quota:,}"
+        for tariff, gpus in Fleet(limited, fleet.counts).paid_gpus.items()
+        if tariff.quota is not None and gpus > tariff.quota
+    ]
+    return f"No fleet within the quotas meets the SLO. The cheapest takes {' and '.join(needs)}." if needs else None
 
 
 def closest_miss(closest: Candidate | None, scenario: Scenario) -> str:
@@ -77,10 +96,12 @@ def plan_warnings(best: Candidate) -> Iterator[str]:
 def assumptions(chosen: Layout, layouts: Sequence[Layout], traffic: Traffic) -> Iterator[str]:
     setup = chosen.setup
     prices = {pool.gpu.name: pool.gpu.price_per_hour for pool in setup.pools if pool.gpu}
-    if prices and setup.scenario.hardware.gpu_price is None:
+    if any(tariff.reserved and tariff.reserved == tariff.steady_rate for tariff in setup.tariffs):
+        yield "reserved rates for GPUs that run all the time"
+    if prices and setup.tariffs[0].is_indicative:
         listed = ", ".join(f"{gpu} ${price:.2f}/h" for gpu, price in prices.items() if price)
         yield f"indicative prices, {listed} (--gpu-price)" if listed else "no price (--gpu-price)"
-    elif len({gpu for layout in layouts for gpu, _ in layout.shape}) > 1:
+    elif setup.scenario.hardware.gpu_price and len({gpu for layout in layouts for gpu, _ in layout.shape}) > 1:
         yield "the one --gpu-price for every GPU type"
     if setup.calibrated and len({part for layout in layouts for part in layout.shape}) == 1:
         yield "the profile's GPU and tensor parallelism (--gpu, --tp)"

@@ -14,6 +14,7 @@ from fleetfit.scenario.policy_names import CACHE_AWARE_ROUTERS
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.fleet_setup import FleetSetup, at_speed, pool_server, set_up_fleet, wants_split
 from fleetfit.simulation.front_door import DEFAULT_ROUTER
+from fleetfit.simulation.pricing import Tariff, gpus_by_tariff, listed_offers, region_names
 from fleetfit.simulation.traffic import Traffic
 
 TOKEN_BUDGETS = (8192, 2048, 512, 4096, 1024, 16384)
@@ -45,12 +46,24 @@ class Layout:
     @cached_property
     def replica_costs(self) -> tuple[float, ...]:
         """For an hour. Without a price, GPUs are counted."""
-        return tuple(pool.tp * (self.setup.gpu_price(pool) or 1.0) for pool in self.setup.pools)
+        return tuple(
+            pool.tp * (tariff.steady_rate or 1.0)
+            for pool, tariff in zip(self.setup.pools, self.setup.tariffs, strict=True)
+        )
+
+    @cached_property
+    def is_linear(self) -> bool:
+        """Whether each replica costs the same, and any number can be had."""
+        return all(tariff.unit_gpus == 1 and tariff.quota is None for tariff in self.setup.tariffs)
+
+    def without_quotas(self) -> "Layout":
+        tariffs = tuple(tariff._replace(quota=None) for tariff in self.setup.tariffs)
+        return replace(self, setup=replace(self.setup, tariffs=tariffs))
 
     def at_speed(self, factor: float) -> "Layout":
-        """With steps that take `factor` times as long, and every count open."""
+        """With steps that take `factor` times as long, every count open, and no quota."""
         setup = replace(self.setup, spec=at_speed(self.setup.spec, factor))
-        return replace(self, setup=setup, fixed=(None,) * len(self.fixed))
+        return replace(self, setup=setup, fixed=(None,) * len(self.fixed)).without_quotas()
 
 
 class Fleet(NamedTuple):
@@ -59,7 +72,23 @@ class Fleet(NamedTuple):
 
     @property
     def cost(self) -> float:
-        return round(sum(n * cost for n, cost in zip(self.counts, self.layout.replica_costs, strict=True)), 6)
+        if self.layout.is_linear:
+            return round(sum(n * cost for n, cost in zip(self.counts, self.layout.replica_costs, strict=True)), 6)
+        return round(sum(gpus * (tariff.steady_rate or 1.0) for tariff, gpus in self.paid_gpus.items()), 6)
+
+    @property
+    def paid_gpus(self) -> dict[Tariff, int]:
+        return gpus_by_tariff(
+            self.layout.setup.tariffs, (n * tp for n, (_, tp) in zip(self.counts, self.layout.shape, strict=True))
+        )
+
+    def is_within(self, max_cost: float, max_gpus: int) -> bool:
+        """And within the quotas."""
+        if self.cost > max_cost + LEAST_SAVING / 10 or self.gpus > max_gpus:
+            return False
+        return self.layout.is_linear or all(
+            tariff.quota is None or gpus <= tariff.quota for tariff, gpus in self.paid_gpus.items()
+        )
 
     @property
     def gpus(self) -> int:
@@ -90,7 +119,7 @@ def open_layouts(scenario: Scenario, traffic: Traffic) -> list[Layout]:
     fleet = scenario.fleet
     layouts: list[Layout] = []
     refusal: DoesNotFitError | None = None
-    for hardware, routing in product(_choices(scenario), _routers(scenario, traffic)):
+    for hardware, routing in product(_regional_choices(scenario), _routers(scenario, traffic)):
         choices = hardware | routing
         try:
             setup = set_up_fleet(changed(scenario, choices), traffic)
@@ -104,6 +133,12 @@ def open_layouts(scenario: Scenario, traffic: Traffic) -> list[Layout]:
     return layouts
 
 
+def _regional_choices(scenario: Scenario) -> Iterator[dict[str, Any]]:
+    regions = region_names(listed_offers(scenario)) if scenario.cost.region is None else []
+    for where in [{"cost.region": region} for region in regions] or [{}]:
+        yield from (where | choices for choices in _choices(changed(scenario, where)))
+
+
 def _choices(scenario: Scenario) -> Iterator[dict[str, Any]]:
     fleet, hardware = scenario.fleet, scenario.hardware
     colocated = not wants_split(scenario)
@@ -113,12 +148,14 @@ def _choices(scenario: Scenario) -> Iterator[dict[str, Any]]:
     if scenario.hardware.step_time is not None:
         yield from [{}] * colocated + [{"fleet.layout": "split"}] * split
         return
-    gpus = _gpus(scenario.hardware.gpu) or rentable_gpu_names()
+    offered = tuple(offer.gpu for offer in listed_offers(scenario))
+    gpus = _gpus(scenario.hardware.gpu) or offered or rentable_gpu_names()
     for gpu in gpus if colocated else ():
         for budget, tp in product(_budgets(scenario, "colocated"), _sizes(scenario, gpu, None)):
             yield {"hardware.gpu": gpu, "hardware.tp": tp} | budget
-    # Both pools get the same GPU type unless the user names one for a pool.
-    pairs = [product(_gpus(fleet.prefill_gpu) or [gpu], _gpus(fleet.decode_gpu) or [gpu]) for gpu in gpus]
+    # Indicative prices are too rough to justify two GPU types, unless the user names one for a pool.
+    groups = [(gpu,) for gpu in gpus] + [gpus] * bool(offered)
+    pairs = [product(_gpus(fleet.prefill_gpu) or group, _gpus(fleet.decode_gpu) or group) for group in groups]
     for prefill_gpu, decode_gpu in dict.fromkeys(pair for some in pairs for pair in some) if split else ():
         for budget, prefill_tp, decode_tp in product(
             _budgets(scenario, "prefill"),
@@ -146,13 +183,13 @@ def routing_matters(scenario: Scenario, traffic: Traffic) -> bool:
     return traffic.sample.prefixes is not None and scenario.server.enable_prefix_caching is not False
 
 
-def with_other_router(layout: Layout, scenario: Scenario, traffic: Traffic) -> Layout:
-    """One that minds the cache if this one's does not, and the other way round. Its counts are open."""
-    router = (
-        "round-robin" if layout.setup.spec.pools[0].router in (*CACHE_AWARE_ROUTERS, "session-affinity") else "kv-aware"
-    )
-    choices = layout.choices | {"fleet.router": router}
-    return Layout(choices, set_up_fleet(changed(scenario, choices), traffic), (None,) * len(layout.fixed))
+def with_other_routers(layout: Layout, scenario: Scenario, traffic: Traffic) -> Iterator[Layout]:
+    """So that one router that minds the cache, and round-robin, are among those shown. Their counts are open."""
+    own = layout.setup.spec.pools[0].router
+    for router in ("kv-aware", "round-robin") if routing_matters(scenario, traffic) else ():
+        if router != own and not (router in CACHE_AWARE_ROUTERS and own in CACHE_AWARE_ROUTERS):
+            choices = layout.choices | {"fleet.router": router}
+            yield Layout(choices, set_up_fleet(changed(scenario, choices), traffic), (None,) * len(layout.fixed))
 
 
 def _gpus(names: str | None) -> tuple[str, ...]:

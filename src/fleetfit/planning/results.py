@@ -6,8 +6,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetfit.analysis.verdicts import Verdict
+from fleetfit.planning.break_even import BreakEven
 from fleetfit.planning.diagnosis import Cause
+from fleetfit.planning.failover import Failover
 from fleetfit.scenario.settings import FORMAT, Scenario
+from fleetfit.simulation.billing import Purchase
 from fleetfit.simulation.results import ReplayResult, Result
 
 Role = Literal["best", "runner-up", "one-fewer", "marginal", "closest", "holds-worst-window", "other-router"]
@@ -28,6 +31,10 @@ class Candidate(Struct, frozen=True, kw_only=True):
     # Prompt and output tokens together, then output tokens alone, at the planned load.
     cost_per_million_tokens: float | None
     cost_per_million_output_tokens: float | None
+    region: str | None
+    # More than `gpus` where whole nodes are paid for.
+    paid_gpus: int
+    break_even: BreakEven | None
     price_source: Literal["indicative", "user"] | None
     verdict: Verdict
     cause: Cause | None
@@ -58,6 +65,31 @@ class TriedFleet(Struct, frozen=True, kw_only=True):
     share_of_limit: float
 
 
+class Period(Struct, frozen=True, kw_only=True):
+    """Its start is on the trace's clock."""
+
+    start_s: float
+    length_s: float
+    requests: int
+    replicas: dict[str, int]
+    gpus: int
+
+
+class Schedule(Struct, frozen=True, kw_only=True):
+    """A size for each period, confirmed by one continuous replay. The fixed fleet is the plan's `best`."""
+
+    periods: tuple[Period, ...]
+    gpu_hours: float
+    fixed_gpu_hours: float
+    purchases: tuple[Purchase, ...]
+    cost_per_month: float | None
+    fixed_cost_per_month: float | None
+    break_even: BreakEven | None
+    verdict: Verdict
+    flags: tuple[str, ...]
+    result: ReplayResult
+
+
 class PlanResult(Struct, Result, frozen=True, kw_only=True):
     """`candidates` starts with `best`. `reason` says why there is none, or what the best one rests on."""
 
@@ -67,6 +99,9 @@ class PlanResult(Struct, Result, frozen=True, kw_only=True):
     candidates: tuple[Candidate, ...]
     fleets_tried: int
     tried: tuple[TriedFleet, ...]
+    # With --spare, and with --by.
+    failovers: tuple[Failover, ...] = ()
+    schedule: Schedule | None = None
     warnings: tuple[str, ...]
     assumptions: tuple[str, ...]
     notes: tuple[str, ...]
@@ -77,4 +112,5 @@ class PlanResult(Struct, Result, frozen=True, kw_only=True):
         candidates = tuple(
             replace(candidate, result=candidate.result.without_requests()) for candidate in self.candidates
         )
-        return replace(self, best=candidates[0] if self.best else None, candidates=candidates)
+        schedule = self.schedule and replace(self.schedule, result=self.schedule.result.without_requests())
+        return replace(self, best=candidates[0] if self.best else None, candidates=candidates, schedule=schedule)

@@ -80,7 +80,7 @@ class Search:
                 yield from self._growing(fleet, 1, cost) if layout.is_split else [fleet]
 
     def _growing(self, fleet: Fleet, position: int, cost: float) -> Iterator[Fleet]:
-        while fleet.cost < cost and fleet.gpus <= self.sizer.max_gpus:
+        while fleet.cost < cost and fleet.is_within(cost, self.sizer.max_gpus):
             yield fleet
             if fleet.layout.fixed[position] is not None:
                 return

@@ -4,6 +4,7 @@ More replicas rarely hurt, so counts are bisected. Near a limit luck can reverse
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -71,13 +72,13 @@ class Sizer:
                 self._least[key] = fewest_replicas(
                     self.trials.loads[0], pool, prefills=prefills, decodes=decodes, may_shed=self._may_shed(layout)
                 )
-            counts.append(fixed or self._least[key])
+            counts.append(fixed or self._least[key] + self.trials.simulator.target.spare)
         return tuple(counts)
 
     def cheapest(self, layout: Layout, max_cost: float = math.inf) -> Fleet | None:
         """The cheapest passing fleet of this layout that costs no more than `max_cost`."""
         least = Fleet(layout, self.least_counts(layout))
-        if least.cost > max_cost or least.gpus > self.max_gpus:
+        if not least.is_within(max_cost, self.max_gpus):
             return None
         ceiling = self.max_gpus
         if max_cost == math.inf:
@@ -101,7 +102,11 @@ class Sizer:
         def passes(size: int) -> bool:
             return self.trial(*at(size)).passes
 
-        most = self.max_gpus * largest // fleet.gpus
+        most = bisect_left(
+            range(1, self.max_gpus + 1), True, key=lambda size: not at(size).is_within(math.inf, self.max_gpus)
+        )
+        if most == 0:
+            return None
         guess = max(1, min(most, round(largest * factor)))
         if passes(guess):
             size = first_true(passes, 1, guess, from_top=True)
@@ -118,12 +123,10 @@ class Sizer:
 
     def _most(self, fleet: Fleet, position: int, max_cost: float, ceiling: int) -> int:
         """The most replicas that one pool can have while the other stays as it is."""
-        layout, count = fleet.layout, fleet.counts[position]
-        affordable = count + (max_cost - fleet.cost + LEAST_SAVING / 10) / layout.replica_costs[position]
-        if layout.fixed[position] is not None:
-            return math.floor(min(count, affordable))
-        allowed = count + (self.max_gpus - fleet.gpus) // layout.shape[position][1]
-        return math.floor(min(affordable, allowed, ceiling))
+        counts = range(1, min(fleet.layout.fixed[position] or ceiling, self.max_gpus) + 1)
+        return bisect_left(
+            counts, True, key=lambda count: not fleet.resized(position, count).is_within(max_cost, self.max_gpus)
+        )
 
     def _cheapest_split(self, least: Fleet, max_cost: float, ceiling: int) -> Fleet | None:
         layout = least.layout

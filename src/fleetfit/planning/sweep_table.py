@@ -48,6 +48,8 @@ def _figures(point: Point) -> dict[str, Any]:
         figures = {"reason": result.reason}
     else:
         figures = {name: getattr(result.best, name) for name in _PLAN_FIELDS} | _replay_figures(result.best.result)
+    if isinstance(result, PlanResult) and result.schedule is not None:
+        figures |= {f"schedule_{name}": getattr(result.schedule, name) for name in ("gpu_hours", "cost_per_month")}
     finite = {name: None if value == math.inf else value for name, value in figures.items() if name not in point.set}
     return point.set | finite
 
@@ -60,7 +62,9 @@ def _replay_figures(result: ReplayResult) -> dict[str, Any]:
         figures[f"{metric}_p99_low_ms"], figures[f"{metric}_p99_high_ms"] = latency.p99_interval or (None, None)
     figures |= asdict(result.throughput) | asdict(result.requests)
     figures |= {"slo_attainment": result.slo_attainment, "preemptions": result.preemptions}
-    figures |= {"prefix_hit_rate": result.prefix_hit_rate, "retries": result.retries}
+    figures |= {"prefix_hit_rate": result.prefix_hit_rate, "retries": result.retries, "gpu_hours": result.gpu_hours}
+    if result.scaling is not None:
+        figures["missed_windows"] = len(result.scaling.missed_windows)
     if result.sessions is not None:
         figures |= {f"session_{name}_ms": getattr(result.sessions.time_ms, name) for name in _STATISTICS}
     if result.tenants:

@@ -1,6 +1,7 @@
 """Tries fleets against the SLO, each once."""
 
 import math
+from itertools import product
 from typing import NamedTuple
 
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, worst_verdict
@@ -47,8 +48,8 @@ class Trials:
     def of(self, spec: FleetSpec) -> Trial:
         if spec not in self.known:
             trials = []
-            for simulator in self.loads:
-                trials.append(_trial(simulator.probe(spec)))
+            for each, simulator in product(self.simulator.to_hold(spec), self.loads):
+                trials.append(_trial(None if each is None else simulator.probe(each)))
                 if trials[-1].verdict == "fail":
                     break
             verdicts, shares = zip(*trials, strict=True)
@@ -59,7 +60,7 @@ class Trials:
         if spec not in self._floors:
             outcome = self.loads[0].floor(spec)
             replicas = most_useful_replicas(self.loads[0], spec, outcome.measurement.log)
-            self._floors[spec] = Floor(outcome.all_checks, replicas)
+            self._floors[spec] = Floor(outcome.all_checks, replicas + self.simulator.target.spare)
         return self._floors[spec]
 
 

@@ -74,6 +74,8 @@ def traffic(result: ReplayResult) -> str:
     workload = result.scenario.workload
     if workload.trace:
         source = Path(workload.trace).name
+    elif workload.hourly_rates and workload.rate:
+        source = f"hourly rates that average {format_number(workload.rate)}/s"
     elif workload.rate:
         source = f"{workload.arrival} arrivals at {format_number(workload.rate)}/s"
     else:

@@ -4,8 +4,9 @@ import math
 
 from fleetfit.analysis.verdicts import RejectionCheck
 from fleetfit.planning.results import Candidate, PlanResult
-from fleetfit.report import phrases
+from fleetfit.report import bill, phrases
 from fleetfit.report.page import Page, verdict_part
+from fleetfit.report.routing import routing_lines
 from fleetfit.units import format_count
 
 _MISS_LABELS = {"one-fewer": "With one fewer", "marginal": "Cheaper"}
@@ -22,13 +23,17 @@ def show_plan(page: Page, plan: PlanResult) -> None:
             _users(page, closest)
         page.remarks(plan.warnings, plan.notes)
         return
+    if plan.schedule:
+        bill.show_schedule(page, plan.schedule, best)
     _headline(page, plan, best)
-    page.line()
-    phrases.limits_table(page, best.result)
-    page.line()
-    _cheaper_misses(page, plan)
-    _worst_five_minutes(page, plan, best)
-    _routing(page, plan, best)
+    if not plan.schedule:
+        page.line()
+        phrases.limits_table(page, best.result)
+        page.line()
+        _cheaper_misses(page, plan)
+        _worst_five_minutes(page, plan, best)
+    for line in (*routing_lines(plan), *(bill.failover_line(each, plan.scenario.slo.spare) for each in plan.failovers)):
+        page.line(line)
     _runners_up(page, plan)
     page.line()
     for name, command in best.launch.items():
@@ -39,7 +44,11 @@ def show_plan(page: Page, plan: PlanResult) -> None:
 
 def _headline(page: Page, plan: PlanResult, best: Candidate) -> None:
     result = best.result
-    page.line((f"Cheapest fleet: {phrases.gpu_count(result)}, as {phrases.fleet(result)}", "bold green"))
+    title, style = ("Fixed fleet", "bold") if plan.schedule else ("Cheapest fleet", "bold green")
+    where = f", in {best.region}" if best.region else ""
+    page.line((f"{title}: {phrases.gpu_count(result)}, as {phrases.fleet(result)}{where}", style))
+    if best.paid_gpus > best.gpus:
+        page.line(f"Whole nodes make that {best.paid_gpus:,} GPUs to pay for.")
     if best.cost_per_hour is not None:
         page.line(
             f"{phrases.dollars(best.cost_per_hour)} an hour, {phrases.dollars(best.cost_per_month)} a month, "
@@ -47,6 +56,8 @@ def _headline(page: Page, plan: PlanResult, best: Candidate) -> None:
             f"({phrases.dollars(best.cost_per_million_output_tokens)} per million output)"
             f"{', at indicative prices' if best.price_source == 'indicative' else ''}"
         )
+    if best.break_even and not plan.schedule:
+        page.line(bill.break_even_line(best.break_even))
     if error := phrases.model_error(result):
         low, high = best.gpus_range
         needs = f"{low or best.gpus:,} to {high:,} GPUs" if high else f"from {low or best.gpus:,} GPUs to out of reach"
@@ -55,6 +66,7 @@ def _headline(page: Page, plan: PlanResult, best: Candidate) -> None:
     if result.stable:
         page.line(
             f"Headroom: passes at {'over' if best.headroom_is_lower_bound else 'up to'} {best.headroom:g}x this load"
+            f"{' with ' + format_count(spare, 'replica') + ' gone' if (spare := plan.scenario.slo.spare) else ''}"
         )
     else:
         page.line(("Headroom: none. The limits hold, but the fleet cannot keep up with this load.", "bold red"))
@@ -66,27 +78,6 @@ def _users(page: Page, candidate: Candidate) -> None:
     if candidate.max_users is not None:
         bound = "over" if candidate.headroom_is_lower_bound else "up to"
         page.line((f"It holds {bound} {format_count(candidate.max_users, 'user')} within the SLO.", "bold"))
-
-
-def _routing(page: Page, plan: PlanResult, best: Candidate) -> None:
-    if not best.result.prefix_hit_rate:
-        return
-    line = f"With {best.router} routing, {best.result.prefix_hit_rate:.1%} of prompt tokens are cached."
-    for other in plan.candidates:
-        if other.role == "other-router":
-            line += f" With {other.router}, {other.result.prefix_hit_rate or 0:.1%} are, and "
-            takes = f"it takes {phrases.gpu_count(other.result)}{_saving(best, other)}."
-            line += takes if other.verdict == "pass" else "no fleet of this kind passes."
-    page.line(line)
-
-
-def _saving(best: Candidate, other: Candidate) -> str:
-    if other.gpus == best.gpus:
-        return f" too, with headroom {phrases.headroom(other)}"
-    cheaper, dearer = sorted((best, other), key=lambda candidate: candidate.gpus)
-    money = (dearer.cost_per_month or 0) - (cheaper.cost_per_month or 0)
-    saved = format_count(dearer.gpus - cheaper.gpus, "GPU") + (f", {phrases.dollars(money)} a month" if money else "")
-    return f": {cheaper.router} saves {saved}"
 
 
 def _cheaper_misses(page: Page, plan: PlanResult) -> None:
@@ -134,7 +125,9 @@ def _why(candidate: Candidate) -> str:
     if not result.stable:
         what = "it cannot keep up"
     elif check.verdict == "pass":
-        what = f"its headroom is {phrases.headroom(candidate)}"
+        what = (
+            f"its headroom is {phrases.headroom(candidate)}{' with the spare gone' * bool(result.scenario.slo.spare)}"
+        )
     elif isinstance(check, RejectionCheck) or check.share_of_limit == math.inf:
         what = f"it rejects {format_count(result.requests.rejected, 'request')}"
     else:

@@ -1,7 +1,7 @@
 """One fleet's figures."""
 
 from fleetfit.analysis.summary import RequestFigures
-from fleetfit.report import phrases
+from fleetfit.report import bill, phrases
 from fleetfit.report.page import Page, Part, verdict_part
 from fleetfit.report.queueing import show_queues
 from fleetfit.scenario.slo import METRICS
@@ -13,7 +13,10 @@ _MAX_CLASSES_SHOWN = 8
 
 def show_replay(page: Page, result: ReplayResult) -> None:
     verdict: list[Part] = [": SLO ", verdict_part(result.verdict)] if result.verdict else []
-    page.line((f"{phrases.gpu_count(result)} as {phrases.fleet(result)}", "bold"), *verdict)
+    page.line(
+        (f"{phrases.gpu_count(result)} as {phrases.fleet(result)}{' at first' * bool(result.scaling)}", "bold"),
+        *verdict,
+    )
     page.line(f"Serving {phrases.server(result.scenario)} to {phrases.traffic(result)}")
     if error := phrases.model_error(result):
         page.line(error)
@@ -35,6 +38,8 @@ def show_replay(page: Page, result: ReplayResult) -> None:
         worst = (f"{name} {phrases.window(window)[0]}" for name, window in result.worst_five_minutes.items())
         page.line(f"Worst five minutes: {', '.join(worst)}")
     _totals(page, result)
+    for line in bill.scaling_lines(result, result.scaling) if result.scaling else ():
+        page.line(line)
     if result.queueing is not None:
         show_queues(page, [], [([], result.queueing)])
     page.remarks(result.warnings, result.notes)

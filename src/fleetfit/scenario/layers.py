@@ -24,7 +24,7 @@ def _keys(section: str, fields: str) -> tuple[str, ...]:
 _SYNTHETIC = _keys(
     "workload",
     "rate arrival burstiness prompt_tokens output_tokens long_fraction exact_shares "
-    "turns fan_out system_prompt_tokens system_prompts",
+    "hourly_rates turns fan_out system_prompt_tokens system_prompts",
 )
 _PER_POOL_GPUS = _keys("fleet", "prefill_tp decode_tp prefill_gpu decode_gpu")
 _SPLIT = (*_keys("fleet", "prefill decode decode_router"), *_PER_POOL_GPUS)
@@ -58,13 +58,18 @@ _RIVALS = (
     ),
     _Rivals(
         lambda key, _: key == "workload.users",
-        lambda key, _: key == "workload.rate",
+        lambda key, _: key in ("workload.rate", "workload.hourly_rates"),
         "Users set their own pace.",
     ),
     _Rivals(
         lambda key, _: key == "workload.prefix_hit_rate",
         lambda key, _: key == "workload.prefix_source",
         "Hits are either assumed or found.",
+    ),
+    _Rivals(
+        lambda key, _: key == "scaling.schedule",
+        lambda key, _: key == "scaling.autoscale",
+        "A pool follows a schedule or a target.",
     ),
     _Rivals(is_colocated, is_split, "A fleet is either --replicas N, or --prefill P --decode D."),
     _Rivals(
@@ -77,6 +82,9 @@ _RIVALS = (
 # What else a setting displaces from the layers below it.
 _DISPLACES = {
     "workload.trace": _keys("workload", "count duration concurrency users think_time"),
+    "workload.hourly_rates": _keys("workload", "rate count duration"),
+    "cost.prices": ("hardware.gpu_price", "cost.reserved_price", "cost.region"),
+    "hardware.gpu_price": ("cost.reserved_price",),
     "workload.count": ("workload.duration",),
     "workload.duration": ("workload.count",),
     "hardware.model": ("hardware.step_time",),

@@ -23,9 +23,11 @@ from fleetfit.scenario.catalogue import flatten
 from fleetfit.scenario.layers import is_split
 from fleetfit.scenario.settings import Scenario, Server
 from fleetfit.scenario.timings import parse_link
+from fleetfit.simulation.autoscaling import with_scaling
 from fleetfit.simulation.front_door import DEFAULT_ROUTER, gateway_spec, retry_spec, with_router
 from fleetfit.simulation.policies import with_eviction, with_host_cache, with_scheduler
 from fleetfit.simulation.pools import PoolSetup, gpu_pool, ideal_pool
+from fleetfit.simulation.pricing import Tariff, gpus_by_tariff, tariff_of
 from fleetfit.simulation.profile_use import (
     check_can_follow,
     doubt_warnings,
@@ -52,6 +54,8 @@ class FleetSetup:
     model: Model | None
     pools: tuple[PoolSetup, ...]
     spec: FleetSpec
+    # One for each pool.
+    tariffs: tuple[Tariff, ...]
     profile: Profile | None = None
 
     @property
@@ -86,14 +90,11 @@ class FleetSetup:
     def gpus(self) -> int:
         return sum(pool.gpus for pool in self.pools)
 
-    def gpu_price(self, pool: PoolSetup) -> float | None:
-        """For an hour. An ideal server has no price unless the user gives one."""
-        return self.scenario.hardware.gpu_price or (pool.gpu.price_per_hour if pool.gpu else None) or None
-
     @property
     def cost_per_hour(self) -> float | None:
-        costs = [pool.gpus * (self.gpu_price(pool) or 0) for pool in self.pools]
-        return round(sum(costs), 6) or None
+        """With its first replicas running all the time."""
+        paid = gpus_by_tariff(self.tariffs, (pool.gpus for pool in self.pools))
+        return round(sum(gpus * (tariff.steady_rate or 0) for tariff, gpus in paid.items()), 6) or None
 
 
 def at_speed(spec: FleetSpec, factor: float) -> FleetSpec:
@@ -143,7 +144,8 @@ def set_up_fleet(scenario: Scenario, traffic: Traffic, profile: Profile | None =
         gateway=gateway_spec(scenario.admission, pools[0].spec, traffic),
         retry=retry_spec(scenario.workload),
     )
-    return FleetSetup(scenario=resolved, model=model, pools=pools, spec=spec, profile=profile)
+    tariffs = tuple(tariff_of(scenario, pool.gpu, pool.tp) for pool in pools)
+    return FleetSetup(scenario=resolved, tariffs=tariffs, model=model, pools=pools, spec=spec, profile=profile)
 
 
 def _front_end(scenario: Scenario, pool: PoolSetup, profile: Profile | None) -> LinkSpec:
@@ -194,7 +196,7 @@ def _with_policies(pool: PoolSetup, scenario: Scenario, traffic: Traffic) -> Poo
     spec = with_router(with_host_cache(server, spec, pool.swap_hardware, pool.tp), scenario, traffic)
     if pool.name != "prefill":
         server, spec = with_drafts(server, spec)
-    return dataclasses.replace(pool, server=server, spec=spec)
+    return dataclasses.replace(pool, server=server, spec=with_scaling(spec, pool.name, scenario, traffic))
 
 
 def _resolved(scenario: Scenario, pools: tuple[PoolSetup, ...]) -> Scenario:

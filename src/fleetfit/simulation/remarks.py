@@ -26,6 +26,8 @@ _NEEDS = {
     "tenant_burst": "buckets",
     "retry_backoff": "retries",
     "retries": "failing",
+    **dict.fromkeys(("autoscale_period", "cooldown", "min_replicas", "max_replicas"), "tracking"),
+    "replace_failed": "failures",
     "swap_delay": "fixed-delay",
     "kv_transfer": "decode",
 }
@@ -80,6 +82,8 @@ def _unused_flags(scenario: Scenario, setup: FleetSetup) -> list[str]:
         "host link": any(pool.spec.swap or pool.spec.host_cache for pool in setup.pools),
         "polling": any(pool.spec.router not in ("round-robin", "shared-queue") for pool in setup.pools),
         "drafts": any(pool.spec.draft for pool in setup.pools),
+        "tracking": any(pool.scaling and pool.scaling.tracking for pool in setup.spec.pools),
+        "failures": scenario.scaling.fail,
         "buckets": scenario.admission.tenant_rate,
         "retries": scenario.workload.retries,
         "failing": setup.spec.gateway or scenario.workload.timeout,

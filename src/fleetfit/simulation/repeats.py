@@ -11,7 +11,7 @@ from fleetfit.analysis.intervals import student_t
 from fleetfit.analysis.summary import Latency
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, WorstWindow, worst_verdict
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.results import ReplayResult
+from fleetfit.simulation.results import ReplayResult, ScalingFigures
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
@@ -45,6 +45,8 @@ def _mean(values: Sequence[Any]) -> Any:
     first = values[0]
     if isinstance(first, WorstWindow):
         return max(values, key=lambda window: window.value_ms)
+    if isinstance(first, ScalingFigures):
+        return max(values, key=lambda figures: len(figures.missed_windows))
     if isinstance(first, Struct) and not isinstance(first, Scenario):
         return _mean_struct(values)
     if isinstance(first, dict):

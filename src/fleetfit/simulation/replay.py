@@ -7,10 +7,12 @@ from msgspec.structs import asdict, replace
 from fleetfit.analysis import summary
 from fleetfit.analysis.stability import Backlog, ends_with_a_backlog
 from fleetfit.analysis.tenants import tenant_figures
-from fleetfit.analysis.verdicts import WorstWindow, worst_verdict, worst_window
+from fleetfit.analysis.verdicts import Verdict, WorstWindow, worst_verdict, worst_window
 from fleetfit.scenario.settings import Scenario
 from fleetfit.scenario.slo import Limit
 from fleetfit.simulation.alone import typical_lifetime_s
+from fleetfit.simulation.autoscaling import short_of
+from fleetfit.simulation.billing import monthly_bill
 from fleetfit.simulation.finite import WORST_WINDOW_NS
 from fleetfit.simulation.fleet_setup import FleetSetup, kv_bytes_per_token, set_up_fleet
 from fleetfit.simulation.front_door import tenant_weights
@@ -19,9 +21,10 @@ from fleetfit.simulation.prefill_queue import prefill_queue
 from fleetfit.simulation.remarks import replay_notes, replay_warnings
 from fleetfit.simulation.repeats import combined
 from fleetfit.simulation.results import PoolFigures, ReplayResult, SwapFigures
+from fleetfit.simulation.scaling_figures import gpu_hours, scaling_figures, scaling_warnings
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Outcome
-from fleetfit.units import NS_PER_S
+from fleetfit.units import HOURS_PER_MONTH, NS_PER_S, format_count
 
 _LONG_RUN_LIFETIMES = 20
 _GROWTH_SIGNIFICANCE = 2.0
@@ -52,12 +55,15 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
     weights = tenant_weights(scenario.admission, simulator.traffic)
     tenants, fairness_index = tenant_figures(measurement, limits, weights, steady=outcome.steady)
     verdict = outcome.verdict if outcome.all_checks else None
-    headroom = scenario.slo.min_headroom
-    if verdict in ("pass", "marginal") and headroom > 1:
-        loaded = simulator.at_load(headroom).run(setup.spec).verdict
-        verdict = worst_verdict([outcome.verdict, loaded])
-        if loaded != "pass":
-            warnings.append(f"At {headroom:g} times the load, as --min-headroom asks, the verdict is {loaded}.")
+    for condition, stressed in _stressed(setup, simulator) if verdict in ("pass", "marginal") else ():
+        if stressed != "pass":
+            verdict = worst_verdict([verdict or "pass", stressed])
+            warnings.append(f"{condition}, the verdict is {stressed}.")
+        if stressed == "fail":
+            break
+    scaling = scaling_figures(setup, outcome, simulator.target)
+    warnings += scaling_warnings(setup, log, scaling)
+    bill = monthly_bill(scaling.purchases) if scaling else None
 
     return ReplayResult(
         **asdict(figures),
@@ -82,7 +88,9 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         limits=outcome.checks,
         worst_five_minutes={} if outcome.steady else _worst_five_minutes(outcome, limits or _WITHOUT_SLO),
         verdict=verdict,
-        cost_per_hour=setup.cost_per_hour,
+        gpu_hours=gpu_hours(setup, log),
+        scaling=scaling,
+        cost_per_hour=bill / HOURS_PER_MONTH if bill else setup.cost_per_hour,
         calibrated=setup.calibrated,
         model_error=setup.model_error,
         warnings=tuple(warnings),
@@ -90,6 +98,19 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         scenario=setup.scenario,
         _log=log,
     )
+
+
+def _stressed(setup: FleetSetup, simulator: Simulator) -> Iterator[tuple[str, Verdict]]:
+    """The verdict under each further condition that the SLO sets."""
+    slo = setup.scenario.slo
+    for load in dict.fromkeys([slo.min_headroom, 1.0]):
+        heavier = f"at {load:g} times the load, as --min-headroom asks" if load > 1 else ""
+        for pool, spec in zip(setup.pools, short_of(setup.spec, slo.spare), strict=False):
+            kind = "replica" if len(setup.pools) == 1 else f"{pool.name} replica"
+            condition = f"With {format_count(slo.spare, kind)} gone, as --spare asks{heavier and ', and ' + heavier}"
+            yield condition, "fail" if spec is None else simulator.at_load(load).run(spec).verdict
+        if heavier:
+            yield heavier.capitalize(), simulator.at_load(load).run(setup.spec).verdict
 
 
 def _finite_backlog_grows(setup: FleetSetup, outcome: Outcome, simulator: Simulator) -> bool:

@@ -13,11 +13,13 @@ from fleetfit.analysis.summary import Latency, RequestCounts, RequestFigures, Se
 from fleetfit.analysis.tenants import TenantFigures
 from fleetfit.analysis.traffic import TrafficProfile
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, WorstWindow
+from fleetfit.analysis.windows import MissedWindow
 from fleetfit.engine import REASON_NAMES, STATUS_NAMES
 from fleetfit.errors import InputError
 from fleetfit.files import check_output_path
 from fleetfit.hardware import ModelError
 from fleetfit.scenario.settings import FORMAT, Scenario
+from fleetfit.simulation.billing import Purchase
 from fleetfit.simulation.prefill_queue import PrefillQueue
 from fleetfit.units import NS_PER_MS
 from fleetfit.workload import Labels, write_trace
@@ -58,6 +60,23 @@ class PoolFigures(Struct, frozen=True, kw_only=True):
     scheduler: str
     # Whether vLLM runs this scheduler and preemption mode as it ships: yes, no, or what it takes.
     stock_vllm: str
+
+
+class ReplicaCount(Struct, frozen=True, kw_only=True):
+    """From this time on the trace's clock. Those paid for include any that are starting or draining."""
+
+    time_s: float
+    paid: int
+    serving: int
+
+
+class ScalingFigures(Struct, frozen=True, kw_only=True):
+    """Of a fleet that changes size. Windows are those of the SLO, or five minutes."""
+
+    replicas: dict[str, tuple[ReplicaCount, ...]]
+    windows: int
+    missed_windows: tuple[MissedWindow, ...]
+    purchases: tuple[Purchase, ...]
 
 
 class SwapFigures(Struct, frozen=True, kw_only=True):
@@ -101,6 +120,9 @@ class ReplayResult(Struct, Result, frozen=True, kw_only=True):
     # By the name of each limit, or of the P99 of TTFT and TPOT where there are none. Empty in steady state.
     worst_five_minutes: dict[str, WorstWindow]
     verdict: Verdict | None
+    # From the first arrival to the last end.
+    gpu_hours: float
+    scaling: ScalingFigures | None
     cost_per_hour: float | None
     calibrated: bool | None
     model_error: ModelError | None

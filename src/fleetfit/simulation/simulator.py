@@ -7,6 +7,7 @@ from fleetfit.analysis.measurement import Measurement
 from fleetfit.engine import FleetSpec
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.alone import run_alone
+from fleetfit.simulation.autoscaling import short_of
 from fleetfit.simulation.finite import cell_edges, first_measured, run_finite
 from fleetfit.simulation.steady import run_steady
 from fleetfit.simulation.target import Outcome, Progress, Target, no_progress, read_target
@@ -42,9 +43,15 @@ class Simulator:
         for seed in range(workload.seed + 1, workload.seed + workload.seeds):
             yield replace(self, traffic=self.traffic.varied(seed=seed))
 
+    def to_hold(self, spec: FleetSpec) -> list[FleetSpec | None]:
+        """The fleets that must pass for this one to, the likeliest miss first. None is one with an empty pool."""
+        return [*short_of(spec, self.target.spare), spec]
+
     def passes(self, spec: FleetSpec) -> bool:
-        """With every seed."""
-        outcomes = (seeded.probe(spec) for seeded in self.each_seed())
+        """With every seed, and without its spare replicas."""
+        outcomes = (
+            None if each is None else seeded.probe(each) for each in self.to_hold(spec) for seeded in self.each_seed()
+        )
         return all(outcome is not None and outcome.verdict == "pass" for outcome in outcomes)
 
     def run(self, spec: FleetSpec) -> Outcome:

@@ -29,6 +29,8 @@ class Target:
     limits: tuple[Limit, ...]
     window_ns: int | None = None
     max_rejected: float | None = None
+    # The limits also hold with this many replicas of any one pool gone.
+    spare: int = 0
 
     @property
     def limits_itl(self) -> bool:
@@ -69,6 +71,7 @@ def read_target(slo: Slo, traffic: Traffic) -> Target:
         limits=limits,
         window_ns=None if slo.window is None else parse_duration_ns(slo.window),
         max_rejected=slo.max_rejected,
+        spare=slo.spare,
     )
 
 

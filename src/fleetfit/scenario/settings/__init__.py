@@ -6,8 +6,10 @@
 from msgspec import Struct
 
 from fleetfit.scenario.settings.admission import Admission
+from fleetfit.scenario.settings.cost import Cost
 from fleetfit.scenario.settings.fleet import Fleet
 from fleetfit.scenario.settings.hardware import Hardware
+from fleetfit.scenario.settings.scaling import Scaling
 from fleetfit.scenario.settings.server import Server
 from fleetfit.scenario.settings.slo import Slo
 from fleetfit.scenario.settings.trace_reading import TraceReading
@@ -16,9 +18,11 @@ from fleetfit.scenario.settings.workload import RequestClass, Workload
 __all__ = [
     "FORMAT",
     "Admission",
+    "Cost",
     "Fleet",
     "Hardware",
     "RequestClass",
+    "Scaling",
     "Scenario",
     "Server",
     "Slo",
@@ -39,4 +43,6 @@ class Scenario(Struct, frozen=True, kw_only=True):
     prefill_server: Server = Server()
     decode_server: Server = Server()
     admission: Admission = Admission()
+    scaling: Scaling = Scaling()
+    cost: Cost = Cost()
     slo: Slo = Slo()

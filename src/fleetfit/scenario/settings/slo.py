@@ -37,3 +37,6 @@ class Slo(Struct, frozen=True, kw_only=True):
         float | None,
         about("F", "Allow this share to go unserved, and hold the limits for the rest.", check=between(0, 1)),
     ] = None
+    spare: Annotated[
+        int, about("N", "Hold the limits with this many replicas of any one pool gone.", check=between(0, 1_000))
+    ] = 0

@@ -3,9 +3,11 @@
 from typing import Annotated, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import force_setattr
 
 from fleetfit.limits import MAX_REQUESTS
 from fleetfit.scenario.lengths import parse_lengths
+from fleetfit.scenario.scaling_rules import parse_hourly_rates
 from fleetfit.scenario.settings.about import (
     FACTOR,
     about,
@@ -42,6 +44,14 @@ class Workload(TraceReading, frozen=True, kw_only=True):
     rate: Annotated[
         float | None,
         about("R", "Requests a second. Alone, it asks for the steady state.", check=between(1e-4, 10**7)),
+    ] = None
+    hourly_rates: Annotated[
+        str | None,
+        about(
+            "RATES",
+            "Requests a second in each hour, such as 2,1.5,8. --rate then sets their mean.",
+            check=parse_hourly_rates,
+        ),
     ] = None
     arrival: Annotated[
         Literal["poisson", "constant", "gamma"], about("", "How the gaps between arrivals are drawn.")
@@ -126,3 +136,9 @@ class Workload(TraceReading, frozen=True, kw_only=True):
         bool, about("", "In a finite run, give each class exactly its share of the requests, in random order.")
     ] = False
     classes: dict[str, RequestClass] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.hourly_rates is not None:
+            rates = parse_hourly_rates(self.hourly_rates)
+            force_setattr(self, "rate", self.rate or sum(rates) / len(rates))
+            force_setattr(self, "duration", self.duration or (None if self.count else f"{len(rates)}h"))

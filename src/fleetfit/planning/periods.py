@@ -1,0 +1,76 @@
+"""A long run's traffic, cut into periods that can be sized one by one."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetfit.errors import InputError
+from fleetfit.scenario.scaling_rules import format_time
+from fleetfit.scenario.settings import Workload
+from fleetfit.simulation.finite import WORST_WINDOW_NS
+from fleetfit.simulation.simulator import Simulator
+from fleetfit.simulation.traffic import Traffic
+from fleetfit.workload import Trace
+
+MAX_PERIODS = 2_000
+
+
+@dataclass(frozen=True)
+class PeriodTraffic:
+    start_ns: int
+    requests: int
+    tokens: int
+    # Replays the period after a lead-in that fills queues and caches. None if nothing arrives in it.
+    simulator: Simulator | None
+
+
+def cut_into_periods(simulator: Simulator, period_ns: int) -> list[PeriodTraffic]:
+    """Periods start at multiples of their length. A session whose calls wait belongs to the one in which it starts."""
+    trace = simulator.traffic.trace
+    start_ns = _starts_ns(trace)
+    first, last = int(start_ns.min()) // period_ns, int(start_ns.max()) // period_ns
+    if last - first >= MAX_PERIODS:
+        raise InputError(f"--by makes {last - first + 1:,} periods; the limit is {MAX_PERIODS:,}. Lengthen it.")
+    order = np.argsort(start_ns, kind="stable") if trace.calls is not None else None
+    sorted_ns = start_ns if order is None else start_ns[order]
+    periods = []
+    for begin_ns in range(first * period_ns, (last + 1) * period_ns, period_ns):
+        lead, begin, end = np.searchsorted(
+            sorted_ns, [begin_ns - WORST_WINDOW_NS, begin_ns, begin_ns + period_ns]
+        ).tolist()
+        part = trace.take(slice(lead, end) if order is None else np.sort(order[lead:end]))
+        own = part.take(np.flatnonzero(_starts_ns(part) >= begin_ns)) if begin < end else None
+        periods.append(
+            PeriodTraffic(
+                start_ns=begin_ns,
+                requests=end - begin,
+                tokens=0
+                if own is None
+                else int(own.prompt_tokens.sum(dtype=np.int64) + own.output_tokens.sum(dtype=np.int64)),
+                simulator=None if own is None else _simulator_of(simulator, part, own),
+            )
+        )
+    return periods
+
+
+def _starts_ns(trace: Trace) -> NDArray[np.int64]:
+    if trace.calls is None:
+        return trace.arrival_ns
+    _, first_rows, session = np.unique(trace.labels["session"].codes, return_index=True, return_inverse=True)
+    return trace.arrival_ns[first_rows][session]
+
+
+def _simulator_of(whole: Simulator, part: Trace, own: Trace) -> Simulator:
+    lead_ns = int(own.arrival_ns[0] - part.arrival_ns[0])
+    workload = Workload(
+        trace="period",
+        warmup=format_time(lead_ns),
+        seed=whole.traffic.workload.seed,
+        concurrency=whole.traffic.workload.concurrency,
+    )
+    classes = own.labels.get("class")
+    present = {None, *([] if classes is None else [classes.names[code] for code in np.unique(classes.codes)])}
+    limits = tuple(limit for limit in whole.target.limits if limit.class_name in present)
+    traffic = Traffic(workload, replace(part, input_row=None), is_prepared=True)
+    return replace(whole, traffic=traffic, target=replace(whole.target, limits=limits))

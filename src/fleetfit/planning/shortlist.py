@@ -1,0 +1,118 @@
+"""Confirms fleets by a full replay, and describes them."""
+
+from collections.abc import Sequence
+
+from fleetfit.planning.break_even import break_even
+from fleetfit.planning.diagnosis import diagnose
+from fleetfit.planning.error_range import GpuRanges
+from fleetfit.planning.headroom import find_headroom
+from fleetfit.planning.launch import launch_commands
+from fleetfit.planning.layouts import (
+    Fleet,
+    Layout,
+)
+from fleetfit.planning.results import Candidate, Role, TriedFleet
+from fleetfit.planning.sizing import Sizer
+from fleetfit.planning.trials import Trial
+from fleetfit.scenario.catalogue import as_flags, changed, flatten
+from fleetfit.scenario.settings import Scenario
+from fleetfit.simulation.fleet_setup import set_up_fleet
+from fleetfit.simulation.pricing import api_prices
+from fleetfit.simulation.replay import replay_scenario
+from fleetfit.simulation.results import ReplayResult
+from fleetfit.simulation.simulator import Simulator
+from fleetfit.units import HOURS_PER_MONTH
+
+
+class Shortlist:
+    """Replays go through `simulator`; headroom, causes and ranges through that of `sizer`, which may be quicker."""
+
+    def __init__(
+        self, scenario: Scenario, simulator: Simulator, sizer: Sizer, layouts: Sequence[Layout], notes: Sequence[str]
+    ) -> None:
+        self._scenario = scenario
+        self._simulator = simulator
+        self._sizer = sizer
+        self._prober = sizer.trials.simulator
+        self._layouts = layouts
+        self._notes = notes
+        self._api = api_prices(scenario)
+        self._gpu_ranges = GpuRanges(scenario, self._prober)
+        self.replays: dict[Fleet, ReplayResult] = {}
+
+    def confirm(self, fleet: Fleet) -> bool:
+        """A steady-state probe stops early, and the full replay has the last word."""
+        if fleet not in self.replays:
+            result = replay_scenario(changed(self._scenario, fleet.settings), self._simulator, self._notes)
+            self.replays[fleet] = result
+            self._sizer.trials.known[fleet.spec] = self._sizer.trial(*fleet)._replace(verdict=result.verdict or "fail")
+        return self._sizer.trial(*fleet).passes
+
+    def candidate(self, fleet: Fleet, role: Role) -> Candidate:
+        passes = self.confirm(fleet)
+        result = self.replays[fleet]
+        scenario = changed(self._scenario, fleet.settings)
+        setup = set_up_fleet(scenario, self._simulator.traffic)
+        passes_as_is = all(check.verdict == "pass" for check in result.all_checks())
+        passes_at = scenario.slo.min_headroom if passes else 1.0 if passes_as_is and not scenario.slo.spare else None
+        headroom = find_headroom(self._prober, fleet.spec, passes_at, roughly=role != "best")
+        loads = self._sizer.trials.loads
+        lowered = any(pool.length_lowered for pool in fleet.layout.setup.pools)
+        gpus, tps = ({part[position] for part in fleet.layout.shape} for position in (0, 1))
+        cost = setup.cost_per_hour
+        prompt_per_s, output_per_s = (
+            result.throughput.prompt_tokens_per_s,
+            result.throughput.output_tokens_per_s,
+        )
+        return Candidate(
+            role=role,
+            gpus=fleet.gpus,
+            gpu=(fleet.layout.shape[0][0] or None) if len(gpus) == 1 else None,
+            tp=setup.pools[0].tp if len(tps) == 1 else None,
+            replicas=None if fleet.layout.is_split else fleet.counts[0],
+            prefill=fleet.counts[0] if fleet.layout.is_split else None,
+            decode=fleet.counts[1] if fleet.layout.is_split else None,
+            cost_per_hour=cost,
+            cost_per_month=cost and round(cost * HOURS_PER_MONTH, 2),
+            cost_per_million_tokens=_per_million(cost, (prompt_per_s or 0) + (output_per_s or 0)),
+            cost_per_million_output_tokens=_per_million(cost, output_per_s),
+            price_source=None if cost is None else "indicative" if setup.tariffs[0].is_indicative else "user",
+            region=scenario.cost.region,
+            paid_gpus=sum(fleet.paid_gpus.values()),
+            break_even=break_even(self._api, result, headroom.factor),
+            verdict=result.verdict or "fail",
+            cause=None if passes else diagnose(loads, fleet.spec, length_lowered=lowered),
+            headroom=headroom.factor,
+            headroom_is_lower_bound=headroom.at_least,
+            max_users=self._max_users(headroom.factor),
+            router=str(setup.scenario.fleet.router),
+            calibrated=result.calibrated,
+            gpus_range=self._gpu_ranges.of(fleet, headroom.factor, self._layouts if role == "best" else ()),
+            flags=tuple(as_flags(flatten(scenario))),
+            launch=launch_commands(scenario, setup),
+            result=result if role == "best" else result.without_requests(),
+        )
+
+    def _max_users(self, headroom: float | None) -> int | None:
+        traffic = self._simulator.traffic
+        if not (traffic.closed_loop and traffic.has_calls):
+            return None
+        return traffic.scaled(headroom).clients if headroom else 0
+
+
+def tried_fleet(fleet: Fleet, trial: Trial) -> TriedFleet:
+    setup = fleet.layout.setup
+    return TriedFleet(
+        gpu=tuple(gpu for gpu, _ in fleet.layout.shape),
+        tp=tuple(tp for _, tp in fleet.layout.shape),
+        replicas=fleet.counts,
+        token_budget=setup.pools[0].server.max_num_batched_tokens,
+        gpus=fleet.gpus,
+        cost_per_hour=setup.cost_per_hour and fleet.cost,
+        verdict=trial.verdict,
+        share_of_limit=trial.share_of_limit,
+    )
+
+
+def _per_million(cost_per_hour: float | None, tokens_per_s: float | None) -> float | None:
+    return cost_per_hour / 3_600 / tokens_per_s * 1e6 if cost_per_hour and tokens_per_s else None

@@ -1,0 +1,115 @@
+"""What a fleet's GPUs cost, and how many are to be had."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from msgspec import structs
+
+from fleetfit.errors import DoesNotFitError, InputError, unknown_name
+from fleetfit.hardware import Gpu, load_gpu
+from fleetfit.hardware.gpus import GPUS_PER_NODE
+from fleetfit.scenario.price_file import read_prices
+from fleetfit.scenario.prices import ApiPrices, Offer
+from fleetfit.scenario.settings import Scenario
+
+
+class Tariff(NamedTuple):
+    """Of one GPU type. Rates are for a GPU for an hour; an ideal server may have neither."""
+
+    gpu: str
+    on_demand: float | None
+    reserved: float | None
+    quota: int | None
+    # GPUs are paid for in multiples of this.
+    unit_gpus: int
+    is_indicative: bool
+
+    @property
+    def steady_rate(self) -> float | None:
+        """For a GPU that runs all the time."""
+        return min(filter(None, (self.on_demand, self.reserved)), default=None)
+
+    def paid_gpus(self, gpus: int) -> int:
+        return gpus + -gpus % self.unit_gpus
+
+
+def listed_offers(scenario: Scenario) -> list[Offer]:
+    """Those of the price file in the scenario's region, under the catalogue's names."""
+    path, region = scenario.cost.prices, scenario.cost.region
+    if path is None:
+        if region is not None:
+            raise InputError("--region picks rows of a price file. Add --prices.")
+        return []
+    try:
+        offers = [structs.replace(offer, gpu=load_gpu(offer.gpu).name) for offer in read_prices(path).offers]
+    except InputError as error:
+        raise InputError(str(error) if path in str(error) else f"{path}: {error}") from None
+    for (gpu, where), count in Counter((offer.gpu, offer.region) for offer in offers).items():
+        if count > 1:
+            raise InputError(f"{path} has {count} offers of {gpu}{f' in {where}' if where else ''}. Keep one.")
+    regions = region_names(offers)
+    if region is not None and region not in regions:
+        raise InputError(f"--region: {unknown_name('region', region, regions)}")
+    if region is None:
+        return offers
+    # A region's own offer comes before one that names none.
+    return list({offer.gpu: offer for own in (None, region) for offer in offers if offer.region == own}.values())
+
+
+def region_names(offers: Iterable[Offer]) -> list[str]:
+    return list(dict.fromkeys(offer.region for offer in offers if offer.region is not None))
+
+
+def tariff_of(scenario: Scenario, gpu: Gpu | None, tp: int) -> Tariff:
+    cost, offer = scenario.cost, _offer(scenario, gpu)
+    on_demand, reserved = scenario.hardware.gpu_price, cost.reserved_price
+    is_indicative = not (offer or on_demand or reserved)
+    if offer is not None and on_demand is None:
+        on_demand, reserved = offer.on_demand, reserved or offer.reserved
+    elif is_indicative and gpu is not None:
+        on_demand = gpu.price_per_hour or None
+    node_gpus = cost.gpus_per_node or (offer.gpus_per_node if offer else GPUS_PER_NODE)
+    if 1 < node_gpus < tp and (offer or cost.gpus_per_node):
+        raise DoesNotFitError(f"--tp {tp} is more than the {node_gpus} GPUs of a node. Lower it.")
+    return Tariff(
+        gpu=gpu.name if gpu else "",
+        on_demand=on_demand,
+        reserved=reserved,
+        quota=offer.quota if offer else None,
+        unit_gpus=node_gpus if cost.whole_nodes else 1,
+        is_indicative=is_indicative,
+    )
+
+
+def _offer(scenario: Scenario, gpu: Gpu | None) -> Offer | None:
+    offers = listed_offers(scenario)
+    if gpu is None or not offers:
+        return None
+    matching = [offer for offer in offers if offer.gpu == gpu.name]
+    if len(matching) > 1:
+        raise InputError(f"{scenario.cost.prices} offers {gpu.name} in several regions. Name one with --region.")
+    if not matching and not (scenario.hardware.gpu_price or scenario.cost.reserved_price):
+        where = f" in {scenario.cost.region}" if scenario.cost.region else ""
+        raise DoesNotFitError(f"{scenario.cost.prices} has no offer of {gpu.name}{where}. Add one, or change --gpu.")
+    return matching[0] if matching else None
+
+
+def gpus_by_tariff(tariffs: Iterable[Tariff], gpus: Iterable[int]) -> dict[Tariff, int]:
+    """The GPUs paid for, given those of each pool. Pools of one type share nodes and a quota."""
+    used: Counter[Tariff] = Counter()
+    for tariff, count in zip(tariffs, gpus, strict=True):
+        used[tariff] += count
+    return {tariff: tariff.paid_gpus(count) for tariff, count in used.items()}
+
+
+def api_prices(scenario: Scenario) -> ApiPrices | None:
+    cost = scenario.cost
+    listed = read_prices(cost.prices).api if cost.prices else None
+    given = {"prompt": cost.api_prompt_price, "output": cost.api_output_price}
+    prices = {name: price for name, price in given.items() if price is not None}
+    if listed is not None:
+        return structs.replace(listed, **prices)
+    if len(prices) == 1:
+        raise InputError("an API has two prices. Give both --api-prompt-price and --api-output-price.")
+    return ApiPrices(**prices) if prices else None
