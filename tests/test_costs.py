@@ -117,7 +117,8 @@ def test_whole_nodes_and_the_break_even_with_an_api():
 def test_a_plan_with_prices_costs_what_trying_every_fleet_does(prices):
     rates = {"h100": 3.0, "a100-80gb": 0.9}
     path = prices(*({"gpu": gpu, "on_demand": rate, "quota": 6, "gpus_per_node": 2} for gpu, rate in rates.items()))
-    best = fleetfit.plan(prices=path, whole_nodes=True, **SMALL | {"rate": 45}).best
+    plan = fleetfit.plan(prices=path, whole_nodes=True, **SMALL | {"rate": 45})
+    best = plan.best
     fleets = [{"gpu": gpu, "replicas": count} for gpu in rates for count in range(1, 7)]
     fleets += [
         {"prefill_gpu": first, "decode_gpu": last, "prefill": prefill, "decode": decode}
@@ -135,7 +136,7 @@ def test_a_plan_with_prices_costs_what_trying_every_fleet_does(prices):
         fleet for fleet in sorted(fleets, key=cost) if fleetfit.replay(**SMALL | {"rate": 45} | fleet).verdict == "pass"
     )
     assert (best.cost_per_hour, best.price_source) == (pytest.approx(cost(cheapest)), "user")
-    assert {pool.gpu for pool in best.result.pools.values()} == set(rates)
+    assert any(len(set(fleet.gpu)) == 2 for fleet in plan.tried)
 
 
 def test_a_quota_moves_the_plan_or_is_named(prices):

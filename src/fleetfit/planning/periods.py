@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 from fleetfit.errors import InputError
 from fleetfit.scenario.scaling_rules import format_time
 from fleetfit.scenario.settings import Workload
-from fleetfit.simulation.finite import WORST_WINDOW_NS
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.traffic import Traffic
+from fleetfit.units import NS_PER_S
 from fleetfit.workload import Trace
 
 MAX_PERIODS = 2_000
+_LEAD_IN_NS = 300 * NS_PER_S
 
 
 @dataclass(frozen=True)
@@ -32,26 +33,32 @@ def cut_into_periods(simulator: Simulator, period_ns: int) -> list[PeriodTraffic
     first, last = int(start_ns.min()) // period_ns, int(start_ns.max()) // period_ns
     if last - first >= MAX_PERIODS:
         raise InputError(f"--by makes {last - first + 1:,} periods; the limit is {MAX_PERIODS:,}. Lengthen it.")
-    order = np.argsort(start_ns, kind="stable") if trace.calls is not None else None
-    sorted_ns = start_ns if order is None else start_ns[order]
+    order = np.argsort(start_ns, kind="stable")
+    sorted_ns = start_ns[order]
     periods = []
     for begin_ns in range(first * period_ns, (last + 1) * period_ns, period_ns):
-        lead, begin, end = np.searchsorted(
-            sorted_ns, [begin_ns - WORST_WINDOW_NS, begin_ns, begin_ns + period_ns]
-        ).tolist()
-        part = trace.take(slice(lead, end) if order is None else np.sort(order[lead:end]))
-        own = part.take(np.flatnonzero(_starts_ns(part) >= begin_ns)) if begin < end else None
-        periods.append(
-            PeriodTraffic(
-                start_ns=begin_ns,
-                requests=end - begin,
-                tokens=0
-                if own is None
-                else int(own.prompt_tokens.sum(dtype=np.int64) + own.output_tokens.sum(dtype=np.int64)),
-                simulator=None if own is None else _simulator_of(simulator, part, own),
-            )
-        )
+        edges_ns = [begin_ns - _LEAD_IN_NS, begin_ns, begin_ns + period_ns]
+        lead, begin, end = np.searchsorted(sorted_ns, edges_ns).tolist()
+        if begin == end:
+            periods.append(PeriodTraffic(begin_ns, 0, 0, None))
+            continue
+        own = trace.take(np.sort(order[begin:end]))
+        lead_rows = _thinned(trace, order[lead:begin], (end - begin) * _LEAD_IN_NS / period_ns)
+        part = trace.take(np.sort(np.concatenate([lead_rows, order[begin:end]])))
+        tokens = int(own.prompt_tokens.sum(dtype=np.int64) + own.output_tokens.sum(dtype=np.int64))
+        periods.append(PeriodTraffic(begin_ns, len(own), tokens, _simulator_of(simulator, part, own)))
     return periods
+
+
+def _thinned(trace: Trace, rows: NDArray[np.int64], most: float) -> NDArray[np.int64]:
+    """A busier period before this one has more replicas, so it leaves no backlog of the size that it would here."""
+    if len(rows) <= most:
+        return rows
+    units = np.arange(len(rows))
+    if trace.calls is not None:
+        _, units = np.unique(trace.labels["session"].codes[rows], return_inverse=True)
+    share = most / len(rows)
+    return rows[np.floor((units + 1) * share) > np.floor(units * share)]
 
 
 def _starts_ns(trace: Trace) -> NDArray[np.int64]:
