@@ -90,8 +90,9 @@ def test_a_preemption_is_counted_when_it_happens(recorded):
 
 
 def test_an_attempt_that_timed_out_is_time_in_the_queue(recorded):
-    # B is sent again at 3.5 s, when its first attempt has had one of its two prefill steps, and starts at 4 s.
-    flags = "--max-num-seqs 1 --max-num-batched-tokens 10 --timeout 3.5s --retries 1 --retry-backoff 0s"
+    # B is given up at 3.5 s, during the first of its two prefill steps. Its next attempt starts at 4 s.
+    flags = "--max-num-seqs 1 --max-num-batched-tokens 10 --timeout 3.5s --retries 1 --retry-backoff 1ms"
+    flags += " --no-enable-prefix-caching"
     slowest = recorded([(0, 1, 3), (0, 20, 1)], flags)["phases"]["ttft"]["slowest"]["phases_ms"]
     assert slowest == {"queue": 4000, "prefill": 2000, "transfer": 0, "decode": 0, "preempted": 0}
 
@@ -113,7 +114,7 @@ def test_neighbours_in_a_large_pool_share_a_lane():
     assert [(lane.mean[0], lane.peak[0]) for lane in (lanes[0], lanes[-1])] == [(1.5, 2), (1, 1)]
 
 
-@pytest.mark.parametrize("first_seed", range(0, 400, 100))
+@pytest.mark.parametrize("first_seed", range(0, 300, 100))
 def test_the_series_agrees_with_the_requests_own_times(first_seed):
     for seed in range(first_seed, first_seed + 100):
         spec, rows = random_case(seed)

@@ -15,6 +15,9 @@ from fleetfit.units import format_count, format_ms
 _SPELL_GAP_SHARE = 0.01
 # A queue of one or two should not fill its chart.
 _LEAST_TOP_QUEUE_SCALE = 10
+# A rate from fewer requests is mostly noise, but none is averaged over more than this share of the run.
+_SMOOTH_REQUESTS = 100
+_SMOOTH_SHARE = 0.03
 
 
 def fleet_section(named: Sequence[tuple[str, TimeSeries]]) -> Section:
@@ -88,7 +91,13 @@ def _groups(runs: Sequence[tuple[str, tracks.Run]], bucket: str) -> Iterator[Gro
         [tracks.load_track(name, run, pool, most[run.prefills(pool)]) for name, run, pool in several],
     )
     axis = _axis("Requests/s")
-    yield Group("Traffic", "Requests in and out.", [tracks.traffic_track(name, run, axis) for name, run in runs])
+    first = runs[0][1]
+    reach = int(min(_SMOOTH_REQUESTS / fmean(first.series.arrivals), _SMOOTH_SHARE * first.positions) / 2)
+    yield Group(
+        "Traffic",
+        f"Requests in and out, as means over {format_ms((2 * reach + 1) * first.series.bucket_s * 1e3)}.",
+        [tracks.traffic_track(name, run, axis, reach) for name, run in runs],
+    )
 
 
 def _axis(title: str, *, whole: bool = False) -> Axis:

@@ -1,6 +1,7 @@
 """The scrubber's charts of a fleet: queues, memory, evictions and load."""
 
 from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from fleetfit.analysis.time_series import PoolSeries, TimeSeries
@@ -55,15 +56,17 @@ def short(value: float) -> str:
     return f"{value / size:.3g}{suffix}"
 
 
-def traffic_track(name: str, run: Run, axis: Axis) -> Track:
+def traffic_track(name: str, run: Run, axis: Axis, reach: int) -> Track:
+    """Each rate is the mean over this many buckets on either side."""
     chart, readouts = Chart(run.time, axis), []
     for title, totals, color in (
         ("Arriving", run.series.arrivals, "faint"),
         ("Completed", run.series.completions, "series-1"),
         *[("Rejected", run.series.rejections, "series-6")] * any(run.series.rejections),
     ):
-        chart.line(title, *run.steps(run.per_s(totals)), color=color, width=1, steps=True, hover=False)
-        readouts.append(Readout(title, run.texts(run.per_s(totals), _rate), color, "line"))
+        rates = run.per_s([fmean(totals[max(at - reach, 0) : at + reach + 1]) for at in range(len(totals))])
+        chart.line(title, *run.steps(rates), color=color, width=1.3, steps=True, hover=False)
+        readouts.append(Readout(title, run.texts(rates, _rate), color, "line"))
     return Track(name, chart, readouts)
 
 

@@ -38,11 +38,12 @@ def what_binds(result: ReplayResult) -> str:
     check = result.binding_check()
     name, limit = words.capital(words.limit(check.name)), Reading.of(check).limit_text
     if isinstance(check, RejectionCheck):
-        return f"Rejections bind: {Reading.of(check).value_text} of requests go unserved, against a limit of {limit}."
+        return f"{Reading.of(check).value_text} of requests go unserved, against a limit of {limit}."
     if check.share_of_limit == math.inf:
         return f"{name} cannot hold, as the fleet rejects {format_count(result.requests.rejected, 'request')}."
     share = words.share_of_limit(check.share_of_limit)
-    return f"{name} binds, at {share}{' of' * share.endswith('%')} its {limit} limit."
+    state = {"pass": "is the tightest", "marginal": "is too close to call", "fail": "misses"}[check.verdict]
+    return f"{name} {state}, at {share}{' of' * share.endswith('%')} its {limit} limit."
 
 
 def model_tile(result: ReplayResult) -> Html:
@@ -95,6 +96,8 @@ def _limit_row(check: LimitCheck | RejectionCheck, result: ReplayResult) -> Html
         details.append(tag(f"span{tone}", f"Worst five minutes {phrases.latency(worst.value_ms)}"))
     if reading.value is None or not reading.limit or share == math.inf:
         margin = ""
+    elif reading.is_share:
+        margin = f"{words.amount(100 * abs(1 - share) * reading.limit)} points {'over' if share > 1 else 'to spare'}"
     elif share <= 1:
         margin = f"{words.percent(1 - share)} to spare"
     else:

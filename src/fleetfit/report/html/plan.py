@@ -1,5 +1,7 @@
 """The page of a plan."""
 
+import math
+
 from fleetfit.planning.results import Candidate, PlanResult
 from fleetfit.planning.surroundings import Surroundings
 from fleetfit.report import phrases
@@ -7,6 +9,7 @@ from fleetfit.report.html import blocks, limits, plan_charts, words
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.document import Report
 from fleetfit.report.html.markup import Content, Html
+from fleetfit.report.html.readings import Reading
 from fleetfit.report.html.replay import cache_tile, cost_tile, fleet_headline, replay_sections
 from fleetfit.report.html.reproduce import notes_section
 from fleetfit.simulation.recording import Recording
@@ -40,8 +43,8 @@ def plan_report(plan: PlanResult, around: Surroundings, recording: Recording | N
 def _answer(plan: PlanResult, best: Candidate, title: str) -> Content:
     result = best.result
     sentence = limits.what_binds(result)
-    if causes := {other.cause for other in plan.candidates if other.role == "one-fewer" and other.cause}:
-        sentence += f" With one replica fewer the fleet falls short, through {' or '.join(sorted(causes))}."
+    for smaller in [other for other in plan.candidates if other.role == "one-fewer" and other.cause][:1]:
+        sentence += f" With one replica fewer, {_shortfall(smaller)}."
     warnings = list(plan.warnings)
     if not result.holds_worst_five_minutes():
         steadier = next((other for other in plan.candidates if other.role == "holds-worst-window"), None)
@@ -74,6 +77,18 @@ def _answer(plan: PlanResult, best: Candidate, title: str) -> Content:
         limits.limits_card(result),
         blocks.warnings(warnings),
     ]
+
+
+def _shortfall(candidate: Candidate) -> str:
+    result = candidate.result
+    check = result.binding_check()
+    if result.steady_state and not result.stable:
+        return "the fleet cannot keep up"
+    if check.verdict == "pass":
+        return "there is too little room to grow"
+    if check.name == "rejected" or check.share_of_limit == math.inf:
+        return "too many requests are rejected"
+    return f"{words.limit(check.name)} reaches {Reading.of(check).value_text}; the cause is {candidate.cause}"
 
 
 def _no_answer(plan: PlanResult, title: str) -> Content:
@@ -120,7 +135,7 @@ def _range_tile(best: Candidate) -> Html | None:
     detail = (
         "If real steps are at the slow end, no fleet passes" if high is None else "At either end of the model's error"
     )
-    return blocks.tile("GPUs, allowing for error", needs, detail)
+    return blocks.tile("GPUs, with error", needs, detail)
 
 
 def _choices_section(plan: PlanResult, around: Surroundings) -> Section | None:
