@@ -219,11 +219,12 @@ def sparse_workbook():
 @pytest.mark.parametrize(
     ("limit", "content", "message"),
     [
-        ("logs.MAX_ROWS", HEADER + "\n0,1,1" * 1_001, "over 1,000 rows"),
+        ("logs.MAX_ROWS", HEADER + "\n0, 1, 1" * 1_001, "over 1,000 rows"),
         ("text_blocks._MAX_LINES", HEADER + "\n" * 1_001, "lines, the limit"),
         ("text_blocks.MAX_LINE_BYTES", f"{HEADER}\n0,1,1\n0,1,{'1' * 2_000}", "line 3: the row is over"),
         ("containers.delimited.MAX_LINE_BYTES", f'{HEADER}\n0,1,"1' + "\n0,1,1" * 500, "line 2: the row is over"),
-        ("containers.json_table.MAX_JSON_VALUE_BYTES", '[{"a": "' + "x" * 2_000, "one JSON value is over"),
+        ("containers.json_values.MAX_JSON_VALUE_BYTES", '[{"a": "' + "x" * 2_000, "one JSON value is over"),
+        ("containers.json_values.MAX_JSON_BRACKETS", json.dumps({"a": [[]] * 2_000}), "objects and arrays, the limit"),
         ("inputs.MAX_HELD_BYTES", zstandard.compress(HEADER.encode() + b"\n" * 500_000), "when decompressed"),
         ("containers.workbook.MAX_HELD_BYTES", workbook(RECORDS), "unpacks to over"),
         (None, sparse_workbook(), "spans over 25,000,000 cells"),
@@ -234,7 +235,14 @@ def sparse_workbook():
     ids=lambda value: value if isinstance(value, str) and len(value) < 50 else "",
 )
 def test_limits(read, monkeypatch, limit, content, message):
+    monkeypatch.setattr("fleetfit.workload.reading.text_blocks.CHUNK_BYTES", 256)
     if limit:
         monkeypatch.setattr(f"fleetfit.workload.reading.{limit}", 1_000)
     with pytest.raises(InputError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize("values", [range(1, 10**12), ",".join(["1:9999:1"] * 5_000)], ids=["range", "text"])
+def test_too_many_points_are_refused_before_they_are_made(values):
+    with pytest.raises(InputError, match="over 10,000 values"):
+        read_variation("rate", values)

@@ -194,3 +194,9 @@ def test_the_native_file_carries_it_all(read, tmp_path):
     assert lists(again.prefixes) == lists(trace.prefixes)
     write_trace(trace.take(np.arange(4, len(trace))), tmp_path / "out.csv")
     assert len(read_trace(tmp_path / "out.csv")) == len(trace) - 4
+
+
+def test_a_file_without_waits_keeps_its_times_beside_one_with(tmp_path):
+    (tmp_path / "a").write_text(f"{CALLS}0,1,1,a,0,,0\n")
+    (tmp_path / "b").write_text(f"{HEADER},session\n2,1,1,b\n5,1,1,b\n")
+    assert waits(read_trace(tmp_path)) == [(0, [], 0), (0, [], 0), (1, [], 3)]

@@ -1,8 +1,10 @@
 """Reading and writing traces, against hand-made files."""
 
 import os
+import random
 import subprocess
 import sys
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 
@@ -226,3 +228,20 @@ def test_no_file_of_a_trace_is_replaced(tmp_path):
 def test_synthetic_traffic_does_not_load_polars():
     script = "import sys, fleetfit.workload; assert 'polars' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("header", [HEADER, AZURE])
+def test_a_small_clean_file_reads_the_same_without_polars(read, tmp_path, header):
+    rng = random.Random(header)
+    times_ns = sorted(rng.randrange(10**15) // 10**digits * 10**digits for digits in range(10) for _ in range(5)) * 2
+    times = [
+        f"{time_ns // 10**9 if header == HEADER else datetime(2024, 2, 25) + timedelta(seconds=time_ns // 10**9)}"
+        + f".{time_ns % 10**9:09}".rstrip("0").rstrip(".")
+        for time_ns in sorted(times_ns)
+    ]
+    content = "\r\n".join([header, *(f"{time},{rng.randint(1, 10**6)},{rng.randint(1, 9)}" for time in times)])
+    full, quick = read(content, skip_bad_rows=True), read(content)
+    assert (rows(quick), quick.reading, quick.notes) == (rows(full), full.reading, full.notes)
+    assert np.diff(quick.arrival_ns).tolist() == np.diff(sorted(times_ns)).tolist()
+    script = "import sys, fleetfit; fleetfit.replay(sys.argv[1], step_time='1ms'); assert 'polars' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script, tmp_path / "trace.txt"], check=True)

@@ -16,6 +16,8 @@ MAX_NESTING = 100
 MAX_LINE_BYTES = 64 << 20
 # One JSON value that is not a line of JSON Lines.
 MAX_JSON_VALUE_BYTES = 256 << 20
+# The objects and arrays of one JSON value, counted by their opening brackets.
+MAX_JSON_BRACKETS = 4_000_000
 # What cannot be read piece by piece: a pipe, a workbook, a compressed Parquet file.
 MAX_HELD_BYTES = 1 << 30
 MAX_SHEET_CELLS = 25_000_000

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
+from itertools import islice
 from typing import Any, NamedTuple
 
 from fleetfit.errors import InputError
@@ -49,7 +50,9 @@ def read_variation(key: str, values: object) -> Variation:
         setting = _setting_of(key)
         if not isinstance(values, Iterable):
             raise InputError(f"{values!r} is not a list of values.")
-        raw = _split(values, setting) if isinstance(values, str) else list(values)
+        raw = list(islice(_split(values, setting) if isinstance(values, str) else values, MAX_POINTS + 1))
+        if len(raw) > MAX_POINTS:
+            raise InputError(f"there are over {MAX_POINTS:,} values, the limit. Use fewer.")
         if _is_limits(setting):
             read = [str(value) for value in raw if parse_limit(_limit_text(key, value))]
         elif setting.kind is tuple:
@@ -116,13 +119,13 @@ def _limit_text(key: str, value: object) -> str:
     return f"{key}<={value}" if _LIMIT_NAME.fullmatch(key) else str(value)
 
 
-def _split(text: str, setting: Setting) -> list[Any]:
+def _split(text: str, setting: Setting) -> Iterable[str]:
     """Semicolons, where there are any, separate values that have commas of their own."""
     if ";" in text:
         return [part.strip() for part in text.split(";") if part.strip()]
     if setting.key.endswith(_COMMA_VALUES) and "," in text and ("=" in text or re.search(r"\d:[\d.]+,", text)):
         raise InputError(f"{text!r} could be one value or several. Separate values with ';', in quotes.")
-    return [value for part in text.split(",") if part.strip() for value in _expand(part.strip(), setting)]
+    return (value for part in text.split(",") if part.strip() for value in _expand(part.strip(), setting))
 
 
 def _expand(part: str, setting: Setting) -> list[str]:

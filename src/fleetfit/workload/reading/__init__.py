@@ -1,4 +1,4 @@
-"""From people's logs to a trace. Importing any module here may load Polars.
+"""From people's logs to a trace. Most modules here import Polars, so others import them late.
 
 files -> bytes (`inputs`) -> batches of rows (`containers`) -> fields (`layouts`, `mapping`)
       -> checked values (`rows`) -> one trace (`gathering`, `shaping`)

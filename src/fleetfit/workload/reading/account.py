@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 from fleetfit.units import format_count
 from fleetfit.workload.provenance import LEFT_OUT, Reading
+from fleetfit.workload.reading.clocks import Clock
+from fleetfit.workload.reading.layouts.common import REQUEST_COUNTS
 from fleetfit.workload.reading.logs import Logs
 from fleetfit.workload.reading.sieve import Tally
-from fleetfit.workload.reading.times import Clock
 
 _INTERNAL_FIELDS = ("hash_scope", "hash_block_tokens")
 
@@ -57,6 +58,8 @@ def _assumptions(logs: Logs) -> Iterable[str]:
             f"In {format_count(odd['other_total'], 'row')}, the log's total is not prompt plus output tokens. "
             "If it counts some apart, such as reasoning tokens, add them: --column output_tokens=A+B."
         )
+    for source in _distinct(paths[0] for reader in logs.readers for paths in reader.mapping.find(REQUEST_COUNTS)):
+        yield f"Each row is taken as one request. If {source} counts several, the log is a summary and cannot be replayed."
     if len(logs.readers) > 1 and logs.clock is Clock.RELATIVE and logs.settings.arrival_rate is None:
         yield f"The times of all {len(logs.readers):,} files count from the same start."
     yield from _distinct(

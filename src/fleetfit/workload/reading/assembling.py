@@ -14,9 +14,9 @@ from fleetfit.units import NS_PER_S
 from fleetfit.workload.reading import shaping
 from fleetfit.workload.reading.account import account, counts_text
 from fleetfit.workload.reading.calls import link_calls
+from fleetfit.workload.reading.clocks import Clock, clump_notes, moment_text
 from fleetfit.workload.reading.labels import first_turns, in_order_of_use, with_own_sessions
 from fleetfit.workload.reading.logs import Logs
-from fleetfit.workload.reading.times import Clock
 from fleetfit.workload.trace import Labels, Trace, arrival_order
 
 Ints = NDArray[np.int64]
@@ -54,9 +54,9 @@ class Assembly:
         )
         if gathered.links:
             sessions = trace.labels.get("session") or Labels(np.zeros(len(trace), dtype=np.int32), ("",))
-            calls = link_calls(pl.concat(gathered.links), self._rows(), arrival_ns, gathered.place_of)
+            calls = link_calls(pl.concat(gathered.links), self._rows(), arrival_ns, sessions, gathered.place_of)
             trace = replace(trace, calls=calls, labels=trace.labels | {"session": with_own_sessions(sessions)})
-        start = None if start_ns is None else shaping.moment_text(start_ns, clock)
+        start = None if start_ns is None else moment_text(start_ns, clock)
         reading, notes = account(logs, len(trace), start, models)
         return replace(trace, reading=reading, notes=(*notes, *self._notes))
 
@@ -105,7 +105,7 @@ class Assembly:
         middle_ns = np.partition(time_ns, len(time_ns) // 2)[len(time_ns) // 2]
         is_far = np.abs(time_ns - float(middle_ns)) >= _MAX_SPAN_NS / 2 - NS_PER_S
         place = self._gathered.place_of_kept(int(self._rows()[is_far.argmax()]))
-        moment = shaping.moment_text(int(time_ns[is_far.argmax()]), self._logs.clock)
+        moment = moment_text(int(time_ns[is_far.argmax()]), self._logs.clock)
         fault = f"{place}, arrival: {moment} makes the log span over ten years. Check its value, and --time-unit."
         self._logs.tally.bad(lambda: InputError(fault), int(np.count_nonzero(is_far)))
         return self._choose(time_ns, np.flatnonzero(~is_far))
@@ -121,7 +121,7 @@ class Assembly:
         if outside := len(time_ns) - (stretch.stop - stretch.start):
             self._logs.tally.left_out["outside_time"] += outside
             time_ns = self._choose(time_ns, np.arange(stretch.start, stretch.stop))
-            first, last = (shaping.moment_text(int(time_ns[row]), clock) for row in (0, -1))
+            first, last = (moment_text(int(time_ns[row]), clock) for row in (0, -1))
             busiest = f"the busiest {self._settings.busiest}, " if self._settings.busiest else ""
             self._notes.append(f"Kept {busiest}the arrivals from {first} to {last}.")
         return time_ns
@@ -135,7 +135,7 @@ class Assembly:
             if not (is_dated or is_cut):
                 self._notes.append("Arrival times were shifted to start at 0.")
         if self._settings.spread is None:
-            self._notes += shaping.clump_notes(time_ns)
+            self._notes += clump_notes(time_ns)
         else:
             time_ns = shaping.spread(time_ns, self._settings)
             self._notes.append(f"Arrivals were spread at random over the {self._settings.spread} after each timestamp.")

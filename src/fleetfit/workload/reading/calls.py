@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fleetfit.errors import InputError
 from fleetfit.text import quoted
 from fleetfit.workload.ragged import Ragged
-from fleetfit.workload.trace import Calls
+from fleetfit.workload.trace import Calls, Labels
 
 _NUMBER = re.compile(r"(0|[1-9][0-9]{0,8})")
 
@@ -35,9 +35,13 @@ class Link(NamedTuple):
 
 
 def link_calls(
-    rows: pl.DataFrame, chosen: NDArray[np.int64], arrival_ns: NDArray[np.int64], place_of: Callable[[int], str]
+    rows: pl.DataFrame,
+    chosen: NDArray[np.int64],
+    arrival_ns: NDArray[np.int64],
+    labels: Labels,
+    place_of: Callable[[int], str],
 ) -> Calls:
-    """`rows` are `Link`s; `chosen` is the kept row of each request of the trace.
+    """`rows` are `Link`s; `chosen` is the kept row of each request of the trace, and `labels` its session.
 
     A call whose parent is not in the trace waits for that parent's parents, and for both think times.
     """
@@ -47,6 +51,10 @@ def link_calls(
     sessions: dict[str, list[Link]] = {}
     for link in map(Link._make, rows.filter(pl.col("session") != "").sort("arrival_ns", "row").iter_rows()):
         sessions.setdefault(link.session, []).append(link)
+    # In a file that says nothing of waits, calls keep their recorded times.
+    for request in np.flatnonzero(~np.isin(chosen, rows["kept_row"].to_numpy())).tolist():
+        if name := labels.names[labels.codes[request]]:
+            sessions.setdefault(name, []).append(Link(name, 0, int(chosen[request]), 0, "", "", -1, None))
     for links in sessions.values():
         requests = [request_of.get(link.kept_row) for link in links]
         start_ns = min((int(arrival_ns[request]) for request in requests if request is not None), default=0)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.workload.reading.calls import Link
-from fleetfit.workload.reading.labels import LabelCoder
+from fleetfit.workload.reading.labels import LabelCoder, label_text
 from fleetfit.workload.reading.prefixes import Prefixes
 from fleetfit.workload.reading.rows import RowReader, Rows
 from fleetfit.workload.reading.table import Table, ignore
@@ -108,7 +108,7 @@ class Gathered:
     def _links(self, rows: Rows) -> pl.DataFrame:
         size = len(rows.kept)
         columns = (
-            rows.texts.get("session", ""),
+            label_text(rows.texts["session"]) if "session" in rows.texts else "",
             np.arange(self.rows, self.rows + size),
             np.where(rows.kept, self.kept_rows + np.cumsum(rows.kept) - 1, -1),
             rows.numbers.get("arrival", 0),

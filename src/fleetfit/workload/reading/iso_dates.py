@@ -46,32 +46,40 @@ def iso_times_ns(cells: pl.Series) -> tuple[Ints, bool] | None:
 
 
 def _of_one_length(cells: pl.Series, length: int, separator: str, zone: bytes) -> Ints | None:
-    """As a matrix of bytes. Neighbours mostly share their minute, so Polars parses only those that do not."""
+    """As a matrix of bytes. Neighbours mostly share their minute, so only those that do not are parsed whole."""
     end = length - len(zone)
     if not (end == _SECOND_BYTES or 2 <= end - _SECOND_BYTES <= 10):
         return None
-    matrix = np.frombuffer(cells.str.join("").cast(pl.Binary).item(), np.uint8).reshape(-1, length)
-    # From here, each row holds one place of every cell.
-    tail = matrix[:, _MINUTE_BYTES:].T.copy()
-    shape = (b":00." + b"0" * 9)[: end - _MINUTE_BYTES] + zone
-    within_minute = np.zeros(len(cells), dtype=np.int64)
-    for place, (column, byte) in enumerate(zip(tail, shape, strict=True)):
-        is_digit = byte == ord("0") and place < end - _MINUTE_BYTES
-        column -= byte
-        if column.max() > (0 if not is_digit else 5 if place == 1 else 9):
-            return None
-        if is_digit:
-            within_minute *= 10
-            within_minute += column
-    words = matrix[:, :_MINUTE_BYTES].view(np.uint64)
+    matrix = cells.cast(pl.Binary).bin.reinterpret(dtype=pl.Array(pl.UInt8, length)).to_numpy()
+    words = np.ascontiguousarray(matrix)[:, :_MINUTE_BYTES].view(np.uint64)
     starts = np.flatnonzero(np.append(True, (words[1:, 0] != words[:-1, 0]) | (words[1:, 1] != words[:-1, 1])))
-    text = cells.gather(starts).str.head(_MINUTE_BYTES)
-    minutes_ms = text.str.to_datetime(f"%Y-%m-%d{separator}%H:%M", time_unit="ms", strict=False).to_physical()
-    if minutes_ms.has_nulls() or not minutes_ms.is_between(0, MAX_CLOCK_S * 1_000).all():
+    minutes = np.ascontiguousarray(matrix[starts, :_MINUTE_BYTES])
+    seconds = _digits(matrix[:, _MINUTE_BYTES:], b":5#.#########"[: end - _MINUTE_BYTES], zone)
+    if seconds is None or _digits(minutes, b"####-##-##%s##:##" % separator.encode(), b"") is None:
         return None
-    within_minute *= 10 ** (9 - max(0, end - _SECOND_BYTES - 1))
-    within_minute += np.repeat(minutes_ms.to_numpy() * 1_000_000, np.diff(starts, append=len(cells)))
-    return within_minute
+    try:
+        minute_s = minutes.view(f"S{_MINUTE_BYTES}")[:, 0].astype("datetime64[m]").astype(np.int64) * 60
+    except ValueError:
+        return None
+    if minute_s.min() < 0 or minute_s.max() > MAX_CLOCK_S:
+        return None
+    seconds *= 10 ** (9 - max(0, end - _SECOND_BYTES - 1))
+    seconds += np.repeat(minute_s * NS_PER_S, np.diff(starts, append=len(cells)))
+    return seconds
+
+
+def _digits(matrix: NDArray[np.uint8], shape: bytes, ending: bytes) -> Ints | None:
+    """Each row's digits as one number, if all rows have this shape: `#` is any digit, and `5` one up to five."""
+    number = np.zeros(len(matrix), dtype=np.int64)
+    greatest = [{ord("#"): 9, ord("5"): 5}.get(byte, 0) for byte in shape] + [0] * len(ending)
+    for place, (byte, most) in enumerate(zip(shape + ending, greatest, strict=True)):
+        column = matrix[:, place] - (ord("0") if most else byte)
+        if column.max() > most:
+            return None
+        if most:
+            number *= 10
+            number += column
+    return number
 
 
 def zone_offset_s(zone: str) -> int | None:

@@ -8,6 +8,7 @@ from fleetfit.limits import MAX_ROWS
 from fleetfit.scenario.selections import parse_column
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.scenario.trace_names import named_frame
+from fleetfit.workload.reading.clocks import Clock
 from fleetfit.workload.reading.containers import open_table
 from fleetfit.workload.reading.filters import Filters
 from fleetfit.workload.reading.gathering import Gathered
@@ -16,10 +17,6 @@ from fleetfit.workload.reading.mapping import is_trace_header, mapped
 from fleetfit.workload.reading.rows import RowReader
 from fleetfit.workload.reading.sieve import Tally
 from fleetfit.workload.reading.table import EmptyFileError, Table, Wanted
-from fleetfit.workload.reading.times import Clock
-
-# Past this many rows the rest are counted first, so that too many are refused before they fill the memory.
-_COUNT_AFTER_ROWS = MAX_ROWS // 8
 
 
 class Logs:
@@ -72,7 +69,7 @@ class Logs:
         for number, rows in enumerate(reader):
             self.gathered.add(reader, number, rows)
             self._check_rows(self.gathered.rows)
-            if self.gathered.rows > _COUNT_AFTER_ROWS and not self._is_counted:
+            if self.gathered.rows > table.counts_after_rows and not self._is_counted:
                 self._is_counted = True
                 self._count_all_rows()
 

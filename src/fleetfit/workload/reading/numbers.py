@@ -18,8 +18,8 @@ from fleetfit.scenario.number_spelling import (
     WITH_COMMA,
     WITH_POINT,
 )
+from fleetfit.workload.reading.clocks import MAX_EXACT_FLOAT_S
 from fleetfit.workload.reading.sieve import Column, Mask, mask, text_of
-from fleetfit.workload.reading.table import MAX_EXACT_FLOAT_S
 
 
 class Counts(NamedTuple):

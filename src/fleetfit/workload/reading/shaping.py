@@ -10,15 +10,10 @@ from fleetfit.errors import InputError
 from fleetfit.limits import MAX_SPAN_S
 from fleetfit.scenario.selections import parse_moment
 from fleetfit.scenario.settings import TraceReading
-from fleetfit.units import NS_PER_S, format_count, parse_duration_ns
-from fleetfit.workload.reading.times import Clock
+from fleetfit.units import NS_PER_S, parse_duration_ns
+from fleetfit.workload.reading.clocks import EPOCH, Clock, moment_text
 
 Ints = NDArray[np.int64]
-
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-# Timestamps are called clumped where this share of the requests repeat one, in a trace of some size.
-_CLUMPED_SHARE = 0.25
-_CLUMPED_MIN_REQUESTS = 20
 
 
 def chosen_stretch(time_ns: Ints, clock: Clock, settings: TraceReading) -> slice:
@@ -53,25 +48,6 @@ def poisson_arrivals(count: int, rate_per_s: float, settings: TraceReading) -> I
     return times_ns
 
 
-def clump_notes(arrival_ns: Ints) -> list[str]:
-    distinct = 1 + int(np.count_nonzero(arrival_ns[1:] != arrival_ns[:-1]))
-    if len(arrival_ns) < _CLUMPED_MIN_REQUESTS or distinct > (1 - _CLUMPED_SHARE) * len(arrival_ns):
-        return []
-    gaps_ns = np.diff(arrival_ns)
-    step_s = float(np.percentile(gaps_ns[gaps_ns > 0], 10)) / NS_PER_S if distinct > 1 else 1.0
-    return [
-        f"Arrivals are clumped: {len(arrival_ns):,} requests share {format_count(distinct, 'timestamp')}. If the log "
-        f"rounded its times, queueing and TTFT are overstated; --spread {float(f'{step_s:.2g}'):g}s undoes that."
-    ]
-
-
-def moment_text(time_ns: int, clock: Clock) -> str:
-    if clock is Clock.RELATIVE:
-        return f"{time_ns / NS_PER_S:,.3f} s"
-    moment = _EPOCH + timedelta(microseconds=time_ns // 1_000)
-    return moment.replace(tzinfo=None).isoformat(" ") + (" UTC" if clock is Clock.UNIVERSAL else "")
-
-
 def _uniform(count: int, settings: TraceReading) -> NDArray[np.float64]:
     return np.random.default_rng(settings.arrival_seed).random(count)
 
@@ -99,4 +75,4 @@ def _since_epoch_us(moment: datetime, zone: str | None) -> int:
         if zoned.has_nulls():
             raise InputError(f"{moment} does not exist in {zone}, as the clocks changed. Give another time.")
         return int(zoned.dt.epoch("us")[0])
-    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(microseconds=1)

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from fleetfit.errors import InputError
+from fleetfit.limits import MAX_ROWS
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.workload.reading.names import Names, Record, as_object, value_at
 
 SAMPLE_ROWS = 200
-# Below this many seconds, a float holds every nanosecond with room to spare.
-MAX_EXACT_FLOAT_S = 2_000_000
 
 # Takes the error of a row that is too broken to be in a batch. It may raise it.
 OnBadRow = Callable[[InputError], None]
@@ -76,6 +75,8 @@ class Table(ABC):
     # Between the cells of a text table, whose numbers may be written in a local way.
     separator: str | None = None
     has_varying_keys = False
+    # Past this many rows the rest are counted first, so that too many are refused soon, and in little memory.
+    counts_after_rows = MAX_ROWS // 8
     # Its lists and objects only, once `names` is known.
     first_record: Record
 

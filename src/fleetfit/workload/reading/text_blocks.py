@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -46,7 +46,9 @@ class Text:
     def blocks(self, size: int | None = None) -> Iterator[tuple[int, bytes]]:
         """Whole lines, after the number of the first."""
         line, pending, pending_bytes = 1, list[bytes](), 0
-        for chunk in self.chunks(size):
+        for chunk, following in pairwise(chain(filter(None, self.chunks(size)), [b""])):
+            if not (following or chunk.endswith(b"\n")):
+                chunk += b"\n"
             end = chunk.rfind(b"\n") + 1
             if pending_bytes + (chunk.find(b"\n") if end else len(chunk)) > MAX_LINE_BYTES:
                 raise self.too_long(line)
@@ -59,8 +61,6 @@ class Text:
                 yield first_line, block
             pending.append(chunk[end:])
             pending_bytes += len(chunk) - end
-        if pending_bytes:
-            yield line, b"".join([*pending, b"\n"])
 
     def count_lines(self) -> int:
         return sum(count_bytes(block, b"\n") for _, block in self.blocks())

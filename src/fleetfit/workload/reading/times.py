@@ -1,7 +1,6 @@
 """A column of arrivals as exact nanoseconds, whatever its unit."""
 
 import re
-from enum import Enum
 
 import numpy as np
 import polars as pl
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.units import NS_PER_S
+from fleetfit.workload.reading.clocks import Clock
 from fleetfit.workload.reading.dates import ORDER_NAMES, Dates, Moments, looks_like_dates
 from fleetfit.workload.reading.iso_dates import MAX_CLOCK_S
 from fleetfit.workload.reading.layouts import Layout
@@ -34,12 +34,6 @@ UNIT_WORDS = {
 _UNIX_S = (946_684_800, 4_102_444_800)
 _SAMPLE_CELLS = 101
 _DATE_REMEDY = "Write it as in 2024-05-10 18:15:46.25, or with a zone as in 2024-05-10 18:15:46.25+00:00."
-
-
-class Clock(Enum):
-    RELATIVE = "times from a start"
-    LOCAL = "dates without a time zone"
-    UNIVERSAL = "dates with a time zone, or Unix times"
 
 
 class Times:
@@ -110,7 +104,7 @@ class Times:
         if len(numbers) == 0:
             return False
         self._has_dates = False
-        typical = float(np.median(numbers.head(_SAMPLE_CELLS).to_numpy()))
+        typical = sorted(head := numbers.head(_SAMPLE_CELLS).to_list())[len(head) // 2]
         unix_unit = next(
             (unit for unit in _DIGITS if _UNIX_S[0] <= typical * 10 ** (_DIGITS[unit] - 9) <= _UNIX_S[1]), None
         )

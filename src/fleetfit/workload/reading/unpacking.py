@@ -16,6 +16,7 @@ class UnpackedTable(Table):
     def __init__(self, packed: Table, unpack: Unpack) -> None:
         self._packed, self._unpack = packed, unpack
         self.name, self.header_place = packed.name, packed.header_place
+        self.counts_after_rows = packed.counts_after_rows
 
     @property
     def format(self) -> str:

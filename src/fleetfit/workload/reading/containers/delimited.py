@@ -15,10 +15,10 @@ from fleetfit.errors import InputError
 from fleetfit.limits import MAX_LINE_BYTES
 from fleetfit.text import quoted
 from fleetfit.units import format_count
+from fleetfit.workload.reading.clocks import MAX_EXACT_FLOAT_S
 from fleetfit.workload.reading.containers.header import SEPARATORS, check_header, find_header, split_rows
 from fleetfit.workload.reading.names import Names
 from fleetfit.workload.reading.table import (
-    MAX_EXACT_FLOAT_S,
     NONE_LIKELY,
     SAMPLE_ROWS,
     Batch,
@@ -80,6 +80,8 @@ class DelimitedTable(Table):
     def batches(self, on_bad_row: OnBadRow, likely: Likely = NONE_LIKELY) -> Iterator[Batch]:
         line, pending, tried_bytes = self._first_row_line, b"", 0
         for first_line, block in self._blocks():
+            if not pending and block.isspace():
+                continue
             line, pending = (line, pending + block) if pending else (first_line, block)
             # An open quote may run on for many blocks, which are not parsed again for each.
             if len(pending) < min(2 * tried_bytes, MAX_LINE_BYTES):
@@ -152,6 +154,8 @@ class DelimitedTable(Table):
         # After a space, Polars would keep quotes as text.
         if separator == b" " or (has_quotes and re.search(rb'(?:%s|\n|^) +"[^"]' % re.escape(separator), block)):
             return None
+        if len(self.columns) > 4 and count_bytes(block, b"\n") * len(self.columns) > 4 * len(block):
+            return None  # Polars would fill each blank line with cells.
         frame = self._parsed(block, likely)
         if frame is None and likely != NONE_LIKELY:
             self._has_plain_times = False

@@ -14,6 +14,7 @@ from fleetfit.limits import MAX_COLUMNS
 SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars", " ": "spaces", ":": "colons"}
 MAX_TITLE_ROWS = 100
 
+_MAX_SEPARATORS = 10_000_000
 _NUMBER = re.compile(r"\s*[\d.,]+\s*")
 
 
@@ -27,7 +28,15 @@ class Header(NamedTuple):
 
 
 def split_rows(lines: Iterator[str], separator: str) -> "Iterator[list[str]]":
-    return csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
+    return csv.reader(_bounded(lines, separator), delimiter=separator, strict=True, skipinitialspace=True)
+
+
+def _bounded(lines: Iterator[str], separator: str) -> Iterator[str]:
+    """A prompt may hold separators, but not so many that their cells would fill the memory."""
+    for line in lines:
+        if len(line) > _MAX_SEPARATORS and line.count(separator) > _MAX_SEPARATORS:
+            raise csv.Error(f"over {MAX_COLUMNS:,} columns, the limit")
+        yield line
 
 
 def find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> Header:

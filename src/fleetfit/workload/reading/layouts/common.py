@@ -13,12 +13,16 @@ _ENDINGS = ("", "_s", "_sec", "_seconds", "_ms", "_millis", "_us", "_ns", "_utc"
 
 ANY_ARRIVAL = " | ".join(name + ending for name in _ARRIVALS for ending in _ENDINGS)
 
+# A report that adds up the requests of each hour or day has one of these.
+REQUEST_COUNTS = "num_model_requests | num_requests | n_requests | api_requests | request_count"
+
 # What any layout may have besides its own.
 OPTIONAL_FIELDS = {
     "cached_tokens": "cached_tokens | cached_prompt_tokens | cached_input_tokens",
     "model": "model | model_name | model_id",
     "class": "class | request_class | slo_class",
-    "tenant": "tenant | tenant_id | team_id | team | customer_id | customer | user_id | user",
+    # Not `user`, which in a transcript is the prompt.
+    "tenant": "tenant | tenant_id | team_id | team | customer_id | user_id",
     "session": "session | session_id | conversation_id | thread_id",
     "priority": "priority",
     "hash_ids": "hash_ids",
