@@ -102,6 +102,8 @@ def test_a_bad_length_names_its_true_line(read, value):
         ("arrival_s,prompt_tokens\n0,1\n", "line 1: no column output_tokens"),
         (f"{HEADER},Arrival_s\n0,1,1,2\n", "2 columns are named arrival_s"),
         (f"{HEADER}\n0,1,1\n1,1,200,1\n", "line 3: '1,1,200,1' has 4 fields"),
+        (f"{HEADER}\n1,1,200,1\n0,1,1\n", "line 2: '1,1,200,1' has 4 fields"),
+        (f"{HEADER},class\n1,1,1\n0,1,1,a\n", "line 2: '1,1,1' has 3 fields"),
         (f"{HEADER},class\n0,1,1,a\n1,1,1\n", "line 3: '1,1,1' has 3 fields"),
         (f'{HEADER},class\n0,1,1,"a,b"\n1,1,1\n', "line 3: '1,1,1' has 3 fields"),
         (f'{HEADER},class\n0,1,1,"a\n1,1,1,b\n', "line 2: not valid CSV"),

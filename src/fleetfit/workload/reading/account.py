@@ -59,7 +59,7 @@ def _assumptions(logs: Logs) -> Iterable[str]:
             "If it counts some apart, such as reasoning tokens, add them: --column output_tokens=A+B."
         )
     for source in _distinct(paths[0] for reader in logs.readers for paths in reader.mapping.find(REQUEST_COUNTS)):
-        yield f"Each row is taken as one request. If {source} counts several, the log is a summary and cannot be replayed."
+        yield f"Each row is taken as one request. If {source} counts several, this is a summary and not a trace."
     if len(logs.readers) > 1 and logs.clock is Clock.RELATIVE and logs.settings.arrival_rate is None:
         yield f"The times of all {len(logs.readers):,} files count from the same start."
     yield from _distinct(

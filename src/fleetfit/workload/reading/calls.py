@@ -52,9 +52,9 @@ def link_calls(
     for link in map(Link._make, rows.filter(pl.col("session") != "").sort("arrival_ns", "row").iter_rows()):
         sessions.setdefault(link.session, []).append(link)
     # In a file that says nothing of waits, calls keep their recorded times.
-    for request in np.flatnonzero(~np.isin(chosen, rows["kept_row"].to_numpy())).tolist():
-        if name := labels.names[labels.codes[request]]:
-            sessions.setdefault(name, []).append(Link(name, 0, int(chosen[request]), 0, "", "", -1, None))
+    for other in np.flatnonzero(~np.isin(chosen, rows["kept_row"].to_numpy())).tolist():
+        if name := labels.names[labels.codes[other]]:
+            sessions.setdefault(name, []).append(Link(name, 0, int(chosen[other]), 0, "", "", -1, None))
     for links in sessions.values():
         requests = [request_of.get(link.kept_row) for link in links]
         start_ns = min((int(arrival_ns[request]) for request in requests if request is not None), default=0)

@@ -70,7 +70,7 @@ def _of_one_length(cells: pl.Series, length: int, separator: str, zone: bytes) -
 
 def _digits(matrix: NDArray[np.uint8], shape: bytes, ending: bytes) -> Ints | None:
     """Each row's digits as one number, if all rows have this shape: `#` is any digit, and `5` one up to five."""
-    number = np.zeros(len(matrix), dtype=np.int64)
+    number: NDArray[np.signedinteger] = np.zeros(len(matrix), np.int32 if shape.count(b"#") < 9 else np.int64)
     greatest = [{ord("#"): 9, ord("5"): 5}.get(byte, 0) for byte in shape] + [0] * len(ending)
     for place, (byte, most) in enumerate(zip(shape + ending, greatest, strict=True)):
         column = matrix[:, place] - (ord("0") if most else byte)
@@ -79,7 +79,7 @@ def _digits(matrix: NDArray[np.uint8], shape: bytes, ending: bytes) -> Ints | No
         if most:
             number *= 10
             number += column
-    return number
+    return number.astype(np.int64, copy=False)
 
 
 def zone_offset_s(zone: str) -> int | None:

@@ -11,12 +11,10 @@ from itertools import islice
 import numpy as np
 import polars as pl
 
-from fleetfit.errors import InputError
 from fleetfit.limits import MAX_LINE_BYTES
-from fleetfit.text import quoted
-from fleetfit.units import format_count
 from fleetfit.workload.reading.clocks import MAX_EXACT_FLOAT_S
 from fleetfit.workload.reading.containers.header import SEPARATORS, check_header, find_header, split_rows
+from fleetfit.workload.reading.containers.row_walk import Shape, Walk, end_outside_quotes
 from fleetfit.workload.reading.names import Names
 from fleetfit.workload.reading.table import (
     NONE_LIKELY,
@@ -55,7 +53,8 @@ class DelimitedTable(Table):
         if rows and all(len(cells) == len(self.columns) + 1 and not cells[-1] for cells in rows):
             self.columns = [*self.columns, ""]  # Only the rows end with a separator.
         self._has_plain_times = True
-        self._last_named = max((place for place, name in enumerate(self.columns) if name), default=0)
+        last_named = max((place for place, name in enumerate(self.columns) if name), default=0)
+        self._shape = Shape(self.name, self.separator, self.columns, last_named)
 
     @property
     def format(self) -> str:
@@ -74,7 +73,7 @@ class DelimitedTable(Table):
     def rows(self) -> Iterator[tuple[str, list[str]]]:
         """The place and the cells of each row."""
         lines = b"".join(block for _, block in self._blocks())
-        for line, cells in _Walk(self, self._first_row_line, lines, refuse, is_last=True):
+        for line, cells in Walk(self._shape, self._first_row_line, lines, refuse, is_last=True):
             yield f"{self.name}, line {line}", cells
 
     def batches(self, on_bad_row: OnBadRow, likely: Likely = NONE_LIKELY) -> Iterator[Batch]:
@@ -98,30 +97,6 @@ class DelimitedTable(Table):
         if pending and (batch := self._batch(line, pending, on_bad_row, likely, is_last=True)[0]).size:
             yield batch
 
-    def fitted(self, line: int, cells: list[str], on_bad_row: OnBadRow) -> list[str] | None:
-        """One cell a column; None for a blank row, a bad one, or the header of a file that was appended."""
-        width = len(self.columns)
-        if not "".join(cells).strip():
-            return None
-        if self._last_named < len(cells) < width:
-            cells += [""] * (width - len(cells))
-        elif len(cells) == width + 1 and self.separator == " " and not cells[-1]:
-            cells.pop()
-        if len(cells) != width:
-            on_bad_row(self._misfit(line, cells))
-            return None
-        is_header = cells[0].strip("\ufeff \t") == self.columns[0] and [*map(str.strip, cells[1:])] == self.columns[1:]
-        return None if is_header else cells
-
-    def _misfit(self, line: int, cells: list[str]) -> InputError:
-        row = self.separator.join(cells)
-        # Words may be a prompt.
-        shown = "the row" if re.search(r"[^\W\d_]{2}", row) else quoted(row, 60)
-        return InputError(
-            f"{self.name}, line {line}: {shown} has {format_count(len(cells), 'field')}, but the header has "
-            f"{len(self.columns)}. Give each column one value, and quote any that holds {SEPARATORS[self.separator]}."
-        )
-
     def _blocks(self) -> Iterator[tuple[int, bytes]]:
         for line, block in self._text.blocks():
             if line >= self._first_row_line:
@@ -133,10 +108,10 @@ class DelimitedTable(Table):
         self, line: int, block: bytes, on_bad_row: OnBadRow, likely: Likely, *, is_last: bool
     ) -> tuple[Batch, int]:
         """The block's whole rows, and the bytes that they take."""
-        used = len(block) if is_last else _end_outside_quotes(block)
+        used = len(block) if is_last else end_outside_quotes(block)
         frame = self._read_regular(block[:used], likely) if used else None
         if frame is None:
-            walk = _Walk(self, line, block, on_bad_row, is_last=is_last)
+            walk = Walk(self._shape, line, block, on_bad_row, is_last=is_last)
             columns = list(zip(*(cells for _, cells in walk), strict=True)) or [()] * len(self.columns)
             frame = pl.DataFrame([pl.Series(str(place), cells, pl.String) for place, cells in enumerate(columns)])
             used = walk.used_bytes
@@ -146,7 +121,7 @@ class DelimitedTable(Table):
         ), used
 
     def _place(self, line: int, block: bytes, is_last: bool, row: int) -> str:
-        rows = iter(_Walk(self, line, block, ignore, is_last=is_last))
+        rows = iter(Walk(self._shape, line, block, ignore, is_last=is_last))
         return f"{self.name}, line {next(islice(rows, row, None), (line,))[0]}"
 
     def _read_regular(self, block: bytes, likely: Likely) -> pl.DataFrame | None:
@@ -162,6 +137,8 @@ class DelimitedTable(Table):
             frame = self._parsed(block, NONE_LIKELY)
         if frame is None:
             return None
+        if frame.null_count().sum_horizontal().item() == 0 and pl.Int32 in frame.dtypes:
+            return frame  # No row is short, blank or a header.
         # Polars pads a short row with nulls, which only a count of separators tells from blank cells.
         has_blank_ends = frame.to_series(frame.width - 1).has_nulls()
         separators = count_bytes(block, separator) if has_blank_ends else 0
@@ -185,55 +162,13 @@ class DelimitedTable(Table):
             for at, name in enumerate(self.columns)
         }
         try:
-            # A first line of its own keeps Polars from judging the width, the encoding or a compression by a row.
-            start = (self.separator.join(schema) + "\n").encode()
-            frame = pl.read_csv(start + block, schema=schema, separator=self.separator)
+            # Polars takes some first bytes for the mark of a compression or an encoding, so a line goes above.
+            header = b"" if block[:1].isdigit() else (self.separator.join(schema) + "\n").encode()
+            frame = pl.read_csv(header + block, has_header=bool(header), schema=schema, separator=self.separator)
         except pl.exceptions.PolarsError:
             return None
         times = (column for column in frame.iter_columns() if column.dtype == pl.Float64)
         return frame if all(np.abs(column.to_numpy()).max(initial=0) < MAX_EXACT_FLOAT_S for column in times) else None
-
-
-class _Walk:
-    """The rows of a block, each after its line. Unless the block is the last, it stops before a row that runs on."""
-
-    def __init__(self, table: DelimitedTable, line: int, block: bytes, on_bad_row: OnBadRow, *, is_last: bool) -> None:
-        self._table, self._line, self._block, self._on_bad_row, self._is_last = table, line, block, on_bad_row, is_last
-        self.used_bytes = len(block)
-
-    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
-        table, stream = self._table, io.BytesIO(self._block)
-        lines_read = 0
-
-        def lines() -> Iterator[str]:
-            nonlocal lines_read
-            for text in iter(stream.readline, b""):
-                lines_read += 1
-                yield text.decode()
-
-        rows = split_rows(lines(), table.separator)
-        while (start := stream.tell()) < len(self._block):
-            line = self._line + lines_read
-            try:
-                cells = table.fitted(line, next(rows), self._on_bad_row)
-            except csv.Error as error:
-                if not self._is_last and ("end of data" in str(error)):
-                    self.used_bytes = start
-                    return
-                fault = str(error).partition(" - ")[0]
-                self._on_bad_row(
-                    InputError(
-                        f"{table.name}, line {line}: not valid CSV ({fault}). Close every quote, and double any within."
-                    )
-                )
-                # Only the first line is given up, as an open quote would swallow good rows.
-                stream.seek(start)
-                stream.readline()
-                lines_read = line - self._line + 1
-                rows = split_rows(lines(), table.separator)
-                continue
-            if cells is not None:
-                yield line, cells
 
 
 def _first_lines(text: Text) -> tuple[int, list[str]]:
@@ -249,14 +184,3 @@ def _first_lines(text: Text) -> tuple[int, list[str]]:
         if len(lines) >= _HEADER_LINES or size > 16 * SAMPLE_BYTES:
             break
     return first_line, lines or ["?"]
-
-
-def _end_outside_quotes(block: bytes) -> int:
-    """The end of the last line that closes every quote."""
-    end = len(block)
-    is_open = b'"' in block and count_bytes(block, b'"') % 2 == 1
-    while is_open:
-        start = block.rfind(b"\n", 0, block.rfind(b'"', 0, end)) + 1
-        is_open ^= block.count(b'"', start, end) % 2 == 1
-        end = start
-    return end
