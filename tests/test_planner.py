@@ -166,3 +166,15 @@ def test_gpu_range_of_a_capacity_bound_fleet_follows_the_step_error():
     steps = best.result.model_error.tpot
     needed = best.gpus / best.headroom
     assert best.gpus_range == pytest.approx((needed * steps.low, needed * steps.high), rel=0.12)
+
+
+@pytest.mark.parametrize("more", [{}, {"slo_window": "5m"}, {"layout": "split"}])
+def test_a_plan_from_a_sample_is_the_plan_from_the_whole_trace(more):
+    question = {"step_time": "base=200ms,prefill_token=1ms", "max_num_seqs": 4, "output_tokens": "1..20"}
+    question |= {"hourly_rates": "0.5,1,4,2", "layout": "colocated", "slo": "ttft.p99<=4s"} | more
+    whole, sampled = fleetfit.plan(**question), fleetfit.plan(sample_above=20_000, **question)
+    assert whole.sampled_requests is None
+    assert sampled.sampled_requests < whole.best.result.requests.offered / 2
+    assert (sampled.best.gpus, sampled.best.result.requests) == (whole.best.gpus, whole.best.result.requests)
+    assert {other.verdict for other in sampled.candidates if other.role == "one-fewer"} == {"fail"}
+    assert sampled.best.headroom == pytest.approx(whole.best.headroom, rel=0.15)

@@ -1,17 +1,15 @@
 """A long run's traffic, cut into periods that can be sized one by one."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fleetfit.errors import InputError
-from fleetfit.scenario.scaling_rules import format_time
-from fleetfit.scenario.settings import Workload
 from fleetfit.simulation.simulator import Simulator
-from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import NS_PER_S
 from fleetfit.workload import Trace
+from fleetfit.workload.sessions import session_starts_ns
 
 MAX_PERIODS = 2_000
 _LEAD_IN_NS = 300 * NS_PER_S
@@ -29,7 +27,7 @@ class PeriodTraffic:
 def cut_into_periods(simulator: Simulator, period_ns: int) -> list[PeriodTraffic]:
     """Periods start at multiples of their length. A session whose calls wait belongs to the one in which it starts."""
     trace = simulator.traffic.trace
-    start_ns = _starts_ns(trace)
+    start_ns = session_starts_ns(trace)
     first, last = int(start_ns.min()) // period_ns, int(start_ns.max()) // period_ns
     if last - first >= MAX_PERIODS:
         raise InputError(f"--by makes {last - first + 1:,} periods; the limit is {MAX_PERIODS:,}. Lengthen it.")
@@ -46,7 +44,7 @@ def cut_into_periods(simulator: Simulator, period_ns: int) -> list[PeriodTraffic
         lead_rows = _thinned(trace, order[lead:begin], (end - begin) * _LEAD_IN_NS / period_ns)
         part = trace.take(np.sort(np.concatenate([lead_rows, order[begin:end]])))
         tokens = int(own.prompt_tokens.sum(dtype=np.int64) + own.output_tokens.sum(dtype=np.int64))
-        periods.append(PeriodTraffic(begin_ns, len(own), tokens, _simulator_of(simulator, part, own)))
+        periods.append(PeriodTraffic(begin_ns, len(own), tokens, simulator.on_excerpt(part, own)))
     return periods
 
 
@@ -58,26 +56,5 @@ def _thinned(trace: Trace, rows: NDArray[np.int64], most: float) -> NDArray[np.i
     if trace.calls is not None:
         _, units = np.unique(trace.labels["session"].codes[rows], return_inverse=True)
     share = most / len(rows)
-    return rows[np.floor((units + 1) * share) > np.floor(units * share)]
-
-
-def _starts_ns(trace: Trace) -> NDArray[np.int64]:
-    if trace.calls is None:
-        return trace.arrival_ns
-    _, first_rows, session = np.unique(trace.labels["session"].codes, return_index=True, return_inverse=True)
-    return trace.arrival_ns[first_rows][session]
-
-
-def _simulator_of(whole: Simulator, part: Trace, own: Trace) -> Simulator:
-    lead_ns = int(own.arrival_ns[0] - part.arrival_ns[0])
-    workload = Workload(
-        trace="period",
-        warmup=format_time(lead_ns),
-        seed=whole.traffic.workload.seed,
-        concurrency=whole.traffic.workload.concurrency,
-    )
-    classes = own.labels.get("class")
-    present = {None, *([] if classes is None else [classes.names[code] for code in np.unique(classes.codes)])}
-    limits = tuple(limit for limit in whole.target.limits if limit.class_name in present)
-    traffic = Traffic(workload, replace(part, input_row=None), is_prepared=True)
-    return replace(whole, traffic=traffic, target=replace(whole.target, limits=limits))
+    kept: NDArray[np.bool_] = np.floor((units + 1) * share) > np.floor(units * share)
+    return rows[kept]

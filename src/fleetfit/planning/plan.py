@@ -15,7 +15,9 @@ from fleetfit.planning.layouts import (
     open_layouts,
     with_other_routers,
 )
+from fleetfit.planning.long_trace import LongTracePlanner
 from fleetfit.planning.results import PlanResult, Role
+from fleetfit.planning.sampling import sample_of
 from fleetfit.planning.search import Search
 from fleetfit.planning.shortlist import Shortlist, tried_fleet
 from fleetfit.planning.sizing import Sizer
@@ -41,7 +43,9 @@ def plan_scenario(scenario: Scenario, simulator: Simulator, notes: Sequence[str]
         )
     if scenario.scaling.by is not None:
         return plan_by_period(scenario, simulator, notes)
-    return _Planner(scenario, simulator, notes).plan()
+    sample = sample_of(simulator, scenario.fleet.sample_above)
+    quick = None if sample is None else LongTracePlanner(scenario, simulator, sample, notes).plan()
+    return quick or _Planner(scenario, simulator, notes).plan()
 
 
 class _Planner:

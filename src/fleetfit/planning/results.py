@@ -99,6 +99,8 @@ class PlanResult(Struct, Result, frozen=True, kw_only=True):
     candidates: tuple[Candidate, ...]
     fleets_tried: int
     tried: tuple[TriedFleet, ...]
+    # Where the search ran on a sample of a long trace.
+    sampled_requests: int | None = None
     # With --spare, and with --by.
     failovers: tuple[Failover, ...] = ()
     schedule: Schedule | None = None

@@ -44,9 +44,17 @@ class Shortlist:
         """A steady-state probe stops early, and the full replay has the last word."""
         if fleet not in self.replays:
             result = replay_scenario(changed(self._scenario, fleet.settings), self._simulator, self._notes)
-            self.replays[fleet] = result
+            self._keep(fleet, result)
             self._sizer.trials.known[fleet.spec] = self._sizer.trial(*fleet)._replace(verdict=result.verdict or "fail")
         return self._sizer.trial(*fleet).passes
+
+    def _keep(self, fleet: Fleet, result: ReplayResult) -> None:
+        """Only a fleet that may turn out best keeps its requests."""
+        self.replays[fleet] = result
+        least = min((other.cost for other, kept in self.replays.items() if kept.verdict == "pass"), default=0)
+        for other, kept in self.replays.items():
+            if kept.verdict != "pass" or other.cost > least:
+                self.replays[other] = kept.without_requests()
 
     def candidate(self, fleet: Fleet, role: Role) -> Candidate:
         passes = self.confirm(fleet)

@@ -10,7 +10,7 @@ from fleetfit.engine import UNLIMITED, FleetSpec, PoolSpec, StepCost
 from fleetfit.simulation.runner import run_trace
 from fleetfit.units import NS_PER_S
 from fleetfit.workload import Trace
-from fleetfit.workload.sessions import parent_rows, session_by_session
+from fleetfit.workload.sessions import parent_rows, session_by_session, session_starts_ns
 from fleetfit.workload.trace import Calls
 
 _PILOT_REQUESTS = 200
@@ -40,8 +40,7 @@ def _earliest_arrivals_ns(trace: Trace, calls: Calls, durations_ns: NDArray[np.i
     """Parents come before their children, and a session's first row has its start."""
     parents = parent_rows(trace, calls)
     offsets, rows = parents.offsets.tolist(), parents.values.tolist()
-    _, first_rows, session = np.unique(trace.labels["session"].codes, return_index=True, return_inverse=True)
-    starts_ns = trace.arrival_ns[first_rows][session].tolist()
+    starts_ns = session_starts_ns(trace).tolist()
     ends_ns: list[int] = []
     for row, taken_ns in enumerate((calls.think_ns + durations_ns).tolist()):
         parent_ends_ns = [ends_ns[parent] for parent in rows[offsets[row] : offsets[row + 1]]]

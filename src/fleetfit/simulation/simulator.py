@@ -3,15 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from fleetfit.analysis.measurement import Measurement
 from fleetfit.engine import FleetSpec
-from fleetfit.scenario.settings import Scenario
+from fleetfit.scenario.scaling_rules import format_time
+from fleetfit.scenario.settings import Scenario, Workload
 from fleetfit.simulation.alone import run_alone
 from fleetfit.simulation.autoscaling import short_of
 from fleetfit.simulation.finite import cell_edges, first_measured, run_finite
 from fleetfit.simulation.steady import run_steady
 from fleetfit.simulation.target import Outcome, Progress, Target, no_progress, read_target
 from fleetfit.simulation.traffic import Traffic
+from fleetfit.workload import Trace
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,20 @@ class Simulator:
         if not self.traffic.steady or requests >= workload.max_requests:
             return self
         return replace(self, traffic=self.traffic.varied(max_requests=requests))
+
+    def on_excerpt(self, excerpt: Trace, measured: Trace) -> "Simulator":
+        """For a part of this traffic, which ends in `measured`. Limits on classes that it lacks are left out."""
+        workload = Workload(
+            trace="excerpt",
+            warmup=format_time(int(measured.arrival_ns[0] - excerpt.arrival_ns[0])),
+            seed=self.traffic.workload.seed,
+            concurrency=self.traffic.workload.concurrency,
+        )
+        classes = measured.labels.get("class")
+        present = {None, *([] if classes is None else [classes.names[code] for code in np.unique(classes.codes)])}
+        limits = tuple(limit for limit in self.target.limits if limit.class_name in present)
+        traffic = Traffic(workload, replace(excerpt, input_row=None), is_prepared=True)
+        return replace(self, traffic=traffic, target=replace(self.target, limits=limits))
 
     def each_seed(self) -> Iterator["Simulator"]:
         yield self

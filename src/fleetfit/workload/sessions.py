@@ -26,6 +26,14 @@ def session_codes(trace: Trace) -> Integers | None:
     return codes
 
 
+def session_starts_ns(trace: Trace) -> Integers:
+    """For each request: when its session starts if calls wait for one another, and else when it arrives."""
+    if trace.calls is None:
+        return trace.arrival_ns
+    _, first_rows, session = np.unique(trace.labels["session"].codes, return_index=True, return_inverse=True)
+    return trace.arrival_ns[first_rows][session]
+
+
 def previous_in_session(codes: Integers) -> Integers:
     """The row before each one in its session, or -1."""
     order = np.argsort(codes, kind="stable")

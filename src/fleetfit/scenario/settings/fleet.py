@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Struct
 
+from fleetfit.limits import MAX_REQUESTS
 from fleetfit.scenario.policy_names import ROUTERS, one_of_or_own
 from fleetfit.scenario.settings.about import (
     REPLICAS,
@@ -57,4 +58,12 @@ class Fleet(Struct, frozen=True, kw_only=True):
             check=parse_link,
         ),
     ] = None
+    sample_above: Annotated[
+        int,
+        about(
+            "N",
+            "With more requests, `plan` searches on a sample and confirms on them all.",
+            check=between(1_000, MAX_REQUESTS),
+        ),
+    ] = 500_000
     max_gpus: Annotated[int, about("N", "The largest fleet that `plan` tries.", check=REPLICAS)] = 4_096
