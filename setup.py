@@ -4,6 +4,7 @@ Set FLEETFIT_REQUIRE_COMPILED=1 to make a failed compilation an error.
 """
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -23,7 +24,11 @@ UNIX_FLAGS = [
     "-finline-limit=3000",
     "--param=inline-unit-growth=100",
     "--param=large-function-growth=400",
+    # The branches that mypyc marks as unlikely are those that raise.
+    "--param=builtin-expect-probability=100",
 ]
+# In the generated C: the entry points for interpreted callers, and what runs once at import.
+RARELY_RUN = re.compile(r"^(?=PyObject \*CPyPy_|char CPyDef_\w+__top_level__|int CPyExec_)", re.MULTILINE)
 
 
 def engine_extensions():
@@ -34,7 +39,16 @@ def engine_extensions():
     for extension in extensions:
         flags = [flag for flag in extension.extra_compile_args if flag != "-Werror"]
         extension.extra_compile_args = flags if sys.platform == "win32" else flags + UNIX_FLAGS
+        if sys.platform != "win32":
+            for source in extension.sources:
+                mark_rarely_run(Path(source))
     return extensions
+
+
+def mark_rarely_run(source):
+    """Otherwise the compiler spends its time, and its allowance for inlining, on a second copy of every method."""
+    if source.name.startswith("__native"):
+        source.write_text(RARELY_RUN.sub("__attribute__((cold)) ", source.read_text("utf-8")), "utf-8")
 
 
 class BuildAfresh(build):

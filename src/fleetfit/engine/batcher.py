@@ -1,5 +1,7 @@
 """Continuous batching as vLLM does it: who is in a replica's next step."""
 
+from typing import Final
+
 from mypy_extensions import i64
 
 from fleetfit.engine.eviction.recompute import Recompute
@@ -25,17 +27,17 @@ class Batcher:
         self._retracts = pool.prefill_first and pool.scheduler == "fcfs"
         # What each standing decoder takes of the budget.
         self._decoder_tokens: i64 = 0 if pool.prefill_first else roster.memory.stride
-        self.reserve = OutputReserve(pool)
-        self.roster = roster
-        self.eviction = eviction
-        self._transfers = transfers
-        self.grants = Grants(pool.cost.window_tokens)
+        self.reserve: Final = OutputReserve(pool)
+        self.roster: Final = roster
+        self.eviction: Final = eviction
+        self._transfers: Final = transfers
+        self.grants: Final = Grants(pool.cost.window_tokens)
         # Whether the latest plan evicted a request.
         self.evicted = False
         self.stall_ns: i64 = 0
         # What requests that have ended still hold: under async scheduling, through the next plan.
         self._lingering_slots: i64 = 0
-        self._lingering = RequestList()
+        self._lingering: Final = RequestList()
         self._freed_after_plan = False
 
     def fill(self, now_ns: i64) -> bool:

@@ -38,9 +38,9 @@ class StepTimer:
 
         knots = cost.token_curve or ((0, 0), (1, 0))
         slopes_ps = [(right[1] - left[1]) // (right[0] - left[0]) for left, right in pairwise(knots)]
-        self._knot_tokens = vec[i64]([knot[0] for knot in knots[:-1]] + [_MAX_STEP_TOKENS + 1])
-        self._knot_ps = vec[i64]([knot[1] for knot in knots[:-1]])
-        self._slope_ps = vec[i64](slopes_ps)
+        self._knot_tokens: Final = vec[i64]([knot[0] for knot in knots[:-1]] + [_MAX_STEP_TOKENS + 1])
+        self._knot_ps: Final = vec[i64]([knot[1] for knot in knots[:-1]])
+        self._slope_ps: Final = vec[i64](slopes_ps)
         # The piece of the curve used last, which is usually the next step's too.
         self._piece_start: i64 = 0
         self._piece_end: i64 = 0

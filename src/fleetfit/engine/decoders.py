@@ -1,6 +1,6 @@
 """The requests that gain one token in every step, advanced together."""
 
-from typing import final
+from typing import Final, final
 
 from librt.vecs import vec
 from mypy_extensions import i64
@@ -23,17 +23,17 @@ class Decoders:
     def __init__(self, block_size: i64, window_tokens: i64, histograms: GapHistograms) -> None:
         self.count: i64 = 0
         self.context_tokens: i64 = 0
-        self.by_last_step = RequestHeap()
-        self.windows = Windows(window_tokens)
+        self.by_last_step: Final = RequestHeap()
+        self.windows: Final = Windows(window_tokens)
         self._step: i64 = 0
         self._last_token_ns: i64 = 0
-        self._histograms = histograms
+        self._histograms: Final = histograms
         # Whether they have sat out a step since their last token.
         self.sat_out = False
-        self._gaps = GapTracker(histograms)
+        self._gaps: Final = GapTracker(histograms)
         self._block_size = block_size
         # Decoders by (computed - step) modulo the block size, which never changes while they decode.
-        self._by_phase = vec[i64]([0] * block_size)
+        self._by_phase: Final = vec[i64]([0] * block_size)
 
     def join(self, request: Request) -> None:
         request.joined_step = self._step

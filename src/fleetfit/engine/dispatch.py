@@ -1,6 +1,6 @@
 """The path of each request from its client to a pool's queue, and back."""
 
-from typing import final
+from typing import Final, final
 
 from mypy_extensions import i64
 
@@ -36,17 +36,17 @@ class Dispatch:
         backlog: Backlog | None,
         records: Records,
     ) -> None:
-        self._clients = clients
-        self._replicas = replicas
-        self._first_pool = pools[0]
-        self._last_pool = pools[-1]
-        self._records = records
-        self._front_end = FrontEnd(spec.front_end)
+        self._clients: Final = clients
+        self._replicas: Final = replicas
+        self._first_pool: Final = pools[0]
+        self._last_pool: Final = pools[-1]
+        self._records: Final = records
+        self._front_end: Final = FrontEnd(spec.front_end)
         self._gateway: Gateway | None = None
         if spec.gateway is not None and backlog is not None:
             self._gateway = Gateway(spec.gateway, backlog, pools[0].members, pools[-1].members)
         may_fail = any(pool.scaling is not None and pool.scaling.failures for pool in spec.pools)
-        self._attempts = Attempts(spec.retry) if may_fail or spec.retry != RetrySpec() else None
+        self._attempts: Final = Attempts(spec.retry) if may_fail or spec.retry != RetrySpec() else None
         self._max_prompt_tokens: i64 = min([pool.max_model_len for pool in spec.pools]) - 1
         self._max_model_len: i64 = spec.pools[-1].max_model_len
         self._truncate_output = spec.pools[-1].truncate_output

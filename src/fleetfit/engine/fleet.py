@@ -1,7 +1,7 @@
 """The event loop. The order of `Engine._run_instant` is the one place where ties are broken."""
 
 from collections.abc import Iterable
-from typing import final
+from typing import Final, final
 
 from mypy_extensions import i64
 
@@ -33,16 +33,16 @@ class Engine:
         if len(spec.pools) == 2:
             pools.insert(0, Pool(spec.pools[0], replicas, spec.pools[-1].most_replicas))
         clients, records = Clients(spec, cell_edges), Records(timeline)
-        self.gaps = gaps
-        self.timeline = timeline
-        self.clients = clients
-        self.records = records
-        self.pools = pools
-        self._replicas = replicas
-        self._first_pool = pools[0]
-        self._last_pool = pools[-1]
-        self._dispatch = Dispatch(spec, clients, replicas, pools, backlog, records)
-        self._scalers = [
+        self.gaps: Final = gaps
+        self.timeline: Final = timeline
+        self.clients: Final = clients
+        self.records: Final = records
+        self.pools: Final = pools
+        self._replicas: Final = replicas
+        self._first_pool: Final = pools[0]
+        self._last_pool: Final = pools[-1]
+        self._dispatch: Final = Dispatch(spec, clients, replicas, pools, backlog, records)
+        self._scalers: Final = [
             Scaler(each.scaling, pools[position])
             for position, each in enumerate(spec.pools)
             if each.scaling is not None

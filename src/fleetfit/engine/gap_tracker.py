@@ -1,6 +1,6 @@
 """The token gaps of a replica's decoders, recorded without visiting each of them."""
 
-from typing import final
+from typing import Final, final
 
 from librt.vecs import append, vec
 from mypy_extensions import i64
@@ -12,7 +12,7 @@ from fleetfit.engine.jump import PS_PER_NS, Jump
 @final
 class GapTracker:
     def __init__(self, histograms: GapHistograms) -> None:
-        self._histograms = histograms
+        self._histograms: Final = histograms
         # The gap groups now decoding, and how many requests each has. There are only ever a few.
         self._groups = vec[i64]()
         self._members = vec[i64]()

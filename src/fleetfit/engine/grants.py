@@ -1,6 +1,6 @@
 """The work of one step, beyond the one token of each standing decoder."""
 
-from typing import final
+from typing import Final, final
 
 from mypy_extensions import i64
 
@@ -14,7 +14,7 @@ class Grants:
 
     def __init__(self, window_tokens: i64) -> None:
         self._window = window_tokens
-        self.requests = RequestList()
+        self.requests: Final = RequestList()
         self.prefill_tokens: i64 = 0
         self.attention_pairs: i64 = 0
         self.window_pairs: i64 = 0

@@ -1,6 +1,6 @@
 """A replica's paged KV memory."""
 
-from typing import final
+from typing import Final, final
 
 from mypy_extensions import i64
 
@@ -26,15 +26,15 @@ class KvMemory:
         # The tokens that each decoder needs room for in a step.
         self.stride: i64 = 1 if pool.draft is None else 1 + pool.draft.tokens
         self._sequence_blocks: i64 = pool.sequence_blocks
-        self._decoders = decoders
+        self._decoders: Final = decoders
         self.held_blocks: i64 = 0
         # Held blocks that are on their way to host memory.
         self.leaving_blocks: i64 = 0
 
         self.caches = pool.prefix_caching
-        self.cache = PrefixCache(pool.block_size)
+        self.cache: Final = PrefixCache(pool.block_size)
         host = pool.host_cache if pool.prefix_caching else None
-        self._host = None if host is None else PrefixCache(pool.block_size)
+        self._host: Final = None if host is None else PrefixCache(pool.block_size)
         self._host_blocks: i64 = 0 if host is None else host.blocks
         # What the last `look_up` found: blocks here, those of them in use, and further tokens in host memory.
         self.hit_blocks: i64 = 0

@@ -18,7 +18,7 @@ class MinTree:
         while leaves < size:
             leaves *= 2
         self._leaves = leaves
-        self._keys = vec[i64]([NEVER] * (2 * leaves))
+        self._keys: Final = vec[i64]([NEVER] * (2 * leaves))
         self.min_key: i64 = NEVER
         for index in range(size):
             self.set(index, key)

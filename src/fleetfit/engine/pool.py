@@ -1,6 +1,6 @@
 """Identical replicas behind one router."""
 
-from typing import final
+from typing import Final, final
 
 from mypy_extensions import i64
 
@@ -20,16 +20,16 @@ class Pool:
     def __init__(self, spec: PoolSpec, replicas: ReplicaSet, first_index: i64) -> None:
         members = Members(spec, replicas, first_index)
         router = ROUTERS[spec.router](spec, members)
-        self._replicas = replicas
-        self.members = members
-        self._router = router
+        self._replicas: Final = replicas
+        self.members: Final = members
+        self._router: Final = router
         self._refresh_ns: i64 = 0 if router.keeps_a_queue else spec.routing.refresh_ns or 0
         self.next_poll_ns: i64 = 0 if self._refresh_ns > 0 else NEVER
         self._follows_changes = self._refresh_ns == 0 and not router.scores_all
         # Requests that wait for the router are in one of these two.
-        self._queue = RequestHeap()
+        self._queue: Final = RequestHeap()
         by_tenant = router.keeps_a_queue and members.at(0).roster.scheduler.by_tenant
-        self.tenants = TenantQueues(spec.token_prices) if by_tenant else None
+        self.tenants: Final = TenantQueues(spec.token_prices) if by_tenant else None
         self.queued: i64 = 0
         self._tickets: i64 = 0
 

@@ -42,25 +42,25 @@ class Replica:
         # How many replicas had this index before it.
         self.life: i64 = 0
         self.prefill_only = prefill_only
-        self.roster = roster
-        self.eviction = eviction
+        self.roster: Final = roster
+        self.eviction: Final = eviction
         batcher = TurnBatcher if scheduler.takes_turns else FairBatcher if scheduler.by_tenant else Batcher
-        self._batcher: Batcher = batcher(pool, roster, eviction, transfers)
+        self._batcher: Final[Batcher] = batcher(pool, roster, eviction, transfers)
         self._reorders = scheduler.takes_turns or scheduler.by_tenant
         self._async = pool.async_scheduling
         self._separate_first_token = pool.separate_first_token
-        self._timer = StepTimer(pool)
-        self._gaps = gaps
-        self._backlog = backlog
-        self._no_decoders = Decoders(1, 0, gaps) if pool.prefill_first else roster.decoders
+        self._timer: Final = StepTimer(pool)
+        self._gaps: Final = gaps
+        self._backlog: Final = backlog
+        self._no_decoders: Final = Decoders(1, 0, gaps) if pool.prefill_first else roster.decoders
         # Tokens a speculative step, and the fraction carried over, in millionths. 0 without speculation.
         self._yield: i64 = 0 if pool.draft is None else pool.draft.yield_millionths
         self._credit: i64 = 0
         # Requests that no plan has seen yet, in the order they came.
-        self._unseen = RequestHeap()
+        self._unseen: Final = RequestHeap()
         self._offers: i64 = 0
 
-        self.jump = Jump()
+        self.jump: Final = Jump()
         self.running = False
         self.due = False
         self.busy_ns: i64 = 0
@@ -73,7 +73,7 @@ class Replica:
         # Requests whose KV it keeps for a transfer.
         self.pins: i64 = 0
         # Requests that have ended here, for the fleet to collect.
-        self.ended = RequestList()
+        self.ended: Final = RequestList()
 
     def receive(self, request: Request, now_ns: i64) -> None:
         request.replica = self.index

@@ -1,6 +1,6 @@
 """Every replica of the fleet, and when each next needs attention."""
 
-from typing import final
+from typing import Final, final
 
 from librt.vecs import vec
 from mypy_extensions import i64
@@ -23,15 +23,15 @@ class ReplicaSet:
         self, spec: FleetSpec, gaps: GapHistograms, backlog: Backlog | None, timeline: Timeline | None
     ) -> None:
         count = sum([pool.most_replicas for pool in spec.pools])
-        self._spec = spec
-        self._gaps = gaps
-        self._backlog = backlog
-        self._timeline = timeline
-        self.transfers = Transfers(spec.transfer, count)
+        self._spec: Final = spec
+        self._gaps: Final = gaps
+        self._backlog: Final = backlog
+        self._timeline: Final = timeline
+        self.transfers: Final = Transfers(spec.transfer, count)
         self.items = vec[Replica]()
-        self.calendar = MinTree(count, NEVER)
+        self.calendar: Final = MinTree(count, NEVER)
         # The replicas that plan at this instant, in index order: `_due[_planned:due_count]`.
-        self._due = vec[i64]([0] * count)
+        self._due: Final = vec[i64]([0] * count)
         self.due_count: i64 = 0
         self._planned: i64 = 0
         self.items = vec[Replica]([self._new(index) for index in range(count)])

@@ -1,7 +1,7 @@
 """Where each of a replica's requests is: running, resident or waiting."""
 
 from collections import deque
-from typing import final
+from typing import Final, final
 
 from mypy_extensions import i64
 
@@ -22,15 +22,15 @@ class Roster:
     def __init__(self, pool: PoolSpec, scheduler: Scheduler, gaps: GapHistograms) -> None:
         decoders = Decoders(pool.block_size, pool.cost.window_tokens, gaps)
         memory = KvMemory(pool, decoders)
-        self.scheduler = scheduler
-        self.memory = memory
-        self.decoders = decoders
+        self.scheduler: Final = scheduler
+        self.memory: Final = memory
+        self.decoders: Final = decoders
         self.half_prefilled: Request | None = None
         # Both in order of service. Resident requests hold blocks.
-        self.resident = RequestHeap()
-        self.waiting = RequestHeap()
+        self.resident: Final = RequestHeap()
+        self.waiting: Final = RequestHeap()
         # Under the fair scheduler, waiting requests are here instead.
-        self.tenants = TenantQueues(pool.token_prices) if scheduler.by_tenant else None
+        self.tenants: Final = TenantQueues(pool.token_prices) if scheduler.by_tenant else None
         self._queued_by_tenant: i64 = 0
         self._tickets: i64 = 0
         # Every request on the replica, and those that a client still wants and no plan has admitted.
@@ -40,7 +40,7 @@ class Roster:
         self.abandoned: list[Request] = []
         self.has_abandoned = False
         # With a boost: (when, who) for each time a request below the top level joined a queue, oldest first.
-        self.joinings: deque[tuple[int, Request]] = deque()
+        self.joinings: Final[deque[tuple[int, Request]]] = deque()
         self._boosts = pool.boost_ns is not None
 
     def queued(self) -> i64:

@@ -24,10 +24,10 @@ class Transfers:
         self._latency_ns: i64 = link.latency_ns
         self._token_ps: i64 = link.token_ps
         self._max_tokens: i64 = _MAX_COPY_PS // max(link.token_ps, 1)
-        self._link_free_ns = vec[i64]([0] * replicas)
-        self.by_landing_ns = RequestHeap()
+        self._link_free_ns: Final = vec[i64]([0] * replicas)
+        self.by_landing_ns: Final = RequestHeap()
         # Requests whose pinned blocks are to be freed once the plan is made.
-        self.to_unpin = RequestList()
+        self.to_unpin: Final = RequestList()
 
     def start(self, request: Request, tokens: i64, now_ns: i64) -> bool:
         """Begin to copy these tokens of the request to its replica. True if it lands at once."""

@@ -1,6 +1,6 @@
 """The time that HTTP and tokenising take before a request reaches a router."""
 
-from typing import final
+from typing import Final, final
 
 from mypy_extensions import i64
 
@@ -16,7 +16,7 @@ class FrontEnd:
     def __init__(self, delay: LinkSpec) -> None:
         self._latency_ns: i64 = delay.latency_ns
         self._token_ps: i64 = delay.token_ps
-        self._by_ready_ns = RequestHeap()
+        self._by_ready_ns: Final = RequestHeap()
         self.next_ready_ns: i64 = NEVER
 
     def delays(self, request: Request, now_ns: i64) -> bool:

@@ -1,7 +1,7 @@
 """A chunk of requests yet to be sent, as columns."""
 
 from collections.abc import Iterable, Mapping
-from typing import final
+from typing import Final, final
 
 from librt.vecs import vec
 from mypy_extensions import i64
@@ -16,20 +16,20 @@ class Rows:
     def __init__(self, columns: Mapping[str, Iterable[int]]) -> None:
         """Buffers of 64-bit integers copy at memory speed. They are not taken as vecs, which mypyc would leak."""
         self.arrival_ns = _column(columns, "arrival_ns")
-        self._prompt_tokens = _column(columns, "prompt_tokens")
-        self._output_tokens = _column(columns, "output_tokens")
-        self._priority = _column(columns, "priority")
-        self._class_index = _column(columns, "class_index")
-        self._tenant = _column(columns, "tenant")
+        self._prompt_tokens: Final = _column(columns, "prompt_tokens")
+        self._output_tokens: Final = _column(columns, "output_tokens")
+        self._priority: Final = _column(columns, "priority")
+        self._class_index: Final = _column(columns, "class_index")
+        self._tenant: Final = _column(columns, "tenant")
         # From 0; -1 is no session.
         self.session = _column(columns, "session")
-        self._cached_tokens = _column(columns, "cached_tokens")
-        self._run_offsets = _column(columns, "run_offsets")
-        self._runs = _column(columns, "runs")
+        self._cached_tokens: Final = _column(columns, "cached_tokens")
+        self._run_offsets: Final = _column(columns, "run_offsets")
+        self._runs: Final = _column(columns, "runs")
         # Where calls wait for one another, a session's rows are together, and parents count from its first row.
-        self.think_ns = _column(columns, "think_ns")
-        self.parent_offsets = _column(columns, "parent_offsets")
-        self.parents = _column(columns, "parents")
+        self.think_ns: Final = _column(columns, "think_ns")
+        self.parent_offsets: Final = _column(columns, "parent_offsets")
+        self.parents: Final = _column(columns, "parents")
         self._is_plain = len(columns) == 3
         self.size: i64 = len(self.arrival_ns)
         self.taken: i64 = 0

@@ -1,7 +1,7 @@
 """When each request is sent, within the limit on those in flight."""
 
 from collections.abc import Iterable, Mapping
-from typing import final
+from typing import Final, final
 
 from librt.vecs import append, vec
 from mypy_extensions import i64
@@ -18,7 +18,7 @@ class Clients:
     """Token gaps are kept apart for each class in each cell of requests; `cell_edges` are their first indexes."""
 
     def __init__(self, spec: FleetSpec, cell_edges: Iterable[int]) -> None:
-        self._spec = spec
+        self._spec: Final = spec
         self._max_in_flight: i64 = spec.max_in_flight
         self._closed_loop = spec.closed_loop
         self._send_until_ns: i64 = NEVER if spec.send_until_ns is None else spec.send_until_ns
@@ -32,8 +32,8 @@ class Clients:
         self._now_ns: i64 = 0
         self._rows = Rows({})
         self.sessions: Sessions | None = None
-        self._attained_ns: dict[int, int] = {}
-        self._cell_edges = append(vec[i64](cell_edges), NEVER)
+        self._attained_ns: Final[dict[int, int]] = {}
+        self._cell_edges: Final = append(vec[i64](cell_edges), NEVER)
         self._cell: i64 = 0
         self._classes: i64 = 1
 

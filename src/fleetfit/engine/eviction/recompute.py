@@ -1,5 +1,7 @@
 """vLLM's rule: drop the KV, and compute it again later. The swapping rules extend it."""
 
+from typing import Final
+
 from mypy_extensions import i64
 
 from fleetfit.engine.min_tree import NEVER
@@ -9,7 +11,7 @@ from fleetfit.engine.roster import Roster
 
 class Recompute:
     def __init__(self, roster: Roster) -> None:
-        self.roster = roster
+        self.roster: Final = roster
         # Whether the hooks around a plan do anything.
         self.swaps = False
         # When the next copy ends or request returns.

@@ -1,6 +1,6 @@
 """What a pool asks of its router."""
 
-from typing import final
+from typing import Final, final
 
 from librt.vecs import vec
 from mypy_extensions import i64
@@ -16,11 +16,11 @@ class Members:
     """A pool's replicas, by their index within it."""
 
     def __init__(self, pool: PoolSpec, replicas: ReplicaSet, first_index: i64) -> None:
-        self._replicas = replicas
+        self._replicas: Final = replicas
         self.first_index = first_index
         self.size: i64 = pool.most_replicas
         self.serving = vec[i64](range(pool.replicas))
-        self.is_serving = vec[bool]([index < pool.replicas for index in range(pool.most_replicas)])
+        self.is_serving: Final = vec[bool]([index < pool.replicas for index in range(pool.most_replicas)])
 
     def at(self, index: i64) -> Replica:
         return self._replicas.items[self.first_index + index]
@@ -32,7 +32,7 @@ class Members:
 
 class Router:
     def __init__(self, pool: PoolSpec, members: Members) -> None:
-        self.members = members
+        self.members: Final = members
         # Whether requests may wait for this router, and so need ordering.
         self.keeps_a_queue = False
         # Whether it observes every replica before each pick, rather than each one as it changes.

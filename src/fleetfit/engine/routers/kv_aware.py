@@ -1,5 +1,7 @@
 """Dynamo's cost: the prefill that a replica has ahead of it, plus the KV of its requests."""
 
+from typing import Final
+
 from librt.vecs import vec
 from mypy_extensions import i64
 
@@ -14,8 +16,8 @@ class KvAware(ScoringRouter):
     def __init__(self, pool: PoolSpec, members: Members) -> None:
         super().__init__(pool, members)
         self._weight: i64 = pool.routing.overlap_weight_thousandths
-        self._pending_tokens = vec[i64]([0] * pool.most_replicas)
-        self._active_tokens = vec[i64]([0] * pool.most_replicas)
+        self._pending_tokens: Final = vec[i64]([0] * pool.most_replicas)
+        self._active_tokens: Final = vec[i64]([0] * pool.most_replicas)
 
     def observe(self, index: i64, replica: Replica, time_ns: i64) -> None:
         self._pending_tokens[index] = replica.pending_tokens

@@ -1,5 +1,7 @@
 """The replica with the fewest requests."""
 
+from typing import Final
+
 from librt.vecs import vec
 from mypy_extensions import i64
 
@@ -13,8 +15,8 @@ from fleetfit.engine.spec import PoolSpec
 class LeastLoaded(Router):
     def __init__(self, pool: PoolSpec, members: Members) -> None:
         super().__init__(pool, members)
-        self._loads = vec[i64]([0] * pool.most_replicas)
-        self._serving_loads = MinTree(pool.most_replicas, NEVER)
+        self._loads: Final = vec[i64]([0] * pool.most_replicas)
+        self._serving_loads: Final = MinTree(pool.most_replicas, NEVER)
         for index in members.serving:
             self._serving_loads.set(index, 0)
 

@@ -1,5 +1,7 @@
 """Routers that weigh every replica for every request."""
 
+from typing import Final
+
 from librt.vecs import vec
 from mypy_extensions import i64
 
@@ -16,7 +18,7 @@ class ScoringRouter(Router):
         super().__init__(pool, members)
         self.scores_all = True
         self._picks: i64 = 0
-        self._last_picked = vec[i64]([0] * pool.most_replicas)
+        self._last_picked: Final = vec[i64]([0] * pool.most_replicas)
 
     def pick(self, request: Request, now_ns: i64) -> i64:
         best: i64 = -1
