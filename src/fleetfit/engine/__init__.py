@@ -2,7 +2,6 @@
 
 from fleetfit.engine import fleet
 from fleetfit.engine.fleet import Engine
-from fleetfit.engine.records import RECORD_COLUMNS
 from fleetfit.engine.request import REASON_NAMES, STATUS_NAMES
 from fleetfit.engine.spec import (
     UNLIMITED,
@@ -25,7 +24,6 @@ COMPILED = not str(fleet.__file__).endswith(".py")
 __all__ = [
     "COMPILED",
     "REASON_NAMES",
-    "RECORD_COLUMNS",
     "STATUS_NAMES",
     "UNLIMITED",
     "DraftSpec",

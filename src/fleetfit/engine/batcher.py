@@ -29,6 +29,8 @@ class Batcher:
         self._decoder_tokens: i64 = 0 if pool.prefill_first else roster.memory.stride
         self.reserve: Final = OutputReserve(pool)
         self.roster: Final = roster
+        self._memory: Final = roster.memory
+        self._decoders: Final = roster.decoders
         self.eviction: Final = eviction
         self._transfers: Final = transfers
         self.grants: Final = Grants(pool.cost.window_tokens)
@@ -44,33 +46,27 @@ class Batcher:
         """Choose the next step's requests. False if there are none."""
         self.evicted = False
         self._freed_after_plan = False
-        memory = self.roster.memory
-        if self.eviction.swaps:
-            memory.settle(0)
-            self.eviction.finish_swaps(now_ns)
-        if self.roster.has_abandoned:
-            self._drop_abandoned()
-        if self.eviction.swaps:
-            self.eviction.shed_excess(now_ns)
-        self._serve_running(now_ns)
-        memory.settle(memory.stride)
+        if self.eviction.swaps or self.roster.has_abandoned:
+            self._catch_up(now_ns)
+        if self.roster.half_prefilled is not None or not self._memory.will_have_room(0):
+            self._serve_running(now_ns)
+        self._memory.settle(self._memory.stride)
         if self.roster.queued() > 0:
             self._admit(now_ns)
         if self.eviction.swaps:
             self.stall_ns = self.eviction.stall_ns(now_ns)
-        return self.roster.decoders.count + self.grants.requests.size > 0
+        return self._decoders.count + self.grants.requests.size > 0
 
     def decoders_sit_out(self) -> bool:
         return self._prefill_first and self.grants.prefill_tokens > 0
 
     def steps_unchanged(self) -> i64:
-        """For how many steps the batch just chosen would be chosen again, if nothing arrives."""
-        if self.grants.requests.size > 0 or self.evicted or self._freed_after_plan or self.stall_ns > 0:
+        """For how many steps the batch just chosen, which has no grants, would be chosen again if nothing arrives."""
+        if self.evicted or self._freed_after_plan or self.stall_ns > 0:
             return 1
         if self.reserve.is_shrinking() and self.roster.queued() > 0:
             return 1
-        memory = self.roster.memory
-        steps = memory.steps_within(memory.blocks, self.roster.decoders.steps_until_one_ends())
+        steps = self._memory.steps_within(self._memory.blocks, self._decoders.steps_until_one_ends())
         return self.eviction.steps_undisturbed(steps) if self.eviction.swaps else steps
 
     def review_ns(self) -> i64:
@@ -97,61 +93,66 @@ class Batcher:
         if self._lingering_slots > 0:
             for slot in range(self._lingering.size):
                 request = self._lingering.items[slot]
-                self.roster.memory.release(request, request.may_repeat)
+                self._memory.release(request, request.may_repeat)
             self._lingering.size = self._lingering_slots = 0
             self._freed_after_plan = self.roster.queued() > 0
 
+    def _catch_up(self, now_ns: i64) -> None:
+        if self.eviction.swaps:
+            self._memory.settle(0)
+            self.eviction.finish_swaps(now_ns)
+        if self.roster.has_abandoned:
+            self._drop_abandoned()
+        self.eviction.shed_excess(now_ns)
+
     def _drop_abandoned(self) -> None:
-        roster = self.roster
-        for request in sorted(roster.abandoned, key=lambda request: (request.rank, request.ticket)):
-            if request.place != GONE and roster.has(request):
-                roster.take(request)
-                roster.present -= 1
+        for request in sorted(self.roster.abandoned, key=lambda request: (request.rank, request.ticket)):
+            if request.place != GONE and self.roster.has(request):
+                self.roster.take(request)
+                self.roster.present -= 1
                 request.place = GONE
                 if request.blocks > 0:
-                    roster.memory.release(request, may_return=True)
+                    self._memory.release(request, may_return=True)
                 self.eviction.forget(request)
                 if request.pinned_blocks > 0:
                     self._transfers.to_unpin.append(request)
-        roster.abandoned = [request for request in roster.abandoned if request.place != GONE]
-        roster.has_abandoned = len(roster.abandoned) > 0
+        self.roster.abandoned = [request for request in self.roster.abandoned if request.place != GONE]
+        self.roster.has_abandoned = len(self.roster.abandoned) > 0
 
     def _serve_running(self, now_ns: i64) -> None:
-        roster, memory = self.roster, self.roster.memory
         while True:
-            request = roster.half_prefilled
+            request = self.roster.half_prefilled
             if request is None:
-                if memory.will_have_room(0):
+                if self._memory.will_have_room(0):
                     return
             else:
                 tokens = min(request.known - request.computed, self._budget_left())
-                if memory.will_have_room(memory.blocks_short(request, request.computed + tokens)):
+                if self._memory.will_have_room(self._memory.blocks_short(request, request.computed + tokens)):
                     self._grant(request, tokens, now_ns)
                     return
             self._evict(self._victim(), now_ns)
 
     def _admit(self, now_ns: i64) -> None:
-        roster = self.roster
-        while not self.evicted and roster.queued() > 0 and self._has_slot() and self._budget_left() > 0:
-            if roster.resident.size > 0:
-                request = roster.resident.head()
+        while not self.evicted and self.roster.queued() > 0 and self._has_slot() and self._budget_left() > 0:
+            if self.roster.resident.size > 0:
+                request = self.roster.resident.head()
                 self._grant(request, min(request.known - request.computed, self._budget_left()), now_ns)
                 continue
-            request = roster.first_waiting()
-            cached = roster.memory.look_up(request)
+            request = self.roster.first_waiting()
+            cached = self._memory.look_up(request)
             tokens = min(request.known - request.computed - cached, self._budget_left())
             blocks = self._blocks_to_start(request, cached, tokens)
-            if blocks < 0 or not roster.memory.has_room(blocks):
+            if blocks < 0 or not self._memory.has_room(blocks):
                 return
             self._start(request, cached, tokens, now_ns)
 
     def _victim(self) -> Request | None:
         if self._retracts:
             return max(self.roster.running(), key=self._retraction_order, default=None)
-        return self.roster.first_to_evict(self.roster.decoders.by_last_step, self.roster.half_prefilled)
+        return self.roster.first_to_evict(self._decoders.by_last_step, self.roster.half_prefilled)
 
     def _retraction_order(self, request: Request) -> tuple[int, int, int]:
-        known = request.known if request.blocks > 0 else self.roster.decoders.known_tokens(request)
+        known = request.known if request.blocks > 0 else self._decoders.known_tokens(request)
         return request.prompt_tokens - known, request.prompt_tokens, request.ticket
 
     def _evict(self, request: Request | None, now_ns: i64) -> None:
@@ -162,7 +163,6 @@ class Batcher:
 
     def _blocks_to_start(self, request: Request, cached: i64, tokens: i64) -> i64:
         """The free blocks that a request just looked up needs for this grant; -1 if no memory would let it start."""
-        memory = self.roster.memory
         through = request.computed + cached + tokens
         if request.kv_is_elsewhere():
             if request.host_blocks > 0 and not self.eviction.can_page_in():
@@ -171,40 +171,43 @@ class Batcher:
         elif through < request.known and not self._chunked_prefill:
             return -1
         if request.blocks > 0:
-            return memory.blocks_short(request, through)
-        blocks = memory.blocks_for(request.known if self._reserve_full_prompt else through) - memory.hit_blocks_in_use
+            return self._memory.blocks_short(request, through)
+        blocks = (
+            self._memory.blocks_for(request.known if self._reserve_full_prompt else through)
+            - self._memory.hit_blocks_in_use
+        )
         if self.reserve.tokens > 0:
-            blocks += self.reserve.blocks(self.roster.decoders.count + self.grants.requests.size)
+            blocks += self.reserve.blocks(self._decoders.count + self.grants.requests.size)
         return blocks
 
     def _start(self, request: Request, cached: i64, tokens: i64, now_ns: i64) -> None:
         """Grant a request just looked up its tokens, or begin to fetch its KV."""
-        memory = self.roster.memory
         if not request.admitted:
             self.roster.admit(request)
-        if memory.hit_blocks > 0:
-            memory.name(request, memory.hit_blocks)
+        if self._memory.hit_blocks > 0:
+            self._memory.name(request, self._memory.hit_blocks)
         if request.kv_is_elsewhere():
             self._fetch(request, now_ns)
             return
         if request.started_ns < 0:
             request.hit_tokens = cached
         request.computed += cached
-        self.grants.loaded_tokens += memory.hit_host_tokens
+        self.grants.loaded_tokens += self._memory.hit_host_tokens
         self._grant(request, tokens, now_ns)
 
     def _fetch(self, request: Request, now_ns: i64) -> None:
-        roster, memory = self.roster, self.roster.memory
-        roster.take(request)
-        memory.hold(request, request.known)
+        self.roster.take(request)
+        self._memory.hold(request, request.known)
         if request.host_blocks > 0:
-            memory.name(request, request.computed // memory.block_size)
+            self._memory.name(request, request.computed // self._memory.block_size)
             self.eviction.page_in(request, now_ns)
         else:
-            memory.name_prompt(request, request.prompt_tokens)
-            if self._transfers.start(request, request.prompt_tokens - memory.hit_blocks * memory.block_size, now_ns):
-                roster.enqueue(request, now_ns)
-        memory.settle(memory.stride)
+            self._memory.name_prompt(request, request.prompt_tokens)
+            if self._transfers.start(
+                request, request.prompt_tokens - self._memory.hit_blocks * self._memory.block_size, now_ns
+            ):
+                self.roster.enqueue(request, now_ns)
+        self._memory.settle(self._memory.stride)
 
     def _grant(self, request: Request, tokens: i64, now_ns: i64) -> None:
         self.roster.take(request)
@@ -214,14 +217,13 @@ class Batcher:
             request.interrupted_ns += now_ns - request.interrupted_since_ns
             request.interrupted_since_ns = -1
         self.grants.add(request, tokens)
-        memory = self.roster.memory
-        memory.hold(request, request.computed)
-        memory.name_prompt(request, request.computed)
-        memory.settle(memory.stride)
+        self._memory.hold(request, request.computed)
+        self._memory.name_prompt(request, request.computed)
+        self._memory.settle(self._memory.stride)
 
     def _has_slot(self) -> bool:
-        return self.roster.decoders.count + self.grants.requests.size + self._lingering_slots < self._max_num_seqs
+        return self._decoders.count + self.grants.requests.size + self._lingering_slots < self._max_num_seqs
 
     def _budget_left(self) -> i64:
         granted = self.grants.prefill_tokens + self.grants.decode_tokens
-        return self._token_budget - self.roster.decoders.count * self._decoder_tokens - granted
+        return self._token_budget - self._decoders.count * self._decoder_tokens - granted

@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import Final, final
 
-from librt.vecs import vec
+from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from fleetfit.engine.decoders import Decoders
@@ -18,6 +18,8 @@ _MAX_STEP_TOKENS: Final = 1 << 36
 
 @final
 class StepTimer:
+    """One serves a whole pool."""
+
     def __init__(self, pool: PoolSpec) -> None:
         cost = pool.cost
         self._stride: i64 = 1 if pool.draft is None else 1 + pool.draft.tokens
@@ -38,14 +40,11 @@ class StepTimer:
 
         knots = cost.token_curve or ((0, 0), (1, 0))
         slopes_ps = [(right[1] - left[1]) // (right[0] - left[0]) for left, right in pairwise(knots)]
-        self._knot_tokens: Final = vec[i64]([knot[0] for knot in knots[:-1]] + [_MAX_STEP_TOKENS + 1])
+        self._knot_tokens: Final = vec[i64]([knot[0] for knot in knots[:-1]])
         self._knot_ps: Final = vec[i64]([knot[1] for knot in knots[:-1]])
         self._slope_ps: Final = vec[i64](slopes_ps)
-        # The piece of the curve used last, which is usually the next step's too.
-        self._piece_start: i64 = 0
-        self._piece_end: i64 = 0
-        self._piece_ps: i64 = 0
-        self._piece_slope_ps: i64 = 0
+        # By the number of decoders, as far as needed so far: the terms that context lengths do not change.
+        self._by_decoders_ps = vec[i64]([cost.base_ps + knots[0][1]])
 
         token_ps = max(cost.prefill_token_ps, cost.decode_token_ps, cost.host_sequence_ps, max(slopes_ps), 1)
         self._max_tokens: i64 = min(_MAX_TERM_PS // token_ps, _MAX_STEP_TOKENS)
@@ -70,6 +69,16 @@ class StepTimer:
             + self._window_token_ps * (decoders.windows.tokens + grants.window_context_tokens)
         )
 
+    def decode_ps(self, decoders: Decoders) -> i64:
+        """`gpu_ps` of a step with no grants."""
+        if decoders.count >= len(self._by_decoders_ps) or decoders.context_tokens > self._max_context:
+            self._prepare_for(decoders)
+        return (
+            self._by_decoders_ps[decoders.count]
+            + self._context_token_ps * decoders.context_tokens
+            + self._window_token_ps * decoders.windows.tokens
+        )
+
     def token_terms_ps(self, prefill_tokens: i64, decode_tokens: i64) -> i64:
         """The part of the GPU's time that does not depend on context lengths."""
         if prefill_tokens + decode_tokens > self._max_tokens:
@@ -88,16 +97,19 @@ class StepTimer:
     def host_ps(self, sequences: i64) -> i64:
         return self._host_base_ps + self._host_sequence_ps * sequences
 
-    def _curve_ps(self, tokens: i64) -> i64:
-        if tokens < self._piece_start or tokens >= self._piece_end:
-            self._find_piece(tokens)
-        return self._piece_ps + self._piece_slope_ps * (tokens - self._piece_start)
+    def _prepare_for(self, decoders: Decoders) -> None:
+        if decoders.context_tokens > self._max_context:
+            raise OverflowError("one step would take days")
+        while len(self._by_decoders_ps) <= decoders.count:
+            tokens = len(self._by_decoders_ps) * self._stride
+            self._by_decoders_ps = append(self._by_decoders_ps, self.token_terms_ps(0, tokens) + self._draft_ps)
 
-    def _find_piece(self, tokens: i64) -> None:
+    def _curve_ps(self, tokens: i64) -> i64:
         knot: i64 = 0
-        while self._knot_tokens[knot + 1] <= tokens:
-            knot += 1
-        self._piece_start = self._knot_tokens[knot]
-        self._piece_end = self._knot_tokens[knot + 1]
-        self._piece_ps = self._knot_ps[knot]
-        self._piece_slope_ps = self._slope_ps[knot]
+        span: i64 = len(self._knot_ps)
+        while span > 1:
+            half = span >> 1
+            middle = knot + half
+            knot = middle if self._knot_tokens[middle] <= tokens else knot
+            span -= half
+        return self._knot_ps[knot] + self._slope_ps[knot] * (tokens - self._knot_tokens[knot])

@@ -2,13 +2,13 @@
 
 from typing import Final, final
 
-from librt.vecs import vec
 from mypy_extensions import i64
 
 from fleetfit.engine.gap_tracker import GapTracker
 from fleetfit.engine.gaps import GapHistograms
 from fleetfit.engine.heap import RequestHeap
 from fleetfit.engine.jump import Jump
+from fleetfit.engine.last_blocks import LastBlocks
 from fleetfit.engine.request import Request
 from fleetfit.engine.windows import Windows
 
@@ -32,15 +32,14 @@ class Decoders:
         self.sat_out = False
         self._gaps: Final = GapTracker(histograms)
         self._block_size = block_size
-        # Decoders by (computed - step) modulo the block size, which never changes while they decode.
-        self._by_phase: Final = vec[i64]([0] * block_size)
+        self._last_blocks: Final = LastBlocks(block_size)
 
     def join(self, request: Request) -> None:
         request.joined_step = self._step
         self.by_last_step.push(request, self._step + request.final_tokens - request.known, request.ticket)
         self.count += 1
         self.context_tokens += request.known
-        self._by_phase[(request.computed - self._step) % self._block_size] += 1
+        self._last_blocks.count(request.computed - self._step, 1)
         self._gaps.join(request.gap_group)
         self.windows.join(request.known, self._step)
 
@@ -54,7 +53,7 @@ class Decoders:
             request.max_gap_ns = max(request.max_gap_ns, self._gaps.longest_after_ns(request.joined_step))
         self.count -= 1
         self.context_tokens -= request.known
-        self._by_phase[(request.computed - self._step) % self._block_size] -= 1
+        self._last_blocks.count(request.computed - self._step, -1)
         self._gaps.leave(request.gap_group)
         self.windows.leave(request.known, self._step)
         if request.known > request.final_tokens:
@@ -92,38 +91,18 @@ class Decoders:
         if self.count == 0:
             return 0
         computed = self.context_tokens + self.count * (steps - 1)
-        return (computed + self._unused_tokens(self._step + steps)) // self._block_size
+        return (computed + self._last_blocks.unused_tokens(self.count, self._step + steps)) // self._block_size
 
     def steps_until_one_ends(self) -> i64:
         return self.by_last_step.head_key() - self._step
 
+    def surely_fit(self, blocks: i64, steps: i64) -> bool:
+        """Most of the time there is room for these steps even if each of them wastes all but one token of a block."""
+        return self.context_tokens + self.count * (steps + self._block_size - 2) <= blocks * self._block_size
+
     def steps_within(self, blocks: i64, steps: i64) -> i64:
         """How many of the next `steps` steps the decoders can take in this many blocks."""
-        size = self._block_size
-        computed = self.context_tokens - self.count
-        # Most of the time there is room even if each of them wastes all but one token of a block.
-        if computed + self.count * (steps + size - 1) <= blocks * size:
-            return steps
         spare = blocks - self.blocks_after(0)
         if spare < 0:
             return 0
-        # Each decoder takes one block in every `size` steps; walk through the last, partial round.
-        taken = spare // self.count * size
-        spare %= self.count
-        phase = -self._step % size
-        while taken < steps and self._by_phase[phase] <= spare:
-            spare -= self._by_phase[phase]
-            phase = phase - 1 if phase > 0 else size - 1
-            taken += 1
-        return min(taken, steps)
-
-    def _unused_tokens(self, step: i64) -> i64:
-        """Room left in the decoders' last blocks at this step."""
-        size = self._block_size
-        by_phase = self._by_phase
-        room = -step % size
-        unused: i64 = 0
-        for phase in range(size):
-            unused += by_phase[phase] * room
-            room = room - 1 if room > 0 else size - 1
-        return unused
+        return self._last_blocks.steps_on(spare, self.count, self._step, steps)

@@ -59,15 +59,14 @@ class Dispatch:
 
     def run(self, now_ns: i64) -> None:
         """Time out, release and send whatever is due."""
-        attempts = self._attempts
-        while attempts is not None and attempts.next_timeout_ns() == now_ns:
-            request = attempts.take_timed_out()
+        while self._attempts is not None and self._attempts.next_timeout_ns() == now_ns:
+            request = self._attempts.take_timed_out()
             self._give_up(request, now_ns)
             self._fail(request, TIMED_OUT, now_ns)
         while self._front_end.next_ready_ns == now_ns:
             self._present(self._front_end.release(), now_ns)
-        while attempts is not None and attempts.next_retry_ns() == now_ns:
-            self._send(attempts.take_retry(), now_ns)
+        while self._attempts is not None and self._attempts.next_retry_ns() == now_ns:
+            self._send(self._attempts.take_retry(), now_ns)
         while self._clients.is_due(now_ns):
             self._check(self._clients.send(now_ns), now_ns)
 
@@ -95,10 +94,9 @@ class Dispatch:
             if self._gateway is not None:
                 self._gateway.backlog.enter(copy, now_ns)
             self._first_pool.enqueue(copy)
-        under_way = self._replicas.transfers.by_landing_ns
         for request in sorted(replica.roster.abandoned, key=lambda request: request.index):
-            if under_way.holds(request):
-                under_way.remove(request)
+            if self._replicas.transfers.by_landing_ns.holds(request):
+                self._replicas.transfers.end(request)
             if request.pinned_blocks > 0:
                 self._replicas.unpin(request, now_ns)
 

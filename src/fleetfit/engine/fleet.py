@@ -22,7 +22,7 @@ from fleetfit.engine.transfers import MAX_TIME_NS
 
 @final
 class Engine:
-    """A resumable simulation: `clients.load` a chunk whenever they are starved, `run`, and `records.take`."""
+    """A resumable simulation: `records.add_rows`, then `clients.load` a chunk whenever they are starved, and `run`."""
 
     def __init__(self, spec: FleetSpec, cell_edges: Iterable[int]) -> None:
         gaps = GapHistograms()
@@ -39,6 +39,8 @@ class Engine:
         self.records: Final = records
         self.pools: Final = pools
         self._replicas: Final = replicas
+        self._calendar: Final = replicas.calendar
+        self._transfers: Final = replicas.transfers
         self._first_pool: Final = pools[0]
         self._last_pool: Final = pools[-1]
         self._dispatch: Final = Dispatch(spec, clients, replicas, pools, backlog, records)
@@ -62,8 +64,8 @@ class Engine:
                 self.finished = True
                 return
             next_ns = self._next_ns()
-            assert next_ns != NEVER, "requests are stuck in an idle fleet"
             if next_ns > MAX_TIME_NS:
+                assert next_ns != NEVER, "requests are stuck in an idle fleet"
                 raise OverflowError("the run would last for decades")
             self.now_ns = next_ns
 
@@ -79,10 +81,7 @@ class Engine:
         return sum([int(replica.roster.memory.used_blocks(0)) for replica in self._replicas.items])
 
     def _next_ns(self) -> i64:
-        next_ns = min(self._replicas.calendar.min_key, self._dispatch.next_ns())
-        under_way = self._replicas.transfers.by_landing_ns
-        if under_way.size > 0:
-            next_ns = min(next_ns, under_way.head_key())
+        next_ns = min(min(self._calendar.min_key, self._transfers.next_landing_ns), self._dispatch.next_ns())
         if self._scales:
             for scaler in self._scalers:
                 next_ns = min(next_ns, scaler.next_ns)
@@ -90,17 +89,18 @@ class Engine:
 
     def _run_instant(self) -> bool:
         """False if more input is needed first. Calling again then goes on with the same instant."""
-        now_ns, replicas = self.now_ns, self._replicas
+        now_ns = self.now_ns
         if self._polls:
             for pool in self.pools:
                 pool.poll(now_ns)
-        if replicas.calendar.min_key == now_ns:
-            self._end_jumps()
-        if replicas.transfers.by_landing_ns.size > 0:
-            replicas.land_transfers(now_ns)
+        if self._calendar.min_key == now_ns:
+            self._end_jumps(now_ns)
+        if self._transfers.next_landing_ns == now_ns:
+            self._replicas.land_transfers(now_ns)
         if self._scales:
             self._scale()
-        self._dispatch.run(now_ns)
+        if self._dispatch.next_ns() <= now_ns:
+            self._dispatch.run(now_ns)
         if self.clients.starved:
             return False
         if self._last_pool.queued > 0:
@@ -108,10 +108,10 @@ class Engine:
         if self._first_pool.queued > 0:
             self._first_pool.route(now_ns)
         # A jump that was just cut may end at this very instant.
-        if replicas.calendar.min_key == now_ns:
-            self._end_jumps()
-        if replicas.due_count > 0:
-            replicas.plan(now_ns)
+        if self._calendar.min_key == now_ns:
+            self._end_jumps(now_ns)
+        if self._replicas.due_count > 0:
+            self._replicas.plan(now_ns)
         if self._scales:
             for scaler in self._scalers:
                 scaler.retire_drained(now_ns)
@@ -120,29 +120,29 @@ class Engine:
             self.timeline.observe_queues(self._first_pool.queued, decode_queue, now_ns)
         return True
 
-    def _end_jumps(self) -> None:
-        replicas = self._replicas
-        while replicas.calendar.min_key == self.now_ns:
-            replica = replicas.items[replicas.calendar.min_index()]
-            replicas.calendar.set(replica.index, NEVER)
-            replicas.observe(replica, self.now_ns)
+    def _end_jumps(self, now_ns: i64) -> None:
+        while self._calendar.min_key == now_ns:
+            index = self._calendar.min_index()
+            self._calendar.set(index, NEVER)
+            replica = self._replicas.items[index]
+            self._replicas.observe(replica, now_ns)
             # Otherwise the replica is idle, and a swap has ended.
             if replica.running:
                 replica.end_jump()
-            if replica.load_changed:
-                self._collect(replica)
-            replicas.wake(replica, self.now_ns)
+            if replica.tally.has_fallen:
+                self._collect(replica, now_ns)
+            self._replicas.make_due(replica)
 
-    def _collect(self, replica: Replica) -> None:
-        for slot in range(replica.ended.size):
-            request = replica.ended.items[slot]
+    def _collect(self, replica: Replica, now_ns: i64) -> None:
+        for slot in range(replica.handout.ended.size):
+            request = replica.handout.ended.items[slot]
             if replica.prefill_only:
                 self._last_pool.enqueue(request)
             else:
-                self._dispatch.finish(request, self.now_ns)
-        replica.ended.size = 0
-        replica.load_changed = False
-        (self._first_pool if replica.prefill_only else self._last_pool).observe(replica, self.now_ns)
+                self._dispatch.finish(request, now_ns)
+        replica.handout.ended.size = 0
+        replica.tally.has_fallen = False
+        (self._first_pool if replica.prefill_only else self._last_pool).observe(replica, now_ns)
 
     def _scale(self) -> None:
         now_ns = self.now_ns

@@ -29,14 +29,14 @@ class RequestHeap:
     def push(self, request: Request, key: i64, tie: i64) -> None:
         request.heap_key = key
         request.heap_tie = tie
-        if self.size == len(self.items):
+        slot = self.size
+        self.size = slot + 1
+        if slot == len(self.items):
             self.items = append(self.items, request)
-        self.size += 1
-        if self.size > 1:
-            self._settle(request, self.size - 1)
-        else:
-            self.items[0] = request
-            request.heap_slot = 0
+        if slot > 0:
+            slot = self._rise(request, slot)
+        self.items[slot] = request
+        request.heap_slot = slot
 
     def enqueue(self, request: Request) -> None:
         """Push in the order of service."""
@@ -50,32 +50,39 @@ class RequestHeap:
     def remove(self, request: Request) -> None:
         self.size -= 1
         if request.heap_slot < self.size:
-            self._settle(self.items[self.size], request.heap_slot)
+            self._fill(request.heap_slot)
 
-    def _settle(self, request: Request, slot: i64) -> None:
-        """Put the request in the hole at `slot`, moving the hole up or down first."""
-        items = self.items
+    def _rise(self, request: Request, slot: i64) -> i64:
+        """Move the hole at `slot` up to where the request belongs."""
         while slot > 0:
-            parent = items[(slot - 1) >> 1]
+            above = (slot - 1) >> 1
+            parent = self.items[above]
             if not sorts_before(request, parent):
                 break
-            items[slot] = parent
             parent.heap_slot = slot
-            slot = (slot - 1) >> 1
-        while True:
-            below = 2 * slot + 1
-            if below >= self.size:
-                break
-            if below + 1 < self.size and sorts_before(items[below + 1], items[below]):
-                below += 1
-            child = items[below]
-            if not sorts_before(child, request):
-                break
-            items[slot] = child
-            child.heap_slot = slot
-            slot = below
-        items[slot] = request
-        request.heap_slot = slot
+            self.items[slot] = parent
+            slot = above
+        return slot
+
+    def _fill(self, slot: i64) -> None:
+        """Sink the hole to the bottom, near which the last request is likely to belong, and put that in."""
+        items, size = self.items, self.size
+        below = 2 * slot + 1
+        while below < size:
+            if below + 1 < size:
+                right = below + 1
+                left_key, right_key = items[below].heap_key, items[right].heap_key
+                if left_key != right_key:
+                    below += i64(right_key < left_key)
+                else:
+                    below += i64(items[right].heap_tie < items[below].heap_tie)
+            items[below].heap_slot = slot
+            items[slot] = items[below]
+            slot, below = below, 2 * below + 1
+        last = items[size]
+        slot = self._rise(last, slot)
+        last.heap_slot = slot
+        items[slot] = last
 
 
 def sorts_before(first: Request, second: Request) -> bool:

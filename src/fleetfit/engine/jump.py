@@ -54,8 +54,9 @@ class Jump:
     def _end_after(self, steps: i64) -> None:
         elapsed_ps = self._elapsed_ps(steps)
         self.steps = steps
-        self.end_ns = self.start_ns + elapsed_ps // PS_PER_NS
-        self._end_rest_ps = elapsed_ps % PS_PER_NS
+        elapsed_ns = elapsed_ps // PS_PER_NS
+        self.end_ns = self.start_ns + elapsed_ns
+        self._end_rest_ps = elapsed_ps - elapsed_ns * PS_PER_NS
 
     def steps_to_reach(self, time_ns: i64) -> i64:
         """The fewest steps that end at or after a time within the jump."""

@@ -49,22 +49,22 @@ class KvMemory:
 
     def has_room(self, more_blocks: i64) -> bool:
         """Whether this many are free once the decoders have theirs for the next step."""
-        if self._decoders.count == 0:
-            return self.held_blocks + more_blocks <= self.blocks
-        return self.steps_within(self.blocks - more_blocks, self.stride) == self.stride
+        blocks = self._left_for_decoders(self.blocks - more_blocks)
+        return self._decoders.surely_fit(blocks, self.stride) or self._decoders.blocks_after(self.stride) <= blocks
 
     def will_have_room(self, more_blocks: i64) -> bool:
         return self.has_room(more_blocks - self.leaving_blocks)
 
     def used_blocks(self, steps_ahead: i64) -> i64:
         """Once each decoder has computed this many more tokens."""
-        decoders = self._decoders
-        return self.held_blocks + decoders.blocks_after(steps_ahead) + decoders.count * self._sequence_blocks
+        return (
+            self.held_blocks + self._decoders.blocks_after(steps_ahead) + self._decoders.count * self._sequence_blocks
+        )
 
     def steps_within(self, blocks: i64, steps: i64) -> i64:
         """How many of the next `steps` decode steps keep the blocks in use within this number."""
-        decoders = self._decoders
-        return decoders.steps_within(blocks - self.held_blocks - decoders.count * self._sequence_blocks, steps)
+        blocks = self._left_for_decoders(blocks)
+        return steps if self._decoders.surely_fit(blocks, steps) else self._decoders.steps_within(blocks, steps)
 
     def hold(self, request: Request, tokens: i64) -> None:
         blocks = self.blocks_short(request, tokens)
@@ -83,7 +83,7 @@ class KvMemory:
 
     def hit_tokens(self, request: Request) -> i64:
         """What the GPU has of this request."""
-        if self.cache.is_empty:
+        if not self.cache.may_have(request):
             return 0
         return self.cache.find(request, (request.known - 1) // self.block_size) * self.block_size
 
@@ -92,7 +92,7 @@ class KvMemory:
         self.hit_blocks = self.hit_blocks_in_use = self.hit_host_tokens = 0
         if request.blocks > 0 or not self.caches:
             return 0
-        if not self.cache.is_empty:
+        if self.cache.may_have(request):
             tokens = request.computed if request.host_blocks > 0 else request.known - 1
             self.hit_blocks = self.cache.find(request, tokens // self.block_size)
             self.hit_blocks_in_use = self.cache.found_held
@@ -126,11 +126,17 @@ class KvMemory:
             request, request.pinned_blocks, request.pinned_named_blocks, request.prompt_tokens, request.may_repeat
         )
 
+    def _left_for_decoders(self, blocks: i64) -> i64:
+        return blocks - self.held_blocks - self._decoders.count * self._sequence_blocks
+
     def _give_up(self, request: Request, blocks: i64, named: i64, computed: i64, may_return: bool) -> None:
-        cache, host = self.cache, self._host
-        if not self.caches or (cache.is_empty and len(request.runs) == 0 and host is None and not may_return):
+        if self.caches and (may_return or len(request.runs) > 0 or not self.cache.is_empty or self._host is not None):
+            self._leave_to_cache(request, blocks, named, computed, may_return)
+        else:
             self.held_blocks -= blocks
-            return
+
+    def _leave_to_cache(self, request: Request, blocks: i64, named: i64, computed: i64, may_return: bool) -> None:
+        cache, host = self.cache, self._host
         self.settle(0)
         full = max(named, computed // self.block_size)
         wanted = full if may_return else max(named, min(full, request.shared_tokens() // self.block_size))

@@ -24,10 +24,11 @@ class MinTree:
             self.set(index, key)
 
     def set(self, index: i64, key: i64) -> None:
+        keys = self._keys
         node = self._leaves + index
         while node > 1:
-            self._keys[node] = key
-            key = min(key, self._keys[node ^ 1])
+            keys[node] = key
+            key = min(key, keys[node ^ 1])
             node >>= 1
         self.min_key = key
 
@@ -35,5 +36,6 @@ class MinTree:
         """The lowest index wins a tie."""
         node: i64 = 1
         while node < self._leaves:
-            node = 2 * node + i64(self._keys[2 * node] != self.min_key)
+            node *= 2
+            node += i64(self._keys[node] != self.min_key)
         return node - self._leaves

@@ -25,7 +25,7 @@ class Pool:
         self._router: Final = router
         self._refresh_ns: i64 = 0 if router.keeps_a_queue else spec.routing.refresh_ns or 0
         self.next_poll_ns: i64 = 0 if self._refresh_ns > 0 else NEVER
-        self._follows_changes = self._refresh_ns == 0 and not router.scores_all
+        self._follows_changes = self._refresh_ns == 0 and not (router.scores_all or router.is_blind)
         # Requests that wait for the router are in one of these two.
         self._queue: Final = RequestHeap()
         by_tenant = router.keeps_a_queue and members.at(0).roster.scheduler.by_tenant

@@ -4,7 +4,6 @@ Blocks are released last first and found first to last. So what is there of a ru
 up to one point and idle from there to another, and no block needs an object of its own.
 """
 
-from collections import deque
 from typing import final
 
 from mypy_extensions import i64
@@ -48,12 +47,17 @@ class PrefixCache:
         self._block_size = block_size
         self._runs: dict[int, _CachedRun] = {}
         self.is_empty = True
-        # Oldest first. One whose blocks were all taken back stays until it is swept out.
-        self._idle: deque[_Stretch] = deque()
+        # Oldest first, from `_oldest` on. One with no blocks left stays until it is swept out.
+        self._idle: list[_Stretch] = []
+        self._oldest: i64 = 0
         self._emptied: i64 = 0
         self.idle_blocks: i64 = 0
         # Of the blocks last found, those that somebody holds.
         self.found_held: i64 = 0
+
+    def may_have(self, request: Request) -> bool:
+        """A request's own blocks are here only if it was evicted, or if they are an earlier attempt's."""
+        return not self.is_empty and (len(request.runs) > 0 or request.preemptions > 0 or request.may_repeat)
 
     def find(self, request: Request, most: i64) -> i64:
         """How many of the request's blocks are here, from its first."""
@@ -127,14 +131,12 @@ class PrefixCache:
     def keep_idle(self, most: i64) -> None:
         """Forget the oldest idle blocks beyond this many."""
         while self.idle_blocks > 0:
-            stretch = self._idle[0]
-            run = stretch.run
-            blocks = stretch.blocks if run is None else min(stretch.blocks, self.idle_blocks - most)
-            if stretch.blocks == 0:
-                self._emptied -= 1
-            elif blocks <= 0:
-                return
-            else:
+            stretch = self._idle[self._oldest]
+            if stretch.blocks > 0:
+                run = stretch.run
+                blocks = stretch.blocks if run is None else min(stretch.blocks, self.idle_blocks - most)
+                if blocks <= 0:
+                    return
                 stretch.blocks -= blocks
                 self.idle_blocks -= blocks
                 if run is not None:
@@ -142,7 +144,9 @@ class PrefixCache:
                     if stretch.blocks > 0:
                         return
                     self._forget_oldest(run)
-            self._idle.popleft()
+                self._emptied += 1
+            self._oldest += 1
+            self._sweep()
 
     def _forget_oldest(self, run: _CachedRun) -> None:
         del run.idle[0]
@@ -173,9 +177,12 @@ class PrefixCache:
             if stretch.blocks == 0:
                 run.idle.pop()
                 self._emptied += 1
+        self._sweep()
+
+    def _sweep(self) -> None:
         if 2 * self._emptied > len(self._idle):
-            self._idle = deque([stretch for stretch in self._idle if stretch.blocks > 0])
-            self._emptied = 0
+            self._idle = [stretch for stretch in self._idle if stretch.blocks > 0]
+            self._emptied = self._oldest = 0
 
 
 def _key(request: Request, part: i64) -> i64:

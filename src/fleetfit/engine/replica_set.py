@@ -6,6 +6,7 @@ from librt.vecs import vec
 from mypy_extensions import i64
 
 from fleetfit.engine.backlog import Backlog
+from fleetfit.engine.cost import StepTimer
 from fleetfit.engine.gaps import GapHistograms
 from fleetfit.engine.min_tree import NEVER, MinTree
 from fleetfit.engine.replica import Replica
@@ -28,6 +29,7 @@ class ReplicaSet:
         self._backlog: Final = backlog
         self._timeline: Final = timeline
         self.transfers: Final = Transfers(spec.transfer, count)
+        self._timers: Final = [StepTimer(pool) for pool in spec.pools]
         self.items = vec[Replica]()
         self.calendar: Final = MinTree(count, NEVER)
         # The replicas that plan at this instant, in index order: `_due[_planned:due_count]`.
@@ -39,7 +41,7 @@ class ReplicaSet:
     def renew(self, index: i64, now_ns: i64) -> None:
         """Put an empty replica in this one's place, with its totals."""
         old, new = self.items[index], self._new(index)
-        new.life = old.life + 1
+        new.handout.life = old.handout.life + 1
         new.due = old.due
         new.busy_ns = old.busy_ns + (now_ns - old.jump.start_ns if old.running else i64(0))
         new.eviction.swapped_out_tokens = old.eviction.swapped_out_tokens
@@ -58,7 +60,12 @@ class ReplicaSet:
             if replica.jump.steps > 1:
                 replica.cut_jump(now_ns)
                 self.calendar.set(replica.index, replica.jump.end_ns)
-        elif not replica.due:
+        else:
+            self.make_due(replica)
+
+    def make_due(self, replica: Replica) -> None:
+        """Have a replica that runs no step plan at this instant."""
+        if not replica.due:
             replica.due = True
             slot = self.due_count
             self.due_count += 1
@@ -73,7 +80,7 @@ class ReplicaSet:
             replica.jump.end_by(now_ns, 0)
             self.calendar.set(replica.index, replica.jump.end_ns)
         else:
-            self.wake(replica, now_ns)
+            self.make_due(replica)
 
     def plan(self, now_ns: i64) -> None:
         while self._planned < self.due_count:
@@ -87,17 +94,15 @@ class ReplicaSet:
             elif replica.eviction.swaps:
                 self.calendar.set(index, replica.eviction.alarm_ns)
             self.observe(replica, now_ns)
-            to_unpin = self.transfers.to_unpin
-            for slot in range(to_unpin.size):
-                self.unpin(to_unpin.items[slot], now_ns)
-            to_unpin.size = 0
+            if self.transfers.to_unpin.size > 0:
+                self._unpin_fetched(now_ns)
         self._planned = 0
         self.due_count = 0
 
     def land_transfers(self, now_ns: i64) -> None:
-        under_way = self.transfers.by_landing_ns
-        while under_way.size > 0 and under_way.head_key() == now_ns:
-            request = under_way.pop()
+        while self.transfers.next_landing_ns == now_ns:
+            request = self.transfers.by_landing_ns.head()
+            self.transfers.end(request)
             request.landed_ns = now_ns
             self.unpin(request, now_ns)
             replica = self.items[request.replica]
@@ -106,14 +111,21 @@ class ReplicaSet:
 
     def unpin(self, request: Request, now_ns: i64) -> None:
         source = self.items[request.source]
-        if request.pinned_blocks > 0 and source.life == request.source_life:
+        if request.pinned_blocks > 0 and source.handout.life == request.source_life:
             source.roster.memory.unpin(request)
-            source.pins -= 1
+            source.handout.pins -= 1
             if source.roster.present > 0:
                 self.wake(source, now_ns)
         request.pinned_blocks = 0
 
+    def _unpin_fetched(self, now_ns: i64) -> None:
+        to_unpin = self.transfers.to_unpin
+        for slot in range(to_unpin.size):
+            self.unpin(to_unpin.items[slot], now_ns)
+        to_unpin.size = 0
+
     def _new(self, index: i64) -> Replica:
         pools = self._spec.pools
         prefill_only = index >= pools[-1].most_replicas
-        return Replica(index, pools[0 if prefill_only else -1], prefill_only, self.transfers, self._gaps, self._backlog)
+        pool = 0 if prefill_only else -1
+        return Replica(index, pools[pool], prefill_only, self._timers[pool], self.transfers, self._gaps, self._backlog)

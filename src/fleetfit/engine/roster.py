@@ -90,6 +90,10 @@ class Roster:
         self.memory.stop_holding(request)
         self.decoders.join(request)
 
+    def leave_decoders(self, request: Request) -> None:
+        self.decoders.leave(request)
+        self.memory.hold(request, request.computed)
+
     def take(self, request: Request) -> None:
         """Remove a request from wherever it is. It keeps its blocks."""
         if request.queued_ns >= 0:
@@ -104,8 +108,7 @@ class Roster:
         elif request is self.half_prefilled:
             self.half_prefilled = None
         else:
-            self.decoders.leave(request)
-            self.memory.hold(request, request.computed)
+            self.leave_decoders(request)
 
     def pause(self, request: Request, now_ns: i64) -> None:
         self.take(request)

@@ -7,6 +7,7 @@ from mypy_extensions import i64
 
 from fleetfit.engine.heap import RequestHeap
 from fleetfit.engine.jump import PS_PER_NS
+from fleetfit.engine.min_tree import NEVER
 from fleetfit.engine.request import Request
 from fleetfit.engine.request_list import RequestList
 from fleetfit.engine.spec import LinkSpec
@@ -26,6 +27,7 @@ class Transfers:
         self._max_tokens: i64 = _MAX_COPY_PS // max(link.token_ps, 1)
         self._link_free_ns: Final = vec[i64]([0] * replicas)
         self.by_landing_ns: Final = RequestHeap()
+        self.next_landing_ns: i64 = NEVER
         # Requests whose pinned blocks are to be freed once the plan is made.
         self.to_unpin: Final = RequestList()
 
@@ -44,7 +46,12 @@ class Transfers:
             self.to_unpin.append(request)
             return True
         self.by_landing_ns.push(request, landing_ns, request.index)
+        self.next_landing_ns = min(self.next_landing_ns, landing_ns)
         return False
+
+    def end(self, request: Request) -> None:
+        self.by_landing_ns.remove(request)
+        self.next_landing_ns = self.by_landing_ns.head_key() if self.by_landing_ns.size > 0 else i64(NEVER)
 
     def _occupy(self, replica: i64, now_ns: i64, copy_ns: i64) -> i64:
         free_ns = max(self._link_free_ns[replica], now_ns) + copy_ns

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetfit.analysis.run_log import PENDING, GapLog, RunLog
-from fleetfit.engine import RECORD_COLUMNS, Engine, FleetSpec
+from fleetfit.engine import Engine, FleetSpec
 from fleetfit.engine.gaps import BUCKETS_PER_OCTAVE, GapHistograms
 from fleetfit.errors import InputError
 from fleetfit.simulation.feeding import engine_chunks
@@ -21,20 +21,19 @@ _CHUNK_REQUESTS = 8_192
 _INSTANTS_PER_CALL = 16_384
 _CELLS_PER_DOUBLING = 32
 
-# Each column's type, and its value until the request ends.
-_COLUMNS: dict[str, tuple[type, int]] = {
-    "status": (np.int8, PENDING),
-    "replica": (np.int32, -1),
-    "arrival_ns": (np.int64, -1),
-    "started_ns": (np.int64, -1),
-    "first_token_ns": (np.int64, -1),
-    "end_ns": (np.int64, -1),
-    "generated_tokens": (np.int32, 0),
-    "max_gap_ns": (np.int64, 0),
-    "preemptions": (np.int32, 0),
-    "cached_tokens": (np.int32, 0),
-    "attempts": (np.int8, 1),
-    "reason": (np.int8, 0),
+# The columns of the engine's records.
+_COLUMN_TYPES: dict[str, type] = {
+    "status": np.int8,
+    "replica": np.int32,
+    "started_ns": np.int64,
+    "first_token_ns": np.int64,
+    "end_ns": np.int64,
+    "generated_tokens": np.int32,
+    "max_gap_ns": np.int64,
+    "preemptions": np.int32,
+    "cached_tokens": np.int32,
+    "attempts": np.int8,
+    "reason": np.int8,
 }
 
 
@@ -58,11 +57,12 @@ class Run:
         self._traces: list[Trace] = []
         # Where calls wait for one another: the row, among those fed, of each request sent.
         self._sent_rows: list[NDArray[np.int64]] = []
-        self._columns: dict[str, NDArray[Any]] = {name: np.empty(0, kind) for name, (kind, _) in _COLUMNS.items()}
+        self._closed_loop = spec.closed_loop
+        self._arrival_ns: NDArray[np.int64] = np.empty(0, np.int64)
 
     def __len__(self) -> int:
         """The requests fed so far."""
-        return len(self._columns["status"])
+        return len(self._arrival_ns)
 
     def feed(self, trace: Trace) -> Iterator[NDArray[np.int64]]:
         """Run until the engine needs more. Yields now and then, with the rows of requests that just ended."""
@@ -71,9 +71,9 @@ class Run:
         if "class" in trace.labels:
             self._classes = len(trace.labels["class"].names)
         self._traces.append(trace)
-        for name, (kind, blank) in _COLUMNS.items():
-            added = trace.arrival_ns if name == "arrival_ns" else np.full(len(trace), blank, kind)
-            self._columns[name] = np.concatenate([self._columns[name], added])
+        keeps_arrivals = len(self) == 0 and trace.calls is None and not self._closed_loop
+        self._arrival_ns = trace.arrival_ns if keeps_arrivals else np.concatenate([self._arrival_ns, trace.arrival_ns])
+        self.engine.records.add_rows(len(trace))
         for columns in engine_chunks(trace, _CHUNK_REQUESTS):
             if self.engine.clients.closed or self.engine.finished:
                 return
@@ -88,7 +88,7 @@ class Run:
             yield self._advance()
 
     def log(self, *, with_gaps: bool = True) -> RunLog:
-        """The run so far, in order of sending. Its columns are shared, and fill in as the run goes on."""
+        """The run so far, in order of sending. Its columns are read-only, and fill in until the next `feed`."""
         if len(self._traces) > 1:
             self._traces = [concatenate(self._traces)]
         sent, pools = slice(self.engine.clients.sent), self.engine.pools
@@ -101,7 +101,8 @@ class Run:
             swapped_in_tokens=tuple(pool.swapped_in_tokens() for pool in pools),
             clock_ns=self.engine.now_ns,
             timeline=self.engine.timeline,
-            **{name: column[sent] for name, column in self._columns.items()},
+            arrival_ns=self._arrival_ns[sent],
+            **{name: _array(getattr(self.engine.records, name), kind)[sent] for name, kind in _COLUMN_TYPES.items()},
         )
 
     def settled(self, log: RunLog) -> int:
@@ -131,14 +132,11 @@ class Run:
         if (sessions := self.engine.clients.sessions) is not None:
             sent_rows, arrival_ns = _array(sessions.take_sent(), np.int64).reshape(-1, 2).T
             self._sent_rows.append(sent_rows.copy())
-            self._columns["arrival_ns"][self.engine.clients.sent - len(sent_rows) : self.engine.clients.sent] = (
-                arrival_ns
-            )
-        values, used = self.engine.records.take()
-        records = _array(values, np.int64)[:used].reshape(-1, len(RECORD_COLUMNS))
-        rows = records[:, 0].copy()
-        for position, name in enumerate(RECORD_COLUMNS[1:], start=1):
-            self._columns[name][rows] = records[:, position]
+            self._arrival_ns[self.engine.clients.sent - len(sent_rows) : self.engine.clients.sent] = arrival_ns
+        ended: NDArray[np.int64] = _array(self.engine.records.take_ended(), np.int64)
+        rows = ended[::2]
+        if self._closed_loop:
+            self._arrival_ns[rows] = ended[1::2]
         self.ended += len(rows)
         return rows
 

@@ -37,6 +37,8 @@ class Router:
         self.keeps_a_queue = False
         # Whether it observes every replica before each pick, rather than each one as it changes.
         self.scores_all = False
+        # Whether it has no use for their figures at all.
+        self.is_blind = False
 
     def pick(self, request: Request, now_ns: i64) -> i64:
         """The index of a serving replica, of which there is at least one; -1 keeps the request queued."""

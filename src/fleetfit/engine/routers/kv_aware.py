@@ -20,8 +20,8 @@ class KvAware(ScoringRouter):
         self._active_tokens: Final = vec[i64]([0] * pool.most_replicas)
 
     def observe(self, index: i64, replica: Replica, time_ns: i64) -> None:
-        self._pending_tokens[index] = replica.pending_tokens
-        self._active_tokens[index] = replica.prompt_tokens
+        self._pending_tokens[index] = replica.tally.pending_tokens
+        self._active_tokens[index] = replica.tally.prompt_tokens
 
     def _cost(self, index: i64, request: Request, hit_tokens: i64) -> i64:
         prefill_tokens = (

@@ -10,6 +10,7 @@ from fleetfit.engine.spec import PoolSpec
 class RoundRobin(Router):
     def __init__(self, pool: PoolSpec, members: Members) -> None:
         super().__init__(pool, members)
+        self.is_blind = True
         self._last: i64 = -1
 
     def pick(self, request: Request, now_ns: i64) -> i64:

@@ -17,5 +17,5 @@ class SharedQueue(LeastLoaded):
         self._token_budget: i64 = pool.token_budget
 
     def observe(self, index: i64, replica: Replica, time_ns: i64) -> None:
-        is_open = replica.load < self._max_num_seqs and replica.unprefilled_tokens < self._token_budget
+        is_open = replica.load < self._max_num_seqs and replica.tally.unprefilled_tokens < self._token_budget
         self._set_load(index, replica.load if is_open else i64(NEVER))

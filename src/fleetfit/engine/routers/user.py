@@ -28,4 +28,4 @@ class UserRouter(Router):
 
     def observe(self, index: i64, replica: Replica, time_ns: i64) -> None:
         queue = replica.roster.unadmitted
-        self._figures[index] = (replica.load, queue, replica.unprefilled_tokens, replica.used_blocks(time_ns))
+        self._figures[index] = (replica.load, queue, replica.tally.unprefilled_tokens, replica.used_blocks(time_ns))
