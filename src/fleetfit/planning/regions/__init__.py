@@ -1,0 +1,1 @@
+"""The cheapest placement across regions: simulated capacities, an integer programme, then confirming replays."""

@@ -1,0 +1,78 @@
+"""Replays of the hours that a placement is likeliest to fail in."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from fleetfit.planning.layouts import Fleet
+from fleetfit.planning.regions.loads import Loads, tightened
+from fleetfit.planning.regions.market import Market
+from fleetfit.planning.regions.problem import Placement
+from fleetfit.scenario.catalogue import changed
+from fleetfit.scenario.settings import Scenario
+from fleetfit.simulation.replay import replay_scenario
+from fleetfit.simulation.results import ReplayResult
+
+
+class Period(NamedTuple):
+    """One pool in one hour, perhaps with another region lost."""
+
+    pool: int
+    hour: int
+    lost: int | None
+    replicas: int
+    rate: float
+    # That of the farthest users that it serves, and the row of its capacity that this comes to.
+    round_trip_ns: int
+    reach: int
+
+
+def periods_to_confirm(market: Market, placement: Placement) -> Iterator[Period]:
+    """Of each pool: its region's busiest hour, the hour in which it is fullest, and the fullest with a region lost."""
+    problem = market.problem
+    for position, pool in enumerate(problem.pools):
+        flows = placement.flows[..., position]
+        loads = flows.sum(axis=2)
+        capacities = np.array(
+            [
+                [pool.capacity_for(state)[units] for state in states]
+                for states, units in zip(flows, placement.running[:, position], strict=True)
+            ]
+        )
+        fullness = loads / np.maximum(capacities, 1e-12)
+        neighbours = [at for at, other in enumerate(problem.pools) if other.region == pool.region]
+        busiest = placement.flows[:, 0][..., neighbours].sum(axis=(1, 2)).argmax()
+        moments = [(busiest, 0), (fullness[:, 0].argmax(), 0), np.unravel_index(fullness.argmax(), fullness.shape)]
+        for hour, state in dict.fromkeys((int(hour), int(state)) for hour, state in moments):
+            if origins := np.flatnonzero(flows[hour, state]).tolist():
+                yield Period(
+                    pool=position,
+                    hour=hour,
+                    lost=problem.losses[state],
+                    replicas=int(placement.running[hour, position]) * pool.unit.replicas,
+                    rate=float(loads[hour, state]),
+                    round_trip_ns=max(market.senders(pool.offer)[origin] for origin in origins),
+                    reach=max(pool.reach[origin] for origin in origins),
+                )
+
+
+def scenario_of(market: Market, period: Period) -> Scenario:
+    """Every request is held to the limits that are left for the farthest users."""
+    loads, curve = market.loads, market.curves[market.problem.pools[period.pool].offer.gpu]
+    return changed(
+        loads.scenario,
+        Fleet(curve.layout, (period.replicas,)).settings
+        | loads.settings(period.rate, curve.lifetime_s, confirming=True)
+        | {"slo.limits": tightened(loads.scenario.slo.limits, period.round_trip_ns)},
+    )
+
+
+def replay(task: tuple[Loads, Scenario]) -> ReplayResult:
+    loads, scenario = task
+    return replay_scenario(scenario, loads.simulator(scenario)).without_requests()
+
+
+def holds(result: ReplayResult) -> bool:
+    """A pool that falls ever further behind would miss in a longer run."""
+    return result.verdict == "pass" and result.stable

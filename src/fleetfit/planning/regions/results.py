@@ -1,0 +1,107 @@
+"""What `regions` returns. Field names are the JSON keys. Rates are requests a second, and lists of them are by hour."""
+
+from msgspec import Struct
+
+from fleetfit.analysis.verdicts import Verdict
+from fleetfit.hardware import ModelError
+from fleetfit.scenario.settings import FORMAT, Scenario
+from fleetfit.simulation.results import ReplayResult, Result
+
+
+class PoolPlan(Struct, frozen=True, kw_only=True):
+    gpu: str
+    tp: int
+    # In its fullest hour. Hourly counts include the reserved GPUs, and those that only fill a node.
+    gpus: int
+    reserved_gpus: int
+    quota: int | None
+    cost_per_month: float
+    gpus_by_hour: tuple[int, ...]
+    replicas_by_hour: tuple[int, ...]
+    load: tuple[float, ...]
+    capacity: tuple[float, ...]
+    launch: str | None
+
+
+class Confirmation(Struct, frozen=True, kw_only=True):
+    """One pool in one hour, replayed. The limits of `result` are the SLO's, less the round trip."""
+
+    gpu: str
+    hour: int
+    lost_region: str | None
+    replicas: int
+    rate: float
+    round_trip_ms: float
+    verdict: Verdict
+    flags: tuple[str, ...]
+    result: ReplayResult
+
+
+class RegionPlan(Struct, frozen=True, kw_only=True):
+    name: str
+    # In its fullest hour.
+    gpus: int
+    reserved_gpus: int
+    cost_per_month: float
+    # None if it cannot serve its users alone.
+    standalone_cost_per_month: float | None
+    # The worst of its own replays; without GPUs, of those of the regions that serve its users.
+    verdict: Verdict
+    demand: tuple[float, ...]
+    gpus_by_hour: tuple[int, ...]
+    pools: tuple[PoolPlan, ...]
+    replays: tuple[Confirmation, ...]
+
+
+class Route(Struct, frozen=True, kw_only=True):
+    """What the users of `origin` send to `region`."""
+
+    origin: str
+    region: str
+    round_trip_ms: float
+    rates: tuple[float, ...]
+    # Of all that they send.
+    share: float
+
+
+class Capacity(Struct, frozen=True, kw_only=True):
+    """What a pool of one GPU type carries while leaving room for a round trip, at the sizes that were simulated."""
+
+    gpu: str
+    tp: int
+    round_trip_ms: float
+    replicas: tuple[int, ...]
+    rates: tuple[float, ...]
+
+
+class RegionsResult(Struct, Result, frozen=True, kw_only=True):
+    """Without a plan, `regions` is empty, and `reason` and `blockers` say why."""
+
+    format: int = FORMAT
+    verdict: Verdict
+    reason: str
+    blockers: tuple[str, ...] = ()
+    cost_per_month: float | None = None
+    standalone_cost_per_month: float | None = None
+    # No placement costs less, given the simulated capacities.
+    lower_bound_per_month: float | None = None
+    # The most that run at once, in all regions together.
+    peak_gpus: int | None = None
+    # Estimates for steps that are faster, or slower, by the model's error. None: no number is enough.
+    gpus_range: tuple[int | None, int | None] = (None, None)
+    cost_range_per_month: tuple[float | None, float | None] = (None, None)
+    calibrated: bool | None = None
+    model_error: ModelError | None = None
+    survive_region_loss: bool
+    hours: int
+    regions: tuple[RegionPlan, ...] = ()
+    routes: tuple[Route, ...] = ()
+    # By the region that is lost.
+    failover_routes: dict[str, tuple[Route, ...]] = {}
+    capacities: tuple[Capacity, ...]
+    # How often a replay missed, and the problem was solved again.
+    repairs: int
+    warnings: tuple[str, ...] = ()
+    assumptions: tuple[str, ...]
+    notes: tuple[str, ...]
+    scenario: Scenario
