@@ -4,11 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fleetfit.api import compare, generate, inspect, plan, replay, sweep
+    from fleetfit.api import compare, generate, inspect, plan, regions, replay, sweep
     from fleetfit.calibration.commands import calibrate, validate
     from fleetfit.calibration.results import CalibrationResult, ValidationResult
     from fleetfit.errors import InputError
     from fleetfit.planning.compare import CompareResult
+    from fleetfit.planning.regions.results import RegionsResult
     from fleetfit.planning.results import PlanResult
     from fleetfit.planning.sweep import SweepResult
     from fleetfit.policy import BacklogView, ReplicaView, RequestView
@@ -22,6 +23,7 @@ __all__ = [
     "InputError",
     "InspectResult",
     "PlanResult",
+    "RegionsResult",
     "ReplayResult",
     "ReplicaView",
     "RequestView",
@@ -33,6 +35,7 @@ __all__ = [
     "generate",
     "inspect",
     "plan",
+    "regions",
     "replay",
     "sweep",
     "validate",
@@ -46,6 +49,7 @@ _HOMES = {
     "InputError": "errors",
     "InspectResult": "simulation.results",
     "PlanResult": "planning.results",
+    "RegionsResult": "planning.regions.results",
     "ReplayResult": "simulation.results",
     "Scenario": "scenario.settings",
     "SweepResult": "planning.sweep",

@@ -33,6 +33,7 @@ from fleetfit.workload import Trace, finite_trace, write_trace
 if TYPE_CHECKING:
     from fleetfit.calibration.results import ValidationResult
     from fleetfit.calibration.selection import Files
+    from fleetfit.planning.regions.results import RegionsResult
     from fleetfit.report.html.outputs import Outputs
 
 
@@ -146,6 +147,30 @@ def compare(
         result.write_csv(csv)
     if outputs:
         outputs.write_comparison(result, progress, ticks=ticks)
+    return result
+
+
+def regions(
+    source: FilePath | None = None,
+    /,
+    *,
+    example: str | None = None,
+    survive_region_loss: bool | None = None,
+    html: FilePath | None = None,
+    progress: Progress = no_progress,
+    **settings: object,
+) -> "RegionsResult":
+    """The cheapest placement across the regions of the file `source`. docs/regions.md describes it."""
+    from fleetfit.planning.regions.planner import plan_regions
+    from fleetfit.planning.regions.question import read_question
+
+    question = read_question(source, example, survive_region_loss, settings)
+    _check_outputs(question.scenario, question.path, html=html)
+    switch = {None: None, True: "survive-region-loss", False: "no-survive-region-loss"}[survive_region_loss]
+    outputs = _outputs("regions", source, {"example": example} | ({switch: True} if switch else {}), settings, html)
+    result = plan_regions(question.scenario, question.geography, progress, question.notes)
+    if outputs:
+        outputs.write_regions(result)
     return result
 
 

@@ -1,5 +1,6 @@
 """The commands, and the options that each has besides the settings."""
 
+from argparse import BooleanOptionalAction
 from typing import Any, NamedTuple
 
 from fleetfit.scenario.catalogue import POOL_SECTIONS
@@ -24,6 +25,8 @@ class Command(NamedTuple):
     sections: tuple[str, ...] = _SECTIONS
     # Its files are measurements of real servers, not one trace.
     reads_measurements: bool = False
+    # Its one file holds the scenario, and the regions too.
+    reads_regions: bool = False
     simulates: bool = True
 
 
@@ -83,6 +86,20 @@ COMMANDS = {
             _HTML,
             _TIMELINE,
         ),
+    ),
+    "regions": Command(
+        "Find the cheapest placement across regions",
+        "--example three-regions",
+        (
+            _option(
+                "--survive-region-loss",
+                action=BooleanOptionalAction,
+                help="Hold the SLO with the GPUs of any one region gone. Default: as the file says.",
+            ),
+            _HTML,
+        ),
+        tuple(name for name in _SECTIONS if name not in ("scaling", "cost")),
+        reads_regions=True,
     ),
     "generate": Command(
         "Write a synthetic trace",

@@ -93,9 +93,10 @@ def _join_negatives(words: Sequence[str]) -> list[str]:
 
 def _command_parser(name: str) -> argparse.ArgumentParser:
     command = COMMANDS[name]
+    files = "FILE" if command.reads_regions else "FILE ..." if command.reads_measurements else "TRACE ..."
     parser = _Parser(
         prog=f"fleetfit {name}",
-        usage=f"fleetfit {name} [{'FILE ...' if command.reads_measurements else 'TRACE ...'}] [flags]",
+        usage=f"fleetfit {name} [{files}] [flags]",
         description=f"{command.summary}. For example:\n\n  fleetfit {name} {command.example}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -103,11 +104,15 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     if command.reads_measurements:
         group = parser.add_argument_group("source (flags fill what it leaves out)")
         group.add_argument("source", nargs="*", metavar="FILE", help="Benchmark results, per request or per load.")
+    elif command.reads_regions:
+        group = parser.add_argument_group("source (flags override it)")
+        group.add_argument("source", nargs="?", metavar="FILE", help="A scenario with regions and offers, in TOML.")
     else:
         group = parser.add_argument_group("source (flags override it)")
         group.add_argument("source", nargs="*", metavar="TRACE", help=NAMED_SETTINGS["trace"].description)
     group.add_argument("--example", metavar="NAME", help="A bundled scenario.")
-    group.add_argument("-c", "--config", metavar="FILE", help="A scenario file in TOML.")
+    if not command.reads_regions:
+        group.add_argument("-c", "--config", metavar="FILE", help="A scenario file in TOML.")
     group.add_argument("--set", action=_Record, metavar="KEY=VALUE", help="Any setting, by its dotted key.")
     group = parser.add_argument_group("question and output")
     for option in command.options:

@@ -2,12 +2,14 @@
 
 from fleetfit.calibration.results import CalibrationResult, ValidationResult
 from fleetfit.planning.compare import CompareResult
+from fleetfit.planning.regions.results import RegionsResult
 from fleetfit.planning.results import PlanResult
 from fleetfit.planning.sweep import SweepResult
 from fleetfit.report.calibration import show_calibration, show_validation
 from fleetfit.report.compare import show_comparison
 from fleetfit.report.page import Page
 from fleetfit.report.plan import show_plan
+from fleetfit.report.regions import show_regions
 from fleetfit.report.replay import show_replay
 from fleetfit.report.sweep import show_sweep
 from fleetfit.report.traffic import show_traffic
@@ -25,6 +27,8 @@ def show(result: Result, *, ticks: bool = False) -> None:
             show_sweep(page, result)
         case CompareResult():
             show_comparison(page, result, ticks=ticks)
+        case RegionsResult():
+            show_regions(page, result)
         case InspectResult():
             show_traffic(page, result)
         case CalibrationResult():

@@ -7,6 +7,7 @@ from os import fspath
 from fleetfit.calibration.results import ValidationResult
 from fleetfit.files import FilePath, replacing
 from fleetfit.planning.compare import CompareResult
+from fleetfit.planning.regions.results import RegionsResult
 from fleetfit.planning.results import PlanResult
 from fleetfit.planning.surroundings import survey
 from fleetfit.planning.sweep import SweepResult
@@ -14,6 +15,7 @@ from fleetfit.report.html.compare import MAX_CHARTED, compare_report
 from fleetfit.report.html.document import Report, render
 from fleetfit.report.html.plan import plan_report
 from fleetfit.report.html.plan_sweep import plan_sweep_report
+from fleetfit.report.html.regions import regions_report
 from fleetfit.report.html.replay import replay_report
 from fleetfit.report.html.reproduce import reproduce_section
 from fleetfit.report.html.sweep import sweep_report
@@ -65,6 +67,9 @@ class Outputs:
             pairs = zip(comparison.points, recordings, strict=True)
             points = [{"set": plain(point.set), "timeline": recording.to_dict()} for point, recording in pairs]
             _write_json(self.timeline, {"format": FORMAT, "points": points})
+
+    def write_regions(self, plan: RegionsResult) -> None:
+        self._write_page(regions_report(plan), None)
 
     def write_validation(self, result: ValidationResult, given: Scenario) -> None:
         self._write_page(validation_report(result), None if given == Scenario() else given, "The settings given")
