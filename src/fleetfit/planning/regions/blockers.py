@@ -83,9 +83,10 @@ def _limit_of(market: Market, offer: Offer, origin: int) -> str:
     )
     if not most_gpus:
         return f"{quota}."
-    if reason := market.refusals.get(offer.gpu):
-        kind = "Quota" if "no quota" in reason else "Latency" if "alone" in reason else "Memory"
-        return f"{kind}: on {offer.gpu}, {reason}."
+    path = f"from {market.names[origin]} to {offer.region}"
+    if refusal := market.refusals.get(offer.gpu):
+        where = f" {path}" if trip_ns and refusal.kind == "Latency" else ""
+        return f"{refusal.kind}: on {offer.gpu}{where}, {refusal.reason}."
     curve, pool = market.curves[offer.gpu], market.pool(offer)
     if pool is not None and origin in pool.reach:
         rate = pool.capacity[pool.reach[origin], -1]
@@ -93,8 +94,8 @@ def _limit_of(market: Market, offer: Offer, origin: int) -> str:
         return f"{quota}, enough for {format_number(rate)} requests a second{travelling}."
     if (unit_gpus := Unit.of(offer.gpus_per_node, curve.tp).gpus) > most_gpus:
         return f"{quota}, and the least that can be rented and used is {format_count(unit_gpus, 'GPU')}."
-    room = f"at most {format_ms(curve.spare_ns / NS_PER_MS)}" if curve.spare_ns < trip_ns else "less under any load"
-    return (
-        f"Latency: the round trip from {market.names[origin]} to {offer.region} is {format_ms(trip_ns / NS_PER_MS)}, "
-        f"and on {offer.gpu} the SLO leaves room for {room}."
-    )
+    trip = format_ms(trip_ns / NS_PER_MS)
+    if trip_ns <= curve.spare_ns:
+        return f"{quota}, too few to hold the SLO at any load{f' with a round trip of {trip}' if trip_ns else ''}."
+    room = format_ms(curve.spare_ns / NS_PER_MS)
+    return f"Latency: the round trip {path} is {trip}, and on {offer.gpu} the SLO leaves room for at most {room}."

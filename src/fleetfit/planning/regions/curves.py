@@ -13,7 +13,7 @@ from fleetfit.planning.layouts import Layout
 class Curve:
     layout: Layout
     lifetime_s: float
-    # The longest round trip that one nearly idle replica leaves room for.
+    # The longest round trip that the SLO leaves room for, with each request alone.
     spare_ns: float
     # The rising round trips, and the rising replica counts from 1, that were simulated.
     reaches_ns: tuple[int, ...]

@@ -10,8 +10,8 @@ from fleetfit.planning.layouts import Fleet
 from fleetfit.planning.regions.curves import Curve
 from fleetfit.planning.regions.loads import Loads
 from fleetfit.planning.regions.market import Market
-from fleetfit.planning.regions.measuring import RateSearch
 from fleetfit.planning.regions.problem import Placement
+from fleetfit.planning.regions.rate_search import RateSearch
 from fleetfit.planning.regions.tasks import run_each
 from fleetfit.scenario.catalogue import changed
 from fleetfit.scenario.slo import parse_limit

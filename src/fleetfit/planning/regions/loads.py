@@ -4,9 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.stability import Backlog, ends_with_a_backlog
 from fleetfit.analysis.verdicts import LimitCheck
 from fleetfit.engine import FleetSpec
@@ -17,6 +15,7 @@ from fleetfit.scenario.settings import Scenario
 from fleetfit.scenario.slo import parse_limit
 from fleetfit.simulation.alone import typical_lifetime_s
 from fleetfit.simulation.simulator import Simulator
+from fleetfit.simulation.target import Outcome
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import NS_PER_MS, NS_PER_S, parse_duration_ns
 
@@ -85,14 +84,16 @@ class Loads:
         """The longest round trip that this pool leaves room for at this rate. Negative if it misses the SLO anyway."""
         scenario = changed(self.scenario, self.settings(rate * self.scenario.slo.min_headroom, lifetime_s))
         outcome = self.simulator(scenario).probe(spec)
-        if outcome is None or outcome.verdict != "pass":
+        if outcome is None or outcome.verdict != "pass" or _falls_behind(outcome.measurement.log):
             return -math.inf
-        log = outcome.measurement.log
-        if (
-            ends_with_a_backlog(log)
-            and Backlog(log).grows(_GROWTH_SIGNIFICANCE)
-            and _waits_grow(log.latency_ns("ttft"))
-        ):
+        return self.spare_in(outcome)
+
+    def alone(self, spec: FleetSpec) -> Outcome:
+        """If no request ever met another."""
+        return self.simulator(self.scenario).floor(spec)
+
+    def spare_in(self, outcome: Outcome) -> float:
+        if outcome.verdict == "fail":
             return -math.inf
         spares_ns = (
             (check.metric in TRAVELLING, (check.limit_ms - self._judged_ms(check)) * NS_PER_MS)
@@ -116,10 +117,13 @@ def tightened(limits: tuple[str, ...], round_trip_ns: int) -> tuple[str, ...]:
     )
 
 
-def _waits_grow(waits_ns: Floats) -> bool:
-    """A short run that only fills up has a growing backlog too."""
+def _falls_behind(log: RunLog) -> bool:
+    """A short run that only fills up has a growing backlog too, but its waits do not grow."""
+    if not (ends_with_a_backlog(log) and Backlog(log).grows(_GROWTH_SIGNIFICANCE)):
+        return False
+    waits_ns = log.latency_ns("ttft")[log.served]
     quarter = len(waits_ns) // 4
-    return bool(np.nanmean(waits_ns[-quarter:]) > 1.5 * np.nanmean(waits_ns[:quarter]))
+    return bool(waits_ns[-quarter:].mean() > 1.5 * waits_ns[:quarter].mean())
 
 
 def _rounded_up(value: float) -> float:

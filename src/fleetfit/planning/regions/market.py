@@ -9,7 +9,7 @@ import numpy as np
 from fleetfit.analysis.samples import Floats
 from fleetfit.planning.regions.curves import Curve
 from fleetfit.planning.regions.loads import Loads
-from fleetfit.planning.regions.measuring import GpuQuestion, measure
+from fleetfit.planning.regions.measuring import GpuQuestion, Refusal, measure
 from fleetfit.planning.regions.problem import Pool, Problem, Unit
 from fleetfit.planning.regions.tasks import run_each
 from fleetfit.scenario.prices import Offer
@@ -24,7 +24,7 @@ class Market:
     loads: Loads
     # By GPU type: its capacities, or why it is of no use.
     curves: dict[str, Curve]
-    refusals: dict[str, str]
+    refusals: dict[str, Refusal]
 
     @classmethod
     def measured(cls, geography: Geography, loads: Loads, progress: Progress) -> "Market":
@@ -34,7 +34,7 @@ class Market:
         return replace(
             market,
             curves={gpu: curve for gpu, curve in answers.items() if isinstance(curve, Curve)},
-            refusals={gpu: reason for gpu, reason in answers.items() if isinstance(reason, str)},
+            refusals={gpu: reason for gpu, reason in answers.items() if isinstance(reason, Refusal)},
         )
 
     @cached_property

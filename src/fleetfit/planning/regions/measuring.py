@@ -3,30 +3,28 @@
 import math
 from collections.abc import Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from fleetfit.engine import FleetSpec
+from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
 from fleetfit.errors import DoesNotFitError
 from fleetfit.planning.diagnosis import binding_check
 from fleetfit.planning.layouts import Fleet, Layout, open_layouts
 from fleetfit.planning.regions.curves import Curve, interpolated
-from fleetfit.planning.regions.loads import LEAST_RATE, TRAVELLING, Loads
+from fleetfit.planning.regions.loads import LEAST_RATE, Loads
+from fleetfit.planning.regions.rate_search import PRECISION, RateSearch
 from fleetfit.scenario.catalogue import changed
 from fleetfit.simulation.target import Progress
-from fleetfit.units import format_count, format_ms
+from fleetfit.units import NS_PER_MS, format_count, format_ms
 
-PRECISION = 0.02
 MOST_REACHES = 4
 # Every count is simulated where no pool needs more than this; otherwise powers of two, up to the largest.
 _FEW_REPLICAS = 6
 _LARGEST_COUNT = 32
 _COMPARED_GPUS = 8
-# The requests in flight on a replica that is nearly idle, and at the first guess of its capacity.
-_IDLE_IN_FLIGHT = 0.005
+# The requests in flight on a replica at the first guess of its capacity.
 _GUESSED_IN_FLIGHT = 8
-_FIRST_STEP = 1.06
 # No rate is tried that is over this many times what a pool could be sent.
 _BEYOND_DEMAND = 2
 
@@ -42,40 +40,14 @@ class GpuQuestion(NamedTuple):
     progress: Progress
 
 
-class RateSearch:
-    """One pool at many rates. Each run tells the round trip that it leaves room for, so all reaches share the runs."""
+class Refusal(NamedTuple):
+    """Why a GPU type is of no use."""
 
-    def __init__(self, loads: Loads, spec: FleetSpec, lifetime_s: float, most_rate: float, progress: Progress) -> None:
-        self._loads, self._spec, self._lifetime_s, self._progress = loads, spec, lifetime_s, progress
-        self.idle_rate = max(LEAST_RATE, _IDLE_IN_FLIGHT / max(lifetime_s, 1e-6))
-        self._most_rate = max(most_rate, self.idle_rate)
-        self._spares_ns: dict[float, float] = {}
-
-    def spare_ns(self, rate: float) -> float:
-        if rate not in self._spares_ns:
-            self._progress(f"{format_count(self._spec.pools[0].replicas, 'replica')} at {rate:.3g}/s")
-            self._spares_ns[rate] = self._loads.spare_ns(self._spec, rate, self._lifetime_s)
-        return self._spares_ns[rate]
-
-    def capacity(
-        self, round_trip_ns: int, guess: float, step: float = _FIRST_STEP, precision: float = PRECISION
-    ) -> float:
-        """The highest rate that passed, below every rate that missed."""
-        while True:
-            high = min((rate for rate, ns in self._spares_ns.items() if ns < round_trip_ns), default=math.inf)
-            low = max((rate for rate in self._spares_ns if rate < high), default=0.0)
-            if high <= max(low * (1 + precision), self.idle_rate) or low >= self._most_rate:
-                return low
-            if low and high < math.inf:
-                rate = max(math.sqrt(low * high), high / step)
-            else:
-                rate = low * step if low else high / step if self._spares_ns else guess
-            step = step**2 if self._spares_ns and step < 4 else step
-            self.spare_ns(min(max(rate, self.idle_rate), self._most_rate))
+    kind: Literal["Quota", "Latency", "Memory"]
+    reason: str
 
 
-def measure(question: GpuQuestion) -> Curve | str:
-    """Or why this GPU type is of no use."""
+def measure(question: GpuQuestion) -> Curve | Refusal:
     loads = question.loads
     is_ideal = loads.scenario.hardware.step_time is not None
     scenario = changed(
@@ -84,9 +56,11 @@ def measure(question: GpuQuestion) -> Curve | str:
     try:
         layouts = open_layouts(scenario, loads.traffic)
     except DoesNotFitError as error:
-        return str(error).rstrip(".")
+        return Refusal("Memory", str(error).rstrip("."))
     if (least := min(map(_tp, layouts))) > question.most_gpus:
-        return f"a replica takes {format_count(least, 'GPU')}, and no quota is over {question.most_gpus:,}"
+        return Refusal(
+            "Quota", f"a replica takes {format_count(least, 'GPU')}, and no quota is over {question.most_gpus:,}"
+        )
     return _Measurer(question).curve([layout for layout in layouts if _tp(layout) <= question.most_gpus])
 
 
@@ -96,21 +70,24 @@ class _Measurer:
         self._nearest_ns = min(question.round_trips_ns)
         self._lifetimes_s: dict[Layout, float] = {}
         self._searches: dict[Fleet, RateSearch] = {}
+        self._floors: dict[Layout, tuple[float, LimitCheck | RejectionCheck]] = {}
 
-    def curve(self, layouts: Sequence[Layout]) -> Curve | str:
+    def curve(self, layouts: Sequence[Layout]) -> Curve | Refusal:
         question = self._question
         layout = self._best_layout(layouts)
         if layout is None:
-            return self._why_too_slow(layouts)
-        alone = self._search(layout, 1)
-        spare_ns = alone.spare_ns(alone.idle_rate)
-        reaches_ns = _reaches([ns for ns in question.round_trips_ns if ns <= max(spare_ns, self._nearest_ns)])
+            return self._why_too_slow()
+        spare_ns = self._floor_spare_ns(layout)
+        reaches_ns = _reaches([ns for ns in question.round_trips_ns if ns <= spare_ns])
         most_replicas = question.most_gpus // _tp(layout)
         counts, rates = [1], [self._capacities(layout, 1, reaches_ns, self._first_rate(layout))]
         is_small = min(most_replicas, question.most_rate / (rates[0][0] or 1e-9)) <= _FEW_REPLICAS
-        while counts[-1] < min(most_replicas, _LARGEST_COUNT) and rates[-1][-1] < question.most_rate:
-            count = counts[-1] + 1 if is_small and counts[-1] < _FEW_REPLICAS else 2 * counts[-1]
-            count = min(count, most_replicas, _LARGEST_COUNT)
+        while counts[-1] < most_replicas and rates[-1][-1] < question.most_rate:
+            # Bursts may need a large pool at any rate.
+            if counts[-1] >= _LARGEST_COUNT and rates[-1][0]:
+                break
+            count = counts[-1] + 1 if is_small and counts[-1] < _FEW_REPLICAS else 2 ** counts[-1].bit_length()
+            count = min(count, most_replicas)
             rates.append(self._capacities(layout, count, reaches_ns, rates[-1][0] * count / counts[-1]))
             counts.append(count)
         capacity = interpolated(counts, np.array(rates).T, most_replicas)
@@ -145,34 +122,44 @@ class _Measurer:
                 break
             for layout in group:
                 if best is None:
-                    alone = self._search(layout, 1)
-                    if alone.spare_ns(alone.idle_rate) < self._nearest_ns:
+                    if self._floor_spare_ns(layout) < self._nearest_ns:
                         continue
                     rate = self._first_rate(layout)
                     if len(layouts) == 1:
                         return layout
-                    count = 2 ** int(math.log2(max(1, min(self._question.usual_rate / rate, _COMPARED_GPUS / tp))))
+                    count = 2 ** int(
+                        math.log2(max(1, min(self._question.usual_rate / (rate or LEAST_RATE), _COMPARED_GPUS / tp)))
+                    )
                     best, gpus = layout, count * tp
                     best_rate = self._search(layout, count).capacity(self._nearest_ns, rate * count)
                 elif gpus % tp == 0 and best_rate < self._question.most_rate:
-                    search, to_beat = self._search(layout, gpus // tp), best_rate * (1 + PRECISION)
+                    search = self._search(layout, gpus // tp)
+                    to_beat = max(search.idle_rate, best_rate * (1 + PRECISION))
                     if search.spare_ns(to_beat) >= self._nearest_ns:
                         best, best_rate = layout, search.capacity(self._nearest_ns, to_beat)
         return best
 
-    def _why_too_slow(self, layouts: Sequence[Layout]) -> str:
-        loads = self._question.loads
-        simulator = loads.simulator(loads.scenario)
-        checks = (binding_check(simulator.floor(layout.setup.spec).checks) for layout in layouts)
-        check = min(checks, key=lambda check: check.share_of_limit)
-        if check.share_of_limit == math.inf:
-            return f"too many requests exceed the length limit for {check.name} to hold (--max-model-len)"
-        trip = f" less a round trip of {format_ms(self._nearest_ns / 1e6)}" if self._nearest_ns else ""
-        return (
+    def _floor_spare_ns(self, layout: Layout) -> float:
+        if layout not in self._floors:
+            outcome = self._question.loads.alone(layout.setup.spec)
+            self._floors[layout] = self._question.loads.spare_in(outcome), binding_check(outcome.all_checks)
+        return self._floors[layout][0]
+
+    def _why_too_slow(self) -> Refusal:
+        check = min((check for _, check in self._floors.values()), key=lambda check: check.share_of_limit)
+        if isinstance(check, RejectionCheck) or check.share_of_limit == math.inf:
+            return Refusal("Memory", f"too many requests exceed the length limit for {check.name} to hold")
+        reason = (
             f"with each request alone {check.name} is {format_ms(check.share_of_limit * check.limit_ms)}, "
-            f"{'against' if check.share_of_limit > 1 else 'too near'} a limit of {format_ms(check.limit_ms)}"
-            f"{trip if check.metric in TRAVELLING else ''}"
+            f"against a limit of {format_ms(check.limit_ms)}"
         )
+        if self._nearest_ns and any(spare_ns >= 0 for spare_ns, _ in self._floors.values()):
+            room_ns = max(spare_ns for spare_ns, _ in self._floors.values())
+            reason = (
+                f"the shortest round trip is {format_ms(self._nearest_ns / NS_PER_MS)}, "
+                f"and the SLO leaves room for at most {format_ms(room_ns / NS_PER_MS)}"
+            )
+        return Refusal("Latency", reason)
 
 
 def _tp(layout: Layout) -> int:

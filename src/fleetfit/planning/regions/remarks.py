@@ -35,7 +35,7 @@ def warnings(market: Market, replays: Sequence[ReplayResult]) -> Iterator[str]:
 def notes(market: Market) -> Iterator[str]:
     if market.loads.traffic.recorded is not None:
         yield from market.loads.traffic.recorded.notes
-    for gpu, reason in market.refusals.items():
+    for gpu, (_, reason) in market.refusals.items():
         yield f"{gpu} is left out: {reason}."
     for gpu, curve in market.curves.items():
         offers = [offer for offer in market.geography.offers if offer.gpu == gpu]
