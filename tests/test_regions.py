@@ -215,7 +215,7 @@ def test_three_regions_beats_each_alone_and_every_replay_passes(cli):
     plan = fleetfit.regions(example="three-regions").to_dict()
     assert plan["lower_bound_per_month"] <= plan["cost_per_month"] < plan["standalone_cost_per_month"]
     assert [region["verdict"] for region in plan["regions"]] == ["pass"] * 3
-    prices = {"us-east": (3, 1.9), "eu-west": (3.4, 2.1), "ap-southeast": (3.3, 2.2)}
+    prices = {"us-east": (3, 1.9), "eu-west": (3.4, 2.1), "ap-southeast": (3.2, 1.7)}
     bill = 0
     for region in plan["regions"]:
         sent = sum(np.array(route["rates"]) for route in plan["routes"] if route["origin"] == region["name"])
@@ -229,7 +229,7 @@ def test_three_regions_beats_each_alone_and_every_replay_passes(cli):
             assert replay["result"]["ttft_ms"]["p99"] + replay["round_trip_ms"] <= 900
             assert replay["result"]["tpot_ms"]["p99"] <= 40
     assert plan["cost_per_month"] == pytest.approx(bill, abs=0.01)
-    assert ("eu-west", "ap-southeast") not in {(route["origin"], route["region"]) for route in plan["routes"]}
+    assert [route["region"] for route in plan["routes"] if route["origin"] == "eu-west"] == ["eu-west"]
     # A larger pool runs hotter.
     capacity = plan["capacities"][0]
     assert capacity["rates"][-1] / capacity["replicas"][-1] > 1.2 * capacity["rates"][0]
