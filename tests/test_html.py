@@ -215,7 +215,7 @@ def test_plan(report, cli):
 
 def test_no_plan(cli, tmp_path):
     ran = cli("plan --step-time 10ms --rate 5 --count 50 --slo ttft.p99<=1ms --json --html", tmp_path / "page.html")
-    answer = f'<h1>No fleet meets the limits</h1><p class="lead">{ran.json["reason"]}</p>'
+    answer = f'<h1>No fleet in this search meets the limits</h1><p class="lead">{ran.json["reason"]}</p>'
     assert (ran.status, answer in (tmp_path / "page.html").read_text(encoding="utf-8")) == (1, True)
 
 

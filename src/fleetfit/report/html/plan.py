@@ -29,7 +29,7 @@ _ROLES = {
 def plan_report(plan: PlanResult, around: Surroundings, recording: Recording | None) -> Report:
     """`recording` is of the first candidate."""
     best = plan.best
-    title = fleet_headline(best.result) if best else "No fleet meets the limits"
+    title = fleet_headline(best.result) if best else "No fleet in this search meets the limits"
     sections = [_choices_section(plan, around), plan_charts.grid_section(plan, around)]
     if plan.candidates and recording:
         sections += [

@@ -76,6 +76,8 @@ def grid_section(plan: PlanResult, around: Surroundings) -> Section | None:
         return None
     cost = "cost a month" if around.grids[0][0].cost_per_hour else "GPUs"
     finding = f"Each cell is a replay: its tightest latency as a share of the limit, and below that its {cost}."
+    if plan.scenario.fleet.replicas or plan.scenario.fleet.prefill or plan.scenario.fleet.decode:
+        finding += " The search kept to the replica counts that were given; the others are here for comparison."
     if (headroom := plan.scenario.slo.min_headroom) > 1:
         finding += f" Here and in the chart above, fleets are judged at {headroom:g} times the load too."
     if plan.candidates[0].result.steady_state:

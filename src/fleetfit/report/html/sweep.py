@@ -1,12 +1,9 @@
 """The page of a sweep of replays."""
 
-from collections.abc import Iterator
-
 from fleetfit.planning.points import label, value_text
-from fleetfit.planning.rate_curve import RateCurve
 from fleetfit.planning.sweep import SweepResult
 from fleetfit.report import phrases
-from fleetfit.report.html import blocks, limits, words
+from fleetfit.report.html import blocks, words
 from fleetfit.report.html.axes import Axis
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.chart import Chart, series_style
@@ -14,13 +11,13 @@ from fleetfit.report.html.document import Report
 from fleetfit.report.html.markup import Content, Html
 from fleetfit.report.html.queueing import queueing_section
 from fleetfit.report.html.readings import Reading
-from fleetfit.report.html.replay import cost_tile, fleet_headline
 from fleetfit.report.html.reproduce import notes_section
+from fleetfit.report.html.sweep_answer import has_diverged, rate_text, sweep_answer
 from fleetfit.report.html.sweep_lines import SweepLines
 from fleetfit.report.html.transcript import Transcript
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.traffic import Traffic
-from fleetfit.units import format_count, format_ms, format_number
+from fleetfit.units import format_number
 
 _ALWAYS_SHOWN = ("ttft.p99", "tpot.p99", "e2e.p99")
 
@@ -41,7 +38,7 @@ def sweep_report(sweep: SweepResult) -> Report:
         [
             *map(value_text, values.values()),
             _verdict(result),
-            *("-" if _has_diverged(result) else _reading(result, name).value_text for name in names),
+            *("-" if has_diverged(result) else _reading(result, name).value_text for name in names),
             format_number(result.throughput.requests_per_s or 0),
             phrases.dollars(result.cost_per_hour),
         ]
@@ -72,61 +69,8 @@ def sweep_report(sweep: SweepResult) -> Report:
         or queueing_section(lines.keys, [([*map(value_text, values.values())], result) for values, result in points]),
         notes_section(remarks.notes),
     ]
-    title, answer = _answer(sweep, points)
+    title, answer = sweep_answer(sweep, points)
     return Report("Sweep", title, [answer, blocks.warnings(remarks.warnings)], sections)
-
-
-def _answer(sweep: SweepResult, points: list[tuple[dict[str, object], ReplayResult]]) -> tuple[str, Content]:
-    first = points[0][1]
-    passing = [(values, result) for values, result in points if result.verdict == "pass"]
-    title = f"A sweep over {' and '.join(points[0][0])}"
-    sentence = (
-        f"{len(passing):,} of {format_count(len(points), 'point')} meet every limit."
-        if first.verdict
-        else "No limits were set."
-    )
-    one_fleet = len({fleet_headline(result) for _, result in points}) == 1
-    shown, priced = None, first if one_fleet else None
-    if len(sweep.curves) == 1 and passing and (rate := sweep.max_slo_rate):
-        reach = "at least" if sweep.curves[0].max_slo_rate_is_lower_bound else "up to"
-        title = f"The limits hold {reach} {format_number(rate)} requests a second".replace("hold at", "hold to at")
-        shown = max(passing, key=lambda point: point[1].throughput.requests_per_s or 0), "the busiest point that passes"
-    elif (
-        passing
-        and not one_fleet
-        and len({(repr(result.scenario.workload), result.scenario.slo) for _, result in points}) == 1
-    ):
-        cheapest = min(
-            passing,
-            key=lambda point: (
-                point[1].cost_per_hour or sum(pool.replicas * pool.tp for pool in point[1].pools.values())
-            ),
-        )
-        title = f"Cheapest that passes: {fleet_headline(cheapest[1])}"
-        shown, priced = (cheapest, "the cheapest point that passes"), cheapest[1]
-    elif first.verdict:
-        nearest = min(points, key=lambda point: (_has_diverged(point[1]), point[1].binding_check().share_of_limit))
-        shown = nearest, "the point with most to spare" if passing else "the point nearest to passing"
-    card = None
-    if shown:
-        (values, result), why = shown
-        sentence += f" At {label(values)}: {limits.what_binds(result)}"
-        card = limits.limits_card(result, f"At {label(values)}, {why}")
-    fleet = f"{fleet_headline(first)}. " if one_fleet else ""
-    return title, [
-        blocks.answer(
-            title,
-            sentence,
-            f"{fleet}Serving {phrases.server(first.scenario)}. The first point has {limits.traffic(first)}.",
-        ),
-        blocks.tiles(
-            _landmark_tiles(sweep.curves[0]) if len(sweep.curves) == 1 else None,
-            cost_tile(priced) if priced else None,
-            limits.model_tile(first),
-        ),
-        card,
-        _landmarks_card(sweep.curves) if len(sweep.curves) > 1 else None,
-    ]
 
 
 def _rate_per_unit(lines: SweepLines[ReplayResult]) -> dict[str, float]:
@@ -135,42 +79,10 @@ def _rate_per_unit(lines: SweepLines[ReplayResult]) -> dict[str, float]:
     return {name: (Traffic(result.scenario.workload).rate_per_s or 0) / x for name, (x, result) in tops.items()}
 
 
-def _rate(per_s: float | None) -> str:
-    return "Not in range" if per_s is None else f"{format_number(per_s)}/s"
-
-
-def _landmark_tiles(curve: RateCurve) -> Iterator[Html]:
-    yield blocks.tile(
-        "The knee",
-        _rate(curve.knee_rate),
-        f"Where P99 end-to-end time doubles from {format_ms(curve.light_load_p99_ms)}",
-    )
-    if curve.capacity_rate is not None:
-        yield blocks.tile("Capacity", _rate(curve.capacity_rate), "The most it can serve, at any latency")
-
-
-def _landmarks_card(curves: tuple[RateCurve, ...]) -> Html:
-    rows = [
-        [
-            label(curve.set),
-            _rate(curve.max_slo_rate) + " or more" * curve.max_slo_rate_is_lower_bound,
-            _rate(curve.knee_rate),
-            _rate(curve.capacity_rate),
-        ]
-        for curve in curves
-    ]
-    return blocks.card("Requests a second", blocks.table(["", "Limits hold up to", "Knee", "Capacity"], rows))
-
-
-def _has_diverged(result: ReplayResult) -> bool:
-    """Its latencies then only say how long the run was."""
-    return result.steady_state and not result.stable
-
-
 def _verdict(result: ReplayResult) -> Content:
     return (
         blocks.badge("fail", "cannot keep up")
-        if _has_diverged(result)
+        if has_diverged(result)
         else result.verdict and blocks.badge(result.verdict)
     )
 
@@ -185,7 +97,7 @@ def _reading(result: ReplayResult, name: str) -> Reading:
             reading = Reading.of(check)
             # An interval is that of the whole run, not of its worst window.
             reading = reading._replace(interval=None) if result.scenario.slo.window else reading
-    return reading._replace(value=None, interval=None) if _has_diverged(result) else reading
+    return reading._replace(value=None, interval=None) if has_diverged(result) else reading
 
 
 def _curve_card(
@@ -200,13 +112,15 @@ def _curve_card(
         chart.line(line_name or "Simulated", xs, values, dots=True, **style)
         chart.rug(
             "Cannot keep up" if len(lines.lines) == 1 else "",
-            [x for x, result in line if _has_diverged(result)],
+            [x for x, result in line if has_diverged(result)],
             color="fail" if len(lines.lines) == 1 else style["color"],
         )
         knee = next((curve.knee_rate for curve in sweep.curves if label(curve.set) == line_name), None)
         if knee and rate_per_unit.get(line_name) and (not line_name or name == "e2e.p99"):
             chart.mark(
-                knee / rate_per_unit[line_name], f"Knee, {_rate(knee)}", color=style["color"] if line_name else "muted"
+                knee / rate_per_unit[line_name],
+                f"Knee, {rate_text(knee)}",
+                color=style["color"] if line_name else "muted",
             )
     for limit, text in sorted({(each.limit, each.limit_text) for each in readings if each.limit is not None}):
         chart.level(limit, f"Limit, {text}")
@@ -219,6 +133,6 @@ def _throughput_card(lines: SweepLines[ReplayResult]) -> Html:
         served = [result.throughput.requests_per_s for _, result in line]
         chart.line(name or "Served", [x for x, _ in line], served, dots=True, **series_style(index))
         if len(lines.lines) == 1 and line[0][1].limits:
-            good = [None if _has_diverged(result) else result.throughput.goodput_per_s for _, result in line]
+            good = [None if has_diverged(result) else result.throughput.goodput_per_s for _, result in line]
             chart.line("Served within the limits", [x for x, _ in line], good, dots=True, color="series-2", dash="dash")
     return chart.card("Throughput")
