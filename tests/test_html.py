@@ -213,6 +213,13 @@ def test_plan(report, cli):
     assert curve["y"][0] == about(lightest["ttft_ms"]["p99"])
 
 
+def test_a_neighbour_passes_only_if_it_has_the_spare_that_the_plan_needs(cli, tmp_path):
+    flags = "--rate 20 --count 400 --step-time 10ms --max-num-seqs 4 --output-tokens 20 --layout colocated --spare 1"
+    best = cli("plan", flags, "--slo ttft.p99<=300ms --json --html", tmp_path / "page.html").json["best"]
+    passing = re.findall(r'title="(\d+) replicas?: pass"', (tmp_path / "page.html").read_text(encoding="utf-8"))
+    assert min(map(int, passing)) == best["replicas"]
+
+
 def test_no_plan(cli, tmp_path):
     ran = cli("plan --step-time 10ms --rate 5 --count 50 --slo ttft.p99<=1ms --json --html", tmp_path / "page.html")
     answer = f'<h1>No fleet in this search meets the limits</h1><p class="lead">{ran.json["reason"]}</p>'

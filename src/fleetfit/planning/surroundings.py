@@ -61,7 +61,7 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
     for candidate in plan.candidates:
         # The search's figure may be that of a shorter run, or of one that it abandoned.
         has_figures = candidate.result.stable or not candidate.result.steady_state
-        if candidate.router == lead.router and len(judges) == 1 and has_figures:
+        if candidate.router == lead.router and len(judges) == 1 and not plan.scenario.slo.spare and has_figures:
             known[_identity(_as_tried(candidate))] = _as_tried(candidate)
     chosen = _as_tried(lead)
     reach = 1 if len(judges) * lead.result.requests.offered > _MANY_REQUESTS and not simulator.traffic.steady else 2
@@ -132,7 +132,10 @@ def _entry(fleet: Fleet, like: TriedFleet) -> TriedFleet:
 
 def _judge(fleet: Fleet, judges: list[Simulator]) -> Trial:
     """As the search would, but a finite run goes on to its end however wide the miss."""
-    outcomes = [judge.probe(fleet.spec) if judge.traffic.steady else judge.run(fleet.spec) for judge in judges]
+    outcomes = [
+        None if spec is None else judge.probe(spec) if judge.traffic.steady else judge.run(spec)
+        for spec, judge in product(judges[0].to_hold(fleet.spec), judges)
+    ]
     finished = [outcome for outcome in outcomes if outcome and not outcome.diverged]
     if len(finished) < len(outcomes):
         return Trial("fail", math.inf)

@@ -84,6 +84,8 @@ def _shortfall(candidate: Candidate) -> str:
     check = result.binding_check()
     if result.steady_state and not result.stable:
         return "the fleet cannot keep up"
+    if candidate.cause == "no spare":
+        return "the limits do not survive the loss of a replica"
     if check.verdict == "pass":
         return "there is too little room to grow"
     if check.name == "rejected" or check.share_of_limit == math.inf:

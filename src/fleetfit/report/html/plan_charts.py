@@ -80,6 +80,8 @@ def grid_section(plan: PlanResult, around: Surroundings) -> Section | None:
         finding += " The search kept to the replica counts that were given; the others are here for comparison."
     if (headroom := plan.scenario.slo.min_headroom) > 1:
         finding += f" Here and in the chart above, fleets are judged at {headroom:g} times the load too."
+    if spare := plan.scenario.slo.spare:
+        finding += f" Each is judged with {format_count(spare, 'replica')} down, as --spare asks."
     if plan.candidates[0].result.steady_state:
         finding += " These replays stop once their verdict is clear, so their figures are rough."
     cards = (_grid_card(grid, around.chosen) for grid in around.grids)
@@ -106,6 +108,8 @@ def load_section(lead: Candidate, around: Surroundings) -> Section:
         cards.append(chart.card(words.capital(words.limit(limit.name))))
     which = "recommended" if lead.role == "best" else "closest"
     finding = f"The {which} fleet under lighter and heavier traffic, with 95% intervals."
+    if lead.result.scenario.slo.spare:
+        finding += " The curves have every replica up; the load that it passes at allows for the spares."
     if diverged := [point.factor for point in around.loads if point.diverged]:
         finding += f" From {min(diverged):g} times the load it cannot keep up."
     return Section("Load", "If the traffic changes", finding, blocks.columns(cards))

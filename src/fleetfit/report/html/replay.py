@@ -65,7 +65,9 @@ def fleet_headline(result: ReplayResult) -> str:
 def cost_tile(result: ReplayResult) -> Html:
     if result.cost_per_hour is None:
         return blocks.tile("Cost", "No price", "Give one with --gpu-price")
-    prices = "" if result.scenario.hardware.gpu_price else ", at indicative prices"
+    scenario = result.scenario
+    is_priced = scenario.hardware.gpu_price or scenario.cost.prices or scenario.cost.reserved_price
+    prices = "" if is_priced else ", at indicative prices"
     month = phrases.dollars(result.cost_per_hour * HOURS_PER_MONTH)
     return blocks.tile("Cost a month", month, f"{phrases.dollars(result.cost_per_hour)} an hour{prices}")
 
