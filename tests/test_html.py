@@ -335,3 +335,24 @@ def test_the_page_of_a_million_requests_is_under_8_mb(cli, tmp_path):
     flags = "--count 1000000 --rate 1000 --replicas 64 --step-time 10ms --output-tokens 1..2"
     assert cli("replay", flags, "--html", tmp_path / "page.html").status == 0
     assert (tmp_path / "page.html").stat().st_size < 8_000_000
+
+
+def test_a_schedule_and_a_fleet_that_scales(report):
+    flags = "--step-time 1s --max-num-seqs 1 --output-tokens 1 --arrival constant --hourly-rates 0.5,2.5,1.5"
+    flags += " --gpu-price 4 --reserved-price 2 --slo ttft.p99<=1.5s"
+    page, plan = report("plan", flags, "--layout colocated --by 1h")
+    schedule = plan["schedule"]
+    assert numbers(tile(page, "Cost a month")) == [round(schedule["cost_per_month"])]
+    assert [row[-1] for row in rows(page, "#schedule")] == [str(period["gpus"]) for period in schedule["periods"]]
+    page, result = report("replay", flags, "--autoscale concurrency=1 --cold-start 10m")
+    paid, _ = traces(page, "#scaling")
+    assert paid["y"][:-1] == [count["paid"] for count in result["scaling"]["replicas"]["colocated"]]
+    assert len(rows(page, "#scaling")) == len(result["scaling"]["missed_windows"]) > 0
+
+
+def test_a_plan_with_a_spare_and_an_apis_prices(report):
+    flags = "--rate 20 --duration 1m --spare 1 --api-prompt-price 1 --api-output-price 3 --layout colocated"
+    page, plan = report("plan", GPU, flags, "--slo ttft.p99<=300ms")
+    break_even, failover = page.locator("#bill li").all_inner_texts()
+    assert numbers(break_even)[1] == about(plan["best"]["break_even"]["load_scale"])
+    assert "1 replica lost" in failover

@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fleetfit.api import compare, generate, inspect, plan, regions, replay, sweep
-    from fleetfit.calibration.commands import calibrate, validate
+    from fleetfit.api import compare, generate, inspect, plan, regions, replay, sweep, validate
+    from fleetfit.calibration.commands import calibrate
     from fleetfit.calibration.results import CalibrationResult, ValidationResult
     from fleetfit.errors import InputError
     from fleetfit.planning.compare import CompareResult
@@ -55,7 +55,6 @@ _HOMES = {
     "SweepResult": "planning.sweep",
     "ValidationResult": "calibration.results",
     "calibrate": "calibration.commands",
-    "validate": "calibration.commands",
 }
 
 

@@ -49,7 +49,7 @@ def _run(arguments: argparse.Namespace) -> int:
     with ProgressLine() as progress:
         if COMMANDS[command].simulates:
             options["progress"] = progress
-        result = _function(command)(arguments.source, **options)
+        result = getattr(fleetfit, command)(arguments.source, **options)
     if "progress" in options:
         _warn_if_interpreted()
 
@@ -71,12 +71,6 @@ def _run(arguments: argparse.Namespace) -> int:
     if "html" in options:
         _tell(f"wrote the report to {arguments.html}")
     return MISSED if _misses(result) else DONE
-
-
-def _function(command: str) -> Any:
-    from fleetfit import api
-
-    return getattr(api, command, None) or getattr(fleetfit, command)
 
 
 def _misses(result: Any) -> bool:

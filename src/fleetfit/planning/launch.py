@@ -69,8 +69,9 @@ def launch_commands(scenario: Scenario, setup: FleetSetup) -> dict[str, str]:
 def _sglang_command(scenario: Scenario, model_id: str, pool: PoolSetup) -> str:
     hardware, chosen = scenario.hardware, pool_server(scenario, pool.name)
     words = ["sglang", "serve", "--model-path", model_id, "--tp-size", str(pool.tp)]
-    if hardware.quantization not in (None, "bf16"):
-        words += ["--quantization", str(hardware.quantization)]
+    # Other formats are those of a checkpoint, which SGLang finds in its config.
+    if hardware.quantization == "fp8":
+        words += ["--quantization", "fp8"]
     if hardware.kv_cache_dtype != "auto":
         words += ["--kv-cache-dtype", "fp8_e4m3"]
     if pool.deployment and pool.deployment.expert_parallel:

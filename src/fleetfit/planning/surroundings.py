@@ -12,6 +12,7 @@ from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, worst_verdict
 from fleetfit.errors import InputError
 from fleetfit.planning.layouts import Fleet, Layout, open_layouts
 from fleetfit.planning.results import Candidate, PlanResult, TriedFleet
+from fleetfit.planning.sampling import sample_of
 from fleetfit.planning.trials import Trial, Trials
 from fleetfit.simulation.fleet_setup import set_up_fleet
 from fleetfit.simulation.simulator import Simulator
@@ -52,11 +53,17 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
     progress = simulator.progress
     simulator = replace(simulator, progress=lambda line: progress(f"replaying the neighbours: {line}"))
     filling = first_sample_size(spec, simulator.traffic) if simulator.traffic.steady else 0
+    if plan.sampled_requests:
+        simulator = sample_of(simulator, plan.scenario.fleet.sample_above) or simulator
     most_requests = max(_STEADY_REQUESTS, _STEADY_FILLINGS * filling)
     judges = Trials(simulator.capped(most_requests), plan.scenario.slo.min_headroom).loads
     layouts = open_layouts(plan.scenario, simulator.traffic)
-    own_layouts = [layout for layout in layouts if str(layout.setup.scenario.fleet.router) == lead.router]
-    # A tried fleet does not name its router, so it stands for a neighbour only if the search had just one.
+    own_layouts = [
+        layout
+        for layout in layouts
+        if (layout.setup.scenario.fleet.router, layout.setup.scenario.cost.region) == (lead.router, lead.region)
+    ]
+    # A tried fleet does not name its router or region, so it stands for a neighbour only if the search had just one.
     known = {_identity(fleet): fleet for fleet in plan.tried} if own_layouts == layouts else {}
     for candidate in plan.candidates:
         # The search's figure may be that of a shorter run, or of one that it abandoned.
@@ -66,7 +73,8 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
     chosen = _as_tried(lead)
     reach = 1 if len(judges) * lead.result.requests.offered > _MANY_REQUESTS and not simulator.traffic.steady else 2
     grids = []
-    for centre in _centres([*plan.tried, *known.values()], chosen):
+    within_reach = [fleet for fleet in (*plan.tried, *known.values()) if _layout_of(fleet, own_layouts)]
+    for centre in _centres(within_reach, chosen):
         grid = []
         for fleet in _neighbours(centre, own_layouts, reach):
             entry = _entry(fleet, centre)
@@ -78,7 +86,9 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
     rough = simulator.capped(round(_CURVE_REQUESTS_SHARE * most_requests))
     loads = [point for factor in _load_factors(lead) if (point := _at_load(rough, lead, factor))]
     searched = [] if own_layouts == layouts else plan.tried
-    return Surroundings(list(dict.fromkeys([*searched, *known.values()])), known[_identity(chosen)], grids, loads)
+    return Surroundings(
+        list(dict.fromkeys([*searched, *known.values()])), known.get(_identity(chosen), chosen), grids, loads
+    )
 
 
 def _identity(fleet: TriedFleet) -> tuple[object, ...]:
@@ -109,13 +119,17 @@ def _centres(fleets: list[TriedFleet], chosen: TriedFleet) -> Iterator[TriedFlee
         yield min(others, key=merit)
 
 
-def _neighbours(centre: TriedFleet, layouts: list[Layout], reach: int) -> Iterator[Fleet]:
-    layout = next(
-        layout
-        for layout in layouts
-        if layout.shape == tuple(zip(centre.gpu, centre.tp, strict=True))
-        and layout.setup.pools[0].server.max_num_batched_tokens == centre.token_budget
+def _layout_of(fleet: TriedFleet, layouts: list[Layout]) -> Layout | None:
+    shape = tuple(zip(fleet.gpu, fleet.tp, strict=True))
+    alike = (layout for layout in layouts if layout.shape == shape)
+    return next(
+        (each for each in alike if each.setup.pools[0].server.max_num_batched_tokens == fleet.token_budget), None
     )
+
+
+def _neighbours(centre: TriedFleet, layouts: list[Layout], reach: int) -> Iterator[Fleet]:
+    layout = _layout_of(centre, layouts)
+    assert layout is not None
     choices = []
     for count in centre.replicas:
         step = max(1, round(_NEIGHBOUR_STEP_SHARE * count))

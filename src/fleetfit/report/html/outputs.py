@@ -13,7 +13,7 @@ from fleetfit.planning.surroundings import survey
 from fleetfit.planning.sweep import SweepResult
 from fleetfit.report.html.compare import MAX_CHARTED, compare_report
 from fleetfit.report.html.document import Report, render
-from fleetfit.report.html.plan import plan_report
+from fleetfit.report.html.plan import plan_report, schedule_report
 from fleetfit.report.html.plan_sweep import plan_sweep_report
 from fleetfit.report.html.regions import regions_report
 from fleetfit.report.html.replay import replay_report
@@ -45,8 +45,12 @@ class Outputs:
         self._write_recording(recording)
 
     def write_plan(self, plan: PlanResult, simulator: Simulator) -> None:
-        recording = record(plan.candidates[0].result, simulator) if plan.candidates else None
-        if self.html is not None:
+        simulator = Simulator.of(plan.scenario, simulator.progress, simulator.traffic)
+        shown = plan.schedule or next(iter(plan.candidates), None)
+        recording = None if shown is None else record(shown.result, simulator)
+        if self.html is not None and plan.schedule and recording:
+            self._write_page(schedule_report(plan, plan.schedule, recording), plan.scenario)
+        elif self.html is not None:
             self._write_page(plan_report(plan, survey(plan, simulator), recording), plan.scenario)
         if recording and plan.best:
             self._write_recording(recording)

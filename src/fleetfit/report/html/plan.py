@@ -2,10 +2,11 @@
 
 import math
 
-from fleetfit.planning.results import Candidate, PlanResult
+from fleetfit.planning.results import Candidate, PlanResult, Schedule
 from fleetfit.planning.surroundings import Surroundings
 from fleetfit.report import phrases
-from fleetfit.report.html import blocks, limits, plan_charts, words
+from fleetfit.report.bill import schedule_headline
+from fleetfit.report.html import bill, blocks, limits, plan_charts, words
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.document import Report
 from fleetfit.report.html.markup import Content, Html
@@ -30,7 +31,11 @@ def plan_report(plan: PlanResult, around: Surroundings, recording: Recording | N
     """`recording` is of the first candidate."""
     best = plan.best
     title = fleet_headline(best.result) if best else "No fleet in this search meets the limits"
-    sections = [_choices_section(plan, around), plan_charts.grid_section(plan, around)]
+    sections = [
+        bill.terms_section(plan, best) if best else None,
+        _choices_section(plan, around),
+        plan_charts.grid_section(plan, around),
+    ]
     if plan.candidates and recording:
         sections += [
             plan_charts.load_section(plan.candidates[0], around),
@@ -38,6 +43,23 @@ def plan_report(plan: PlanResult, around: Surroundings, recording: Recording | N
         ]
     sections += [_launch_section(best), notes_section(plan.notes, plan.assumptions)]
     return Report("Capacity plan", title, _answer(plan, best, title) if best else _no_answer(plan, title), sections)
+
+
+def schedule_report(plan: PlanResult, schedule: Schedule, recording: Recording) -> Report:
+    """`recording` is of the schedule's own replay."""
+    fixed = plan.candidates[0]
+    answer = [
+        bill.schedule_answer(schedule, fixed, _range_tile(fixed, "Fixed GPUs, with error")),
+        blocks.warnings(plan.warnings),
+    ]
+    sections = [
+        bill.schedule_section(schedule, fixed),
+        bill.terms_section(plan, fixed),
+        *replay_sections(schedule.result, recording),
+        _launch_section(fixed),
+        notes_section(plan.notes, plan.assumptions),
+    ]
+    return Report("Capacity plan", schedule_headline(schedule), answer, sections)
 
 
 def _answer(plan: PlanResult, best: Candidate, title: str) -> Content:
@@ -87,7 +109,7 @@ def _shortfall(candidate: Candidate) -> str:
     if candidate.cause == "no spare":
         return "the limits do not survive the loss of a replica"
     if check.verdict == "pass":
-        return "there is too little room to grow"
+        return "it has no replica to spare" if result.scenario.slo.spare else "there is too little room to grow"
     if check.name == "rejected" or check.share_of_limit == math.inf:
         return "too many requests are rejected"
     return f"{words.limit(check.name)} reaches {Reading.of(check).value_text}; the cause is {candidate.cause}"
@@ -128,7 +150,7 @@ def _headroom_tile(best: Candidate) -> Html:
     )
 
 
-def _range_tile(best: Candidate) -> Html | None:
+def _range_tile(best: Candidate, label: str = "GPUs, with error") -> Html | None:
     if best.calibrated is None:
         return None
     low, high = best.gpus_range
@@ -137,7 +159,7 @@ def _range_tile(best: Candidate) -> Html | None:
     detail = (
         "If real steps are at the slow end, no fleet passes" if high is None else "At either end of the model's error"
     )
-    return blocks.tile("GPUs, with error", needs, detail)
+    return blocks.tile(label, needs, detail)
 
 
 def _choices_section(plan: PlanResult, around: Surroundings) -> Section | None:

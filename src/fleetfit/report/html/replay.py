@@ -2,6 +2,7 @@
 
 from fleetfit.report import phrases
 from fleetfit.report.html import blocks, limits, words
+from fleetfit.report.html.bill import scaling_section
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.document import Report
 from fleetfit.report.html.fleet_section import fleet_section
@@ -13,7 +14,7 @@ from fleetfit.report.html.queueing import queueing_section
 from fleetfit.report.html.reproduce import notes_section
 from fleetfit.simulation.recording import Recording
 from fleetfit.simulation.results import ReplayResult
-from fleetfit.units import HOURS_PER_MONTH, format_count, format_number
+from fleetfit.units import HOURS_PER_MONTH, NS_PER_S, format_count, format_number
 
 _STATUS = {"pass": "Meets every limit", "marginal": "Too close to call", "fail": "Misses a limit"}
 
@@ -44,6 +45,7 @@ def replay_sections(result: ReplayResult, recording: Recording) -> list[Section 
     """Also the second half of a plan's page."""
     fleet = fleet_section([("", recording.series)])
     return [
+        scaling_section(result, int(recording.measurement.log.arrival_ns[0]) / NS_PER_S),
         rejections_section(result),
         distribution_section(result, recording),
         phases_section([("", recording)]),
@@ -59,7 +61,7 @@ def fleet_headline(result: ReplayResult) -> str:
     replicas = phrases.fleet(result)
     if all(pool.tp == 1 for pool in result.pools.values()):
         replicas = replicas.replace(" (tp 1)", "")
-    return f"{words.fleet_title(phrases.gpu_count(result))} as {replicas}"
+    return f"{words.fleet_title(phrases.gpu_count(result))} as {replicas}{' at first' * bool(result.scaling)}"
 
 
 def cost_tile(result: ReplayResult) -> Html:
