@@ -353,6 +353,6 @@ def test_a_schedule_and_a_fleet_that_scales(report):
 def test_a_plan_with_a_spare_and_an_apis_prices(report):
     flags = "--rate 20 --duration 1m --spare 1 --api-prompt-price 1 --api-output-price 3 --layout colocated"
     page, plan = report("plan", GPU, flags, "--slo ttft.p99<=300ms")
-    break_even, failover = page.locator("#bill li").all_inner_texts()
+    break_even, failover = page.locator("#bill .bullets li").all_inner_texts()
     assert numbers(break_even)[1] == about(plan["best"]["break_even"]["load_scale"])
     assert "1 replica lost" in failover

@@ -173,3 +173,10 @@ def test_latencies_stay_with_their_requests_when_one_is_left_out(tmp_path):
     (tmp_path / "run").write_text(f"{REQUESTS}\n2,30,2,3,40\n1,20,0,,\n0,10,2,1,40\n".replace(",", ";"))
     (run,) = read_measurements(tmp_path / "run")
     assert (run.trace.prompt_tokens.tolist(), run.ttft_ms.tolist()) == ([10, 30], [1, 3])
+
+
+def test_a_flag_settles_the_decimal_mark_of_a_table(cli, tmp_path):
+    (tmp_path / "loads").write_text("concurrency;prompt_tokens;output_tokens;ttft_mean_ms\n1;512;2;1,250\n")
+    command = ("validate", tmp_path / "loads", "--model llama-3.1-8b --gpu h100 --json")
+    assert "--decimal-mark" in cli(*command).err
+    assert "1250.0" in cli(*command, "--decimal-mark point").out

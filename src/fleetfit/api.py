@@ -28,6 +28,7 @@ from fleetfit.simulation.replay import replay_scenario
 from fleetfit.simulation.results import InspectResult, ReplayResult
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Progress, no_progress
+from fleetfit.simulation.traffic import Traffic
 from fleetfit.workload import Trace, finite_trace, write_trace
 
 if TYPE_CHECKING:
@@ -251,10 +252,12 @@ def _loader(
 
 def _finite_traffic(scenario: Scenario) -> Trace:
     workload = scenario.workload
-    if not (workload.trace or workload.rate or workload.count):
+    if not (workload.trace or workload.rate or workload.count or workload.users):
         raise InputError("there is no traffic. Give a trace, or --rate with --count or --duration.")
-    if workload.concurrency and not (workload.trace or workload.rate):
+    if workload.users or (workload.concurrency and not (workload.trace or workload.rate)):
         raise InputError("closed-loop arrivals depend on the server. Write them with `replay --requests FILE`.")
+    if workload.trace and (workload.think_time or workload.prefix_source or workload.prefix_hit_rate is not None):
+        return Traffic(workload).trace
     return finite_trace(workload)
 
 
@@ -265,6 +268,7 @@ def _check_outputs(scenario: Scenario, config: FilePath | None, *inputs: str, **
         scenario.workload.trace,
         hardware.model,
         hardware.profile,
+        scenario.cost.prices,
         None if config is None else fspath(config),
     ]
     flags: dict[str, str] = {}

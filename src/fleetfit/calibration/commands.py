@@ -53,7 +53,7 @@ def calibrate(
     inputs = [*paths, given.hardware.model, given.hardware.gpu, None if config is None else fspath(config)]
     if output is not None:
         check_output_path(fspath(output), inputs)
-    measurements = read_selected(paths, where)
+    measurements = read_selected(paths, where, given.workload)
     if url is None and requests is not None:
         raise InputError("--requests keeps the rows that --url measures. Give --url, or leave it out.")
     kept: tuple[str, ...] = ()
@@ -102,7 +102,7 @@ def validate(
     profile = None if given.hardware.profile is None else read_profile(given.hardware.profile)
     if not (paths := paths_of(files)):
         raise InputError("there is nothing to score. Give a benchmark's result file.")
-    return validate_measurements(read_selected(paths, where), given, profile, progress)
+    return validate_measurements(read_selected(paths, where, given.workload), given, profile, progress)
 
 
 def _given(example: str | None, config: FilePath | None, settings: dict[str, object]) -> Scenario:

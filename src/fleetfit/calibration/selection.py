@@ -6,6 +6,7 @@ from os import PathLike, fspath
 from fleetfit.calibration.measurements import Measured, read_measurements
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.scenario.catalogue import find_setting
+from fleetfit.scenario.settings import TraceReading
 
 Files = str | PathLike[str] | Iterable[str | PathLike[str]]
 
@@ -22,9 +23,11 @@ def paths_of(files: Files) -> list[str]:
     return [fspath(files)] if isinstance(files, str | PathLike) else [fspath(file) for file in files]
 
 
-def read_selected(paths: Sequence[str], where: str | Iterable[str]) -> list[Measured]:
+def read_selected(
+    paths: Sequence[str], where: str | Iterable[str], settings: TraceReading | None = None
+) -> list[Measured]:
     """`where` has conditions such as `tp=4`, which must all hold. `version=` selects blanks."""
-    selected = [measured for path in paths for measured in read_measurements(path)]
+    selected = [measured for path in paths for measured in read_measurements(path, settings)]
     known = sorted({name for measured in selected for name in columns(measured)})
     for condition in [where] if isinstance(where, str) else where:
         name, equals, wanted = (part.strip() for part in condition.partition("="))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fleetfit.analysis.verdicts import WorstWindow
+from fleetfit.files import PATH_SEPARATOR
 from fleetfit.planning.points import Point, label
 from fleetfit.planning.results import Candidate
 from fleetfit.report.page import Page, Part, verdict_part
@@ -73,7 +74,9 @@ def model_error(result: ReplayResult) -> str | None:
 def traffic(result: ReplayResult) -> str:
     workload = result.scenario.workload
     if workload.trace:
-        source = Path(workload.trace).name
+        first, *others = workload.trace.split(PATH_SEPARATOR)
+        source = "standard input" if first == "-" else Path(first).name or first
+        source += f" and {len(others):,} more" if others else ""
     elif workload.hourly_rates and workload.rate:
         source = f"hourly rates that average {format_number(workload.rate)}/s"
     elif workload.rate:

@@ -49,13 +49,14 @@ def with_defaults(scenario: Scenario, *, planning: bool) -> tuple[Scenario, list
     values = flatten(scenario)
     workload, hardware = scenario.workload, scenario.hardware
     missing: dict[str, str] = {}
-    if not (workload.trace or workload.rate or workload.concurrency or workload.count):
+    if not (workload.trace or workload.rate or workload.concurrency or workload.count or workload.users):
         missing["workload."] = "traffic (give a trace or --rate)"
     if not (hardware.model or hardware.step_time):
         missing["hardware."] = "model (--model)"
     if planning and not scenario.slo.limits:
         missing["slo."] = "SLO (--slo)"
-    if planning and hardware.gpu_price and hardware.model and not (hardware.gpu or hardware.step_time):
+    has_one_price = hardware.gpu_price or scenario.cost.reserved_price
+    if planning and has_one_price and hardware.model and not (hardware.gpu or hardware.step_time):
         # One price for every type would always pick the fastest.
         missing["hardware.gpu"] = "GPU type for --gpu-price (--gpu)"
     unused = [] if workload.trace else [_flag_of(name) for name in FILE_SETTINGS if f"workload.{name}" in values]
@@ -64,6 +65,8 @@ def with_defaults(scenario: Scenario, *, planning: bool) -> tuple[Scenario, list
         return scenario, notes
     bundled: dict[str, Any] = merge(read_scenario_file(example_path(DEFAULT_EXAMPLE), planning=True))
     defaults = {key: value for key, value in bundled.items() if key.startswith(tuple(missing))}
+    if scenario.cost.prices and not has_one_price:
+        defaults.pop("hardware.gpu", None)
     if workload.classes:
         defaults = {key: value for key, value in defaults.items() if not is_synthetic(key) or key.endswith(".rate")}
     return unflatten(defaults | values), [f"Using the bundled default {', '.join(missing.values())}.", *notes]

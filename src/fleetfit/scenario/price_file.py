@@ -1,35 +1,17 @@
 """Reads a price list."""
 
 import re
-import tomllib
-from functools import lru_cache
 from pathlib import Path
 
 import msgspec
 
 from fleetfit.errors import InputError
 from fleetfit.scenario.prices import Prices
-from fleetfit.scenario.settings import FORMAT
-from fleetfit.text import decode_text
+from fleetfit.scenario.toml_files import read_toml
 
 
 def read_prices(path: str) -> Prices:
-    try:
-        return _parse(path, decode_text(Path(path).read_bytes()))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {str(error.strerror).lower()}. Check the path.") from None
-    except UnicodeError:
-        raise InputError(f"{path} is not text. Save it as UTF-8.") from None
-
-
-@lru_cache(maxsize=8)
-def _parse(path: str, text: str) -> Prices:
-    try:
-        document = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Mend it; text values need quotes.") from None
-    if (version := document.pop("format", FORMAT)) != FORMAT:
-        raise InputError(f"{path} has format {version!r}, and this fleetfit reads {FORMAT}. Upgrade fleetfit.")
+    document, text = read_toml(Path(path))
     try:
         return msgspec.convert(document, Prices)
     except msgspec.ValidationError as error:

@@ -21,7 +21,7 @@ from fleetfit.units import format_binary_size
 _EXAMPLES = Path(__file__).with_name("examples")
 # `[workload.column]` stands for a list of FIELD=COLUMN.
 _LISTED_TABLES = ("workload.column", "workload.filter")
-_PATH_KEYS = ("workload.trace", "hardware.profile", "hardware.model", "hardware.gpu")
+_PATH_KEYS = ("workload.trace", "hardware.profile", "cost.prices", "hardware.model", "hardware.gpu")
 # What a word processor or a web page makes of spaces and quotes.
 _TYPOGRAPHY = str.maketrans("\u00a0\u202f\u201c\u201d\u201e\u2018\u2019", '  """\'\'')
 _TOML_REMEDY = "Put text in quotes, and a Windows path in single ones; write numbers as in 1250.5."
@@ -38,13 +38,13 @@ def example_path(name: str) -> Path:
     return _EXAMPLES / f"{name}.toml"
 
 
-def read_scenario_file(path: Path, *, planning: bool) -> list[Layer]:
-    """The file's settings, then those of its `[replay]` table, which `plan` leaves open."""
+def read_toml(path: Path) -> tuple[dict[str, Any], str]:
+    """A user's file, less its `format`, which is checked; and its text, for finding lines."""
     try:
         with path.open("rb") as handle:
             content = handle.read(MAX_SCENARIO_BYTES + 1)
         if len(content) > MAX_SCENARIO_BYTES:
-            raise OSError(0, f"it has over {format_binary_size(MAX_SCENARIO_BYTES)}, the limit for a scenario")
+            raise OSError(0, f"it has over {format_binary_size(MAX_SCENARIO_BYTES)}, the limit for such a file")
         text = re.sub(r"\r+\n?", "\n", decode_text(content))
         document = _parsed(text)
     except OSError as error:
@@ -56,6 +56,12 @@ def read_scenario_file(path: Path, *, planning: bool) -> list[Layer]:
     document = {key.lower() if key.lower() in ("format", "replay") else key: value for key, value in document.items()}
     if (version := document.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
         raise InputError(f"{path} has format {version!r}, and this fleetfit reads {FORMAT}. Upgrade fleetfit.")
+    return document, text
+
+
+def read_scenario_file(path: Path, *, planning: bool) -> list[Layer]:
+    """The file's settings, then those of its `[replay]` table, which `plan` leaves open."""
+    document, text = read_toml(path)
     replay_only = document.pop("replay", {})
     if not isinstance(replay_only, dict):
         raise InputError(f"{path}: replay must be a table, such as [replay.fleet].")
@@ -84,7 +90,7 @@ def _layer(table: dict[str, Any], prefix: str, path: Path, text: str) -> Layer:
     layer = read_layer(values, lambda key: _place(prefix + key, path, text))
     for key in _PATH_KEYS:
         # Relative paths start at the file. A model or GPU may also be a name, so it is a path only if it is there.
-        if key in layer and (key in _PATH_KEYS[:2] or os.path.exists(path.parent / layer[key].value)):  # noqa: PTH110
+        if key in layer and (key in _PATH_KEYS[:3] or os.path.exists(path.parent / layer[key].value)):  # noqa: PTH110
             paths = [
                 name if name == "-" else str(path.parent / name) for name in layer[key].value.split(PATH_SEPARATOR)
             ]

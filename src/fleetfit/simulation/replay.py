@@ -93,6 +93,7 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         cost_per_hour=bill / HOURS_PER_MONTH if bill else setup.cost_per_hour,
         calibrated=setup.calibrated,
         model_error=setup.model_error,
+        reading=simulator.traffic.sample.reading,
         warnings=tuple(warnings),
         notes=(*notes, *log.trace.notes, *replay_notes(scenario, setup, log.trace)),
         scenario=setup.scenario,

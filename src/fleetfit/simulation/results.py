@@ -23,6 +23,7 @@ from fleetfit.simulation.billing import Purchase
 from fleetfit.simulation.prefill_queue import PrefillQueue
 from fleetfit.units import NS_PER_MS
 from fleetfit.workload import Labels, write_trace
+from fleetfit.workload.provenance import Reading
 
 
 def plain(value: Any) -> Any:
@@ -126,6 +127,8 @@ class ReplayResult(Struct, Result, frozen=True, kw_only=True):
     cost_per_hour: float | None
     calibrated: bool | None
     model_error: ModelError | None
+    # How the trace's file was read, and which rows were left out.
+    reading: Reading | None
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
     scenario: Scenario

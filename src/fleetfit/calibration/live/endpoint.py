@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from fleetfit.calibration.formats.fields import Fields
 from fleetfit.calibration.formats.request_rows import output_length, prompt_length
 from fleetfit.errors import InputError
-from fleetfit.workload.tables import quoted
+from fleetfit.text import quoted
 
 if TYPE_CHECKING:
     import httpx

@@ -25,7 +25,7 @@ def schedule_answer(schedule: Schedule, fixed: Candidate, more_tiles: Content) -
     return [
         blocks.answer(
             sentences.schedule_headline(schedule),
-            words.fleet_title(sentences.saving(schedule, fixed)),
+            sentences.saving(schedule, fixed),
             limits.context(schedule.result),
             status=blocks.badge(schedule.verdict, sentences.confirmation(schedule).removesuffix(".")),
         ),
