@@ -9,7 +9,7 @@ from test_html import HOSTILE, page, report, rows, tile, traces  # noqa: F401
 
 import fleetfit
 from fleetfit.engine import COMPILED
-from fleetfit.planning.regions import measuring
+from fleetfit.planning.regions import measuring, one_region, solving
 
 # A request takes one step of 100 ms alone on a replica, and they come evenly. So a replica carries 10 a second.
 SERVER = """format = 1
@@ -116,12 +116,17 @@ def test_a_simulated_plan_costs_the_same_as_exhaustive_search(regions, seed):
     assert plan["cost_per_month"] == pytest.approx(730 * best, abs=0.01)
 
 
-def test_a_replay_that_misses_repairs_the_plan(regions, monkeypatch):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_replay_that_misses_repairs_the_plan(regions, monkeypatch, is_large):
+    if is_large:
+        monkeypatch.setattr(solving, "_SMALL", 0)
+        monkeypatch.setattr(one_region, "_MOST_CELLS", 0)
     honest = measuring.interpolated
     monkeypatch.setattr(measuring, "interpolated", lambda *arguments: 1.3 * honest(*arguments))
     plan = regions("[regions.a]\ndemand = [12, 24]\n", offer("a", on_demand=1)).json
     assert (gpus(plan), plan["verdict"]) == ([[2, 3]], "pass")
     assert plan["repairs"] >= 1
+    assert plan["standalone_cost_per_month"] == 730 * 2.5
 
 
 def test_a_loose_limit_does_not_hide_a_growing_backlog(regions):

@@ -43,8 +43,11 @@ def periods_to_confirm(market: Market, placement: Placement) -> Iterator[Period]
         fullness = loads / np.maximum(capacities, 1e-12)
         neighbours = [at for at, other in enumerate(problem.pools) if other.region == pool.region]
         busiest = placement.flows[:, 0][..., neighbours].sum(axis=(1, 2)).argmax()
-        moments = [(busiest, 0), (fullness[:, 0].argmax(), 0), np.unravel_index(fullness.argmax(), fullness.shape)]
-        for hour, state in dict.fromkeys((int(hour), int(state)) for hour, state in moments):
+        moments = [(int(busiest), 0), (int(fullness[:, 0].argmax()), 0)]
+        if problem.survive:
+            hour, loss = divmod(int(fullness[:, 1:].argmax()), len(problem.losses) - 1)
+            moments.append((hour, loss + 1))
+        for hour, state in dict.fromkeys(moments):
             if origins := np.flatnonzero(flows[hour, state]).tolist():
                 yield Period(
                     pool=position,

@@ -32,11 +32,13 @@ def warnings(market: Market, replays: Sequence[ReplayResult]) -> Iterator[str]:
         yield "TPOT has no limit, so the plan does nothing to keep it low."
 
 
+def left_out(market: Market) -> list[str]:
+    return [f"{gpu} is left out: {reason}." for gpu, (_, reason) in market.refusals.items()]
+
+
 def notes(market: Market) -> Iterator[str]:
     if market.loads.traffic.recorded is not None:
         yield from market.loads.traffic.recorded.notes
-    for gpu, (_, reason) in market.refusals.items():
-        yield f"{gpu} is left out: {reason}."
     for gpu, curve in market.curves.items():
         offers = [offer for offer in market.geography.offers if offer.gpu == gpu]
         if any(curve.reach_of(ns) is None for offer in offers for ns in market.senders(offer).values()):

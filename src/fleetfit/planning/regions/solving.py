@@ -13,6 +13,7 @@ from fleetfit.simulation.target import Progress, no_progress
 # A programme with no more whole variables than this is solved as one.
 _SMALL = 200
 _SMALL_NODES = 1_000
+_PROVEN_GAP = 1e-6
 _LARGE_NODES = 20
 _LARGE_GAP = 0.005
 _MOST_PASSES = 3
@@ -72,22 +73,25 @@ def solve(problem: Problem, earlier: Solved | None = None, progress: Progress = 
     )
     kinds, shares = kinds.ravel(), counts / len(hours)
     model = _Model(problem, demands, shares)
+    best: Placement | None = None
+    known: dict[int, Floats] = {}
     if model.programme.whole_variables <= _SMALL:
         solution = model.programme.solve(nodes=_SMALL_NODES)
         assert solution is not None
-        return Solved(Placement.carrying(problem, model.flows(solution.values)[kinds]), solution.bound)
-
-    # Only reservations tie the hours together. They come from a programme in which all else may be a fraction.
-    if earlier is None:
+        best = Placement.carrying(problem, model.flows(solution.values)[kinds])
+        if best.cost_per_month <= solution.bound * (1 + _PROVEN_GAP):
+            return Solved(best, solution.bound)
+        reserved, bound = best.reserved, solution.bound
+    elif earlier is None:
+        # Only reservations tie the hours together. They come from a programme in which all else may be a fraction.
         progress("choosing reservations")
         relaxed = model.programme.solve(gap=_LARGE_GAP, nodes=_LARGE_NODES, only_whole=model.reserved)
         assert relaxed is not None
-        reserved, bound, known = np.rint(relaxed.values[model.reserved]).astype(np.int64), relaxed.bound, {}
+        reserved, bound = np.rint(relaxed.values[model.reserved]).astype(np.int64), relaxed.bound
     else:
         placement, bound = earlier
         reserved = placement.reserved
         known = {kind: placement.flows[hour] for kind, hour in enumerate(firsts) if placement.holds(problem, hour)}
-    best: Placement | None = None
     for _ in range(1 if known else _MOST_PASSES):
         flows = []
         for kind, demand in enumerate(demands):
@@ -105,6 +109,7 @@ def solve(problem: Problem, earlier: Solved | None = None, progress: Progress = 
 
 
 def _one_hour(problem: Problem, demand: Floats, share: float, reserved: Ints) -> Floats:
+    """With other reservations only if these will not do, which takes an offer that has no on-demand rate."""
     for held, hour_share in ((reserved, 1.0), (None, share)):
         model = _Model(problem, demand[None], np.array([hour_share]), held)
         if solution := model.programme.solve(gap=_LARGE_GAP, nodes=_LARGE_NODES):

@@ -74,7 +74,7 @@ def summarise(
             if lost is not None and regions[lost].gpus
         },
         warnings=tuple(remarks.warnings(market, results)),
-        **_common(market, repairs, notes),
+        **_common(market, repairs, (*notes, *remarks.left_out(market))),
     )
 
 
