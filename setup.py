@@ -1,12 +1,16 @@
 """Compiles the engine with mypyc. Without a C compiler the same source is installed to run interpreted.
 
+With GCC it is compiled twice: the first build runs `engine/training.py` and counts branches, which guide the second.
 Set FLEETFIT_REQUIRE_COMPILED=1 to make a failed compilation an error.
 """
 
 import os
 import re
 import shutil
+import subprocess
 import sys
+import tempfile
+from copy import copy
 from pathlib import Path
 
 from mypyc.build import mypycify
@@ -15,40 +19,43 @@ from setuptools.command.build import build
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError, PlatformError
 
-# Specs are dataclasses that must pickle and introspect, and no time is spent in them.
-INTERPRETED = {"__init__.py", "spec.py"}
-UNIX_FLAGS = [
-    # Fused multiply-adds would make results differ between processors.
-    "-ffp-contract=off",
-    # Error paths make every generated function look too large to inline. Clang ignores these.
+ENGINE = Path("src/fleetfit/engine")
+# Specs are dataclasses that must pickle and introspect, and no time is spent in any of these.
+INTERPRETED = {"__init__.py", "spec.py", "training.py"}
+# Fused multiply-adds would make results differ between processors.
+UNIX_FLAGS = ["-ffp-contract=off"]
+COUNTING_FLAGS = ["-O2", "-fprofile-arcs"]
+GUIDED_FLAGS = [
+    "-O2",
+    "-fbranch-probabilities",
+    "-Wno-missing-profile",
+    # Error paths make every generated function look too large to inline.
     "-finline-limit=3000",
-    "--param=inline-unit-growth=100",
-    "--param=large-function-growth=400",
-    # The branches that mypyc marks as unlikely are those that raise.
-    "--param=builtin-expect-probability=100",
+    "--param=large-function-growth=1000",
 ]
-# In the generated C: the entry points for interpreted callers, and what runs once at import.
-RARELY_RUN = re.compile(r"^(?=PyObject \*CPyPy_|char CPyDef_\w+__top_level__|int CPyExec_)", re.MULTILINE)
+# Over half of the generated C: what runs once at import, and wrappers and accessors for interpreted callers.
+RARELY_RUN = re.compile(
+    r"^(?=char CPyDef_\w+__top_level__|(static )?int CPyExec_|PyObject \*CPyInit"
+    r"|PyObject \*CPyPy_|static (PyObject \*|int)\n\w+_[gs]et_)",
+    re.MULTILINE,
+)
 
 
 def engine_extensions():
-    sources = [str(path) for path in Path("src/fleetfit/engine").rglob("*.py") if path.name not in INTERPRETED]
+    sources = [str(path) for path in ENGINE.rglob("*.py") if path.name not in INTERPRETED]
     # The packages that the rest of fleetfit imports are not installed while building.
     options = ["--config-file=", "--follow-imports=silent", "--ignore-missing-imports"]
     extensions = mypycify([*options, *sorted(sources)], group_name="fleetfit.engine.compiled", debug_level="0")
     for extension in extensions:
         flags = [flag for flag in extension.extra_compile_args if flag != "-Werror"]
         extension.extra_compile_args = flags if sys.platform == "win32" else flags + UNIX_FLAGS
-        if sys.platform != "win32":
-            for source in extension.sources:
-                mark_rarely_run(Path(source))
     return extensions
 
 
-def mark_rarely_run(source):
-    """Otherwise the compiler spends its time, and its allowance for inlining, on a second copy of every method."""
-    if source.name.startswith("__native"):
-        source.write_text(RARELY_RUN.sub("__attribute__((cold)) ", source.read_text("utf-8")), "utf-8")
+def leave_rarely_run_unoptimised(source):
+    """This about halves the time that GCC takes."""
+    attributes = '__attribute__((cold, optimize("O0"), no_profile_instrument_function)) '
+    source.write_text(RARELY_RUN.sub(attributes, source.read_text("utf-8")), "utf-8")
 
 
 class BuildAfresh(build):
@@ -73,6 +80,49 @@ class CompileAllOrNothing(build_ext):
             for extension in self.extensions:
                 Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
             self.extensions = []
+
+    def build_extensions(self):
+        if not self.extensions or not self.compiler_is_gcc():
+            super().build_extensions()
+            return
+        # The first extension has all the code. The others, one a module, only import it.
+        library, *others = self.extensions
+        for extension in others:
+            self.build_extension(extension)
+        for source in library.sources:
+            leave_rarely_run_unoptimised(Path(source))
+        for stale_counts in Path(self.build_temp).rglob("*.gcda"):
+            stale_counts.unlink()
+        try:
+            self.rebuild(library, COUNTING_FLAGS)
+            self.train()
+            self.rebuild(library, GUIDED_FLAGS)
+        except (CCompilerError, ExecError, OSError, subprocess.SubprocessError) as error:
+            self.warn(f"compiling the engine without a profile, which makes it somewhat slower: {error}")
+            self.rebuild(library, [])
+
+    def compiler_is_gcc(self):
+        if self.compiler.compiler_type != "unix":
+            return False
+        macros = subprocess.run([*self.compiler.compiler_so, "-dM", "-E", "-"], input=b"", capture_output=True).stdout
+        return b"__GNUC__" in macros and b"__clang__" not in macros
+
+    def rebuild(self, extension, flags):
+        flagged = copy(extension)
+        flagged.extra_compile_args = extension.extra_compile_args + flags
+        flagged.extra_link_args = extension.extra_link_args + flags
+        Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
+        self.build_extension(flagged)
+
+    def train(self):
+        """In a package that holds only the engine, as the rest needs what is not installed while building."""
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copytree(ENGINE, Path(folder, "fleetfit/engine"))
+            Path(folder, "fleetfit/__init__.py").touch()
+            for extension in self.extensions:
+                shutil.copy(self.get_ext_fullpath(extension.name), Path(folder, self.get_ext_filename(extension.name)))
+            script = f"import sys; sys.path.insert(0, {folder!r}); from fleetfit.engine.training import train; train()"
+            subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
 
 
 setup(ext_modules=engine_extensions(), cmdclass={"build": BuildAfresh, "build_ext": CompileAllOrNothing})
