@@ -6,6 +6,8 @@
 import os
 from collections import Counter
 from functools import cache
+from itertools import cycle, islice
+from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -79,8 +81,26 @@ def reference_result(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_engine_matches_reference(seed):
-    expected = as_columns(reference_result(seed))
-    actual = engine_columns(*random_case(seed))
+    assert_same(engine_columns(*random_case(seed)), as_columns(reference_result(seed)))
+
+
+def test_engine_matches_reference_behind_long_queues():
+    """There the engine keeps requests as rows, and makes them anew."""
+    crowded = 0
+    for seed in range(900):
+        spec, rows = random_case(seed)
+        if rows[0].call or any(pool.scheduler != "fcfs" for pool in spec.pools):
+            continue
+        # Some keep their prefixes, and so stay objects among the rows.
+        rows = sorted([*rows, *(row._replace(prefix=()) for row in islice(cycle(rows), 80))], key=itemgetter(0))
+        expected = as_columns(simulate(spec, rows))
+        last_ns = rows[-1].arrival_ns
+        crowded += sum(time_ns > last_ns for time_ns in expected["started_ns"]) > 20 * spec.pools[0].most_replicas
+        assert_same(engine_columns(spec, rows), expected)
+    assert crowded >= 10
+
+
+def assert_same(actual, expected):
     expected_gaps_ns, actual_gaps_ns = expected.pop("max_gap_ns"), actual.pop("max_gap_ns")
     assert actual == expected
     # A jump does not see how each step inside it was rounded.

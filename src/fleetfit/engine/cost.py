@@ -43,8 +43,8 @@ class StepTimer:
         self._knot_tokens: Final = vec[i64]([knot[0] for knot in knots[:-1]])
         self._knot_ps: Final = vec[i64]([knot[1] for knot in knots[:-1]])
         self._slope_ps: Final = vec[i64](slopes_ps)
-        # By the number of decoders, as far as needed so far: the terms that context lengths do not change.
-        self._by_decoders_ps = vec[i64]([cost.base_ps + knots[0][1]])
+        # `token_terms_ps` of steps with no prefill, by their tokens, as far as needed so far.
+        self._decode_terms_ps = vec[i64]()
 
         token_ps = max(cost.prefill_token_ps, cost.decode_token_ps, cost.host_sequence_ps, max(slopes_ps), 1)
         self._max_tokens: i64 = min(_MAX_TERM_PS // token_ps, _MAX_STEP_TOKENS)
@@ -59,8 +59,9 @@ class StepTimer:
             or grants.loaded_tokens > self._max_loaded
         ):
             raise OverflowError("one step would take days")
+        prefill_tokens, decode_tokens = grants.prefill_tokens, decoders.count * self._stride + grants.decode_tokens
         return (
-            self.token_terms_ps(grants.prefill_tokens, decoders.count * self._stride + grants.decode_tokens)
+            (self.token_terms_ps(prefill_tokens, decode_tokens) if prefill_tokens > 0 else self._look_up(decode_tokens))
             + (self._draft_ps if decoders.count > 0 else i64(0))
             + self._load_token_ps * grants.loaded_tokens
             + self._attention_pair_ps * grants.attention_pairs
@@ -71,10 +72,11 @@ class StepTimer:
 
     def decode_ps(self, decoders: Decoders) -> i64:
         """`gpu_ps` of a step with no grants."""
-        if decoders.count >= len(self._by_decoders_ps) or decoders.context_tokens > self._max_context:
-            self._prepare_for(decoders)
+        if decoders.context_tokens > self._max_context:
+            raise OverflowError("one step would take days")
         return (
-            self._by_decoders_ps[decoders.count]
+            self._look_up(decoders.count * self._stride)
+            + self._draft_ps
             + self._context_token_ps * decoders.context_tokens
             + self._window_token_ps * decoders.windows.tokens
         )
@@ -97,12 +99,10 @@ class StepTimer:
     def host_ps(self, sequences: i64) -> i64:
         return self._host_base_ps + self._host_sequence_ps * sequences
 
-    def _prepare_for(self, decoders: Decoders) -> None:
-        if decoders.context_tokens > self._max_context:
-            raise OverflowError("one step would take days")
-        while len(self._by_decoders_ps) <= decoders.count:
-            tokens = len(self._by_decoders_ps) * self._stride
-            self._by_decoders_ps = append(self._by_decoders_ps, self.token_terms_ps(0, tokens) + self._draft_ps)
+    def _look_up(self, decode_tokens: i64) -> i64:
+        while len(self._decode_terms_ps) <= decode_tokens:
+            self._decode_terms_ps = append(self._decode_terms_ps, self.token_terms_ps(0, len(self._decode_terms_ps)))
+        return self._decode_terms_ps[decode_tokens]
 
     def _curve_ps(self, tokens: i64) -> i64:
         knot: i64 = 0

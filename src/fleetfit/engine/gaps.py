@@ -27,8 +27,10 @@ class GapHistograms:
         self._page_numbers = vec[i64]()
         # The page used last. Steps change slowly, so the next gap usually falls in it too.
         self._group: i64 = -1
-        # A gap on that page, shifted by this, is its bucket's index less `_offset`.
+        self._low_ps: i64 = 0
+        # A gap on that page, shifted by this, is its bucket's index less `_offset`. The mask is what is shifted out.
         self._shift: i64 = 0
+        self._mask: i64 = 0
         self._offset: i64 = 0
 
     def add(self, group: i64, gap_ns: i64) -> None:
@@ -37,16 +39,15 @@ class GapHistograms:
     def add_run(self, group: i64, requests: i64, gap_ps: i64, growth_ps: i64, steps: i64) -> None:
         """Count `steps` gaps, each `growth_ps` longer than the last, for each of `requests`."""
         while steps > 0:
-            if group != self._group or gap_ps >> self._shift >> _BUCKET_BITS != 1:
+            if group != self._group or gap_ps < self._low_ps or gap_ps >> 1 >= self._low_ps:
                 self._turn_to(group, gap_ps)
-            leading = gap_ps >> self._shift
-            room_ps = ((leading + 1) << self._shift) - 1 - gap_ps
+            room_ps = (gap_ps | self._mask) - gap_ps
             inside = steps
             rise_ps = growth_ps * (steps - 1)
             if rise_ps > room_ps:
                 inside = room_ps // growth_ps + 1
                 rise_ps = growth_ps * (inside - 1)
-            bucket = self._offset + leading
+            bucket = self._offset + (gap_ps >> self._shift)
             self.counts[bucket] += inside * requests
             self.sums_ps[bucket] += float(gap_ps * inside + ((rise_ps * inside) >> 1)) * float(requests)
             gap_ps += rise_ps + growth_ps
@@ -59,7 +60,9 @@ class GapHistograms:
         if entry >= len(self._page_numbers) or self._page_numbers[entry] < 0:
             self._add_page(group, octave)
         self._group = group
+        self._low_ps = i64(1) << octave
         self._shift = octave - _BUCKET_BITS
+        self._mask = (self._low_ps >> _BUCKET_BITS) - 1
         self._offset = (self._page_numbers[entry] - 1) * BUCKETS_PER_OCTAVE
 
     def _add_page(self, group: i64, octave: i64) -> None:

@@ -194,10 +194,9 @@ class Replica:
 
     def _see(self, request: Request, now_ns: i64) -> None:
         if request.ticket < 0:
-            self.roster.start_turn(request, self.roster.scheduler.rank(request))
-            if self.roster.tenants is not None:
-                self.roster.tenants.lift(request.tenant)
-        self.roster.enqueue(request, now_ns)
+            self.roster.enqueue_new(request, now_ns)
+        else:
+            self.roster.enqueue(request, now_ns)
 
     def _start(self, now_ns: i64, overlaps_host: bool) -> None:
         decoders = self._no_decoders if self._batcher.decoders_sit_out() else self._decoders

@@ -27,7 +27,7 @@ GONE: Final = 3
 
 
 @final
-@mypyc_attr(acyclic=True)
+@mypyc_attr(acyclic=True, free_list_len=1)
 class Request:
     def __init__(self, index: i64, arrival_ns: i64, prompt_tokens: i64, output_tokens: i64) -> None:
         self.index = index
@@ -105,7 +105,7 @@ class Request:
         self.interrupted_since_ns: i64 = -1
 
     def afresh(self) -> "Request":
-        """The same request, with nothing done."""
+        """The same request, with nothing done. `QueueTail` keeps the same fields."""
         copy = Request(self.index, self.arrival_ns, self.prompt_tokens, self.final_tokens - self.prompt_tokens)
         copy.priority = self.priority
         copy.class_index = self.class_index

@@ -9,10 +9,14 @@ from fleetfit.engine.decoders import Decoders
 from fleetfit.engine.gaps import GapHistograms
 from fleetfit.engine.heap import RequestHeap
 from fleetfit.engine.memory import KvMemory
+from fleetfit.engine.queue_tail import QueueTail
 from fleetfit.engine.request import Request
 from fleetfit.engine.schedulers.base import Scheduler
 from fleetfit.engine.spec import PoolSpec
 from fleetfit.engine.tenant_queues import TenantQueues
+
+# Under first come, first served, new requests behind this many wait in the `QueueTail`.
+_LONG_QUEUE: Final = 16
 
 
 @final
@@ -29,9 +33,12 @@ class Roster:
         # Both in order of service. Resident requests hold blocks.
         self.resident: Final = RequestHeap()
         self.waiting: Final = RequestHeap()
+        # The rest of `waiting`. While it has any, the first of all is in `waiting`.
+        self._tail: Final = QueueTail()
+        self._is_first_come = pool.scheduler == "fcfs" and pool.boost_ns is None
         # Under the fair scheduler, waiting requests are here instead.
         self.tenants: Final = TenantQueues(pool.token_prices) if scheduler.by_tenant else None
-        self._queued_by_tenant: i64 = 0
+        self._queued_elsewhere: i64 = 0
         self._tickets: i64 = 0
         # Every request on the replica, and those that a client still wants and no plan has admitted.
         self.present: i64 = 0
@@ -44,7 +51,7 @@ class Roster:
         self._boosts = pool.boost_ns is not None
 
     def queued(self) -> i64:
-        return self.resident.size + self.waiting.size + self._queued_by_tenant
+        return self.resident.size + self.waiting.size + self._queued_elsewhere
 
     def first_waiting(self) -> Request:
         return self.waiting.head() if self.tenants is None else self.tenants.head()
@@ -74,6 +81,16 @@ class Roster:
         request.quantum_left = self.scheduler.quantum(rank)
         self.issue_ticket(request)
 
+    def enqueue_new(self, request: Request, now_ns: i64) -> None:
+        self.start_turn(request, self.scheduler.rank(request))
+        if self.tenants is not None:
+            self.tenants.lift(request.tenant)
+        if self._is_first_come and self.waiting.size + self._tail.size >= _LONG_QUEUE and self._tail.can_hold(request):
+            self._tail.push(request)
+            self._queued_elsewhere += 1
+        else:
+            self.enqueue(request, now_ns)
+
     def enqueue(self, request: Request, now_ns: i64) -> None:
         if request.blocks > 0:
             self.resident.enqueue(request)
@@ -81,7 +98,7 @@ class Roster:
             self.waiting.enqueue(request)
         else:
             self.tenants.push(request, request.ticket)
-            self._queued_by_tenant += 1
+            self._queued_elsewhere += 1
         request.queued_ns = now_ns
         if self._boosts and request.rank > 0:
             self.joinings.append((int(now_ns), request))
@@ -101,9 +118,10 @@ class Roster:
                 self.resident.remove(request)
             elif self.tenants is None:
                 self.waiting.remove(request)
+                self._bring_up_tail()
             else:
                 self.tenants.remove(request)
-                self._queued_by_tenant -= 1
+                self._queued_elsewhere -= 1
             request.queued_ns = -1
         elif request is self.half_prefilled:
             self.half_prefilled = None
@@ -132,3 +150,8 @@ class Roster:
             if victim is None or victim.precedes(request):
                 victim = request
         return victim
+
+    def _bring_up_tail(self) -> None:
+        if self._tail.size > 0 and (self.waiting.size == 0 or self._tail.first_ticket() < self.waiting.head().ticket):
+            self.waiting.enqueue(self._tail.pop())
+            self._queued_elsewhere -= 1
