@@ -1,5 +1,6 @@
 """The part of a run that counts, cut by latency, class and time."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +11,7 @@ from fleetfit.analysis.samples import GapSamples, RequestSamples, Samples
 from fleetfit.scenario.slo import SESSION
 
 BLOCKS = 20
+_ONE_BLOCK = np.zeros(1, np.int64)
 
 
 def block_edges(arrival_ns: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -37,31 +39,58 @@ class Measurement:
         self.log = log
         self.rows = slice(start, stop)
         self.arrival_ns = log.arrival_ns[self.rows]
-        self.edges = block_edges(self.arrival_ns) if in_blocks else np.zeros(1, np.int64)
+        self.edges = block_edges(self.arrival_ns) if in_blocks else _ONE_BLOCK
         self._samples: dict[tuple[str, str | None, bool], Samples] = {}
 
     @cached_property
     def rejected(self) -> NDArray[np.bool_]:
         return np.equal(self.log.status[self.rows], REJECTED)
 
+    @property
+    def _has_rejected(self) -> bool:
+        return bool(np.count_nonzero(self.log.status[self.rows] == REJECTED))
+
     def in_class(self, class_name: str | None) -> NDArray[np.bool_]:
         if class_name is None:
             return np.ones(len(self.arrival_ns), np.bool_)
         return np.equal(self.log.trace.labels["class"].codes[self.rows], self.log.class_names.index(class_name))
 
-    def samples(self, metric: str, class_name: str | None = None, *, with_rejected: bool = False) -> Samples:
-        """With `with_rejected`, a rejected request counts as an infinite latency."""
-        key = (metric, class_name, with_rejected and (metric == SESSION or bool(self.rejected.any())))
-        if key not in self._samples:
-            self._samples[key] = self._gap_samples(*key[1:]) if metric == "itl" else self._request_samples(*key)
-        return self._samples[key]
+    def samples(
+        self, metric: str, class_name: str | None = None, *, with_rejected: bool = False, keep: bool = True
+    ) -> Samples:
+        """With `with_rejected`, a rejected request counts as an infinite latency.
+
+        Keeping them for the next call takes 16 bytes a request.
+        """
+        key = (metric, class_name, with_rejected and (metric == SESSION or self._has_rejected))
+        samples = self._samples.get(key)
+        if samples is None:
+            samples = self._gap_samples(*key[1:]) if metric == "itl" else RequestSamples(self._values(*key), self.edges)
+        if keep:
+            self._samples[key] = samples
+        return samples
 
     def windows(self, window_ns: int) -> list["Measurement"]:
-        edges = (window_edges(self.arrival_ns, window_ns) + self.rows.start).tolist()
-        stops = [*edges[1:], self.rows.stop]
-        return [Measurement(self.log, *rows, in_blocks=False) for rows in zip(edges, stops, strict=True)]
+        return [self.part(rows) for rows in self.window_rows(window_ns)]
 
-    def _request_samples(self, metric: str, class_name: str | None, with_rejected: bool) -> Samples:
+    def window_rows(self, window_ns: int) -> list[slice]:
+        """Counted from the first measured request."""
+        edges = window_edges(self.arrival_ns, window_ns).tolist()
+        return [slice(*ends) for ends in zip(edges, [*edges[1:], len(self.arrival_ns)], strict=True)]
+
+    def part(self, rows: slice) -> "Measurement":
+        return Measurement(self.log, self.rows.start + rows.start, self.rows.start + rows.stop, in_blocks=False)
+
+    def samples_of_parts(
+        self, parts: list[slice], metric: str, class_name: str | None, *, with_rejected: bool
+    ) -> Iterator[Samples]:
+        """The `samples` of each `part`."""
+        if metric == "itl":
+            return (self.part(rows).samples(metric, class_name, with_rejected=with_rejected) for rows in parts)
+        values = self._values(metric, class_name, with_rejected)
+        return (RequestSamples(values[rows], _ONE_BLOCK) for rows in parts)
+
+    def _values(self, metric: str, class_name: str | None, with_rejected: bool) -> NDArray[np.float64]:
         values = self.log.latency_ns(metric, self.rows)
         if metric == SESSION:
             values[~self.log.session_times[1][self.rows] | (np.isinf(values) & (not with_rejected))] = np.nan
@@ -69,7 +98,7 @@ class Measurement:
             values[self.rejected] = np.inf
         if class_name is not None:
             values[~self.in_class(class_name)] = np.nan
-        return RequestSamples(values, self.edges)
+        return values
 
     def _gap_samples(self, class_name: str | None, with_rejected: bool) -> Samples:
         gaps = self.log.gaps

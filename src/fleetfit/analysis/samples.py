@@ -13,6 +13,8 @@ Floats = NDArray[np.float64]
 class Samples(Protocol):
     """Values in nanoseconds. An infinite one stands for a request that was never served."""
 
+    count: int
+
     @property
     def block_sizes(self) -> Floats: ...
 
@@ -25,7 +27,7 @@ class Samples(Protocol):
 
 
 def size(samples: Samples) -> int:
-    return int(samples.block_sizes.sum())
+    return samples.count
 
 
 def quantile(samples: Samples, share: float) -> float:
@@ -56,26 +58,33 @@ class RequestSamples:
     """One value a request, in order of arrival; NaN is no sample. Block `i` starts at `edges[i]`."""
 
     def __init__(self, values: Floats, edges: NDArray[np.int64]) -> None:
-        missing = np.flatnonzero(np.isnan(values))
-        if len(missing):
-            values, edges = np.delete(values, missing), edges - np.searchsorted(missing, edges)
+        missing = np.isnan(values)
+        if np.count_nonzero(missing):
+            values, edges = values[~missing], edges - np.flatnonzero(missing).searchsorted(edges)
         self._values = values
-        sizes = _lengths(edges, len(values))
-        self._starts = edges[sizes > 0]
-        self.block_sizes: Floats = sizes[sizes > 0].astype(np.float64)
+        self._edges = edges
+        self._sorted: Floats | None = None
+        self.count = len(values)
 
     @cached_property
-    def _sorted(self) -> Floats:
-        return np.sort(self._values)
+    def _starts(self) -> NDArray[np.int64]:
+        return self._edges[_lengths(self._edges, self.count) > 0]
+
+    @cached_property
+    def block_sizes(self) -> Floats:
+        return _lengths(self._starts, self.count).astype(np.float64)
 
     def block_sums(self) -> Floats:
         return np.add.reduceat(self._values, self._starts)
 
     def block_counts_above(self, value: float) -> Floats:
-        above = np.flatnonzero(self._values > value)
-        return _lengths(np.searchsorted(above, self._starts), len(above)).astype(np.float64)
+        (above,) = (self._values > value).nonzero()
+        return _lengths(above.searchsorted(self._starts), len(above)).astype(np.float64)
 
     def at_rank(self, rank: int) -> float:
+        if self._sorted is None:
+            self._sorted = self._values.copy()
+            self._sorted.sort()
         return float(self._sorted[rank])
 
 
@@ -91,6 +100,7 @@ class GapSamples:
         self._bucket_ns = self._sums_ns.sum(axis=0) / totals
         self._ranks = np.cumsum(totals)
         self.block_sizes: Floats = self._counts.sum(axis=1)
+        self.count = int(self.block_sizes.sum())
 
     def block_sums(self) -> Floats:
         return np.asarray(self._sums_ns.sum(axis=1))
@@ -100,4 +110,4 @@ class GapSamples:
         return np.asarray(self._counts[:, first_above:].sum(axis=1))
 
     def at_rank(self, rank: int) -> float:
-        return float(self._bucket_ns[np.searchsorted(self._ranks, rank, side="right")])
+        return float(self._bucket_ns[self._ranks.searchsorted(rank, side="right")])

@@ -123,7 +123,7 @@ def throughput(measurement: Measurement, limits: Sequence[Limit], *, steady: boo
     seconds = duration_s(measurement, steady=steady)
 
     def per_s(amounts: NDArray[np.bool_] | NDArray[np.int32]) -> float | None:
-        return int(amounts[counted].sum(dtype=np.int64)) / seconds if seconds > 0 else None
+        return int(amounts.sum(where=counted, dtype=np.int64)) / seconds if seconds > 0 else None
 
     return Throughput(
         requests_per_s=per_s(counted),
@@ -138,10 +138,12 @@ def attainment(measurement: Measurement, limits: Sequence[Limit]) -> float | Non
 
 
 def _latency(measurement: Measurement, metric: str, class_name: str | None) -> Latency:
-    samples = measurement.samples(metric, class_name)
+    samples = measurement.samples(metric, class_name, keep=False)
     if metric != "itl":
         return latency(samples)
-    gaps_ns = measurement.log.max_gap_ns[measurement.rows][measurement.in_class(class_name)]
+    gaps_ns = measurement.log.max_gap_ns[measurement.rows]
+    if class_name is not None:
+        gaps_ns = gaps_ns[measurement.in_class(class_name)]
     return latency(samples, int(gaps_ns.max(initial=0)) / NS_PER_MS or None)
 
 

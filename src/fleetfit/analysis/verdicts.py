@@ -103,16 +103,16 @@ def check_rejections(measurement: Measurement, limit: float, *, steady: bool, wi
 
 
 def worst_window(measurement: Measurement, limit: Limit, window_ns: int) -> WorstWindow | None:
-    worst: tuple[float, Measurement] | None = None
-    for window in measurement.windows(window_ns):
-        value_ns = statistic(
-            window.samples(limit.metric, limit.class_name, with_rejected=limit.counts_rejected), limit.percentile
-        )
+    worst: tuple[float, slice] | None = None
+    parts = measurement.window_rows(window_ns)
+    each = measurement.samples_of_parts(parts, limit.metric, limit.class_name, with_rejected=limit.counts_rejected)
+    for rows, samples in zip(parts, each, strict=True):
+        value_ns = statistic(samples, limit.percentile)
         if value_ns is not None and (worst is None or value_ns > worst[0]):
-            worst = (value_ns, window)
+            worst = (value_ns, rows)
     if worst is None:
         return None
-    value_ns, window = worst
+    value_ns, window = worst[0], measurement.part(worst[1])
     offset_ns = int(window.arrival_ns[0] - measurement.arrival_ns[0])
     return WorstWindow(
         start_s=offset_ns // window_ns * window_ns / NS_PER_S,
