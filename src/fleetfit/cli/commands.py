@@ -3,11 +3,6 @@
 from argparse import BooleanOptionalAction
 from typing import Any, NamedTuple
 
-from fleetfit.scenario.catalogue import POOL_SECTIONS
-from fleetfit.scenario.settings import Scenario
-
-_SECTIONS = ("slo", *(name for name in Scenario.__annotations__ if name not in ("slo", *POOL_SECTIONS)))
-
 
 class Option(NamedTuple):
     flags: tuple[str, ...]
@@ -22,7 +17,9 @@ class Command(NamedTuple):
     summary: str
     example: str
     options: tuple[Option, ...] = ()
-    sections: tuple[str, ...] = _SECTIONS
+    # Of the settings. None is all of them.
+    sections: tuple[str, ...] | None = None
+    without_sections: tuple[str, ...] = ()
     # Its files are measurements of real servers, not one trace.
     reads_measurements: bool = False
     # Its one file holds the scenario, and the regions too.
@@ -98,7 +95,7 @@ COMMANDS = {
             ),
             _HTML,
         ),
-        tuple(name for name in _SECTIONS if name not in ("scaling", "cost")),
+        without_sections=("scaling", "cost"),
         reads_regions=True,
     ),
     "generate": Command(

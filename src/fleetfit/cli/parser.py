@@ -1,14 +1,15 @@
-"""The command line, derived from the settings."""
+"""The command line, derived from the settings. Only a command loads them, so that `--help` is quick."""
 
 import argparse
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from fleetfit.cli.commands import COMMANDS
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.scenario.catalogue import NAMED_SETTINGS, Setting, find_setting
-from fleetfit.scenario.settings.trace_reading import FILE_SETTINGS, TABLE_SETTINGS
+
+if TYPE_CHECKING:
+    from fleetfit.scenario.catalogue import Setting
 
 _NOT_KEYWORDS = ("command", "source", "settings", "set", "json", "jobs")
 _TITLES = {"slo": "latency target", "server": "server, under vLLM's names"}
@@ -30,6 +31,8 @@ class _Record(argparse.Action):
         flag: str | None = None,
     ) -> None:
         if self.dest == "set":
+            from fleetfit.scenario.catalogue import find_setting
+
             key, equals, text = value.partition("=")
             if not equals:
                 raise InputError(f"--set {value}: write it as KEY=VALUE, such as decode_server.max_num_seqs=64.")
@@ -92,6 +95,9 @@ def _join_negatives(words: Sequence[str]) -> list[str]:
 
 
 def _command_parser(name: str) -> argparse.ArgumentParser:
+    from fleetfit.scenario.catalogue import NAMED_SETTINGS
+    from fleetfit.scenario.settings.trace_reading import FILE_SETTINGS, TABLE_SETTINGS
+
     command = COMMANDS[name]
     files = "FILE" if command.reads_regions else "FILE ..." if command.reads_measurements else "TRACE ..."
     parser = _Parser(
@@ -121,7 +127,8 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     group.add_argument(
         "--jobs", type=_cores, metavar="N", help="The most cores to use. Only reading files uses several."
     )
-    for section in command.sections:
+    every_section = dict.fromkeys(["slo", *(setting.key.partition(".")[0] for setting in NAMED_SETTINGS.values())])
+    for section in command.sections or (name for name in every_section if name not in command.without_sections):
         group = parser.add_argument_group(_TITLES.get(section, section))
         for setting in NAMED_SETTINGS.values():
             if setting.key.startswith(section + ".") and setting.name not in FILE_SETTINGS:
@@ -138,7 +145,7 @@ def _cores(text: str) -> int:
     return int(text)
 
 
-def _add_setting(group: argparse._ArgumentGroup, setting: Setting) -> None:
+def _add_setting(group: argparse._ArgumentGroup, setting: "Setting") -> None:
     text = setting.description
     if setting.choices:
         text += f" One of: {', '.join(setting.choices)}."
@@ -153,6 +160,8 @@ def _add_setting(group: argparse._ArgumentGroup, setting: Setting) -> None:
 
 def keyword_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
     """For the command's function. A repeated flag replaces its earlier value, except for limits and in `compare`."""
+    from fleetfit.scenario.catalogue import find_setting
+
     given: dict[str, list[Any]] = {}
     for name, value in arguments.settings:
         setting = find_setting(name)
