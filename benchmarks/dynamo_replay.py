@@ -1,4 +1,4 @@
-"""One offline replay by Dynamo, run in Dynamo's own environment: dynamo_replay.py TRACE colocated|split."""
+"""One offline replay by Dynamo, run in Dynamo's own environment: dynamo_replay.py TRACE KEYWORDS_AS_JSON."""
 
 import json
 import sys
@@ -6,19 +6,8 @@ import time
 
 from dynamo.replay import run_trace_replay
 
-LINK = {"kv_transfer_bytes_per_token": 131_072, "kv_transfer_bandwidth": 64.0}
-LAYOUTS = {
-    "colocated": {"num_workers": 4},
-    "split": {
-        "num_prefill_workers": 2,
-        "num_decode_workers": 2,
-        "prefill_engine_args": {"engine": {"worker_type": "prefill", **LINK}},
-        "decode_engine_args": {"engine": {"worker_type": "decode", **LINK}},
-    },
-}
-
 start_s, wall_start_s = time.process_time(), time.perf_counter()
-summary = run_trace_replay(sys.argv[1], **LAYOUTS[sys.argv[2]]).summary
+summary = run_trace_replay(sys.argv[1], **json.loads(sys.argv[2])).summary
 cpu_s, wall_s = time.process_time() - start_s, time.perf_counter() - wall_start_s
 # The call also reads the file. Dynamo reports the wall time of the replay alone, so take that share.
 replay_share = min(1.0, summary["wall_time_ms"] / 1e3 / wall_s)

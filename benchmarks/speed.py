@@ -1,162 +1,229 @@
 """fleetfit against Dynamo's replay, side by side, in CPU time. docs/performance.md explains the workloads.
 
-    make benchmark ARGS="path/to/azure_conv_2023.csv"
+    make benchmark ARGS="path/to/traces"
 
-Dynamo is installed into an environment of its own on first use. Exits with 1 if a target is missed.
+The folder holds azure_conv_2023.csv and mooncake_conversation.jsonl. Dynamo is installed into an environment of its
+own on first use. Exits with 1 if a target is missed.
 """
 
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
-import time
-from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
+from speed_bench import HASH_TOKENS, HERE, Bench, loaded_replay, run, run_fleetfit
 
 from fleetfit.engine import COMPILED
-from fleetfit.scenario.loading import load_scenario
-from fleetfit.simulation.replay import replay_scenario
-from fleetfit.simulation.simulator import Simulator
-from fleetfit.workload import Trace, concatenate, read_trace, write_trace
 
-HERE = Path(__file__).resolve().parent
-DYNAMO_VERSION = "1.6.1"
-HASH_TOKENS = 512
 # Dynamo's own limits, so that both simulate the same server.
+BLOCK_TOKENS = 64
 SERVER = {
     "model": "llama-3.1-8b",
     "gpu": "h100",
     "router": "round-robin",
     "max_num_seqs": 256,
     "max_num_batched_tokens": 8192,
+    "block_size": BLOCK_TOKENS,
 }
-FLEETS = {"W1": {"replicas": 4}, "W2": {"prefill": 2, "decode": 2, "kv_transfer": "64GB/s"}}
+W1 = SERVER | {"replicas": 4}
+W2 = SERVER | {"prefill": 2, "decode": 2, "kv_transfer": "64GB/s"}
+W3 = SERVER | {"replicas": 8, "router": "kv-aware", "enable_prefix_caching": True}
+CRAMPED = W1 | {"kv_tokens": 65_536}
+LINK = {"kv_transfer_bytes_per_token": 131_072, "kv_transfer_bandwidth": 64.0}
 PLAN = ["--model", "llama-3.1-70b", "--gpu", "h100", "--slo", "ttft.p99<=2s", "--slo", "tpot.p99<=60ms"]
-RUNS_IN_PROCESS = 7
+OVERLOAD = 2.0
+# Copies of the hour. A week has 168, so at this many they are played faster, on as many times more replicas.
+MILLION, TEN_MILLION, WEEK = 52, 520, 1_550
+WEEK_TIME_SCALE = 9.25
+RUNS = 15
+
+Figures = dict[str, float]
 
 
-class Usage(NamedTuple):
-    cpu_s: float
-    peak_mib: float
-    output: str
-
-
-def run(*command: object) -> Usage:
-    """Started from a bare interpreter, because a child's peak memory starts at its parent's."""
-    report = subprocess.run(
-        [sys.executable, "-S", HERE / "usage.py", *map(str, command)], stdout=subprocess.PIPE, text=True, check=True
-    )
-    return Usage(**json.loads(report.stdout))
-
-
-def dynamo_python(environment: Path) -> Path:
-    python = environment / "bin" / "python"
-    if not (environment / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-        install = [python, "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
-        subprocess.run([*install, "--no-deps", f"ai-dynamo=={DYNAMO_VERSION}"], check=True)
-        subprocess.run([*install, f"ai-dynamo-runtime=={DYNAMO_VERSION}"], check=True)
-        (environment / "ready").touch()
-    return python
-
-
-def repeated(trace: Trace, times: int) -> Trace:
-    period_ns = int(trace.arrival_ns[-1] + np.diff(trace.arrival_ns).mean())
-    return concatenate([replace(trace, arrival_ns=trace.arrival_ns + copy * period_ns) for copy in range(times)])
-
-
-def write_for_dynamo(trace: Trace, path: Path) -> None:
-    """Mooncake lines, with no prefix shared between requests."""
-    next_hash = 0
-    with path.open("w") as file:
-        columns = (trace.arrival_ns.tolist(), trace.prompt_tokens.tolist(), trace.output_tokens.tolist())
-        for arrival_ns, prompt, output in zip(*columns, strict=True):
-            hashes = list(range(next_hash, next_hash - (-prompt // HASH_TOKENS)))
-            next_hash += len(hashes)
-            row = {"timestamp": arrival_ns / 1e6, "input_length": prompt, "output_length": output, "hash_ids": hashes}
-            print(json.dumps(row), file=file)
-
-
-def loaded_replay_s(trace_path: Path, fleet: dict[str, object]) -> float:
-    """From the loaded trace to the summary."""
-    scenario = load_scenario(trace_path, settings=SERVER | fleet)
-    simulator = Simulator.of(scenario)
-    times_s = []
-    for _ in range(RUNS_IN_PROCESS):
-        start_s = time.process_time()
-        result = replay_scenario(scenario, simulator)
-        times_s.append(time.process_time() - start_s)
-    assert result.requests.completed == len(simulator.traffic.trace)
-    return min(times_s)
-
-
-def measure_round(trace_path: Path, work: Path, python: Path, requests: int) -> dict[str, float]:
-    def dynamo(name: str, layout: str, expected: int) -> tuple[float, Usage]:
-        usage = run(python, HERE / "dynamo_replay.py", work / name, layout)
-        summary = json.loads(usage.output.splitlines()[-1])
-        assert summary["completed"] == expected
-        return summary["replay_cpu_s"], usage
-
-    def fleetfit(*words: object) -> Usage:
-        return run(sys.executable, "-m", "fleetfit", *words)
-
-    figures = {}
-    for name, fleet in FLEETS.items():
-        figures[f"dynamo {name}"], _ = dynamo("w1.jsonl", "split" if "prefill" in fleet else "colocated", requests)
-        figures[name] = loaded_replay_s(trace_path, fleet)
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (SERVER | FLEETS["W1"]).items()]
-    _, theirs = dynamo("w4.jsonl", "colocated", 10 * requests)
-    ours = fleetfit("replay", work / "w4.csv", *flags)
-    return figures | {
-        "dynamo W4": theirs.cpu_s,
-        "dynamo W4 memory": theirs.peak_mib,
-        "W4": ours.cpu_s,
-        "W4 memory": ours.peak_mib,
-        "plan": fleetfit("plan", trace_path, *PLAN).cpu_s,
-        "MLFQ": fleetfit("compare", "--example", "mlfq-overload", "--scheduler", "fcfs,mlfq").cpu_s,
+def replays(bench: Bench) -> Figures:
+    split = {f"{role}_engine_args": {"engine": {"worker_type": role, **LINK}} for role in ("prefill", "decode")}
+    w3_s, w3 = loaded_replay(bench.mooncake, W3, RUNS)
+    cached = {"num_workers": 8, "router_mode": "kv_router", "trace_block_size": HASH_TOKENS}
+    return {
+        "W3": w3_s,
+        "Dynamo W3": bench.dynamo(bench.mooncake, w3.requests.offered, **cached)[0],
+        "W1": loaded_replay(bench.azure, W1, RUNS)[0],
+        "Dynamo W2": bench.dynamo(
+            bench.jsonl(1), len(bench.hour), num_prefill_workers=2, num_decode_workers=2, **split
+        )[0],
+        "W2": loaded_replay(bench.azure, W2, RUNS)[0],
     }
 
 
-def report(best: dict[str, float]) -> bool:
-    rows = [
-        ("W1, loaded trace to summary", "W1", "dynamo W1", "s", 100),
-        ("W2, loaded trace to summary", "W2", "dynamo W2", "s", 100),
-        ("W4, whole process", "W4", "dynamo W4", "s", 25),
-        ("W4, peak memory", "W4 memory", "dynamo W4 memory", "MiB", 3),
-        ("Llama-70B plan, against one W1", "plan", "dynamo W1", "s", 0.5),
-        ("One seed of the MLFQ study, against one W1", "MLFQ", "dynamo W1", "s", 1),
-    ]
-    print("| Work | Dynamo | fleetfit | Ratio | Target |\n|---|---|---|---|---|")
-    for title, ours, theirs, unit, target in rows:
-        ratio = best[theirs] / best[ours]
-        missed = "" if ratio >= target else " MISSED"
-        print(f"| {title} | {best[theirs]:.4g} {unit} | {best[ours]:.3g} {unit} | {ratio:.3g} | {target}{missed} |")
-    return all(best[theirs] / best[ours] >= target for _, ours, theirs, _, target in rows)
+def dynamo_w1(bench: Bench) -> Figures:
+    return {"Dynamo W1": bench.dynamo(bench.jsonl(1), len(bench.hour), num_workers=4)[0]}
+
+
+def loads(bench: Bench) -> Figures:
+    figures = {}
+    for name, fleet, share in (("busy", W1, 0.9), ("overload", CRAMPED, OVERLOAD)):
+        time_scale = share * saturating_time_scale(bench, cramped=fleet is CRAMPED)
+        figures[name], result = loaded_replay(bench.csv(1, time_scale), fleet, RUNS)
+        assert name == "busy" or (result.preemptions > 0 and not result.stable)
+        memory = {"engine": {"block_size": BLOCK_TOKENS, "num_gpu_blocks": result.kv_tokens // BLOCK_TOKENS}}
+        path, requests = bench.jsonl(1, time_scale), len(bench.hour)
+        figures[f"Dynamo {name}"], _ = bench.dynamo(path, requests, num_workers=4, extra_engine_args=memory)
+    return figures
+
+
+@cache
+def saturating_time_scale(bench: Bench, *, cramped: bool) -> float:
+    """Capacity is the throughput with the whole hour's requests waiting."""
+    _, result = loaded_replay(bench.azure, (CRAMPED if cramped else W1) | {"time_scale": 1e6}, 1)
+    return int(bench.hour.arrival_ns[-1] - bench.hour.arrival_ns[0]) / 1e9 / result.duration_s
+
+
+def replicas(bench: Bench) -> Figures:
+    fleet = SERVER | {"router": "least-loaded"}
+    return {
+        f"{n} replicas": loaded_replay(bench.csv(MILLION, n / 4), fleet | {"replicas": n}, 1)[0] for n in (4, 1_000)
+    }
+
+
+def start_up(bench: Bench) -> Figures:
+    return {
+        "help": min(run_fleetfit("--help").cpu_s for _ in range(RUNS)),
+        "bare": min(run(sys.executable, "-c", "pass").cpu_s for _ in range(RUNS)),
+    }
+
+
+def plan(bench: Bench) -> Figures:
+    return {"plan": run_fleetfit("plan", bench.azure, *PLAN).cpu_s}
+
+
+def mlfq(bench: Bench) -> Figures:
+    return {"MLFQ": run_fleetfit("compare", example="mlfq-overload", scheduler="fcfs,mlfq").cpu_s}
+
+
+def dynamo_w4(bench: Bench) -> Figures:
+    _, usage = bench.dynamo(bench.jsonl(10), 10 * len(bench.hour), num_workers=4)
+    return {"Dynamo W4": usage.cpu_s, "Dynamo W4 memory": usage.peak_mib}
+
+
+def w4(bench: Bench) -> Figures:
+    usages = [run_fleetfit("replay", bench.csv(10), **W1) for _ in range(3)]
+    return {"W4": min(usage.cpu_s for usage in usages), "W4 memory": min(usage.peak_mib for usage in usages)}
+
+
+def growth(bench: Bench) -> Figures:
+    small, large = (run_fleetfit("replay", bench.csv(copies), **W1) for copies in (MILLION, TEN_MILLION))
+    time_scale = OVERLOAD * saturating_time_scale(bench, cramped=True)
+    overloaded = run_fleetfit("replay", bench.csv(TEN_MILLION), **CRAMPED, time_scale=time_scale)
+    bytes_per_mib = 2**20 / (TEN_MILLION * len(bench.hour))
+    return {
+        "1 million": small.cpu_s,
+        "10 million": large.cpu_s,
+        "bytes": large.peak_mib * bytes_per_mib,
+        "overload bytes": overloaded.peak_mib * bytes_per_mib,
+    }
+
+
+def week(bench: Bench) -> Figures:
+    fleet = SERVER | {"replicas": round(4 * WEEK_TIME_SCALE)}
+    usage = run_fleetfit("replay", bench.csv(WEEK, WEEK_TIME_SCALE), "--json", **fleet)
+    assert json.loads(usage.output)["requests"]["completed"] == WEEK * len(bench.hour)
+    return {"week": usage.cpu_s}
+
+
+def week_plan(bench: Bench) -> Figures:
+    return {"week plan": run_fleetfit("plan", bench.csv(WEEK, WEEK_TIME_SCALE), *PLAN).cpu_s}
+
+
+class Row(NamedTuple):
+    """With `faster`, the other figure must be at least `target` times ours. Otherwise ours over it is at most that."""
+
+    title: str
+    ours: str
+    other: str | None
+    target: float
+    faster: bool = True
+    unit: str = "s"
+
+
+ROWS = (
+    Row("W1, loaded trace to summary", "W1", "Dynamo W1", 200),
+    Row("W2, the same", "W2", "Dynamo W2", 200),
+    Row("W3, the same", "W3", "Dynamo W3", 75),
+    Row("W1 at 90% of capacity", "busy", "Dynamo busy", 100),
+    Row("W1 in overload, with preemption", "overload", "Dynamo overload", 100),
+    Row("W4, whole process", "W4", "Dynamo W4", 40),
+    Row("W4, peak memory", "W4 memory", "Dynamo W4 memory", 5, unit="MiB"),
+    Row("The Llama-70B plan, whole process", "plan", "Dynamo W1", 1),
+    Row("One seed of the MLFQ study, whole process", "MLFQ", "Dynamo W1", 1),
+    Row("10 million requests, whole process", "10 million", "1 million", 11, faster=False),
+    Row("The same, peak memory a request", "bytes", None, 150, faster=False, unit="bytes"),
+    Row("The same in overload", "overload bytes", None, 250, faster=False, unit="bytes"),
+    Row("A million requests on 1,000 replicas", "1000 replicas", "4 replicas", 3, faster=False),
+    Row("`fleetfit --help`", "help", "bare", 10, faster=False),
+    Row("Replaying the week, whole process", "week", "Dynamo W4", 1.5, faster=False),
+    Row("Planning the week, whole process", "week plan", "week", 10, faster=False),
+)
+QUICK_PARTS = {
+    "replays": (dynamo_w1, replays),
+    "loads": (loads,),
+    "plan": (dynamo_w1, plan),
+    "mlfq": (dynamo_w1, mlfq),
+    "replicas": (replicas,),
+    "help": (start_up,),
+}
+LONG_PARTS = {"w4": (dynamo_w4, w4), "growth": (growth,), "week": (dynamo_w4, week), "week-plan": (week, week_plan)}
+PARTS = QUICK_PARTS | LONG_PARTS
+
+
+def report(best: Figures) -> bool:
+    """Prints the rows that were measured. True if each meets its target."""
+    print("| Work | fleetfit | Against | Ratio | Target |\n|---|---|---|---|---|")
+    all_met = True
+    for row in ROWS:
+        if row.ours not in best or (row.other and row.other not in best):
+            continue
+        ours = value = best[row.ours]
+        against = ratio = ""
+        if row.other:
+            value = best[row.other] / ours if row.faster else ours / best[row.other]
+            against, ratio = f"{row.other}: {best[row.other]:.4g} {row.unit}", f"{value:.3g}"
+        is_met = value >= row.target if row.faster else value <= row.target
+        all_met &= is_met
+        target = f"at {'least' if row.faster else 'most'} {row.target:g}{'' if is_met else ', MISSED'}"
+        print(f"| {row.title} | {ours:.3g} {row.unit} | {against} | {ratio} | {target} |")
+    return all_met
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    default_trace = HERE.parents[1] / "shared/data/traces/azure_conv_2023.csv"
-    parser.add_argument("trace", nargs="?", type=Path, default=default_trace, help="Azure's 2023 conversation trace")
+    parser.add_argument("traces", nargs="?", type=Path, default=HERE.parents[1] / "shared/data/traces")
+    parser.add_argument(
+        "--parts",
+        nargs="+",
+        choices=[*PARTS, "all"],
+        default=list(QUICK_PARTS),
+        help=f"what to measure; by default all but the long ones: {', '.join(LONG_PARTS)}",
+    )
     parser.add_argument("--rounds", type=int, default=3, help="each figure is the best of this many")
     parser.add_argument("--dynamo-env", type=Path, default=HERE.parent / ".venv-dynamo")
     arguments = parser.parse_args()
-    if not (COMPILED and arguments.trace.is_file() and hasattr(os, "wait4")):
-        parser.error("this needs the compiled engine, the trace's path and a Unix system")
-    python = dynamo_python(arguments.dynamo_env)
-    trace = read_trace(arguments.trace)
+    traces = [arguments.traces / name for name in ("azure_conv_2023.csv", "mooncake_conversation.jsonl")]
+    if not (COMPILED and all(path.is_file() for path in traces) and hasattr(os, "wait4")):
+        parser.error("this needs the compiled engine, a folder with both traces, and a Unix system")
+    parts = PARTS if "all" in arguments.parts else arguments.parts
+    measures = dict.fromkeys(measure for part in parts for measure in PARTS[part])
+    best: Figures = {}
     with tempfile.TemporaryDirectory() as folder:
-        work = Path(folder)
-        write_for_dynamo(trace, work / "w1.jsonl")
-        write_for_dynamo(repeated(trace, 10), work / "w4.jsonl")
-        write_trace(repeated(trace, 10), work / "w4.csv")
-        rounds = [measure_round(arguments.trace, work, python, len(trace)) for _ in range(arguments.rounds)]
-    return 0 if report({name: min(figures[name] for figures in rounds) for name in rounds[0]}) else 1
+        bench = Bench(*traces, Path(folder), arguments.dynamo_env)
+        for measure in [*measures] * arguments.rounds:
+            for name, value in measure(bench).items():
+                print(f"{name}: {value:.4g}", file=sys.stderr)
+                best[name] = min(value, best.get(name, value))
+    return 0 if report(best) else 1
 
 
 if __name__ == "__main__":
