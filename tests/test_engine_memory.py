@@ -1,4 +1,5 @@
 import gc
+import sys
 import tracemalloc
 
 import pytest
@@ -20,6 +21,8 @@ def test_a_run_leaves_no_memory_behind(settings):
     def replay():
         fleetfit.replay(rate=25, count=2_000, prompt_tokens="10..2000", output_tokens="1..40", **settings)
         gc.collect()
+        # It keeps the names that `getattr` was given.
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
 
     replay()
     tracemalloc.start()
