@@ -184,3 +184,20 @@ def test_scaling_that_cannot_work_is_refused(cli, flags, message):
     ran = cli(flags, "--step-time 10ms")
     assert (ran.status, len(ran.err.splitlines())) == (2, 1)
     assert message in ran.err
+
+
+def test_the_bill_covers_idle_hours_and_does_not_depend_on_where_the_day_starts():
+    question = TEN_A_SECOND | {"step_time": "1s", "slo": "ttft.p99<=1.5s", "gpu_price": 1, "cold_start": "30m"}
+    question |= {"by": "1h", "api_prompt_price": 10, "api_output_price": 0}
+    for rates in ("0,2.5,0,0", "2.5,0,0,0", "0,0,0,2.5"):
+        plan = fleetfit.plan(hourly_rates=rates, **question)
+        # One GPU for four hours, and two more for an hour and a half. The API gets $9 for that hour.
+        assert (plan.schedule.gpu_hours, plan.schedule.cost_per_month) == pytest.approx((7, 730 * 7 / 4), rel=2e-3)
+        assert plan.schedule.break_even.api_cost_per_month == pytest.approx(730 * 9 / 4, rel=2e-3)
+    replayed = fleetfit.replay(plan.best.result.scenario, load_scale=plan.best.headroom)
+    assert (replayed.verdict, plan.best.headroom) == ("pass", pytest.approx(1.2, abs=0.06))
+
+
+def test_a_failure_that_changes_nothing_is_warned_of():
+    result = fleetfit.replay(step_time="10ms", rate=1, duration="1m", autoscale="concurrency=50", fail="20s:5")
+    assert any("was not running" in warning for warning in result.warnings)

@@ -128,3 +128,39 @@ def test_every_command_takes_every_feature_at_once(number):
     swept = fleetfit.sweep(vary={"load_scale": [1, 2]}, **fleet).points[0].result
     compared = fleetfit.compare(**fleet | {"retries": [2, 0]}).points[0].result
     assert swept.e2e_ms == compared.e2e_ms == best.result.e2e_ms
+
+
+def test_a_limit_is_not_held_on_a_few_survivors():
+    sessions = {"step_time": "10ms", "rate": 1, "count": 30, "turns": 10, "prompt_tokens": 10, "output_tokens": 5}
+    result = fleetfit.replay(max_model_len=140, max_rejected=0.2, slo="session.p50<=1h", **sessions)
+    assert (result.requests.rejected, result.verdict, result.rejection_limit.name) == (30, "fail", "broken sessions")
+    classes = {"workload.classes.usual.share": 19, "workload.classes.long.prompt_tokens": "100:0.2,900:0.8"}
+    question = {"step_time": "10ms", "count": 400, "max_model_len": 800, "max_rejected": 0.1} | classes
+    assert fleetfit.replay(slo="usual:ttft.p99<=1s", **question).verdict == "pass"
+    assert fleetfit.replay(slo="long:ttft.p99<=1s", **question).verdict == "fail"
+
+
+def test_a_floor_allows_for_what_is_turned_away_or_warmed_up():
+    question = {"step_time": "base=10ms,prefill_token=0.05ms", "output_tokens": 2, "rate": 2, "layout": "colocated"}
+    shedding = {"prompt_tokens": "100:0.95,40000:0.05", "count": 500, "admit_ttft": "500ms", "max_rejected": 0.1}
+    assert fleetfit.plan(slo="ttft.p99<=1s", **question, **shedding).best.gpus == 1
+    prompts = {"system_prompt_tokens": 20_000, "system_prompts": 30, "users": 5, "think_time": "1s", "warmup": "1m"}
+    warm = question | prompts | {"rate": None, "count": 600, "router": "kv-aware"}
+    assert fleetfit.plan(slo="ttft.p99<=500ms", **warm).best.gpus == 1
+
+
+def test_a_closed_loop_behind_a_gateway_must_back_off():
+    loop = {"step_time": "10ms", "concurrency": 20, "duration": "20s", "max_num_queued_reqs": 19}
+    with pytest.raises(fleetfit.InputError, match="--retries"):
+        fleetfit.replay(**loop)
+    assert 0 < fleetfit.replay(retries=1, **loop).requests.rejected <= 20
+
+
+def test_one_value_with_commas_is_not_a_list_to_compare():
+    fleet = {
+        "example": "weighted-tenants",
+        "tenant_weights": "gold=2,free=1",
+        "schedule": "1s=2,2s=1",
+        "duration": "3s",
+    }
+    assert len(fleetfit.compare(scheduler="fcfs,fair", **fleet).points) == 2

@@ -94,4 +94,26 @@ def test_agent_traces_replay_as_sessions(name, calls, sessions):
         (slow.e2e_ms.mean - fast.e2e_ms.mean) * calls
     )
     copied = fleetfit.replay(path, step_time="1ms", users=3 * sessions)
-    assert (copied.sessions.measured, copied.prefix_hit_rate) == (3 * sessions, fast.prefix_hit_rate)
+    assert (copied.sessions.measured, copied.prefix_hit_rate) == (15 * sessions, fast.prefix_hit_rate)
+
+
+def test_users_of_a_short_recorded_trace_are_active_together(tmp_path):
+    fleet = {"step_time": "10ms", "max_num_seqs": 1, "users": 60}
+    fleetfit.generate(output=tmp_path / "one.csv", rate=1, count=1, **CHAT | {"turns": 20, "step_time": None})
+    assert fleetfit.replay(tmp_path / "one.csv", **fleet).e2e_ms.p50 == pytest.approx(2000, rel=0.1)
+    with pytest.raises(fleetfit.InputError, match="without a session"):
+        fleetfit.replay(count=5, turns=2, **fleet)
+
+
+def test_time_scale_shortens_thinking():
+    assert fleetfit.replay(count=1, turns=3, time_scale=4, **CHAT).sessions.time_ms.max == 650
+
+
+def test_a_search_reaches_the_replicas_that_a_fan_out_or_a_cache_needs():
+    question = {"step_time": "prefill_token=0.1ms,decode_base=1ms", "layout": "colocated", "output_tokens": 2}
+    wide = {"users": 1, "count": 5, "turns": 2, "fan_out": 16, "prompt_tokens": 1000, "prefix_source": "none"}
+    assert fleetfit.plan(slo="ttft.max<=250ms", **question, **wide).best.replicas == 16
+    # Sixty slow conversations are open at once, and a replica's cache holds two.
+    slow = {"rate": 1, "count": 60, "turns": 10, "think_time": "5m", "prompt_tokens": 100, "kv_tokens": 2100}
+    best = fleetfit.plan(slo="ttft.p90<=11ms", router="kv-aware", **question, **slow).best
+    assert best.replicas >= 25

@@ -11,7 +11,8 @@ from fleetfit.engine import FleetSpec, PoolSpec
 from fleetfit.simulation.finite import first_measured
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import PS_PER_NS
-from fleetfit.workload.trace import Calls, Trace
+from fleetfit.workload.sessions import parent_rows
+from fleetfit.workload.trace import Trace
 
 # The work of an endless stream is estimated from a sample of it.
 _SAMPLING_ALLOWANCE = 0.9
@@ -59,10 +60,11 @@ def most_useful_replicas(simulator: Simulator, spec: FleetSpec, alone: RunLog) -
     """With this many, no request need meet another. More still add cache, and room for a router's bad luck."""
     traffic = simulator.traffic
     if traffic.closed_loop:
-        calls = traffic.trace.calls
-        needed = (traffic.clients or 1) * (1 if calls is None else _most_parallel(calls))
+        needed = (traffic.clients or 1) * _most_parallel(traffic.trace)
     else:
         needed = int((np.searchsorted(alone.arrival_ns, alone.end_ns, side="right") - np.arange(len(alone))).max())
+    if traffic.sample.prefixes is not None:
+        needed = max(needed, _replicas_to_cache_all(spec, alone))
     is_plain = (
         traffic.sample.prefixes is None
         and spec.gateway is None
@@ -71,9 +73,20 @@ def most_useful_replicas(simulator: Simulator, spec: FleetSpec, alone: RunLog) -
     return max(1, needed) * (1 if is_plain else _UNEVEN_ALLOWANCE)
 
 
-def _most_parallel(calls: Calls) -> int:
-    """As the widest join shows it."""
-    return int(calls.parents.lengths.max(initial=1))
+def _most_parallel(trace: Trace) -> int:
+    """A session whose every call waits for the one before it has one at a time; any other, at most all of them."""
+    calls = trace.calls
+    if calls is None:
+        return 1
+    sizes = np.bincount(trace.labels["session"].codes)
+    followed = np.unique(parent_rows(trace, calls).values)
+    is_chain = len(followed) == len(calls.parents.values) == len(trace) - np.count_nonzero(sizes)
+    return 1 if is_chain else int(sizes.max())
+
+
+def _replicas_to_cache_all(spec: FleetSpec, alone: RunLog) -> int:
+    tokens = int((alone.trace.prompt_tokens + alone.generated_tokens - alone.cached_tokens).sum(dtype=np.int64))
+    return math.ceil(tokens / (spec.pools[0].blocks * spec.pools[0].block_size))
 
 
 def _reusable_tokens(trace: Trace) -> NDArray[np.float64]:

@@ -26,10 +26,11 @@ def break_even(api: ApiPrices | None, result: ReplayResult, headroom: float | No
     per_hour = (
         ((rates.prompt_tokens_per_s or 0) * prompt_price + (rates.output_tokens_per_s or 0) * api.output) * 3_600 / 1e6
     )
+    per_hour *= result.active_share
     scale = result.cost_per_hour / per_hour if per_hour else None
     return BreakEven(
         api_cost_per_month=round(per_hour * HOURS_PER_MONTH, 2),
         load_scale=scale,
-        requests_per_s=scale and scale * rates.requests_per_s,
+        requests_per_s=scale and scale * rates.requests_per_s * result.active_share,
         within_headroom=scale is not None and scale <= (headroom or 0),
     )

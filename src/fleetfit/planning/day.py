@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 
+from msgspec import structs
+
 from fleetfit.analysis.windows import MissedWindow, missed_windows
 from fleetfit.errors import InputError
 from fleetfit.planning import explanations
 from fleetfit.planning.break_even import break_even
+from fleetfit.planning.headroom import find_headroom
 from fleetfit.planning.layouts import LEAST_SAVING, Fleet, open_layouts
 from fleetfit.planning.periods import PeriodTraffic, cut_into_periods
 from fleetfit.planning.results import Candidate, Period, PlanResult, Schedule
@@ -116,7 +119,10 @@ class _DayPlanner:
             if layout.is_split:
                 fleet = sizer.cheapest(layout, fleet.cost - LEAST_SAVING) or fleet
             counts.append(fleet.counts)
-        return Timetable(layout, self._periods[0].start_ns, self._period_ns, tuple(counts))
+        last = self._periods[-1]
+        return Timetable(
+            layout, self._periods[0].start_ns, self._period_ns, last.start_ns + last.length_ns, tuple(counts)
+        )
 
     def _estimated_bill(self, table: Timetable) -> float:
         paid = [Fleet(table.layout, counts).paid_gpus for counts in table.counts]
@@ -148,7 +154,7 @@ class _DayPlanner:
         ]
 
     def _result(self, table: Timetable, fixed: Fleet) -> PlanResult:
-        # Headroom and the error's range are those of the period that needs most.
+        # The error's range is that of the period that needs most.
         hardest = max(
             self._sizers, key=lambda index: (Fleet(table.layout, table.counts[index]).cost, self._periods[index].tokens)
         )
@@ -156,6 +162,10 @@ class _DayPlanner:
         best = Shortlist(self._scenario, self._whole.trials.simulator, sizer, self._layouts, self._notes).candidate(
             fixed, "best"
         )
+        headroom = find_headroom(
+            self._whole.trials.simulator, fixed.spec, self._scenario.slo.min_headroom, roughly=True
+        )
+        best = structs.replace(best, headroom=headroom.factor, headroom_is_lower_bound=headroom.at_least)
         schedule = self._schedule(table, best)
         warnings = dict.fromkeys([*explanations.plan_warnings(best), *schedule.result.warnings])
         return PlanResult(
@@ -187,7 +197,7 @@ class _DayPlanner:
         periods = (
             Period(
                 start_s=period.start_ns / NS_PER_S,
-                length_s=self._period_ns / NS_PER_S,
+                length_s=period.length_ns / NS_PER_S,
                 requests=period.requests,
                 replicas={pool.name: count for pool, count in zip(setup.pools, counts, strict=True)},
                 gpus=Fleet(table.layout, counts).gpus,

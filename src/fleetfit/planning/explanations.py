@@ -86,6 +86,8 @@ def plan_warnings(best: Candidate) -> Iterator[str]:
     scenario = best.result.scenario
     if best.launch and (scenario.server.draft_tokens or scenario.decode_server.draft_tokens):
         yield "Add your draft model's settings to the launch command."
+    if best.result.rejections.keys() - {"too-long", "timed-out"}:
+        yield "This plan turns requests away, so it needs a gateway that applies the same admission settings."
     limited = {check.metric for check in best.result.limits}
     if "ttft" not in limited:
         yield "TTFT has no limit, so the plan does nothing to keep it low."

@@ -184,12 +184,12 @@ def routing_matters(scenario: Scenario, traffic: Traffic) -> bool:
 
 
 def with_other_routers(layout: Layout, scenario: Scenario, traffic: Traffic) -> Iterator[Layout]:
-    """So that one router that minds the cache, and round-robin, are among those shown. Their counts are open."""
+    """So that one router that minds the cache, and round-robin, are among those shown."""
     own = layout.setup.spec.pools[0].router
     for router in ("kv-aware", "round-robin") if routing_matters(scenario, traffic) else ():
         if router != own and not (router in CACHE_AWARE_ROUTERS and own in CACHE_AWARE_ROUTERS):
             choices = layout.choices | {"fleet.router": router}
-            yield Layout(choices, set_up_fleet(changed(scenario, choices), traffic), (None,) * len(layout.fixed))
+            yield Layout(choices, set_up_fleet(changed(scenario, choices), traffic), layout.fixed)
 
 
 def _gpus(names: str | None) -> tuple[str, ...]:

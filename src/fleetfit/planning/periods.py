@@ -18,6 +18,8 @@ _LEAD_IN_NS = 300 * NS_PER_S
 @dataclass(frozen=True)
 class PeriodTraffic:
     start_ns: int
+    # Less than the others' where the traffic ends part of the way through.
+    length_ns: int
     requests: int
     tokens: int
     # Replays the period after a lead-in that fills queues and caches. None if nothing arrives in it.
@@ -28,7 +30,8 @@ def cut_into_periods(simulator: Simulator, period_ns: int) -> list[PeriodTraffic
     """Periods start at multiples of their length. A session whose calls wait belongs to the one in which it starts."""
     trace = simulator.traffic.trace
     start_ns = session_starts_ns(trace)
-    first, last = int(start_ns.min()) // period_ns, int(start_ns.max()) // period_ns
+    from_ns, until_ns = simulator.traffic.span_ns or (int(start_ns.min()), int(start_ns.max()) + 1)
+    first, last = from_ns // period_ns, (until_ns - 1) // period_ns
     if last - first >= MAX_PERIODS:
         raise InputError(f"--by makes {last - first + 1:,} periods; the limit is {MAX_PERIODS:,}. Lengthen it.")
     order = np.argsort(start_ns, kind="stable")
@@ -37,14 +40,15 @@ def cut_into_periods(simulator: Simulator, period_ns: int) -> list[PeriodTraffic
     for begin_ns in range(first * period_ns, (last + 1) * period_ns, period_ns):
         edges_ns = [begin_ns - _LEAD_IN_NS, begin_ns, begin_ns + period_ns]
         lead, begin, end = np.searchsorted(sorted_ns, edges_ns).tolist()
+        length_ns = min(period_ns, until_ns - begin_ns)
         if begin == end:
-            periods.append(PeriodTraffic(begin_ns, 0, 0, None))
+            periods.append(PeriodTraffic(begin_ns, length_ns, 0, 0, None))
             continue
         own = trace.take(np.sort(order[begin:end]))
-        lead_rows = _thinned(trace, order[lead:begin], (end - begin) * _LEAD_IN_NS / period_ns)
+        lead_rows = _thinned(trace, order[lead:begin], (end - begin) * _LEAD_IN_NS / length_ns)
         part = trace.take(np.sort(np.concatenate([lead_rows, order[begin:end]])))
         tokens = int(own.prompt_tokens.sum(dtype=np.int64) + own.output_tokens.sum(dtype=np.int64))
-        periods.append(PeriodTraffic(begin_ns, len(own), tokens, simulator.on_excerpt(part, own)))
+        periods.append(PeriodTraffic(begin_ns, length_ns, len(own), tokens, simulator.on_excerpt(part, own)))
     return periods
 
 

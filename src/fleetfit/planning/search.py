@@ -71,8 +71,10 @@ class Search:
     def _least(self, layout: Layout) -> Fleet:
         return Fleet(layout, self.sizer.least_counts(layout))
 
-    def _preference(self, fleet: Fleet) -> tuple[float, bool, float]:
-        return fleet.cost, fleet.layout.is_split, self.sizer.trial(*fleet).share_of_limit
+    def _preference(self, fleet: Fleet) -> tuple[float, bool, int, float]:
+        # Within whole nodes, more GPUs cost no more.
+        gpus = 0 if fleet.layout.is_linear else fleet.gpus
+        return fleet.cost, fleet.layout.is_split, gpus, self.sizer.trial(*fleet).share_of_limit
 
     def _cheaper_than(self, cost: float) -> Iterator[Fleet]:
         for layout in self.layouts:

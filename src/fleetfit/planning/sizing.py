@@ -93,8 +93,13 @@ class Sizer:
         return None if count is None else Fleet(layout, (count,))
 
     def rescaled(self, fleet: Fleet, factor: float) -> Fleet | None:
-        """The smallest passing fleet whose pools keep the ratio of this one's. `factor` guesses how it compares."""
+        """The smallest passing fleet whose pools keep the ratio of this one's. `factor` guesses how it compares.
+
+        Where the user has fixed a count, that can only be this fleet.
+        """
         layout, largest = fleet.layout, max(fleet.counts)
+        if any(layout.fixed):
+            return fleet if self.trial(*fleet).passes else None
 
         def at(size: int) -> Fleet:
             return Fleet(layout, tuple(math.ceil(count * size / largest) for count in fleet.counts))

@@ -15,6 +15,7 @@ class Timetable:
     layout: Layout
     start_ns: int
     period_ns: int
+    end_ns: int
     counts: tuple[Counts, ...]
 
     @property
@@ -22,18 +23,25 @@ class Timetable:
         return Fleet(self.layout, tuple(map(max, zip(*self.counts, strict=True))))
 
     def settings(self, cold_start_ns: int) -> dict[str, Any]:
-        """Replicas are ordered a cold start before their period, and given up when the next one begins."""
+        """Replicas are ordered a cold start before their period, and given up when the next one begins.
+
+        The run is taken to repeat, so it ends by ordering what the first period needs.
+        """
         lookahead = -(-cold_start_ns // self.period_ns)
+        again_ns = max(self.end_ns - cold_start_ns, self.start_ns)
         starts_ns = [self.start_ns + index * self.period_ns for index in range(len(self.counts))]
+        moments_ns = {
+            max(start_ns - early_ns, self.start_ns) for start_ns in starts_ns for early_ns in (0, cold_start_ns)
+        }
+        moments_ns |= {again_ns} - {self.end_ns}
         first, schedules = [], []
         for sizes in zip(*self.counts, strict=True):
             orders: list[tuple[int, int]] = []
-            for time_ns in sorted(
-                {max(start_ns - early_ns, self.start_ns) for start_ns in starts_ns for early_ns in (0, cold_start_ns)}
-            ):
+            for time_ns in sorted(moments_ns):
                 index = (time_ns - self.start_ns) // self.period_ns
                 soon = range(index, min(index + lookahead + 1, len(sizes)))
                 wanted = max(sizes[other] for other in soon if starts_ns[other] <= time_ns + cold_start_ns)
+                wanted = max(wanted, sizes[0] if time_ns >= again_ns else 0)
                 if not orders or wanted != orders[-1][1]:
                     orders.append((time_ns, wanted))
             first.append(orders[0][1])

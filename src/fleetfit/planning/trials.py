@@ -60,7 +60,9 @@ class Trials:
         if spec not in self._floors:
             outcome = self.loads[0].floor(spec)
             replicas = most_useful_replicas(self.loads[0], spec, outcome.measurement.log)
-            self._floors[spec] = Floor(outcome.all_checks, replicas + self.simulator.target.spare)
+            # The slowest requests may be the very ones that are turned away, and excused.
+            sheds = self.simulator.target.max_rejected and (spec.gateway or spec.retry.timeout_ns)
+            self._floors[spec] = Floor(() if sheds else outcome.all_checks, replicas + self.simulator.target.spare)
         return self._floors[spec]
 
 

@@ -85,7 +85,7 @@ def period_rows(periods: Sequence[Period]) -> Iterator[list[str]]:
             {format_number(pick(period.requests / period.length_s for period in alike)) for pick in (min, max)},
             key=lambda text: float(text.replace(",", "")),
         )
-        until_s = alike[-1].start_s + first.length_s
+        until_s = alike[-1].start_s + alike[-1].length_s
         yield [
             phrases.clock(first.start_s),
             phrases.clock(until_s),

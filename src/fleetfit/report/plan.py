@@ -39,7 +39,8 @@ def show_plan(page: Page, plan: PlanResult) -> None:
     for name, command in best.launch.items():
         page.line((f"Start each {'replica' if name == 'colocated' else name + ' replica'}: ", "dim"), command)
     page.remarks(plan.warnings, plan.notes)
-    page.line((f"Assumed: {'; '.join(plan.assumptions)}.", "dim"))
+    if plan.assumptions:
+        page.line((f"Assumed: {'; '.join(plan.assumptions)}.", "dim"))
 
 
 def _headline(page: Page, plan: PlanResult, best: Candidate) -> None:

@@ -16,7 +16,7 @@ def routing_lines(plan: PlanResult) -> Iterator[str]:
         takes = f"{phrases.gpu_count(fleet.result)}, with headroom {phrases.headroom(fleet)}"
         yield (
             f"Routed {fleet.router}, {fleet.result.prefix_hit_rate or 0:.1%} of prompt tokens are cached: "
-            f"{takes if fleet.verdict == 'pass' else 'no fleet of this kind passes'}."
+            f"{takes if fleet.verdict == 'pass' else 'that misses the SLO'}."
         )
     aware = next((fleet for fleet in fleets if fleet.router in CACHE_AWARE_ROUTERS), None)
     blind = next((fleet for fleet in fleets if fleet.router == "round-robin"), None)

@@ -10,14 +10,25 @@ from fleetfit.errors import InputError
 from fleetfit.limits import MAX_POINTS
 from fleetfit.scenario.catalogue import Setting, changed, find_setting
 from fleetfit.scenario.settings import Scenario
-from fleetfit.scenario.slo import METRICS, parse_limit
+from fleetfit.scenario.slo import METRICS, SESSION, parse_limit
 
 _NUMBER = r"(\d{1,15}(?:\.\d{1,15})?|\.\d{1,15})"
 _RANGE = re.compile(rf"{_NUMBER}([a-zA-Z/]*):{_NUMBER}\2:{_NUMBER}\2", re.ASCII)
 _WHOLE_RANGE = re.compile(r"(\d{1,15})(?:\.\.|:)(\d{1,15})", re.ASCII)
-_LIMIT_NAME = re.compile(rf"(.+:)?({'|'.join(METRICS)})\.[\w.]+")
+_LIMIT_NAME = re.compile(rf"(.+:)?({'|'.join((*METRICS, SESSION))})\.[\w.]+")
 # One value of these may itself have commas.
-_COMMA_VALUES = ("prompt_tokens", "output_tokens", "step_time", "mlfq_quanta", "trace")
+_COMMA_VALUES = (
+    "prompt_tokens",
+    "output_tokens",
+    "step_time",
+    "mlfq_quanta",
+    "trace",
+    "turns",
+    "hourly_rates",
+    "schedule",
+    "tenant_weights",
+    "llm_d_weights",
+)
 
 # Loads the user's scenario, with these settings added to their flags.
 Loader = Callable[[dict[str, Any]], Scenario]

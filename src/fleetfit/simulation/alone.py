@@ -10,8 +10,7 @@ from fleetfit.engine import UNLIMITED, FleetSpec, PoolSpec, StepCost
 from fleetfit.simulation.runner import run_trace
 from fleetfit.units import NS_PER_S
 from fleetfit.workload import Trace
-from fleetfit.workload.sessions import parent_rows, session_by_session, session_starts_ns
-from fleetfit.workload.trace import Calls
+from fleetfit.workload.sessions import earliest_arrivals_ns, session_by_session
 
 _PILOT_REQUESTS = 200
 
@@ -29,23 +28,11 @@ def run_alone(spec: FleetSpec, trace: Trace, cell_edges: NDArray[np.int64] | Non
     log = run_trace(alone, replace(trace, calls=None), cell_edges)
     arrival_ns = trace.arrival_ns
     if trace.calls is not None:
-        arrival_ns = _earliest_arrivals_ns(trace, trace.calls, (log.end_ns - log.arrival_ns) * log.served)
+        arrival_ns = earliest_arrivals_ns(trace, (log.end_ns - log.arrival_ns) * log.served)
     shift_ns = np.where(log.served, arrival_ns - log.arrival_ns, 0)
     times = {name: getattr(log, name) + shift_ns for name in ("started_ns", "first_token_ns", "end_ns")}
     log = replace(log, arrival_ns=arrival_ns, **times)
     return log if trace.calls is None else log.reordered(np.argsort(arrival_ns, kind="stable"))
-
-
-def _earliest_arrivals_ns(trace: Trace, calls: Calls, durations_ns: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Parents come before their children, and a session's first row has its start."""
-    parents = parent_rows(trace, calls)
-    offsets, rows = parents.offsets.tolist(), parents.values.tolist()
-    starts_ns = session_starts_ns(trace).tolist()
-    ends_ns: list[int] = []
-    for row, taken_ns in enumerate((calls.think_ns + durations_ns).tolist()):
-        parent_ends_ns = [ends_ns[parent] for parent in rows[offsets[row] : offsets[row + 1]]]
-        ends_ns.append(max(parent_ends_ns, default=starts_ns[row]) + taken_ns)
-    return np.array(ends_ns, np.int64) - durations_ns
 
 
 def with_free_prefill(pool: PoolSpec) -> FleetSpec:

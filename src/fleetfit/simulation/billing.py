@@ -1,7 +1,7 @@
 """The cheapest way to pay for a number of GPUs that changes over time."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from msgspec import Struct
@@ -22,19 +22,37 @@ class Purchase(Struct, frozen=True, kw_only=True):
     cost_per_month: float | None
 
 
-def purchases(setup: FleetSetup, log: RunLog) -> tuple[Purchase, ...]:
-    """Over the span of the arrivals, with cold starts and drains paid for."""
-    start_ns, end_ns = int(log.arrival_ns[0]), max(int(log.arrival_ns[-1]), int(log.arrival_ns[0]) + 1)
+def replica_counts(setup: FleetSetup, log: RunLog) -> list[list[tuple[int, int, int]]]:
+    """For each pool: those of the log, and then the orders that fall after the last request has ended."""
+    counts = [list(changes) for changes in log.replica_counts]
+    for changes, pool in zip(counts, setup.spec.pools, strict=True):
+        for time_ns, replicas in pool.scaling.schedule if pool.scaling else ():
+            if time_ns > log.clock_ns:
+                changes.append((time_ns, replicas, min(replicas, changes[-1][1])))
+    return counts
+
+
+def paid_spans(setup: FleetSetup, log: RunLog, start_ns: int, end_ns: int) -> Iterator[tuple[tuple[int, ...], int]]:
+    """The GPUs of each pool, and for how long, with cold starts and drains paid for."""
     changes = sorted(
-        (time_ns, position, paid) for position, counts in enumerate(log.replica_counts) for time_ns, paid, _ in counts
+        (time_ns, position, paid)
+        for position, counts in enumerate(replica_counts(setup, log))
+        for time_ns, paid, _ in counts
     )
     gpus = [0] * len(setup.pools)
-    times_ns: dict[Tariff, Counter[int]] = {tariff: Counter() for tariff in setup.tariffs}
     for (time_ns, position, paid), (next_ns, _, _) in pairwise([*changes, (end_ns, 0, 0)]):
         gpus[position] = paid * setup.pools[position].tp
         if (span_ns := min(next_ns, end_ns) - max(time_ns, start_ns)) > 0:
-            for tariff, count in gpus_by_tariff(setup.tariffs, gpus).items():
-                times_ns[tariff][count] += span_ns
+            yield tuple(gpus), span_ns
+
+
+def purchases(setup: FleetSetup, log: RunLog, span_ns: tuple[int, int] | None) -> tuple[Purchase, ...]:
+    """Over this span, or else that of the arrivals."""
+    first_ns = int(log.arrival_ns[0])
+    times_ns: dict[Tariff, Counter[int]] = {tariff: Counter() for tariff in setup.tariffs}
+    for gpus, length_ns in paid_spans(setup, log, *span_ns or (first_ns, max(int(log.arrival_ns[-1]), first_ns + 1))):
+        for tariff, count in gpus_by_tariff(setup.tariffs, gpus).items():
+            times_ns[tariff][count] += length_ns
     return tuple(cheapest_mix(tariff, times) for tariff, times in times_ns.items())
 
 

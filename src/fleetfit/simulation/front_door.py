@@ -66,6 +66,11 @@ def gateway_spec(admission: Admission, first_pool: PoolSpec, traffic: Traffic) -
         raise InputError("--shed-share needs a limit to take a share of. Add --max-num-queued-reqs or --admit-ttft.")
     if spec == GatewaySpec():
         return None
+    if traffic.closed_loop and not (traffic.thinks or traffic.workload.retries):
+        raise InputError(
+            "a closed-loop client that is rejected would send again at once, without end. "
+            "Add --retries 1, so that it backs off, or --think-time."
+        )
     step_tokens = min(first_pool.token_budget, _FULL_STEP_TOKENS)
     return replace(
         spec,

@@ -10,6 +10,7 @@ from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.fleet_setup import FleetSetup
 from fleetfit.simulation.steady import PRECISION
 from fleetfit.simulation.target import Outcome
+from fleetfit.simulation.traffic import SESSIONS_A_USER
 from fleetfit.units import format_count
 from fleetfit.workload import Trace
 
@@ -28,6 +29,8 @@ _NEEDS = {
     "retries": "failing",
     **dict.fromkeys(("autoscale_period", "cooldown", "min_replicas", "max_replicas"), "tracking"),
     "replace_failed": "failures",
+    "cold_start": "scaling",
+    "system_prompts": "system prompt",
     "swap_delay": "fixed-delay",
     "kv_transfer": "decode",
 }
@@ -48,6 +51,12 @@ def replay_warnings(setup: FleetSetup, outcome: Outcome, counts: summary.Request
     if rejections:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in rejections.items())
         yield f"Not served: {reasons}. {consequence}"
+    workload = setup.scenario.workload
+    if workload.users and workload.count and not workload.trace and workload.count < SESSIONS_A_USER * workload.users:
+        yield (
+            "Each user runs so few sessions that they are seldom all active at once, which flatters the fleet. "
+            f"Use --duration, or a --count of {SESSIONS_A_USER * workload.users:,} or more."
+        )
     if any(pool.spec.draft for pool in setup.pools) and setup.model_error:
         yield "The model's error was measured without speculation, and may be larger with it."
     if counts.truncated:
@@ -84,6 +93,9 @@ def _unused_flags(scenario: Scenario, setup: FleetSetup) -> list[str]:
         "drafts": any(pool.spec.draft for pool in setup.pools),
         "tracking": any(pool.scaling and pool.scaling.tracking for pool in setup.spec.pools),
         "failures": scenario.scaling.fail,
+        "scaling": scenario.scaling.by or any(pool.scaling for pool in setup.spec.pools),
+        "system prompt": scenario.workload.system_prompt_tokens
+        or any(kind.system_prompt_tokens for kind in scenario.workload.classes.values()),
         "buckets": scenario.admission.tenant_rate,
         "retries": scenario.workload.retries,
         "failing": setup.spec.gateway or scenario.workload.timeout,

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import asdict, replace
 
 from fleetfit.analysis import summary
+from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.stability import Backlog, ends_with_a_backlog
 from fleetfit.analysis.tenants import tenant_figures
 from fleetfit.analysis.verdicts import Verdict, WorstWindow, worst_verdict, worst_window
@@ -24,6 +25,7 @@ from fleetfit.simulation.results import PoolFigures, ReplayResult, SwapFigures
 from fleetfit.simulation.scaling_figures import gpu_hours, scaling_figures, scaling_warnings
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Outcome
+from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import HOURS_PER_MONTH, NS_PER_S, format_count
 
 _LONG_RUN_LIFETIMES = 20
@@ -61,7 +63,7 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
             warnings.append(f"{condition}, the verdict is {stressed}.")
         if stressed == "fail":
             break
-    scaling = scaling_figures(setup, outcome, simulator.target)
+    scaling = scaling_figures(setup, outcome, simulator)
     warnings += scaling_warnings(setup, log, scaling)
     bill = monthly_bill(scaling.purchases) if scaling else None
 
@@ -88,7 +90,8 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         limits=outcome.checks,
         worst_five_minutes={} if outcome.steady else _worst_five_minutes(outcome, limits or _WITHOUT_SLO),
         verdict=verdict,
-        gpu_hours=gpu_hours(setup, log),
+        gpu_hours=gpu_hours(setup, log, simulator.traffic),
+        active_share=_active_share(log, simulator.traffic),
         scaling=scaling,
         cost_per_hour=bill / HOURS_PER_MONTH if bill else setup.cost_per_hour,
         calibrated=setup.calibrated,
@@ -99,6 +102,11 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         scenario=setup.scenario,
         _log=log,
     )
+
+
+def _active_share(log: RunLog, traffic: Traffic) -> float:
+    span_ns = traffic.span_ns
+    return 1.0 if span_ns is None else min(1.0, (log.clock_ns - int(log.arrival_ns[0])) / span_ns[1])
 
 
 def _stressed(setup: FleetSetup, simulator: Simulator) -> Iterator[tuple[str, Verdict]]:

@@ -121,8 +121,10 @@ class ReplayResult(Struct, Result, frozen=True, kw_only=True):
     # By the name of each limit, or of the P99 of TTFT and TPOT where there are none. Empty in steady state.
     worst_five_minutes: dict[str, WorstWindow]
     verdict: Verdict | None
-    # From the first arrival to the last end.
+    # From the first arrival to the last end, or over the whole of an hourly profile.
     gpu_hours: float
+    # The share of that time which throughputs are over: below 1 if a profile begins or ends idle.
+    active_share: float
     scaling: ScalingFigures | None
     cost_per_hour: float | None
     calibrated: bool | None

@@ -88,7 +88,14 @@ class Simulator:
     def floor(self, spec: FleetSpec) -> Outcome:
         """The outcome if no request ever met another."""
         traffic = self.traffic
-        log = run_alone(spec, traffic.trace, cell_edges(traffic, self.target))
-        start = 0 if traffic.steady or not traffic.arrivals_known else first_measured(log.arrival_ns, traffic)
+        trace, knows_warmup = traffic.trace, traffic.arrivals_known and not traffic.steady
+        if trace.prefixes is not None and not knows_warmup and (traffic.steady or traffic.warmup_ns):
+            # The warm-up cannot be cut off here, so take it to have cached the first thing that each request shares.
+            first_end = np.zeros(len(trace), np.int32)
+            shares = trace.prefixes.lengths > 0
+            first_end[shares] = trace.prefixes.values[trace.prefixes.offsets[:-1][shares], 1]
+            trace = replace(trace, cached_tokens=first_end)
+        log = run_alone(spec, trace, cell_edges(traffic, self.target))
+        start = first_measured(log.arrival_ns, traffic) if knows_warmup else 0
         measurement = Measurement(log, start, len(log))
         return self.target.judge(measurement, steady=traffic.endless)

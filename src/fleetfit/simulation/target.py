@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from msgspec import structs
 
 from fleetfit.analysis.measurement import Measurement
-from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, check_limit, check_rejections, worst_verdict
+from fleetfit.analysis.rejections import check_rejections
+from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, check_limit, worst_verdict
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.scenario.settings import Slo
 from fleetfit.scenario.slo import SESSION, Limit, parse_limit
@@ -42,7 +43,7 @@ class Target:
     def check_rejections(self, measurement: Measurement, *, steady: bool) -> RejectionCheck | None:
         if self.max_rejected is None:
             return None
-        return check_rejections(measurement, self.max_rejected, steady=steady, window_ns=self.window_ns)
+        return check_rejections(measurement, self.limits, self.max_rejected, steady=steady, window_ns=self.window_ns)
 
     def judge(self, measurement: Measurement, *, steady: bool) -> "Outcome":
         checks, rejections = self.check(measurement, steady=steady), self.check_rejections(measurement, steady=steady)

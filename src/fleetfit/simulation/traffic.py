@@ -7,14 +7,17 @@ import numpy as np
 from msgspec.structs import replace
 
 from fleetfit.engine import UNLIMITED, FleetSpec
+from fleetfit.errors import InputError
 from fleetfit.scenario.settings import Workload
-from fleetfit.units import NS_PER_S, parse_duration_ns
+from fleetfit.units import NS_PER_S, format_count, parse_duration_ns
 from fleetfit.workload import Trace, TrafficGenerator, base_trace, finite_trace, scale_trace
 from fleetfit.workload.reuse import with_reuse
 from fleetfit.workload.scaling import scaled_clients
-from fleetfit.workload.sessions import with_calls
+from fleetfit.workload.sessions import earliest_arrivals_ns, session_by_session, session_starts_ns, with_calls
 
 _SAMPLE_REQUESTS = 20_000
+# With fewer, the run is mostly users who have yet to start or have already finished.
+SESSIONS_A_USER = 5
 
 
 class Traffic:
@@ -37,6 +40,12 @@ class Traffic:
         self.steady = not (workload.trace or workload.count or workload.duration)
         # Only the simulation can tell how many requests these runs need.
         self.endless = self.steady or (self.closed_loop and workload.count is None and workload.trace is None)
+        users = workload.users or (workload.concurrency if self.closed_loop and self.has_calls else None)
+        if users and recorded is None and workload.count is not None and workload.count < users:
+            raise InputError(
+                f"--count {workload.count:,} leaves some of the {users:,} users without a session. "
+                f"Use {SESSIONS_A_USER * users:,} or more, or --duration."
+            )
         self.warmup_ns = None if workload.warmup is None else parse_duration_ns(workload.warmup)
 
     def varied(self, **changes: object) -> "Traffic":
@@ -52,13 +61,31 @@ class Traffic:
         """Every request, or the first ones of an endless stream."""
         workload = self.workload
         if self.recorded is not None:
-            return scale_trace(self.recorded, workload)
+            return self._for_users(self.recorded) if workload.users else scale_trace(self.recorded, workload)
         if self.endless:
             return self.stream().take_about(_SAMPLE_REQUESTS)
         if not self._timed and workload.count is not None:
             count = max(1, round(workload.count * workload.load_scale))
             workload = replace(workload, count=count, duration=None)
         return finite_trace(workload)
+
+    def _for_users(self, recorded: Trace) -> Trace:
+        sessions = len(np.unique(recorded.labels["session"].codes))
+        copies = max(1.0, SESSIONS_A_USER * (self.clients or 1) / sessions)
+        trace = scale_trace(recorded, replace(self.workload, users=None, load_scale=copies, time_scale=1.0))
+        note = (
+            f"The trace's {format_count(sessions, 'session')} copied, so that each user runs about {SESSIONS_A_USER}."
+        )
+        trace = replace_fields(trace, notes=(*recorded.notes, note)) if copies > 1 else trace
+        return scale_trace(trace, replace(self.workload, users=None, load_scale=1.0))
+
+    @property
+    def span_ns(self) -> tuple[int, int] | None:
+        """The time that an hourly profile covers, which may begin or end with nothing arriving."""
+        workload = self.workload
+        if workload.hourly_rates is None or workload.duration is None or workload.count is not None:
+            return None
+        return 0, round(parse_duration_ns(workload.duration) / workload.time_scale)
 
     def stream(self) -> TrafficGenerator:
         return TrafficGenerator(self.workload)
@@ -94,6 +121,12 @@ class Traffic:
         return len(self.trace) * NS_PER_S / span_ns if span_ns else None
 
     @property
+    def thinks(self) -> bool:
+        if self._stream is not None:
+            return self._stream.session_think_ns > 0
+        return self.sample.calls is not None and bool(self.sample.calls.think_ns.any())
+
+    @property
     def clients(self) -> int | None:
         """The users of a closed loop, or else the limit on requests in flight."""
         workload = self.workload
@@ -109,12 +142,16 @@ class Traffic:
         if not (self.closed_loop and self.has_calls):
             return replace_fields(spec, max_in_flight=self.clients or UNLIMITED, closed_loop=self.closed_loop)
         in_flight = workload.concurrency if workload.users else None
-        return replace_fields(spec, users=self.clients, ramp_ns=self._ramp_ns(), max_in_flight=in_flight or UNLIMITED)
+        return replace_fields(spec, users=self.clients, ramp_ns=self._ramp_ns, max_in_flight=in_flight or UNLIMITED)
 
+    @cached_property
     def _ramp_ns(self) -> int:
-        """The mean time that a session spends thinking."""
+        """The mean time that a session spends thinking, along its longest chain of calls."""
         if self._stream is not None:
             return round(self._stream.session_think_ns)
-        trace = self.trace
-        assert trace.calls is not None
-        return int(trace.calls.think_ns.sum(dtype=np.float64) / len(np.unique(trace.labels["session"].codes)))
+        assert self.sample.calls is not None
+        trace = session_by_session(self.sample, self.sample.calls)
+        last_ns = np.zeros(len(trace.labels["session"].names))
+        thought_ns = earliest_arrivals_ns(trace, np.zeros(len(trace), np.int64)) - session_starts_ns(trace)
+        np.maximum.at(last_ns, trace.labels["session"].codes, thought_ns)
+        return int(last_ns.sum() / len(np.unique(trace.labels["session"].codes)) / self.workload.time_scale)

@@ -44,6 +44,7 @@ class SessionBuilder:
         self._turn_mixes = [parse_lengths(str(turns or 1)) for turns in each("turns")]
         self._fan_out = np.array([width or 1 for width in each("fan_out")], np.int64)
         self._think_ns = np.array([parse_think_time(str(text or "0s")) for text in each("think_time")], np.int64)
+        self._think_ns = (self._think_ns / workload.time_scale).astype(np.int64)
         self.system_tokens = np.array([tokens or 0 for tokens in each("system_prompt_tokens")], np.int64)
         self._system_prompts = np.array([count or 1 for count in each("system_prompts")], np.int64)
         self._is_closed_loop = workload.rate is None and bool(workload.users or workload.concurrency)

@@ -65,6 +65,20 @@ def session_by_session(trace: Trace, calls: Calls) -> Trace:
     return grouped if trace.input_row is not None else replace(grouped, input_row=order)
 
 
+def earliest_arrivals_ns(trace: Trace, durations_ns: Integers) -> Integers:
+    """If each call takes this long. The trace goes session by session, so parents come before their children."""
+    calls = trace.calls
+    assert calls is not None
+    parents = parent_rows(trace, calls)
+    offsets, rows = parents.offsets.tolist(), parents.values.tolist()
+    starts_ns = session_starts_ns(trace).tolist()
+    ends_ns: list[int] = []
+    for row, taken_ns in enumerate((calls.think_ns + durations_ns).tolist()):
+        parent_ends_ns = [ends_ns[parent] for parent in rows[offsets[row] : offsets[row + 1]]]
+        ends_ns.append(max(parent_ends_ns, default=starts_ns[row]) + taken_ns)
+    return np.array(ends_ns, np.int64) - durations_ns
+
+
 def with_calls(trace: Trace, workload: Workload) -> Trace:
     """Apply `think_time` and `users` to a recorded trace. Sessions that say nothing of waiting become chains."""
     if workload.think_time is None and (workload.users is None or trace.calls is not None):

@@ -44,7 +44,7 @@ def schedule_answer(schedule: Schedule, fixed: Candidate, more_tiles: Content) -
 
 def schedule_section(schedule: Schedule, fixed: Candidate) -> Section:
     periods = schedule.periods
-    edges_s = [period.start_s - periods[0].start_s for period in periods] + [len(periods) * periods[0].length_s]
+    edges_s = [period.start_s - periods[0].start_s for period in periods] + [sum(period.length_s for period in periods)]
     time = TimeAxis(edges_s[-1])
     time.title = time.title.replace("the first arrival", "the first period began")
     load, gpus = Chart(time, Axis("Requests a second")), Chart(time, Axis("GPUs", whole=True))

@@ -110,7 +110,7 @@ def _shortfall(candidate: Candidate) -> str:
         return "the limits do not survive the loss of a replica"
     if check.verdict == "pass":
         return "it has no replica to spare" if result.scenario.slo.spare else "there is too little room to grow"
-    if check.name == "rejected" or check.share_of_limit == math.inf:
+    if check is result.rejection_limit or check.share_of_limit == math.inf:
         return "too many requests are rejected"
     return f"{words.limit(check.name)} reaches {Reading.of(check).value_text}; the cause is {candidate.cause}"
 
