@@ -1,8 +1,12 @@
 """One offline replay by Dynamo, run in Dynamo's own environment: dynamo_replay.py TRACE KEYWORDS_AS_JSON."""
 
 import json
+import os
 import sys
 import time
+
+# Or its KV-aware router spends time on a log line for each request.
+os.environ["DYN_LOG"] = "error"
 
 from dynamo.replay import run_trace_replay
 

@@ -78,7 +78,7 @@ def loads(bench: Bench) -> Figures:
 @cache
 def saturating_time_scale(bench: Bench, *, cramped: bool) -> float:
     """Capacity is the throughput with the whole hour's requests waiting."""
-    _, result = loaded_replay(bench.azure, (CRAMPED if cramped else W1) | {"time_scale": 1e6}, 1)
+    _, result = loaded_replay(bench.azure, (CRAMPED if cramped else W1) | {"time_scale": 10_000}, 1)
     return int(bench.hour.arrival_ns[-1] - bench.hour.arrival_ns[0]) / 1e9 / result.duration_s
 
 
