@@ -117,3 +117,12 @@ def test_a_search_reaches_the_replicas_that_a_fan_out_or_a_cache_needs():
     slow = {"rate": 1, "count": 60, "turns": 10, "think_time": "5m", "prompt_tokens": 100, "kv_tokens": 2100}
     best = fleetfit.plan(slo="ttft.p90<=11ms", router="kv-aware", **question, **slow).best
     assert best.replicas >= 25
+
+
+def test_the_requests_as_a_frame_are_those_of_the_file_and_again_a_trace(tmp_path):
+    result, rows = requests(tmp_path, count=2, turns=2, **CHAT, **{"workload.classes.a.tenant": "=1+1"})
+    frame = result.to_frame()
+    assert frame.columns == list(rows[0])
+    assert (frame["arrival_s"].to_list(), frame["e2e_ms"].to_list()) == ([0, 1.05, 0, 1.05], [50] * 4)
+    assert (frame["tenant"][0], rows[0]["tenant"], frame["replica"][0]) == ("=1+1", "'=1+1", 0)
+    assert fleetfit.replay(frame, step_time="10ms").sessions == result.sessions

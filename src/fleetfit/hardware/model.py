@@ -64,12 +64,6 @@ class Model:
         return sum(self.matrices().values()) + experts + self._other_parameters()
 
     @property
-    def active_parameters(self) -> int:
-        """With only the experts that one token uses."""
-        idle_experts = self.experts.count - self.experts.per_token if self.experts else 0
-        return self.parameters - self.vision_parameters - idle_experts * self._expert_parameters()
-
-    @property
     def attention_layers(self) -> int:
         return self.layers - (self.linear_attention.layers if self.linear_attention else 0)
 

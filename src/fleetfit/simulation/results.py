@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from os import PathLike, fspath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from msgspec import Struct, structs
@@ -22,8 +22,12 @@ from fleetfit.scenario.settings import FORMAT, Scenario
 from fleetfit.simulation.billing import Purchase
 from fleetfit.simulation.prefill_queue import PrefillQueue
 from fleetfit.units import NS_PER_MS
-from fleetfit.workload import Labels, write_trace
+from fleetfit.workload import Labels, Trace, write_trace
 from fleetfit.workload.provenance import Reading
+from fleetfit.workload.writer import as_frame
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 def plain(value: Any) -> Any:
@@ -154,6 +158,16 @@ class ReplayResult(Struct, Result, frozen=True, kw_only=True):
     def write_requests(self, path: str | PathLike[str]) -> None:
         """One CSV row a request, in input order. The file is again a trace."""
         check_output_path(fspath(path), [self.scenario.workload.trace])
+        trace, columns = self._request_columns()
+        write_trace(trace, fspath(path), columns)
+
+    def to_frame(self) -> "pl.DataFrame":
+        """The rows of `write_requests`, as a Polars frame."""
+        import polars as pl
+
+        return as_frame(*self._request_columns()).cast(dict.fromkeys(("replica", "prefix_hit_tokens"), pl.Int64))
+
+    def _request_columns(self) -> tuple[Trace, dict[str, Any]]:
         log = self._log
         if log is None:
             raise InputError("this result kept only its figures. Replay its scenario to get the requests.")
@@ -170,4 +184,4 @@ class ReplayResult(Struct, Result, frozen=True, kw_only=True):
             "attempts": log.attempts,
             "reason": Labels(log.reason.astype(np.int32), REASON_NAMES),
         }
-        write_trace(replace(log.trace, arrival_ns=log.arrival_ns), fspath(path), columns)
+        return replace(log.trace, arrival_ns=log.arrival_ns), columns

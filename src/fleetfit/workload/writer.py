@@ -1,6 +1,6 @@
-"""Writes a trace as native CSV."""
+"""A trace as native CSV, or as a data frame."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,13 +18,41 @@ if TYPE_CHECKING:
 
 # Bounds the text held in memory, and lets Ctrl-C through between writes.
 _ROWS_PER_WRITE = 250_000
+_TIMES = ("arrival_s", "think_s")
+
+Extra = Mapping[str, NDArray[Any] | Labels] | None
+AsText = Callable[["pl.Series"], "pl.Series"]
 
 
-def write_trace(trace: Trace, path: str | Path, extra: Mapping[str, NDArray[Any] | Labels] | None = None) -> None:
+def write_trace(trace: Trace, path: str | Path, extra: Extra = None) -> None:
     """Write the requests in input order, so that they read back identically.
 
     `extra` columns are aligned with the trace's rows. NaN is written blank, and floats to nine decimals.
     """
+    import polars as pl
+
+    frame = _frame(trace, extra, escape_formulas)
+    seconds = {
+        name: pl.format("{}.{}", pl.col(name) // NS_PER_S, (pl.col(name) % NS_PER_S).cast(pl.String).str.zfill(9))
+        for name in _TIMES
+        if name in frame
+    }
+    with replacing(path) as handle:
+        for start in range(0, max(1, len(trace)), _ROWS_PER_WRITE):
+            rows = frame.slice(start, _ROWS_PER_WRITE).with_columns(**seconds)
+            handle.write(rows.write_csv(include_header=start == 0, float_scientific=False).encode())
+
+
+def as_frame(trace: Trace, extra: Extra = None) -> "pl.DataFrame":
+    """The same rows and columns, with text as it is."""
+    import polars as pl
+
+    frame = _frame(trace, extra, lambda text: text)
+    return frame.with_columns(pl.col(name) / NS_PER_S for name in _TIMES if name in frame)
+
+
+def _frame(trace: Trace, extra: Extra, as_text: AsText) -> "pl.DataFrame":
+    """Its times are still in nanoseconds."""
     import polars as pl
 
     columns: dict[str, NDArray[Any] | Labels | pl.Series] = {
@@ -43,19 +71,8 @@ def write_trace(trace: Trace, path: str | Path, extra: Mapping[str, NDArray[Any]
         parents = _listed(_present_parents(trace.calls, trace.labels["session"]))
         columns |= {"call": trace.calls.number, "parents": parents, "think_s": trace.calls.think_ns}
     columns.update(extra or {})
-    frame = pl.DataFrame({name: _series(column) for name, column in columns.items()})
-    if trace.input_row is not None:
-        frame = frame[np.argsort(trace.input_row, kind="stable")]
-
-    seconds = {
-        name: pl.format("{}.{}", pl.col(name) // NS_PER_S, (pl.col(name) % NS_PER_S).cast(pl.String).str.zfill(9))
-        for name in ("arrival_s", "think_s")
-        if name in frame
-    }
-    with replacing(path) as handle:
-        for start in range(0, max(1, len(trace)), _ROWS_PER_WRITE):
-            rows = frame.slice(start, _ROWS_PER_WRITE).with_columns(**seconds)
-            handle.write(rows.write_csv(include_header=start == 0, float_scientific=False).encode())
+    frame = pl.DataFrame({name: _series(column, as_text) for name, column in columns.items()})
+    return frame if trace.input_row is None else frame[np.argsort(trace.input_row, kind="stable")]
 
 
 def _present_parents(calls: Calls, sessions: Labels) -> Ragged:
@@ -76,13 +93,13 @@ def _listed(column: Ragged) -> "pl.Series":
     return cells.scatter(joined["row"], joined["text"]) if joined.height else cells
 
 
-def _series(column: "NDArray[Any] | Labels | pl.Series") -> "pl.Series":
+def _series(column: "NDArray[Any] | Labels | pl.Series", as_text: AsText) -> "pl.Series":
     import polars as pl
 
     if isinstance(column, Labels):
         names = pl.Series([name or None for name in column.names], dtype=pl.String)
-        return escape_formulas(names).gather(column.codes)
+        return as_text(names).gather(column.codes)
     series = pl.Series(column)
     if series.dtype.is_float():
         return series.fill_nan(None).round(9)
-    return escape_formulas(series) if series.dtype == pl.String else series
+    return as_text(series) if series.dtype == pl.String else series

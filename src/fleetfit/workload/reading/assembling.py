@@ -135,7 +135,8 @@ class Assembly:
             if not (is_dated or is_cut):
                 self._notes.append("Arrival times were shifted to start at 0.")
         if self._settings.spread is None:
-            self._notes += clump_notes(time_ns)
+            # Calls that wait for one another do not arrive at their recorded times.
+            self._notes += [] if self._gathered.links else clump_notes(time_ns)
         else:
             time_ns = shaping.spread(time_ns, self._settings)
             self._notes.append(f"Arrivals were spread at random over the {self._settings.spread} after each timestamp.")
