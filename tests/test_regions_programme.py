@@ -121,6 +121,8 @@ def test_the_seeded_cases_cover_each_kind():
 @pytest.mark.parametrize("seed", range(20))
 def test_hour_by_hour_is_feasible_and_brackets_the_best(seed, monkeypatch):
     monkeypatch.setattr(solving, "_SMALL", 0)
+    if seed % 2:
+        monkeypatch.setattr(solving, "_RELAXED_VARIABLES", 1)
     problem, expected = random_problem(seed), exhaustive_cost(seed)
     if expected == math.inf:
         assert worst_shortfall(problem)

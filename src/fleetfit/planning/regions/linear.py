@@ -34,6 +34,10 @@ class Programme:
         self._ranges: list[tuple[float, float]] = []
 
     @property
+    def variables(self) -> int:
+        return len(self._costs)
+
+    @property
     def whole_variables(self) -> int:
         return sum(self._whole)
 
@@ -78,7 +82,8 @@ class Programme:
             )
         if result.x is not None:
             return Solution(
-                result.x, float(result.fun or 0) if result.mip_dual_bound is None else result.mip_dual_bound
+                result.x,
+                float(result.fun or 0) if result.mip_dual_bound is None or not any(whole) else result.mip_dual_bound,
             )
         if result.status == _INFEASIBLE:
             return None

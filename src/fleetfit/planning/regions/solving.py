@@ -1,5 +1,6 @@
 """The cheapest placement: by one programme if that is small, and otherwise hour by hour."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,10 @@ _PROVEN_GAP = 1e-6
 _LARGE_NODES = 20
 _LARGE_GAP = 0.005
 _MOST_PASSES = 3
+_RELAXED_VARIABLES = 20_000
+# An hour with more variables than this is solved once, and more roughly.
+_HUGE_HOUR = 2_000
+_HUGE_GAP = 0.04
 
 
 class Solved(NamedTuple):
@@ -83,16 +88,13 @@ def solve(problem: Problem, earlier: Solved | None = None, progress: Progress = 
             return Solved(best, solution.bound)
         reserved, bound = best.reserved, solution.bound
     elif earlier is None:
-        # Only reservations tie the hours together. They come from a programme in which all else may be a fraction.
         progress("choosing reservations")
-        relaxed = model.programme.solve(gap=_LARGE_GAP, nodes=_LARGE_NODES, only_whole=model.reserved)
-        assert relaxed is not None
-        reserved, bound = np.rint(relaxed.values[model.reserved]).astype(np.int64), relaxed.bound
+        reserved, bound = _relaxed(problem, demands, shares, math.ceil(model.programme.variables / _RELAXED_VARIABLES))
     else:
         placement, bound = earlier
         reserved = placement.reserved
         known = {kind: placement.flows[hour] for kind, hour in enumerate(firsts) if placement.holds(problem, hour)}
-    for _ in range(1 if known else _MOST_PASSES):
+    for _ in range(1 if known or model.programme.variables > _HUGE_HOUR * len(demands) else _MOST_PASSES):
         flows = []
         for kind, demand in enumerate(demands):
             progress(f"placing hour {kind + 1} of {len(demands)}")
@@ -108,10 +110,29 @@ def solve(problem: Problem, earlier: Solved | None = None, progress: Progress = 
     return Solved(best, bound)
 
 
+def _relaxed(problem: Problem, demands: Floats, shares: Floats, parts: int) -> tuple[Ints, float]:
+    """Only reservations tie the hours together. They come from a programme in which all else may be a fraction.
+
+    A large one is dealt into parts that each choose their own. That can only be cheaper, so the bound still holds.
+    """
+    parts = min(parts, len(demands))
+    reserved, bound = np.zeros(len(problem.pools)), 0.0
+    for part in range(parts):
+        weight = float(shares[part::parts].sum())
+        model = _Model(problem, demands[part::parts], shares[part::parts] / weight)
+        whole = model.reserved if parts == 1 else []
+        solution = model.programme.solve(gap=_LARGE_GAP, nodes=_LARGE_NODES, only_whole=whole)
+        assert solution is not None
+        reserved += weight * solution.values[model.reserved]
+        bound += weight * solution.bound
+    return np.rint(reserved).astype(np.int64), bound
+
+
 def _one_hour(problem: Problem, demand: Floats, share: float, reserved: Ints) -> Floats:
     """With other reservations only if these will not do, which takes an offer that has no on-demand rate."""
     for held, hour_share in ((reserved, 1.0), (None, share)):
         model = _Model(problem, demand[None], np.array([hour_share]), held)
-        if solution := model.programme.solve(gap=_LARGE_GAP, nodes=_LARGE_NODES):
+        gap, nodes = (_HUGE_GAP, 1) if model.programme.variables > _HUGE_HOUR else (_LARGE_GAP, _LARGE_NODES)
+        if solution := model.programme.solve(gap=gap, nodes=nodes):
             return np.asarray(model.flows(solution.values)[0])
     raise AssertionError("an hour cannot be served, though its quotas were checked")
