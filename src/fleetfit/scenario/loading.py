@@ -39,8 +39,8 @@ def load_scenario(
         values = {"trace": source} | values
     if values.get("rate") is not None and "arrival_rate" not in values and is_at_hand(values.get("trace")):
         # Whether the file has arrivals of its own is found when it is read.
-        values["arrival_rate"] = read_layer({"rate": values.pop("rate")}, _flag_of)["workload.rate"].value
-    layers.append(read_layer(values, _flag_of))
+        values["arrival_rate"] = read_layer({"rate": values.pop("rate")}, flag_of)["workload.rate"].value
+    layers.append(read_layer(values, flag_of))
     return unflatten(merge(layers))
 
 
@@ -59,7 +59,7 @@ def with_defaults(scenario: Scenario, *, planning: bool) -> tuple[Scenario, list
     if planning and has_one_price and hardware.model and not (hardware.gpu or hardware.step_time):
         # One price for every type would always pick the fastest.
         missing["hardware.gpu"] = "GPU type for --gpu-price (--gpu)"
-    unused = [] if workload.trace else [_flag_of(name) for name in FILE_SETTINGS if f"workload.{name}" in values]
+    unused = [] if workload.trace else [flag_of(name) for name in FILE_SETTINGS if f"workload.{name}" in values]
     notes = [f"Without a trace, these have no effect: {', '.join(unused)}."] if unused else []
     if not missing:
         return scenario, notes
@@ -72,7 +72,7 @@ def with_defaults(scenario: Scenario, *, planning: bool) -> tuple[Scenario, list
     return unflatten(defaults | values), [f"Using the bundled default {', '.join(missing.values())}.", *notes]
 
 
-def _flag_of(key: str) -> str:
+def flag_of(key: str) -> str:
     if "." in key:
         return key
     try:

@@ -9,16 +9,14 @@ from typing import Any
 import msgspec
 
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.limits import MAX_SCENARIO_BYTES
 from fleetfit.scenario.catalogue import unflatten
 from fleetfit.scenario.layers import merge, read_layer
-from fleetfit.scenario.loading import _flag_of
+from fleetfit.scenario.loading import flag_of
 from fleetfit.scenario.prices import Offer
 from fleetfit.scenario.regions import Geography, Region
-from fleetfit.scenario.settings import FORMAT, Scenario
-from fleetfit.scenario.toml_files import _layer, _parsed
-from fleetfit.text import decode_text
-from fleetfit.units import PS_PER_NS, format_binary_size, parse_duration_ps
+from fleetfit.scenario.settings import Scenario
+from fleetfit.scenario.toml_files import file_layer, read_toml
+from fleetfit.units import PS_PER_NS, parse_duration_ps
 
 MAX_REGIONS = 100
 MAX_HOURS = 744
@@ -48,27 +46,13 @@ def regions_example_path(name: str) -> Path:
 class RegionsFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
-            with path.open("rb") as handle:
-                content = handle.read(MAX_SCENARIO_BYTES + 1)
-            if len(content) > MAX_SCENARIO_BYTES:
-                raise OSError(0, f"it has over {format_binary_size(MAX_SCENARIO_BYTES)}, the limit for a regions file")
-            self._text = re.sub(r"\r+\n?", "\n", decode_text(content))
-            self._document = _parsed(self._text)
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {str(error.strerror).lower()}. Check the path.") from None
-        except UnicodeError:
-            raise InputError(f"{path} is not text. Save it as UTF-8.") from None
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not valid TOML: {error}. docs/regions.md has an example.") from None
-        if (version := self._document.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
-            raise InputError(f"{path} has format {version!r}, and this fleetfit reads {FORMAT}. Upgrade fleetfit.")
+        self._document, self._text = read_toml(path)
 
     def scenario(self, settings: Mapping[str, object], refusal: Callable[[str, Any], str | None]) -> Scenario:
         """`settings` override the file's. `refusal` says why a setting cannot be used, if it cannot."""
         own = ("regions", "offers", "survive_region_loss")
         tables = {key: value for key, value in self._document.items() if key not in own}
-        layers = [_layer(tables, "", self.path, self._text), read_layer(settings, _flag_of)]
+        layers = [file_layer(tables, "", self.path, self._text), read_layer(settings, flag_of)]
         values = merge(layers)
         for key, given in (layers[0] | layers[1]).items():
             if key in values and (reason := refusal(key, given.value)):

@@ -65,7 +65,7 @@ def read_scenario_file(path: Path, *, planning: bool) -> list[Layer]:
     replay_only = document.pop("replay", {})
     if not isinstance(replay_only, dict):
         raise InputError(f"{path}: replay must be a table, such as [replay.fleet].")
-    layers = [_layer(document, "", path, text), _layer(replay_only, "replay.", path, text)]
+    layers = [file_layer(document, "", path, text), file_layer(replay_only, "replay.", path, text)]
     return layers[:1] if planning else layers
 
 
@@ -85,7 +85,7 @@ def _plain(key: str, value: object) -> object:
     return value
 
 
-def _layer(table: dict[str, Any], prefix: str, path: Path, text: str) -> Layer:
+def file_layer(table: dict[str, Any], prefix: str, path: Path, text: str) -> Layer:
     values = {key: _plain(key, value) for key, value in _leaves(table, "")}
     layer = read_layer(values, lambda key: _place(prefix + key, path, text))
     for key in _PATH_KEYS:
