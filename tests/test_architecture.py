@@ -19,6 +19,7 @@ LAYERS = [
     "hardware",
     "analysis",
     "simulation",
+    "execution",
     "planning",
     "calibration",
     "report",

@@ -3,9 +3,11 @@
 Each takes a trace's path or a `Scenario`, then the command line's flags as keyword arguments
 (`max_num_seqs=256`, `slo=["ttft.p99<=2s"]`). Dotted keys reach the rest: `**{"decode_server.max_num_seqs": 64}`.
 `html`, `timeline` and `perfetto` name the files that docs/report.md describes. Bad input raises `InputError`.
+
+`jobs` is the most cores to use; `executor` or `cluster` moves the work elsewhere. docs/parallel.md describes them.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from os import fspath
 from os.path import realpath
 from typing import TYPE_CHECKING, Any
@@ -14,6 +16,7 @@ from msgspec.structs import asdict
 
 from fleetfit.analysis.traffic import describe
 from fleetfit.errors import InputError
+from fleetfit.execution import spreading
 from fleetfit.files import FilePath, check_output_path
 from fleetfit.planning.compare import CompareResult, compare_scenario
 from fleetfit.planning.plan import plan_scenario
@@ -32,6 +35,8 @@ from fleetfit.simulation.traffic import Traffic
 from fleetfit.workload import Trace, finite_trace, write_trace
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
     from fleetfit.calibration.results import ValidationResult
     from fleetfit.calibration.selection import Files
     from fleetfit.planning.regions.results import RegionsResult
@@ -49,6 +54,9 @@ def plan(
     timeline: FilePath | None = None,
     perfetto: FilePath | None = None,
     perfetto_window: str | None = None,
+    jobs: int | None = None,
+    executor: "Executor | None" = None,
+    cluster: str | None = None,
     progress: Progress = no_progress,
     **settings: object,
 ) -> PlanResult:
@@ -58,8 +66,9 @@ def plan(
     _check_outputs(scenario, config, requests=requests, html=html, timeline=timeline, perfetto=perfetto)
     options = {"example": example, "config": config}
     outputs = _outputs("plan", source, options, settings, html, timeline, perfetto, perfetto_window)
-    simulator = Simulator.of(scenario, progress)
-    result = plan_scenario(scenario, simulator, notes)
+    with spreading(progress, jobs, executor, cluster) as progress:
+        simulator = Simulator.of(scenario, progress)
+        result = plan_scenario(scenario, simulator, notes)
     if requests is not None and result.best is not None:
         result.best.result.write_requests(requests)
     if outputs:
@@ -102,19 +111,28 @@ def sweep(
     *,
     vary: Mapping[str, object] | Iterable[str] | str,
     plan: bool = False,
+    resume: bool = True,
     example: str | None = None,
     config: FilePath | None = None,
     csv: FilePath | None = None,
     html: FilePath | None = None,
+    jobs: int | None = None,
+    executor: "Executor | None" = None,
+    cluster: str | None = None,
     progress: Progress = no_progress,
+    notice: Callable[[str], None] | None = None,
     **settings: object,
 ) -> SweepResult:
-    """A replay, or with `plan` a plan, at each point of `vary`: `{"rate": [20, 40]}` or `"rate=20:120:10"`."""
+    """A replay, or with `plan` a plan, at each point of `vary`: `{"rate": [20, 40]}` or `"rate=20:120:10"`.
+
+    A long sweep keeps its finished points, to `resume` from. It says where to `notice`, or else to the log.
+    """
     variations = read_vary(vary)
     load = _loader(source, example, config, settings, planning=plan, csv=csv, html=html)
     options = {"example": example, "config": config, "vary": list(map(_vary_text, variations)), "plan": plan}
     outputs = _outputs("sweep", source, options, settings, html)
-    result = sweep_scenario(load, variations, progress, plan=plan)
+    with spreading(progress, jobs, executor, cluster) as progress:
+        result = sweep_scenario(load, variations, progress, notice or _log, plan=plan, resume=resume)
     if csv is not None:
         result.write_csv(csv)
     if outputs:
@@ -132,6 +150,9 @@ def compare(
     html: FilePath | None = None,
     timeline: FilePath | None = None,
     ticks: bool = False,
+    jobs: int | None = None,
+    executor: "Executor | None" = None,
+    cluster: str | None = None,
     progress: Progress = no_progress,
     **settings: object,
 ) -> CompareResult:
@@ -143,7 +164,8 @@ def compare(
     load = _loader(source, example, config, settings, planning=False, csv=csv, html=html, timeline=timeline)
     options = {"example": example, "config": config, "ticks": ticks}
     outputs = _outputs("compare", source, options, settings | {variation.key: variation.values}, html, timeline)
-    result = compare_scenario(load, variation, progress, needs_ticks=ticks)
+    with spreading(progress, jobs, executor, cluster) as progress:
+        result = compare_scenario(load, variation, progress, needs_ticks=ticks)
     if csv is not None:
         result.write_csv(csv)
     if outputs:
@@ -158,6 +180,9 @@ def regions(
     example: str | None = None,
     survive_region_loss: bool | None = None,
     html: FilePath | None = None,
+    jobs: int | None = None,
+    executor: "Executor | None" = None,
+    cluster: str | None = None,
     progress: Progress = no_progress,
     **settings: object,
 ) -> "RegionsResult":
@@ -169,7 +194,8 @@ def regions(
     _check_outputs(question.scenario, question.path, html=html)
     switch = {None: None, True: "survive-region-loss", False: "no-survive-region-loss"}[survive_region_loss]
     outputs = _outputs("regions", source, {"example": example} | ({switch: True} if switch else {}), settings, html)
-    result = plan_regions(question.scenario, question.geography, progress, question.notes)
+    with spreading(progress, jobs, executor, cluster) as progress:
+        result = plan_regions(question.scenario, question.geography, progress, question.notes)
     if outputs:
         outputs.write_regions(result)
     return result
@@ -183,6 +209,9 @@ def validate(
     example: str | None = None,
     config: FilePath | None = None,
     html: FilePath | None = None,
+    jobs: int | None = None,
+    executor: "Executor | None" = None,
+    cluster: str | None = None,
     progress: Progress = no_progress,
     **settings: object,
 ) -> "ValidationResult":
@@ -195,7 +224,17 @@ def validate(
     outputs = _outputs(
         "validate", paths or None, {"example": example, "config": config, "where": where}, settings, html
     )
-    result = commands.validate(paths, where=where, example=example, config=config, progress=progress, **settings)
+    result = commands.validate(
+        paths,
+        where=where,
+        example=example,
+        config=config,
+        jobs=jobs,
+        executor=executor,
+        cluster=cluster,
+        progress=progress,
+        **settings,
+    )
     if outputs:
         outputs.write_validation(result, given)
     return result
@@ -229,6 +268,12 @@ def inspect(
     """Describe a trace, or the traffic that a scenario would replay."""
     scenario = load_scenario(source, example=example, config=config, settings=settings)
     return InspectResult(**asdict(describe(_finite_traffic(scenario))))
+
+
+def _log(line: str) -> None:
+    import logging
+
+    logging.getLogger("fleetfit").warning(line)
 
 
 def _loader(

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from os import fspath
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -12,11 +13,15 @@ from fleetfit.calibration.results import CalibrationResult, ValidationResult
 from fleetfit.calibration.selection import Files, paths_of, read_selected
 from fleetfit.calibration.validating import validate_measurements
 from fleetfit.errors import InputError
+from fleetfit.execution import spreading
 from fleetfit.files import FilePath, check_output_path
 from fleetfit.hardware import load_engine, load_gpu, load_model, read_profile, write_profile
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.target import Progress, no_progress
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 DEFAULT_MAX_SECONDS = 300.0
 DEFAULT_MAX_REQUESTS = 2_000
@@ -94,6 +99,9 @@ def validate(
     where: str | Iterable[str] = (),
     example: str | None = None,
     config: FilePath | None = None,
+    jobs: int | None = None,
+    executor: "Executor | None" = None,
+    cluster: str | None = None,
     progress: Progress = no_progress,
     **settings: object,
 ) -> ValidationResult:
@@ -102,7 +110,8 @@ def validate(
     profile = None if given.hardware.profile is None else read_profile(given.hardware.profile)
     if not (paths := paths_of(files)):
         raise InputError("there is nothing to score. Give a benchmark's result file.")
-    return validate_measurements(read_selected(paths, where, given.workload), given, profile, progress)
+    with spreading(progress, jobs, executor, cluster) as progress:
+        return validate_measurements(read_selected(paths, where, given.workload), given, profile, progress)
 
 
 def _given(example: str | None, config: FilePath | None, settings: dict[str, object]) -> Scenario:

@@ -1,6 +1,7 @@
 """Predicts measurements as `replay` would, and scores the result."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from fleetfit.calibration.case import Case
 from fleetfit.calibration.doubts import lockstep_warnings
@@ -9,12 +10,30 @@ from fleetfit.calibration.results import Comparison, Unpredicted, ValidationResu
 from fleetfit.calibration.scenarios import scenario_of
 from fleetfit.calibration.scoring import compare, scores
 from fleetfit.errors import InputError
+from fleetfit.execution import run_each
 from fleetfit.hardware import Profile
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.fleet_setup import FleetSetup, at_speed
 from fleetfit.simulation.target import Progress, no_progress
 
 _MAX_PROFILE_WARNINGS = 3
+
+
+class _Task(NamedTuple):
+    measured: Measured
+    scenario: Scenario
+    assumed: list[str]
+    profile: Profile | None
+    title: str
+    progress: Progress
+
+
+class _Prediction(NamedTuple):
+    comparisons: list[Comparison]
+    notes: list[str]
+    calibrated: bool | None
+    is_in_lockstep: bool
+    profile_warnings: list[str]
 
 
 def validate_measurements(
@@ -24,21 +43,15 @@ def validate_measurements(
     unpredicted, notes, calibrated = [], [], set()
     stretched: dict[str, str] = {}
     in_lockstep: list[str] = []
-    for number, measured in enumerate(measurements, start=1):
-        progress(f"{number:,} of {len(measurements):,} measurements")
-        try:
-            scenario, assumed = scenario_of(measured, given)
-            _check_hardware(scenario, profile, assumed)
-            case = Case(measured, scenario)
-            setup = case.setup(profile)
-            comparisons += _comparisons(case, setup)
-        except InputError as error:
-            unpredicted.append(Unpredicted(point=measured.origin, reason=str(error)))
+    for measured, prediction in zip(measurements, _predictions(measurements, given, profile, progress), strict=True):
+        if isinstance(prediction, Unpredicted):
+            unpredicted.append(prediction)
             continue
-        notes += [*measured.notes, *assumed, *case.notes]
-        calibrated.add(setup.calibrated)
-        in_lockstep += [measured.origin] * case.is_in_lockstep
-        for warning in setup.profile_warnings(case.run(setup.spec)) if profile else ():
+        comparisons += prediction.comparisons
+        notes += prediction.notes
+        calibrated.add(prediction.calibrated)
+        in_lockstep += [measured.origin] * prediction.is_in_lockstep
+        for warning in prediction.profile_warnings:
             stretched.setdefault(warning, measured.origin)
     if not comparisons:
         raise InputError(f"{unpredicted[0].point}: {unpredicted[0].reason}")
@@ -59,6 +72,41 @@ def validate_measurements(
         unpredicted=tuple(unpredicted),
         warnings=(*warnings, *lockstep_warnings(in_lockstep)),
         notes=tuple(dict.fromkeys(notes)),
+    )
+
+
+def _predictions(
+    measurements: Sequence[Measured], given: Scenario, profile: Profile | None, progress: Progress
+) -> list[_Prediction | Unpredicted]:
+    tasks: dict[int, _Task] = {}
+    found: dict[int, _Prediction | Unpredicted] = {}
+    for position, measured in enumerate(measurements):
+        try:
+            scenario, assumed = scenario_of(measured, given)
+            _check_hardware(scenario, profile, assumed)
+        except InputError as error:
+            found[position] = Unpredicted(point=measured.origin, reason=str(error))
+        else:
+            title = f"measurement {position + 1:,} of {len(measurements):,}"
+            tasks[position] = _Task(measured, scenario, assumed, profile, title, progress)
+    found |= zip(tasks, run_each(_predict, tasks.values(), "measurements"), strict=True)
+    return [found[position] for position in range(len(measurements))]
+
+
+def _predict(task: _Task) -> _Prediction | Unpredicted:
+    task.progress(task.title)
+    try:
+        case = Case(task.measured, task.scenario)
+        setup = case.setup(task.profile)
+        comparisons = _comparisons(case, setup)
+    except InputError as error:
+        return Unpredicted(point=task.measured.origin, reason=str(error))
+    return _Prediction(
+        comparisons,
+        [*task.measured.notes, *task.assumed, *case.notes],
+        setup.calibrated,
+        case.is_in_lockstep,
+        setup.profile_warnings(case.run(setup.spec)) if task.profile else [],
     )
 
 

@@ -25,6 +25,8 @@ class Command(NamedTuple):
     # Its one file holds the scenario, and the regions too.
     reads_regions: bool = False
     simulates: bool = True
+    # Its simulations can run side by side, on several cores or a cluster.
+    spreads: bool = False
 
 
 API_KEY_VARIABLE = "FLEETFIT_API_KEY"
@@ -52,6 +54,7 @@ COMMANDS = {
         "Find the cheapest fleet that meets the SLO",
         "trace.csv --model llama-3.1-70b --gpu h100 --slo 'ttft.p99<=2s' --slo 'tpot.p99<=60ms'",
         _ONE_FLEET,
+        spreads=True,
     ),
     "replay": Command(
         "Show what one fleet does with the traffic",
@@ -70,9 +73,15 @@ COMMANDS = {
                 help="A setting and its values, once or twice: rate=20:120:10, prefill=1..6, ttft.p99=500ms,1s.",
             ),
             _option("--plan", action="store_true", help="Find the cheapest fleet at each point."),
+            _option(
+                "--resume",
+                action=BooleanOptionalAction,
+                help="Keep the finished points of a long sweep, and go on from them if it was cut short. Default: on.",
+            ),
             _CSV,
             _HTML,
         ),
+        spreads=True,
     ),
     "compare": Command(
         "Put the values of one setting side by side, on the same requests",
@@ -83,6 +92,7 @@ COMMANDS = {
             _HTML,
             _TIMELINE,
         ),
+        spreads=True,
     ),
     "regions": Command(
         "Find the cheapest placement across regions",
@@ -97,6 +107,7 @@ COMMANDS = {
         ),
         without_sections=("scaling", "cost"),
         reads_regions=True,
+        spreads=True,
     ),
     "generate": Command(
         "Write a synthetic trace",
@@ -129,5 +140,6 @@ COMMANDS = {
         (_WHERE, _HTML),
         _MEASURED_SECTIONS,
         reads_measurements=True,
+        spreads=True,
     ),
 }

@@ -44,11 +44,15 @@ def _run(arguments: argparse.Namespace) -> int:
     options = keyword_arguments(arguments)
     if arguments.jobs is not None:
         os.environ["POLARS_MAX_THREADS"] = str(arguments.jobs)
+    if COMMANDS[command].spreads:
+        options["jobs"] = arguments.jobs
     if "url" in options:
         options["api_key"] = os.environ.get(API_KEY_VARIABLE)
     with ProgressLine() as progress:
         if COMMANDS[command].simulates:
             options["progress"] = progress
+        if command == "sweep":
+            options["notice"] = progress.tell
         result = getattr(fleetfit, command)(arguments.source, **options)
     if "progress" in options:
         _warn_if_interpreted()

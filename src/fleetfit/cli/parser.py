@@ -124,9 +124,10 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     for option in command.options:
         group.add_argument(*option.flags, **option.arguments)
     group.add_argument("--json", action="store_true", help="Print one JSON object.")
-    group.add_argument(
-        "--jobs", type=_cores, metavar="N", help="The most cores to use. Only reading files uses several."
-    )
+    use = "Default: all, once the work proves long." if command.spreads else "Only reading files uses several."
+    group.add_argument("--jobs", type=_cores, metavar="N", help=f"The most cores to use. {use}")
+    if command.spreads:
+        group.add_argument("--cluster", metavar="ADDRESS", help="Run on this Dask scheduler, such as tcp://HOST:8786.")
     every_section = dict.fromkeys(["slo", *(setting.key.partition(".")[0] for setting in NAMED_SETTINGS.values())])
     for section in command.sections or (name for name in every_section if name not in command.without_sections):
         group = parser.add_argument_group(_TITLES.get(section, section))

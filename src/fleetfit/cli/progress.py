@@ -29,10 +29,18 @@ class ProgressLine:
         else:
             print(line, file=sys.stderr)
 
+    def tell(self, message: str) -> None:
+        """A line that stays."""
+        self._erase()
+        print(f"fleetfit: {printable(message)}", file=sys.stderr, flush=True)
+
     def __enter__(self) -> "ProgressLine":
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._erase()
+
+    def _erase(self) -> None:
         if self._width:
             self._rewrite("")
 

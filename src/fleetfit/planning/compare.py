@@ -1,6 +1,7 @@
 """Values of one setting side by side, on the same requests."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from operator import attrgetter
 from os import PathLike, fspath
 from statistics import fmean
@@ -9,7 +10,8 @@ from typing import Literal
 from msgspec import Struct
 
 from fleetfit.errors import InputError
-from fleetfit.planning.points import Point, jobs_for
+from fleetfit.execution import run_each
+from fleetfit.planning.points import Job, Point, jobs_for
 from fleetfit.planning.sweep_table import write_points
 from fleetfit.scenario.settings import FORMAT, Scenario
 from fleetfit.scenario.timings import parse_step_time
@@ -66,16 +68,22 @@ def compare_scenario(
     tick_ms = ticks_ms.pop() if len(ticks_ms) == 1 else None
     if needs_ticks and tick_ms is None:
         raise InputError("--ticks needs one constant step, such as --step-time 15ms. Leave it out for real time.")
-    runs = [
-        [result.without_requests() for result in replay_each_seed(job.scenario, job.simulator(), job.notes)]
-        for job in jobs
-    ]
+    counts = [1 if job.scenario.workload.seeds == 1 else sum(1 for _ in job.simulator().each_seed()) for job in jobs]
+    tasks = [(job, repeat) for job, count in zip(jobs, counts, strict=True) for repeat in range(count)]
+    results = iter(run_each(_replay, tasks, "replays"))
+    runs = [list(islice(results, count)) for count in counts]
     return CompareResult(
         points=tuple(Point(set=job.values, result=combined(seeds)) for job, seeds in zip(jobs, runs, strict=True)),
         figures=tuple(_figures(runs)),
         seeds=len(runs[0]),
         tick_ms=tick_ms,
     )
+
+
+def _replay(task: tuple[Job, int]) -> ReplayResult:
+    job, repeat = task
+    seeded = next(islice(job.simulator().each_seed(), repeat, None))
+    return next(replay_each_seed(job.scenario, seeded, job.notes)).without_requests()
 
 
 def _tick_ms(scenario: Scenario) -> float | None:

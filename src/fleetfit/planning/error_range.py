@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from operator import call
 
+from fleetfit.execution import run_each
 from fleetfit.planning.layouts import LEAST_SAVING, Fleet, Layout
 from fleetfit.planning.search import Search
 from fleetfit.planning.sizing import Sizer
@@ -27,8 +30,9 @@ class GpuRanges:
             return fleet.gpus, fleet.gpus
         limits = self._simulator.target.limits
         ttft_limits = tuple(limit for limit in limits if limit.metric == "ttft")
-        low = self._gpus(fleet, limits, error.tpot.low, headroom, fallbacks)
-        high = self._gpus(fleet, limits, error.tpot.high, headroom, fallbacks)
+        factors = (error.tpot.low, error.tpot.high)
+        ends = (partial(self._gpus, fleet, limits, factor, headroom, fallbacks) for factor in factors)
+        low, high = run_each(call, ends, "ends of the GPU range")
         if high and ttft_limits and error.ttft.high > error.tpot.high:
             for_ttft = self._gpus(fleet, ttft_limits, error.ttft.high, headroom, fallbacks)
             high = for_ttft and max(high, for_ttft)

@@ -79,11 +79,8 @@ class _Planner:
         else:
             # Fleets that differ only in their token budget are shown once, in the later role.
             others = {(other.layout.shape, other.counts): (other, role) for other, role in self._alternatives(fleet)}
-            candidates = [
-                self._shortlist.candidate(fleet, "best"),
-                *(self._shortlist.candidate(*entry) for entry in others.values()),
-            ]
-            candidates += (self._shortlist.candidate(other, "other-router") for other in self._rerouted(fleet))
+            rerouted: list[tuple[Fleet, Role]] = [(other, "other-router") for other in self._rerouted(fleet)]
+            candidates = self._shortlist.candidates([(fleet, "best"), *others.values(), *rerouted])
             reason = explanations.what_binds(candidates[0])
         best = candidates[0] if fleet else None
         return PlanResult(

@@ -1,7 +1,7 @@
 """The scenarios of a sweep or a comparison, checked before any is run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -33,11 +33,13 @@ class Job:
     scenario: Scenario
     notes: list[str]
     recorded: Trace | None
+    title: str
     progress: Progress
 
     def simulator(self) -> Simulator:
         """Made anew each time, so that a long sweep does not keep every point's requests."""
-        return Simulator.of(self.scenario, self.progress, Traffic(self.scenario.workload, self.recorded))
+        traffic = Traffic(self.scenario.workload, self.recorded)
+        return Simulator.of(self.scenario, lambda line: self.progress(f"{self.title}: {line}"), traffic)
 
 
 def label(values: dict[str, Any]) -> str:
@@ -63,14 +65,11 @@ def jobs_for(load: Loader, variations: Sequence[Variation], progress: Progress, 
             file = tuple(getattr(workload, name) for name in TraceReading.__struct_fields__)
             if workload.trace and file not in files:
                 files[file] = base_trace(workload)
-            job = Job(values, scenario, notes, files.get(file), progress)
+            title = f"{label(values)} ({number} of {len(combinations)})"
+            job = Job(values, scenario, notes, files.get(file), title, progress)
             if not planning:
                 set_up_fleet(scenario, job.simulator().traffic)
         except InputError as error:
             raise InputError(f"at {label(values)}: {error}") from None
-        jobs.append(replace(job, progress=_prefixed(progress, f"{label(values)} ({number} of {len(combinations)})")))
+        jobs.append(job)
     return jobs
-
-
-def _prefixed(progress: Progress, prefix: str) -> Progress:
-    return lambda line: progress(f"{prefix}: {line}")

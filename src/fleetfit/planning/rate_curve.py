@@ -1,14 +1,16 @@
 """The landmarks of latency against load: the knee, the capacity, and the highest rate that meets the SLO."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from operator import call
 from typing import Any
 
 from msgspec import Struct
 
 from fleetfit.analysis.samples import statistic
 from fleetfit.engine import UNLIMITED, FleetSpec, RetrySpec
+from fleetfit.execution import run_each
 from fleetfit.planning.points import Job
 from fleetfit.scenario.slo import Limit
 from fleetfit.simulation.fleet_setup import set_up_fleet
@@ -49,42 +51,89 @@ class RateCurve(Struct, frozen=True, kw_only=True):
     max_slo_rate_is_lower_bound: bool
 
 
-def rate_curve(others: dict[str, Any], key: str, points: Sequence[tuple[Job, ReplayResult]]) -> RateCurve | None:
-    """`points` differ only in the load setting `key`. None for traffic that has no rate."""
-    points = sorted(points, key=lambda point: point[0].values[key])
-    top = points[-1][0]
-    simulator = top.simulator()
-    top_rate = simulator.traffic.rate_per_s
-    if top_rate is None:
-        return None
-    spec = set_up_fleet(top.scenario, simulator.traffic).spec
-    # Loads are factors on the highest point's.
-    factors = [job.values[key] / top.values[key] for job, _ in points]
-    results = [result for _, result in points]
-    capped = simulator.capped(_REFINING_REQUESTS).traffic
-    field = next(name for name in ("rate", "load_scale", "time_scale") if key.replace("-", "_").endswith(name))
+Points = Sequence[tuple[Job, ReplayResult]]
 
-    def at(factor: float) -> Simulator:
-        return replace(simulator, traffic=capped.varied(**{field: getattr(capped.workload, field) * factor}))
 
-    light_ns = statistic(simulator.floor(spec).measurement.samples("e2e"), 99)
-    knee = None if light_ns is None else _knee(at, spec, _KNEE_RATIO * light_ns, factors, results)
-    passing = [result.verdict == "pass" for result in results]
-    headroom = top.scenario.slo.min_headroom
-    highest = None
-    if all(passing):
-        highest = 1.0
-    elif simulator.target.limits:
-        low, _ = _bracket(lambda factor: at(factor * headroom).passes(spec), factors, passing)
-        highest = low or None
-    return RateCurve(
-        set=others,
-        light_load_p99_ms=light_ns and light_ns / NS_PER_MS,
-        knee_rate=knee and knee * top_rate,
-        capacity_rate=_capacity(simulator, spec),
-        max_slo_rate=highest and highest * top_rate,
-        max_slo_rate_is_lower_bound=all(passing),
-    )
+def rate_curves(key: str, groups: Sequence[tuple[dict[str, Any], Points]]) -> list[RateCurve]:
+    """Each group is its other settings, and points that differ only in the load setting `key`.
+
+    Traffic that has no rate has no curve.
+    """
+    searches = [(others, search) for others, points in groups if (search := _Landmarks.of(key, points))]
+    tasks = [task for _, search in searches for task in (search.knee, search.highest_passing, search.capacity)]
+    answers: Iterator[Any] = iter(run_each(call, tasks, "landmarks"))
+    curves = []
+    for others, search in searches:
+        (light_ns, knee), highest, capacity = next(answers), next(answers), next(answers)
+        curves.append(
+            RateCurve(
+                set=others,
+                light_load_p99_ms=light_ns and light_ns / NS_PER_MS,
+                knee_rate=knee and knee * search.top_rate,
+                capacity_rate=capacity,
+                max_slo_rate=highest and highest * search.top_rate,
+                max_slo_rate_is_lower_bound=all(search.passing),
+            )
+        )
+    return curves
+
+
+@dataclass(frozen=True)
+class _Landmarks:
+    """Three searches that need nothing of one another. Loads are factors on the highest point's."""
+
+    top: Job
+    top_rate: float
+    spec: FleetSpec
+    field: str
+    factors: list[float]
+    results: list[ReplayResult]
+
+    @classmethod
+    def of(cls, key: str, points: Points) -> "_Landmarks | None":
+        points = sorted(points, key=lambda point: point[0].values[key])
+        top = points[-1][0]
+        traffic = top.simulator().traffic
+        if (top_rate := traffic.rate_per_s) is None:
+            return None
+        return cls(
+            top,
+            top_rate,
+            set_up_fleet(top.scenario, traffic).spec,
+            next(name for name in ("rate", "load_scale", "time_scale") if key.replace("-", "_").endswith(name)),
+            [job.values[key] / top.values[key] for job, _ in points],
+            [result for _, result in points],
+        )
+
+    @property
+    def passing(self) -> list[bool]:
+        return [result.verdict == "pass" for result in self.results]
+
+    def knee(self) -> tuple[float | None, float | None]:
+        """The P99 at light load in nanoseconds, and the load that doubles it."""
+        simulator = self.top.simulator()
+        light_ns = statistic(simulator.floor(self.spec).measurement.samples("e2e"), 99)
+        if light_ns is None:
+            return None, None
+        return light_ns, _knee(self._loads(simulator), self.spec, _KNEE_RATIO * light_ns, self.factors, self.results)
+
+    def highest_passing(self) -> float | None:
+        if all(self.passing):
+            return 1.0
+        simulator = self.top.simulator()
+        if not simulator.target.limits:
+            return None
+        at, headroom = self._loads(simulator), self.top.scenario.slo.min_headroom
+        low, _ = _bracket(lambda factor: at(factor * headroom).passes(self.spec), self.factors, self.passing)
+        return low or None
+
+    def capacity(self) -> float | None:
+        return _capacity(self.top.simulator(), self.spec)
+
+    def _loads(self, simulator: Simulator) -> Callable[[float], Simulator]:
+        capped = simulator.capped(_REFINING_REQUESTS).traffic
+        own = getattr(capped.workload, self.field)
+        return lambda factor: replace(simulator, traffic=capped.varied(**{self.field: own * factor}))
 
 
 def _knee(

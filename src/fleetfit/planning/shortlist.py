@@ -1,11 +1,14 @@
 """Confirms fleets by a full replay, and describes them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from fleetfit.execution import run_each
 from fleetfit.planning.break_even import break_even
-from fleetfit.planning.diagnosis import diagnose
+from fleetfit.planning.diagnosis import Cause, diagnose
 from fleetfit.planning.error_range import GpuRanges
-from fleetfit.planning.headroom import find_headroom
+from fleetfit.planning.headroom import Headroom, find_headroom
 from fleetfit.planning.launch import launch_commands
 from fleetfit.planning.layouts import (
     Fleet,
@@ -22,6 +25,37 @@ from fleetfit.simulation.replay import replay_scenario
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import HOURS_PER_MONTH
+
+
+class _Margins(NamedTuple):
+    headroom: Headroom
+    cause: Cause | None
+    gpus_range: tuple[int | None, int | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Examination:
+    """The simulations that describe one fleet. They need nothing of another's."""
+
+    fleet: Fleet
+    is_best: bool
+    passes: bool
+    passes_at: float | None
+    prober: Simulator
+    loads: Sequence[Simulator]
+    gpu_ranges: GpuRanges
+    fallbacks: Sequence[Layout]
+
+    def run(self) -> _Margins:
+        fleet = self.fleet
+        headroom = find_headroom(self.prober, fleet.spec, self.passes_at, roughly=not self.is_best)
+        lowered = any(pool.length_lowered for pool in fleet.layout.setup.pools)
+        cause = None if self.passes else diagnose(self.loads, fleet.spec, length_lowered=lowered)
+        return _Margins(headroom, cause, self.gpu_ranges.of(fleet, headroom.factor, self.fallbacks))
+
+
+def _figures(task: tuple[Scenario, Simulator, Sequence[str]]) -> ReplayResult:
+    return replay_scenario(*task).without_requests()
 
 
 class Shortlist:
@@ -43,13 +77,15 @@ class Shortlist:
     def confirm(self, fleet: Fleet) -> bool:
         """A steady-state probe stops early, and the full replay has the last word."""
         if fleet not in self.replays:
-            result = replay_scenario(changed(self._scenario, fleet.settings), self._simulator, self._notes)
-            self._keep(fleet, result)
-            self._sizer.trials.known[fleet.spec] = self._sizer.trial(*fleet)._replace(verdict=result.verdict or "fail")
+            self._keep(fleet, replay_scenario(*self._replay_task(fleet)))
         return self._sizer.trial(*fleet).passes
+
+    def _replay_task(self, fleet: Fleet) -> tuple[Scenario, Simulator, Sequence[str]]:
+        return changed(self._scenario, fleet.settings), self._simulator, self._notes
 
     def _keep(self, fleet: Fleet, result: ReplayResult) -> None:
         """Only a fleet that may turn out best keeps its requests."""
+        self._sizer.trials.known[fleet.spec] = self._sizer.trial(*fleet)._replace(verdict=result.verdict or "fail")
         self.replays[fleet] = result
         least = min((other.cost for other, kept in self.replays.items() if kept.verdict == "pass"), default=0)
         for other, kept in self.replays.items():
@@ -57,15 +93,48 @@ class Shortlist:
                 self.replays[other] = kept.without_requests()
 
     def candidate(self, fleet: Fleet, role: Role) -> Candidate:
-        passes = self.confirm(fleet)
-        result = self.replays[fleet]
+        return self.candidates([(fleet, role)])[0]
+
+    def candidates(self, entries: Iterable[tuple[Fleet, Role]]) -> list[Candidate]:
+        listed, results = [], {}
+        for fleet, role in entries:
+            listed.append((fleet, role))
+            if role == "best":
+                # Taken now, as it may lose its requests to a later entry.
+                self.confirm(fleet)
+                results[fleet] = self.replays[fleet]
+        new = list(dict.fromkeys(fleet for fleet, _ in listed if fleet not in self.replays))
+        replayed = dict(zip(new, run_each(_figures, map(self._replay_task, new), "replays"), strict=True))
+        examinations = []
+        for fleet, role in listed:
+            if fleet not in self.replays:
+                self._keep(fleet, replayed[fleet])
+            results.setdefault(fleet, self.replays[fleet])
+            examinations.append(self._examination(fleet, role, results[fleet]))
+        margins = run_each(_Examination.run, examinations, "candidates")
+        return [
+            self._described(fleet, role, results[fleet], found)
+            for (fleet, role), found in zip(listed, margins, strict=True)
+        ]
+
+    def _examination(self, fleet: Fleet, role: Role, result: ReplayResult) -> _Examination:
+        passes, slo = self.confirm(fleet), self._scenario.slo
+        passes_as_is = all(check.verdict == "pass" for check in result.all_checks())
+        return _Examination(
+            fleet=fleet,
+            is_best=role == "best",
+            passes=passes,
+            passes_at=slo.min_headroom if passes else 1.0 if passes_as_is and not slo.spare else None,
+            prober=self._prober,
+            loads=self._sizer.trials.loads,
+            gpu_ranges=self._gpu_ranges,
+            fallbacks=self._layouts if role == "best" else (),
+        )
+
+    def _described(self, fleet: Fleet, role: Role, result: ReplayResult, margins: _Margins) -> Candidate:
         scenario = changed(self._scenario, fleet.settings)
         setup = set_up_fleet(scenario, self._simulator.traffic)
-        passes_as_is = all(check.verdict == "pass" for check in result.all_checks())
-        passes_at = scenario.slo.min_headroom if passes else 1.0 if passes_as_is and not scenario.slo.spare else None
-        headroom = find_headroom(self._prober, fleet.spec, passes_at, roughly=role != "best")
-        loads = self._sizer.trials.loads
-        lowered = any(pool.length_lowered for pool in fleet.layout.setup.pools)
+        headroom = margins.headroom
         gpus, tps = ({part[position] for part in fleet.layout.shape} for position in (0, 1))
         cost = setup.cost_per_hour
         prompt_per_s, output_per_s = (
@@ -89,13 +158,13 @@ class Shortlist:
             paid_gpus=sum(fleet.paid_gpus.values()),
             break_even=break_even(self._api, result, headroom.factor),
             verdict=result.verdict or "fail",
-            cause=None if passes else diagnose(loads, fleet.spec, length_lowered=lowered),
+            cause=margins.cause,
             headroom=headroom.factor,
             headroom_is_lower_bound=headroom.at_least,
             max_users=self._max_users(headroom.factor),
             router=str(setup.scenario.fleet.router),
             calibrated=result.calibrated,
-            gpus_range=self._gpu_ranges.of(fleet, headroom.factor, self._layouts if role == "best" else ()),
+            gpus_range=margins.gpus_range,
             flags=tuple(as_flags(flatten(scenario))),
             launch=launch_commands(scenario, setup),
             result=result if role == "best" else result.without_requests(),

@@ -1,0 +1,164 @@
+"""The workers of a Dask cluster."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Executor, Future
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from distributed import Client, KilledWorker, WorkerPlugin
+
+from fleetfit.errors import InputError
+from fleetfit.execution import shared_traces
+from fleetfit.execution.orders import Order, Reply
+from fleetfit.execution.versions import check_versions, versions
+from fleetfit.execution.workers import Sent, Workers, submitted
+from fleetfit.simulation.target import Progress
+from fleetfit.units import format_count
+from fleetfit.workload import Trace
+
+_CONNECT_TIMEOUT_S = 10
+_RECOUNT_S = 2.0
+_SENT_FOR_A_THREAD = 2
+# Dask gives up on a task that several workers died holding, though it may only have been in their queues.
+_MOST_SENDINGS = 2
+
+
+class Cluster(Workers):
+    def __init__(self, client: Any, executor: Executor, progress: Progress, *, owns_client: bool = False) -> None:
+        super().__init__()
+        self._client, self._executor, self._owns_client = client, executor, owns_client
+        self._address = client.scheduler.address
+        self._threads: dict[str, int] = {}
+        self._recount_s = 0.0
+        self._given_up: Counter[bytes] = Counter()
+        progress(f"checking the cluster at {self._address}")
+        with self._connected():
+            check_versions(versions(), client.run_on_scheduler(_version_probe()), f"the scheduler at {self._address}")
+
+    @classmethod
+    def at(cls, address: str, progress: Progress) -> "Cluster":
+        progress(f"connecting to {address}")
+        try:
+            if not address.strip():
+                raise ValueError("the address is empty")
+            with _quiet_dask():
+                client: Any = Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)  # type: ignore[no-untyped-call]
+        except Exception as error:  # Each transport has errors of its own.
+            reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+            raise InputError(
+                f"cannot reach a Dask scheduler at {address!r} ({reason}). "
+                "Give the address that `dask scheduler` prints, such as tcp://HOST:8786."
+            ) from None
+        try:
+            return cls(client, client.get_executor(pure=False), progress, owns_client=True)
+        except BaseException:
+            client.close()
+            raise
+
+    @property
+    def description(self) -> str:
+        if not self._threads:
+            return f"waiting for a `dask worker` to join {self._address}"
+        return f"on {format_count(len(self._threads), 'Dask worker')}"
+
+    def expect(self, tasks: int, in_sight_s: float, task_s: float) -> None:
+        """Workers may come and go at any time."""
+        if time.monotonic() < self._recount_s:
+            return
+        with self._connected():
+            threads = self._client.nthreads()
+            if new := sorted(threads.keys() - self._threads.keys()):
+                for worker, found in self._client.run(_version_probe(), workers=new, on_error="ignore").items():
+                    check_versions(versions(), found, f"the worker at {worker}")
+        self._threads, self._recount_s = threads, time.monotonic() + _RECOUNT_S
+
+    def has_room(self) -> bool:
+        return len(self._sent) < _SENT_FOR_A_THREAD * sum(self._threads.values())
+
+    def close(self) -> None:
+        with _quiet_dask():
+            for key in self._packer.traces if self._client.status == "running" else ():
+                with suppress(Exception):
+                    self._client.unregister_worker_plugin(_plugin_name(key))
+            if self._owns_client:
+                self._client.close()
+
+    def _share(self, key: str, trace: Trace) -> None:
+        with self._connected():
+            self._client.register_plugin(_TracePlugin(key, trace), name=_plugin_name(key))
+
+    def _submit(self, order: Order) -> Future[Reply]:
+        with self._connected():
+            return submitted(self._executor, order)
+
+    def _settle(self, future: Future[Reply], sent: Sent) -> Iterator[tuple[int, Reply | None]]:
+        error = CancelledError() if future.cancelled() else future.exception()
+        if error is None and not future.result().lacks_traces:
+            yield sent.position, future.result()
+        elif error is not None and not isinstance(error, KilledWorker | CancelledError):
+            yield sent.position, Reply(error=error)
+        else:
+            self._recount_s = 0
+            self._given_up[sent.order.call] += 1
+            hopeless = InputError(
+                f"the cluster at {self._address} keeps losing one task. If its workers run out of memory, "
+                "raise `dask worker --memory-limit`."
+            )
+            yield sent.position, Reply(error=hopeless) if self._given_up[sent.order.call] >= _MOST_SENDINGS else None
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        lost = InputError(f"lost the Dask scheduler at {self._address}. Start it again, and repeat the command.")
+        try:
+            if self._client.status != "running":
+                raise lost
+            yield
+        except Exception as error:
+            if isinstance(error, OSError) or self._client.status != "running":
+                raise lost from None
+            raise
+
+
+class _TracePlugin(WorkerPlugin):
+    """The scheduler hands a plugin once to each worker, and to each that joins later."""
+
+    def __init__(self, key: str, trace: Trace) -> None:
+        self._key, self._trace = key, trace
+
+    def setup(self, worker: object) -> None:
+        shared_traces.PINNED[self._key] = self._trace
+
+    def teardown(self, worker: object) -> None:
+        shared_traces.PINNED.pop(self._key, None)
+
+
+def _plugin_name(key: str) -> str:
+    return f"fleetfit-trace-{key}"
+
+
+def _version_probe() -> Callable[[], dict[str, str]]:
+    """A nested function travels as code, so it also runs where fleetfit is missing."""
+
+    def probe() -> dict[str, str]:
+        try:
+            from fleetfit.execution.versions import versions as theirs
+        except ImportError:
+            return {}
+        return theirs()
+
+    return probe
+
+
+@contextmanager
+def _quiet_dask() -> Iterator[None]:
+    """Dask logs a traceback for each error that it then raises."""
+    logger = logging.getLogger("distributed")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
