@@ -2,9 +2,6 @@
 
 import json
 import os
-from pathlib import Path
-
-import pytest
 
 import fleetfit
 
@@ -75,7 +72,9 @@ class Cases:
         return fleetfit.plan(self.trace, **HARDWARE, **SLO, **where)
 
     def sweep_of_plans(self, **where):
-        return fleetfit.sweep(self.trace, vary="time-scale=0.5,1", plan=True, layout="colocated", **HARDWARE, **SLO, **where)
+        return fleetfit.sweep(
+            self.trace, vary="time-scale=0.5,1", plan=True, layout="colocated", **HARDWARE, **SLO, **where
+        )
 
     def compare(self, **where):
         return fleetfit.compare(rate=20, count=200, scheduler=["fcfs", "shortest-prompt"], seeds=3, **HARDWARE, **where)
@@ -95,9 +94,3 @@ class Cases:
 
 
 COMMANDS = ["sweep", "plan", "sweep_of_plans", "compare", "regions", "validate"]
-
-
-@pytest.fixture
-def cases(tmp_path, monkeypatch):
-    monkeypatch.setenv("FLEETFIT_CACHE", str(Path(tmp_path, "cache")))
-    return Cases(tmp_path)

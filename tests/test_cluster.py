@@ -4,9 +4,15 @@ import socket
 import sys
 
 import pytest
-from parallel_cases import COMMANDS, cases, text_of  # noqa: F401
+from parallel_cases import COMMANDS, Cases, text_of
 
 distributed = pytest.importorskip("distributed")
+
+
+@pytest.fixture
+def cases(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLEETFIT_CACHE", str(tmp_path / "cache"))
+    return Cases(tmp_path)
 
 
 @pytest.fixture(scope="module")

@@ -14,13 +14,19 @@ from pathlib import Path
 
 import psutil
 import pytest
-from parallel_cases import COMMANDS, HARDWARE, cases, text_of  # noqa: F401
+from parallel_cases import COMMANDS, HARDWARE, Cases, text_of
 
 import fleetfit
 from fleetfit import InputError
 from fleetfit.execution import batch, pool, run_each, shared_traces, spreading
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="it sends POSIX signals")
+
+
+@pytest.fixture
+def cases(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLEETFIT_CACHE", str(tmp_path / "cache"))
+    return Cases(tmp_path)
 
 
 @pytest.fixture
@@ -97,7 +103,9 @@ def test_the_trace_travels_once(cases, monkeypatch):
     fleetfit.generate(output=cases.trace, rate=60, count=rows, output_tokens="2")
     sweep = {"vary": "replicas=1..6", "step_time": "1ms"}
     remote = Remote(monkeypatch)
-    assert text_of(fleetfit.sweep(cases.trace, executor=remote, **sweep)) == text_of(fleetfit.sweep(cases.trace, **sweep))
+    assert text_of(fleetfit.sweep(cases.trace, executor=remote, **sweep)) == text_of(
+        fleetfit.sweep(cases.trace, **sweep)
+    )
     # A row is an arrival of 8 bytes and two lengths of 4.
     assert [size > 16 * rows for size in remote.sizes].count(True) == 1
     assert sorted(remote.sizes)[-2] < rows
@@ -125,7 +133,7 @@ def fail_after(task):
 
 def test_the_error_is_that_of_the_first_task_even_if_a_later_one_fails_sooner():
     with ThreadPoolExecutor(3) as threads, spreading(len, executor=threads), pytest.raises(InputError, match=r"^slow$"):
-        run_each(fail_after, [(0, ""), (0.3, "slow"), (0, "quick")])
+        run_each(fail_after, [(0, ""), (0.3, "slow"), (0, "quick")], "tasks")
 
 
 @pytest.mark.parametrize(

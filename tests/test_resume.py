@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from parallel_cases import HARDWARE, SLO, cases, text_of  # noqa: F401
+from parallel_cases import HARDWARE, SLO, Cases, text_of
 
 import fleetfit
 from fleetfit.planning import saved_points
@@ -26,6 +26,12 @@ FILES = {
     "prices.toml": '[[offers]]\ngpu = "h100"\non_demand = 2.5\n',
     "policy.py": "import math\nclass Short:\n    def rank(self, request):\n        return +request.prompt_tokens\n",
 }
+
+
+@pytest.fixture
+def cases(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLEETFIT_CACHE", str(tmp_path / "cache"))
+    return Cases(tmp_path)
 
 
 @pytest.fixture(autouse=True)
@@ -76,7 +82,7 @@ def saved_files():
         {"vary": "ttft.p99=1ms,200ms,400ms,1s", "plan": True, "spare": 1, "layout": "colocated", **HARDWARE},
         {"vary": "seed=1..4", "plan": True, "by": "5m", "time_scale": 0.01, "layout": "colocated", **HARDWARE},
         {"vary": "prefill=1..4", "example": "split-sizing", "decode": 1, "count": 200, "seeds": 2},
-        {"vary": "replicas=1..4", "example": "chat-sessions", "count": 20, "warmup": "0s"},
+        {"vary": "replicas=1..4", "example": "chat-sessions", "users": 5, "count": 30, "warmup": "0s"},
         {"vary": "replicas=2..5", "example": "noisy-tenant", "count": 200, "fail": "1s:0"},
     ],
     ids=["curve", "plans", "schedules", "split", "sessions", "tenants"],

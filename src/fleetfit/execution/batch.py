@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 WORTH_A_POOL_S = 4.0
 # Less than this says little of what a task takes.
 _LEAST_EVIDENCE_S = 0.25
+# Before so many have ended, the tasks to come count for half: the first is often the longest.
+_TYPICAL_AFTER_TASKS = 3
 _WAIT_S = 0.2
 
 
@@ -93,6 +95,8 @@ class Batch:
         spent_s = time.thread_time() - self._start_s
         task_s = spent_s / max(1, self._begun_here)
         in_sight_s = task_s * len(self._waiting) if spent_s >= _LEAST_EVIDENCE_S else 0
+        if len(self._answers) < _TYPICAL_AFTER_TASKS:
+            in_sight_s /= 2
         if crew.workers is None and crew.jobs != 1 and in_sight_s > WORTH_A_POOL_S:
             from fleetfit.execution.pool import Pool
 

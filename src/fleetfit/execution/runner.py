@@ -69,12 +69,13 @@ def spreading(
 def run_each(
     work: Callable[[Task], Answer],
     tasks: Iterable[Task],
-    noun: str = "simulations",
+    noun: str,
     finished: Callable[[int, Answer], None] = lambda _position, _answer: None,
 ) -> list[Answer]:
     """The answers in order, or the error of the first task that fails, just as in one process.
 
-    `work` is a module's own function, and no task depends on another. `finished` hears of each answer as it comes.
+    `work` is a module's own function, and no task depends on another. `noun` names them in the progress line,
+    and `finished` hears of each answer as it comes.
     """
     tasks, runner = list(tasks), _RUNNER.get()
     if runner is None or runner.batch is not None or (len(tasks) < 2 and runner.crew.works_too):

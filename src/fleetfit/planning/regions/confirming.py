@@ -1,6 +1,7 @@
 """Replays of the hours that a placement is likeliest to fail in."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from fleetfit.scenario.catalogue import changed
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.replay import replay_scenario
 from fleetfit.simulation.results import ReplayResult
+from fleetfit.simulation.target import Progress
 
 
 class Period(NamedTuple):
@@ -71,9 +73,10 @@ def scenario_of(market: Market, period: Period) -> Scenario:
     )
 
 
-def replay(task: tuple[Loads, Scenario]) -> ReplayResult:
-    loads, scenario = task
-    return replay_scenario(scenario, loads.simulator(scenario)).without_requests()
+def replay(task: tuple[Loads, Scenario, Progress]) -> ReplayResult:
+    loads, scenario, progress = task
+    simulator = replace(loads.simulator(scenario), progress=lambda line: progress(f"confirming: {line}"))
+    return replay_scenario(scenario, simulator).without_requests()
 
 
 def holds(result: ReplayResult) -> bool:

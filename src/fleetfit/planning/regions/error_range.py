@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fleetfit.execution import run_each
 from fleetfit.planning.layouts import Fleet
 from fleetfit.planning.regions.curves import Curve
 from fleetfit.planning.regions.loads import Loads
 from fleetfit.planning.regions.market import Market
 from fleetfit.planning.regions.problem import Placement
 from fleetfit.planning.regions.rate_search import RateSearch
-from fleetfit.planning.regions.tasks import run_each
 from fleetfit.scenario.catalogue import changed
 from fleetfit.scenario.slo import parse_limit
-from fleetfit.simulation.target import no_progress
+from fleetfit.simulation.target import Progress
 
 _MOST_REPLICAS = 4
 _PRECISION = 0.04
@@ -34,15 +34,18 @@ def needs_at_ends(market: Market, placement: Placement) -> tuple[Needs | None, N
             key = pool.offer.gpu, max(pool.reach[origin] for origin in origins)
             usage[key] = max(usage.get(key, 0), int(placement.running[:, position].max()) * pool.unit.replicas)
     # Each GPU type is simulated once, at the farthest reach at which it is used.
-    tasks = {gpu: (market.loads, market.curves[gpu], reach, count) for (gpu, reach), count in sorted(usage.items())}
-    shares = dict(zip(tasks, run_each(_shares_of_capacity, tasks.values()), strict=True))
+    tasks = {
+        gpu: (market.loads, market.curves[gpu], reach, count, market.progress)
+        for (gpu, reach), count in sorted(usage.items())
+    }
+    shares = dict(zip(tasks, run_each(_shares_of_capacity, tasks.values(), "GPU types"), strict=True))
     fast, slow = (_needs(market, placement, {gpu: ends[end] for gpu, ends in shares.items()}) for end in (0, 1))
     return fast, slow
 
 
-def _shares_of_capacity(task: tuple[Loads, Curve, int, int]) -> tuple[float, float]:
+def _shares_of_capacity(task: tuple[Loads, Curve, int, int, Progress]) -> tuple[float, float]:
     """As in `plan`, TPOT's error applies to every limit, and TTFT's to its own as well."""
-    loads, curve, reach, replicas = task
+    loads, curve, reach, replicas, progress = task
     error = curve.layout.setup.model_error
     if error is None:
         return 1, 1
@@ -52,7 +55,13 @@ def _shares_of_capacity(task: tuple[Loads, Curve, int, int]) -> tuple[float, flo
 
     def share(factor: float, loads: Loads, most: float) -> float:
         spec = Fleet(curve.layout.at_speed(factor), (count,)).spec
-        search = RateSearch(loads, spec, curve.lifetime_s * factor, most * usual, no_progress)
+        search = RateSearch(
+            loads,
+            spec,
+            curve.lifetime_s * factor,
+            most * usual,
+            lambda line: progress(f"allowing for the model's error: {line}"),
+        )
         return search.capacity(curve.reaches_ns[reach], usual / factor**1.5, step=1.12, precision=_PRECISION) / usual
 
     slow = share(error.tpot.high, loads, 1)

@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from fleetfit.analysis.samples import Floats
+from fleetfit.execution import run_each
 from fleetfit.planning.regions.curves import Curve
 from fleetfit.planning.regions.loads import Loads
-from fleetfit.planning.regions.measuring import GpuQuestion, Refusal, measure
+from fleetfit.planning.regions.measuring import GpuQuestion, Refusal, measure, on_gpu
 from fleetfit.planning.regions.problem import Pool, Problem, Unit
-from fleetfit.planning.regions.tasks import run_each
 from fleetfit.scenario.prices import Offer
 from fleetfit.scenario.regions import Geography
 from fleetfit.simulation.target import Progress
@@ -22,15 +22,18 @@ from fleetfit.units import NS_PER_MS
 class Market:
     geography: Geography
     loads: Loads
+    progress: Progress
     # By GPU type: its capacities, or why it is of no use.
     curves: dict[str, Curve]
     refusals: dict[str, Refusal]
 
     @classmethod
     def measured(cls, geography: Geography, loads: Loads, progress: Progress) -> "Market":
-        market = cls(geography, loads, {}, {})
-        questions = list(market._questions(progress))
-        answers = dict(zip((question.gpu for question in questions), run_each(measure, questions), strict=True))
+        market = cls(geography, loads, progress, {}, {})
+        questions = list(market._questions())
+        answers = dict(
+            zip((question.gpu for question in questions), run_each(measure, questions, "GPU types"), strict=True)
+        )
         return replace(
             market,
             curves={gpu: curve for gpu, curve in answers.items() if isinstance(curve, Curve)},
@@ -74,7 +77,7 @@ class Market:
         reach = {origin: row for origin, row in rows.items() if row is not None and capacity[row, -1] > 0}
         return Pool(self.names.index(str(offer.region)), offer, unit, capacity, reach) if reach else None
 
-    def _questions(self, progress: Progress) -> Iterator[GpuQuestion]:
+    def _questions(self) -> Iterator[GpuQuestion]:
         usual_rate = float(self.demand[:, self.demand.any(axis=0)].mean())
         for gpu in dict.fromkeys(offer.gpu for offer in self.geography.offers):
             offers = [offer for offer in self.geography.offers if offer.gpu == gpu and self.senders(offer)]
@@ -82,4 +85,5 @@ class Market:
                 senders = [self.senders(offer) for offer in offers]
                 trips_ns = tuple(trip_ns for trips in senders for trip_ns in trips.values())
                 most_rate = max(float(self.demand[:, list(trips)].sum(axis=1).max()) for trips in senders)
-                yield GpuQuestion(self.loads, gpu, trips_ns, most_gpus, most_rate, usual_rate, progress)
+                scenario = on_gpu(self.loads.scenario, gpu)
+                yield GpuQuestion(self.loads, gpu, scenario, trips_ns, most_gpus, most_rate, usual_rate, self.progress)

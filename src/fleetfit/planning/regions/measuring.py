@@ -15,6 +15,7 @@ from fleetfit.planning.regions.curves import Curve, interpolated
 from fleetfit.planning.regions.loads import LEAST_RATE, Loads
 from fleetfit.planning.regions.rate_search import PRECISION, RateSearch
 from fleetfit.scenario.catalogue import changed
+from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.target import Progress
 from fleetfit.units import NS_PER_MS, format_count, format_ms
 
@@ -32,6 +33,8 @@ _BEYOND_DEMAND = 2
 class GpuQuestion(NamedTuple):
     loads: Loads
     gpu: str
+    # That of `loads`, with this GPU in it.
+    scenario: Scenario
     round_trips_ns: tuple[int, ...]
     most_gpus: int
     # The most that any one pool could be sent, and what a region sends in an average hour.
@@ -47,14 +50,14 @@ class Refusal(NamedTuple):
     reason: str
 
 
+def on_gpu(scenario: Scenario, gpu: str) -> Scenario:
+    is_ideal = scenario.hardware.step_time is not None
+    return changed(scenario, {"fleet.layout": "colocated", "hardware.gpu": None if is_ideal else gpu})
+
+
 def measure(question: GpuQuestion) -> Curve | Refusal:
-    loads = question.loads
-    is_ideal = loads.scenario.hardware.step_time is not None
-    scenario = changed(
-        loads.scenario, {"fleet.layout": "colocated", "hardware.gpu": None if is_ideal else question.gpu}
-    )
     try:
-        layouts = open_layouts(scenario, loads.traffic)
+        layouts = open_layouts(question.scenario, question.loads.traffic)
     except DoesNotFitError as error:
         return Refusal("Memory", str(error).rstrip("."))
     if (least := min(map(_tp, layouts))) > question.most_gpus:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fleetfit.execution import run_each
 from fleetfit.planning.regions import confirming
 from fleetfit.planning.regions.blockers import worst_shortfall
 from fleetfit.planning.regions.confirming import Period
@@ -16,7 +17,6 @@ from fleetfit.planning.regions.results import RegionsResult
 from fleetfit.planning.regions.routing import route
 from fleetfit.planning.regions.solving import Solved, solve
 from fleetfit.planning.regions.summary import Replayed, no_plan, summarise
-from fleetfit.planning.regions.tasks import run_each
 from fleetfit.scenario.regions import Geography
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.results import ReplayResult
@@ -76,7 +76,8 @@ class _Planner:
         scenarios = {period: confirming.scenario_of(market, period) for period in periods}
         new = {repr(scenario): scenario for scenario in scenarios.values() if repr(scenario) not in self._replays}
         self._progress(f"confirming with {format_count(len(new), 'replay')}")
-        results = run_each(confirming.replay, [(market.loads, scenario) for scenario in new.values()])
+        tasks = [(market.loads, scenario, self._progress) for scenario in new.values()]
+        results = run_each(confirming.replay, tasks, "replays")
         self._replays |= zip(new, results, strict=True)
         return [Replayed(period, scenario, self._replays[repr(scenario)]) for period, scenario in scenarios.items()]
 
