@@ -1,12 +1,9 @@
 import ast
-import re
-import shlex
 from pathlib import Path
 
 import pytest
 
 import fleetfit
-from fleetfit.cli.parser import parse
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "fleetfit"
@@ -43,14 +40,3 @@ def test_imports_point_one_way(layer):
 
 def test_every_public_name_loads():
     assert [getattr(fleetfit, name).__name__ for name in fleetfit.__all__] == fleetfit.__all__
-
-
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
-)
-def test_docs_link_to_real_pages_and_use_real_flags(page):
-    text = page.read_text(encoding="utf-8")
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", text):
-        assert (page.parent / target).exists()
-    for command in re.findall(r"^ *fleetfit ([a-z]+ .*)", text.replace("\\\n", ""), re.MULTILINE):
-        assert parse(shlex.split(command, comments=True)).command == command.split()[0]

@@ -1,0 +1,144 @@
+"""Runs the commands, Python and TOML of each page in order, in a folder of stand-ins for the files that they name.
+
+- Synthetic traffic is cut to `--count 300`, unless the command sets a lower count or looks at a stretch of time.
+- What names a server is parsed and not run.
+- A Python block is a script of its own. One that starts with `# NAME.py` is also saved under that name.
+- The tutorial gets no stand-ins and no cuts.
+"""
+
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+from docs_stand_ins import write_stand_ins
+
+from fleetfit.cli.parser import parse
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COUNT = 300
+PIECE = re.compile(r"^```(python|toml)\n((?s:.*?))^```|^ *(?:\w+=\S+ )*fleetfit ([a-z]+\b.*|--.*)", re.MULTILINE)
+NAMES_A_SERVER = re.compile(r"://|--url|--cluster|\b(url|cluster)=|\bClient\(")
+# By a mark of its kind: the name that a TOML block is saved under, and a command that reads it if its page has none.
+TOML_KINDS = {
+    "[regions.": ("regions.toml", None),
+    "[[offers]]": ("prices.toml", None),
+    "memory_gib": ("gpu.toml", "replay --model llama-3.1-8b --gpu gpu.toml"),
+    "": ("scenario.toml", "plan -c scenario.toml"),
+}
+# What goes before and after a block that is not a whole program, by a mark of it.
+FRAGMENTS = {
+    "def cost_section": (
+        "from fleetfit.report import phrases\n"
+        "from fleetfit.report.html.blocks import Section\n"
+        "from fleetfit.report.html.chart import Axis, Chart\n",
+        "cost_section([0, 1], [2, 3])\n",
+    ),
+    "my_executor": (
+        "import concurrent.futures, fleetfit\nmy_executor = concurrent.futures.ThreadPoolExecutor(2)\n",
+        "",
+    ),
+}
+
+
+def pieces(page):
+    text = page.read_text("utf-8").replace("\\\n", "")
+    return [(language or "command", block or command) for language, block, command in PIECE.findall(text)]
+
+
+def words_of(command):
+    """As a shell would pass them, up to a pipe or a redirection."""
+    words = []
+    for word in shlex.split(command, comments=True):
+        if word in ("|", ">"):
+            break
+        words += ("*" in word and sorted(map(str, Path().glob(word)))) or [word]
+    return words
+
+
+def cut(words):
+    if words[0] not in ("plan", "replay", "sweep", "compare") or "--perfetto-window" in words or parse(words).source:
+        return words
+    if "--count" in words:
+        place = words.index("--count") + 1
+        return [*words[:place], str(min(COUNT, int(words[place]))), *words[place + 1 :]]
+    return [*words, "--count", str(COUNT)]
+
+
+def run_command(cli, command, *, whole):
+    words = words_of(command)
+    if NAMES_A_SERVER.search(command):
+        assert parse(words).command == words[0]
+        return
+    try:
+        ran = cli(words if whole else cut(words))
+    except SystemExit as end:  # --help and --version
+        assert not end.code, command
+        return
+    assert ran.status in ((0,) if whole else (0, 1)), f"fleetfit {command}\n{ran.err}"
+
+
+def run_python(block):
+    compile(block, "the block", "exec")
+    if NAMES_A_SERVER.search(block):
+        return
+    before, after = next((around for mark, around in FRAGMENTS.items() if mark in block), ("", ""))
+    named = re.match(r"# (\w+\.py)\n", block)
+    script = Path(named[1] if named else "block.py")
+    script.write_text(before + block + after, "utf-8")
+    ran = subprocess.run([sys.executable, script], capture_output=True, encoding="utf-8")
+    assert ran.returncode == 0 and "Traceback" not in ran.stderr, f"{block}\n{ran.stderr}"
+
+
+def toml_kind(block):
+    return next(kind for mark, kind in TOML_KINDS.items() if mark in block)
+
+
+# test_user_policies.py runs the page on policies.
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if pieces(page) and page.name != "policies.md"], ids=lambda page: page.name
+)
+@patch.dict(os.environ)  # --jobs sets a variable.
+def test_a_page_runs(page, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    whole = page.name == "tutorial.md"
+    if not whole:
+        write_stand_ins(tmp_path)
+    # A page may show a file after the command that reads it, or leave it to another page.
+    for source in [page] if whole else [*PAGES, page]:
+        for block in (text for kind, text in pieces(source) if kind == "toml"):
+            Path(toml_kind(block)[0]).write_text(block, "utf-8")
+    for kind, text in pieces(page):
+        if kind == "python":
+            run_python(text)
+        elif kind == "command":
+            run_command(cli, text, whole=whole)
+        else:
+            name, command = toml_kind(text)
+            Path(name).write_text(text, "utf-8")
+            if command:
+                run_command(cli, command, whole=whole)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_settings_page_is_current():
+    writer = runpy.run_path(str(ROOT / "docs" / "write_settings.py"))
+    assert writer["PAGE"].read_text("utf-8") == writer["page"](), "Rewrite it with `make generated`."
