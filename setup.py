@@ -1,7 +1,7 @@
 """Compiles the engine with mypyc. Without a C compiler the same source is installed to run interpreted.
 
 With GCC it is compiled twice: the first build runs `engine/training.py` and counts branches, which guide the second.
-Set FLEETFIT_REQUIRE_COMPILED=1 to make a failed compilation an error.
+Set FLEETFIT_REQUIRE_COMPILED=1 to make a failed compilation, or a failed training run, an error.
 """
 
 import os
@@ -98,6 +98,8 @@ class CompileAllOrNothing(build_ext):
             self.train()
             self.rebuild(library, GUIDED_FLAGS)
         except (CCompilerError, ExecError, OSError, subprocess.SubprocessError) as error:
+            if isinstance(error, subprocess.CalledProcessError) and os.environ.get("FLEETFIT_REQUIRE_COMPILED"):
+                raise
             self.warn(f"compiling the engine without a profile, which makes it somewhat slower: {error}")
             self.rebuild(library, [])
 

@@ -9,6 +9,7 @@ from fleetfit.engine.gaps import GapHistograms
 from fleetfit.engine.heap import RequestHeap
 from fleetfit.engine.jump import Jump
 from fleetfit.engine.last_blocks import LastBlocks
+from fleetfit.engine.min_tree import NEVER
 from fleetfit.engine.request import Request
 from fleetfit.engine.windows import Windows
 
@@ -26,25 +27,31 @@ class Decoders:
         self.by_last_step: Final = RequestHeap()
         self.windows: Final = Windows(window_tokens)
         self._step: i64 = 0
+        self._first_end_step: i64 = NEVER
         self._last_token_ns: i64 = 0
         self._histograms: Final = histograms
         # Whether they have sat out a step since their last token.
         self.sat_out = False
         self._gaps: Final = GapTracker(histograms)
         self._block_size = block_size
-        self._last_blocks: Final = LastBlocks(block_size)
+        # Kept only from when memory is first tight, or somebody asks how much is in use.
+        self._last_blocks: LastBlocks | None = None
 
     def join(self, request: Request) -> None:
         request.joined_step = self._step
-        self.by_last_step.push(request, self._step + request.final_tokens - request.known, request.ticket)
+        last_step = self._step + request.final_tokens - request.known
+        self.by_last_step.push(request, last_step, request.ticket)
+        self._first_end_step = min(self._first_end_step, last_step)
         self.count += 1
         self.context_tokens += request.known
-        self._last_blocks.count(request.computed - self._step, 1)
+        if self._last_blocks is not None:
+            self._last_blocks.count(request.computed - self._step, 1)
         self._gaps.join(request.gap_group)
         self.windows.join(request.known, self._step)
 
     def leave(self, request: Request) -> None:
         self.by_last_step.remove(request)
+        self._first_end_step = self.by_last_step.head_key() if self.by_last_step.size > 0 else i64(NEVER)
         steps = self._step - request.joined_step
         if steps > 0:
             request.known += steps
@@ -53,7 +60,8 @@ class Decoders:
             request.max_gap_ns = max(request.max_gap_ns, self._gaps.longest_after_ns(request.joined_step))
         self.count -= 1
         self.context_tokens -= request.known
-        self._last_blocks.count(request.computed - self._step, -1)
+        if self._last_blocks is not None:
+            self._last_blocks.count(request.computed - self._step, -1)
         self._gaps.leave(request.gap_group)
         self.windows.leave(request.known, self._step)
         if request.known > request.final_tokens:
@@ -91,10 +99,10 @@ class Decoders:
         if self.count == 0:
             return 0
         computed = self.context_tokens + self.count * (steps - 1)
-        return (computed + self._last_blocks.unused_tokens(self.count, self._step + steps)) // self._block_size
+        return (computed + self._counted_blocks().unused_tokens(self.count, self._step + steps)) // self._block_size
 
     def steps_until_one_ends(self) -> i64:
-        return self.by_last_step.head_key() - self._step
+        return self._first_end_step - self._step
 
     def surely_fit(self, blocks: i64, steps: i64) -> bool:
         """Most of the time there is room for these steps even if each of them wastes all but one token of a block."""
@@ -105,4 +113,13 @@ class Decoders:
         spare = blocks - self.blocks_after(0)
         if spare < 0:
             return 0
-        return self._last_blocks.steps_on(spare, self.count, self._step, steps)
+        return self._counted_blocks().steps_on(spare, self.count, self._step, steps)
+
+    def _counted_blocks(self) -> LastBlocks:
+        last_blocks = self._last_blocks
+        if last_blocks is None:
+            last_blocks = self._last_blocks = LastBlocks(self._block_size)
+            for slot in range(self.count):
+                request = self.by_last_step.items[slot]
+                last_blocks.count(request.computed - request.joined_step, 1)
+        return last_blocks

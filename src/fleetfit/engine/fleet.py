@@ -134,13 +134,13 @@ class Engine:
             self._replicas.make_due(replica)
 
     def _collect(self, replica: Replica, now_ns: i64) -> None:
-        for slot in range(replica.handout.ended.size):
-            request = replica.handout.ended.items[slot]
+        for slot in range(self._replicas.ended.size):
+            request = self._replicas.ended.items[slot]
             if replica.prefill_only:
                 self._last_pool.enqueue(request)
             else:
                 self._dispatch.finish(request, now_ns)
-        replica.handout.ended.size = 0
+        self._replicas.ended.size = 0
         replica.tally.has_fallen = False
         (self._first_pool if replica.prefill_only else self._last_pool).observe(replica, now_ns)
 

@@ -23,6 +23,7 @@ class Handout:
         load: Load,
         gaps: GapHistograms,
         backlog: Backlog | None,
+        ended: RequestList,
     ) -> None:
         self._prefill_only = prefill_only
         self._defers_first_token = prefill_only or pool.separate_first_token
@@ -31,12 +32,11 @@ class Handout:
         self._load: Final = load
         self._gaps: Final = gaps
         self._backlog: Final = backlog
+        self._ended: Final = ended
         # How many replicas had this one's index before it.
         self.life: i64 = 0
         # Requests whose KV the replica keeps for a transfer.
         self.pins: i64 = 0
-        # Requests that have ended here, for the fleet to collect.
-        self.ended: Final = RequestList()
 
     def end_grant(self, request: Request, now_ns: i64) -> None:
         if request.computed < request.known:
@@ -63,7 +63,7 @@ class Handout:
         self._batcher.linger(request)
         if not request.abandoned:
             self._load.drop(request)
-            self.ended.append(request)
+            self._ended.append(request)
 
     def _defer_first_token(self, request: Request, now_ns: i64) -> None:
         """A decode of the last prompt token will emit it, here or on a decode replica."""

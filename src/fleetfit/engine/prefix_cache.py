@@ -20,16 +20,43 @@ class _CachedRun:
         self.start = start
         self.held_end = start
         self.end = start
-        # How many requests hold it up to each position.
-        self.holders: dict[int, int] = {}
+        # How many requests hold it up to `held_end`, and up to each position short of that.
+        self.furthest_holders: i64 = 0
+        self._other_holders: dict[int, int] | None = None
         # The blocks from `end` back to `held_end`, which is oldest first.
         self.idle: list[_Stretch] = []
 
+    def add_holder(self, end: i64) -> None:
+        if end < self.held_end:
+            self._count_others(end, 1)
+            return
+        if end > self.held_end:
+            if self.furthest_holders > 0:
+                self._count_others(self.held_end, self.furthest_holders)
+            self.furthest_holders = 0
+            self.held_end = end
+            self.end = max(self.end, end)
+        self.furthest_holders += 1
+
     def drop_holder(self, end: i64) -> None:
-        if self.holders[end] == 1:
-            del self.holders[end]
+        if end == self.held_end:
+            self.furthest_holders -= 1
         else:
-            self.holders[end] -= 1
+            self._count_others(end, -1)
+
+    def fall_back(self) -> None:
+        """The last of the furthest holders has gone."""
+        self.held_end = self.start
+        if self._other_holders:
+            self.held_end = max(self._other_holders)
+            self.furthest_holders = self._other_holders.pop(self.held_end)
+
+    def _count_others(self, end: i64, change: i64) -> None:
+        if self._other_holders is None:
+            self._other_holders = {}
+        holders = self._other_holders.pop(end, 0) + int(change)
+        if holders > 0:
+            self._other_holders[end] = holders
 
 
 @final
@@ -46,6 +73,8 @@ class PrefixCache:
     def __init__(self, block_size: i64) -> None:
         self._block_size = block_size
         self._runs: dict[int, _CachedRun] = {}
+        # The head of a queue is looked up at every plan.
+        self._latest: _CachedRun | None = None
         self.is_empty = True
         # Oldest first, from `_oldest` on. One with no blocks left stays until it is swept out.
         self._idle: list[_Stretch] = []
@@ -67,7 +96,7 @@ class PrefixCache:
         while found < most:
             end = self._end_of(request, part, most)
             if end > found:
-                run = self._runs.get(_key(request, part))
+                run = self._look_for(_key(request, part))
                 if run is None:
                     break
                 if run.held_end > found:
@@ -89,12 +118,10 @@ class PrefixCache:
                 run = self._run(_key(request, part), start)
                 if held > start:
                     run.drop_holder(held)
-                run.holders[end] = run.holders.get(end, 0) + 1
                 shared += min(end, run.held_end) - max(start, held)
                 if end > run.held_end:
                     self._take_back(run, min(end, run.end) - run.held_end)
-                    run.held_end = end
-                    run.end = max(run.end, end)
+                run.add_holder(end)
             start = end
             part += 1
         return shared
@@ -107,10 +134,10 @@ class PrefixCache:
             start = self._end_of(request, part - 1, held) if part > 0 else i64(0)
             end = self._end_of(request, part, held)
             if end > start:
-                run = self._runs[_key(request, part)]
+                run = self._run(_key(request, part), start)
                 run.drop_holder(end)
-                if end == run.held_end and end not in run.holders:
-                    run.held_end = max(run.holders) if run.holders else start
+                if run.furthest_holders == 0:
+                    run.fall_back()
                     stretch = _Stretch(run, end - run.held_end)
                     run.idle.append(stretch)
                     self._idle.append(stretch)
@@ -152,6 +179,7 @@ class PrefixCache:
         del run.idle[0]
         if run.end == run.start:
             del self._runs[run.key]
+            self._latest = None
             self.is_empty = not self._runs
 
     def _end_of(self, request: Request, part: i64, most: i64) -> i64:
@@ -160,10 +188,15 @@ class PrefixCache:
             return most
         return min(request.runs[2 * part + 1] // self._block_size, most)
 
+    def _look_for(self, key: i64) -> _CachedRun | None:
+        if self._latest is None or self._latest.key != key:
+            self._latest = self._runs.get(key)
+        return self._latest
+
     def _run(self, key: i64, start: i64) -> _CachedRun:
-        run = self._runs.get(key)
+        run = self._look_for(key)
         if run is None:
-            run = self._runs[key] = _CachedRun(key, start)
+            run = self._latest = self._runs[key] = _CachedRun(key, start)
             self.is_empty = False
         return run
 

@@ -16,6 +16,7 @@ from fleetfit.engine.heap import RequestHeap
 from fleetfit.engine.jump import PS_PER_NS, Jump
 from fleetfit.engine.load import Load
 from fleetfit.engine.request import ON_REPLICA, Request
+from fleetfit.engine.request_list import RequestList
 from fleetfit.engine.roster import Roster
 from fleetfit.engine.schedulers import SCHEDULERS
 from fleetfit.engine.spec import PoolSpec
@@ -36,6 +37,7 @@ class Replica:
         transfers: Transfers,
         gaps: GapHistograms,
         backlog: Backlog | None,
+        ended: RequestList,
     ) -> None:
         scheduler = SCHEDULERS[pool.scheduler](pool, prefill_only)
         roster = Roster(pool, scheduler, gaps)
@@ -48,7 +50,7 @@ class Replica:
         self.roster: Final = roster
         self.eviction: Final = eviction
         self.tally: Final = tally
-        self.handout: Final = Handout(pool, prefill_only, batcher, tally, gaps, backlog)
+        self.handout: Final = Handout(pool, prefill_only, batcher, tally, gaps, backlog, ended)
         self._batcher: Final = batcher
         self._grants: Final = batcher.grants
         self._decoders: Final = roster.decoders
@@ -171,7 +173,7 @@ class Replica:
             self._batcher.charge(steps, tokens)
         self._batcher.reserve.steps_since_eviction += steps
         self._decoders.advance(self.jump, tokens)
-        while self._decoders.count > 0 and self._decoders.steps_until_one_ends() <= 0:
+        while self._decoders.steps_until_one_ends() <= 0:
             request = self._decoders.by_last_step.head()
             self.roster.leave_decoders(request)
             self.handout.end(request)

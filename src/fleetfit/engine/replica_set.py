@@ -11,6 +11,7 @@ from fleetfit.engine.gaps import GapHistograms
 from fleetfit.engine.min_tree import NEVER, MinTree
 from fleetfit.engine.replica import Replica
 from fleetfit.engine.request import Request
+from fleetfit.engine.request_list import RequestList
 from fleetfit.engine.spec import FleetSpec
 from fleetfit.engine.timeline import Timeline
 from fleetfit.engine.transfers import Transfers
@@ -29,6 +30,8 @@ class ReplicaSet:
         self._backlog: Final = backlog
         self._timeline: Final = timeline
         self.transfers: Final = Transfers(spec.transfer, count)
+        # The requests that the latest jump has ended, for the fleet to collect.
+        self.ended: Final = RequestList()
         self._timers: Final = [StepTimer(pool) for pool in spec.pools]
         self.items = vec[Replica]()
         self.calendar: Final = MinTree(count, NEVER)
@@ -128,4 +131,6 @@ class ReplicaSet:
         pools = self._spec.pools
         prefill_only = index >= pools[-1].most_replicas
         pool = 0 if prefill_only else -1
-        return Replica(index, pools[pool], prefill_only, self._timers[pool], self.transfers, self._gaps, self._backlog)
+        return Replica(
+            index, pools[pool], prefill_only, self._timers[pool], self.transfers, self._gaps, self._backlog, self.ended
+        )

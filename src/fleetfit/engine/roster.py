@@ -145,11 +145,13 @@ class Roster:
 
     def first_to_evict(self, among: RequestHeap, victim: Request | None) -> Request | None:
         """Of this heap's requests and `victim`."""
+        if among.size == 0:
+            return victim
+        last = among.items[0] if victim is None else victim
         for slot in range(among.size):
-            request = among.items[slot]
-            if victim is None or victim.precedes(request):
-                victim = request
-        return victim
+            if last.precedes(among.items[slot]):
+                last = among.items[slot]
+        return last
 
     def _bring_up_tail(self) -> None:
         if self._tail.size > 0 and (self.waiting.size == 0 or self._tail.first_ticket() < self.waiting.head().ticket):

@@ -100,15 +100,15 @@ def _run(spec: FleetSpec, columns: Columns) -> None:
         engine.records.take_ended()
 
 
-def train(share: float = 1.0) -> None:
-    """`share` scales the number of requests."""
+def train() -> None:
     for per_s, router in ((5, "round-robin"), (10, "least-loaded"), (35, "least-loaded")):
-        plain, pool = _traffic(int(share * _COMMON_REQUESTS), per_s), replace(_POOL, router=router)
+        plain, pool = _traffic(_COMMON_REQUESTS, per_s), replace(_POOL, router=router)
         _run(_fleet(pool), plain)
         _run(_fleet(replace(pool, replicas=2), replace(pool, replicas=2)), plain)
-    _run(_fleet(_CRAMPED), plain)
+    _run(_fleet(replace(_POOL, replicas=1, blocks=5_000)), plain)
+    _run(_fleet(_CRAMPED), _traffic(_COMMON_REQUESTS // 4, 20))
 
-    plain = _traffic(int(share * _RARE_REQUESTS), 20)
+    plain = _traffic(_RARE_REQUESTS, 20)
     labelled = _labelled(plain)
     cramped = replace(_CRAMPED, quanta=(8, 32, 128), deadlines_ns=(_S, 2 * _S), token_prices=(1, 2, 3))
     turns = replace(cramped, scheduler="mlfq", async_scheduling=False, boost_ns=10 * _S)
