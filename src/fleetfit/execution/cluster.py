@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Executor, Future
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from distributed import Client, KilledWorker, WorkerPlugin
@@ -27,9 +27,11 @@ _MOST_SENDINGS = 2
 
 
 class Cluster(Workers):
-    def __init__(self, client: Any, executor: Executor, progress: Progress, *, owns_client: bool = False) -> None:
+    def __init__(self, client: Any, executor: Executor, progress: Progress) -> None:
         super().__init__()
-        self._client, self._executor, self._owns_client = client, executor, owns_client
+        self._client, self._executor = client, executor
+        # What `at` opened.
+        self._own = ExitStack()
         self._address = client.scheduler.address
         self._threads: dict[str, int] = {}
         self._recount_s = 0.0
@@ -37,26 +39,18 @@ class Cluster(Workers):
         progress(f"checking the cluster at {self._address}")
         with self._connected():
             check_versions(versions(), client.run_on_scheduler(_version_probe()), f"the scheduler at {self._address}")
+        self._count_workers()
 
     @classmethod
     def at(cls, address: str, progress: Progress) -> "Cluster":
         progress(f"connecting to {address}")
-        try:
-            if not address.strip():
-                raise ValueError("the address is empty")
-            with _quiet_dask():
-                client: Any = Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)  # type: ignore[no-untyped-call]
-        except Exception as error:  # Each transport has errors of its own.
-            reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-            raise InputError(
-                f"cannot reach a Dask scheduler at {address!r} ({reason}). "
-                "Give the address that `dask scheduler` prints, such as tcp://HOST:8786."
-            ) from None
-        try:
-            return cls(client, client.get_executor(pure=False), progress, owns_client=True)
-        except BaseException:
-            client.close()
-            raise
+        with ExitStack() as own:
+            own.enter_context(_quiet_dask())
+            client = _connect(address)
+            own.callback(client.close)
+            cluster = cls(client, client.get_executor(pure=False), progress)
+            cluster._own = own.pop_all()
+        return cluster
 
     @property
     def description(self) -> str:
@@ -65,9 +59,11 @@ class Cluster(Workers):
         return f"on {format_count(len(self._threads), 'Dask worker')}"
 
     def expect(self, tasks: int, in_sight_s: float, task_s: float) -> None:
-        """Workers may come and go at any time."""
-        if time.monotonic() < self._recount_s:
-            return
+        if time.monotonic() >= self._recount_s:
+            self._count_workers()
+
+    def _count_workers(self) -> None:
+        """They may come and go at any time."""
         with self._connected():
             threads = self._client.nthreads()
             if new := sorted(threads.keys() - self._threads.keys()):
@@ -79,12 +75,10 @@ class Cluster(Workers):
         return len(self._sent) < _SENT_FOR_A_THREAD * sum(self._threads.values())
 
     def close(self) -> None:
-        with _quiet_dask():
+        with self._own:
             for key in self._packer.traces if self._client.status == "running" else ():
                 with suppress(Exception):
                     self._client.unregister_worker_plugin(_plugin_name(key))
-            if self._owns_client:
-                self._client.close()
 
     def _share(self, key: str, trace: Trace) -> None:
         with self._connected():
@@ -135,6 +129,19 @@ class _TracePlugin(WorkerPlugin):
         shared_traces.PINNED.pop(self._key, None)
 
 
+def _connect(address: str) -> Any:
+    try:
+        if not address.strip():
+            raise ValueError("the address is empty")
+        return Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)  # type: ignore[no-untyped-call]
+    except Exception as error:  # Each transport has errors of its own.
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        raise InputError(
+            f"cannot reach a Dask scheduler at {address!r} ({reason}). "
+            "Give the address that `dask scheduler` prints, such as tcp://HOST:8786."
+        ) from None
+
+
 def _plugin_name(key: str) -> str:
     return f"fleetfit-trace-{key}"
 
@@ -155,10 +162,11 @@ def _version_probe() -> Callable[[], dict[str, str]]:
 @contextmanager
 def _quiet_dask() -> Iterator[None]:
     """Dask logs a traceback for each error that it then raises."""
-    logger = logging.getLogger("distributed")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("distributed", "distributed.client"))}
+    for logger in levels:
+        logger.setLevel(logging.CRITICAL)
     try:
         yield
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)

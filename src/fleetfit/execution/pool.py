@@ -73,12 +73,11 @@ class Pool(Workers):
         return any(len(worker.tasks) < self._queued for worker in self._ready())
 
     def close(self) -> None:
-        with _deaf_to_interrupts():
-            for worker in self._workers:
-                worker.executor.shutdown(kill_workers=True)
-            super().close()
-            if self._folder is not None:
-                resource_tracker.unregister(self._folder, "folder")
+        for worker in self._workers:
+            worker.executor.shutdown(kill_workers=True)
+        super().close()
+        if self._folder is not None:
+            resource_tracker.unregister(self._folder, "folder")
 
     def abandon(self) -> None:
         """loky fails at shutdown over a cancelled future, so these are left to run until then."""
@@ -135,7 +134,7 @@ class Pool(Workers):
 
 @contextmanager
 def _deaf_to_interrupts() -> Iterator[None]:
-    """Ctrl-C waits until the block ends. A process started within it never hears one, so prints no traceback."""
+    """A process started within the block never hears Ctrl-C, so it prints no traceback: this one stops it."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return

@@ -19,10 +19,12 @@ from fleetfit.simulation.target import Progress
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.workload import Trace, base_trace
 
+PointResult = ReplayResult | PlanResult
+
 
 class Point(Struct, frozen=True, kw_only=True):
     set: dict[str, Any]
-    result: ReplayResult | PlanResult
+    result: PointResult
 
 
 @dataclass(frozen=True)

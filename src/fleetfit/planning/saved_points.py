@@ -17,11 +17,7 @@ import numpy as np
 from fleetfit.execution.named_inputs import digests_of, named_in
 from fleetfit.execution.versions import versions
 from fleetfit.planning.exact_json import from_data, to_data
-from fleetfit.planning.points import Job
-from fleetfit.planning.results import PlanResult
-from fleetfit.simulation.results import ReplayResult
-
-PointResult = ReplayResult | PlanResult
+from fleetfit.planning.points import Job, PointResult
 
 CACHE_VARIABLE = "FLEETFIT_CACHE"
 

@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from os import PathLike, fspath
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from fleetfit.execution import run_each
 from fleetfit.planning.plan import plan_scenario
-from fleetfit.planning.points import Job, Point, jobs_for
+from fleetfit.planning.points import Job, Point, PointResult, jobs_for
 from fleetfit.planning.rate_curve import LOAD_KEYS, RateCurve, rate_curves
 from fleetfit.planning.results import PlanResult
-from fleetfit.planning.saved_points import PointResult, SavedPoints
 from fleetfit.planning.sweep_table import write_points
 from fleetfit.scenario.settings import FORMAT
 from fleetfit.scenario.variations import Loader, Variation
 from fleetfit.simulation.replay import replay_scenario
 from fleetfit.simulation.results import ReplayResult, Result
 from fleetfit.simulation.target import Progress
+
+if TYPE_CHECKING:
+    from fleetfit.planning.saved_points import SavedPoints
 
 
 class SweepResult(Struct, Result, frozen=True, kw_only=True):
@@ -44,6 +47,8 @@ def sweep_scenario(
     resume: bool,
 ) -> SweepResult:
     """With `resume`, finished points are kept until the end, and `notice` is told where."""
+    from fleetfit.planning.saved_points import SavedPoints
+
     jobs = jobs_for(load, variations, progress, planning=plan)
     saved = SavedPoints(jobs, notice, plan=plan) if resume else None
     load_keys = [variation.key for variation in variations if variation.setting.key in LOAD_KEYS]
@@ -64,7 +69,7 @@ def sweep_scenario(
     )
 
 
-def _points(jobs: Sequence[Job], saved: SavedPoints | None, *, plan: bool) -> list[Point]:
+def _points(jobs: Sequence[Job], saved: "SavedPoints | None", *, plan: bool) -> list[Point]:
     results = saved.resumed() if saved else {}
     left = [position for position in range(len(jobs)) if position not in results]
 
