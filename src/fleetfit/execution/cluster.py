@@ -162,7 +162,8 @@ def _version_probe() -> Callable[[], dict[str, str]]:
 @contextmanager
 def _quiet_dask() -> Iterator[None]:
     """Dask logs a traceback for each error that it then raises."""
-    levels = {logger: logger.level for logger in map(logging.getLogger, ("distributed", "distributed.client"))}
+    names = ("distributed", "distributed.client", "tornado.application")
+    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
     for logger in levels:
         logger.setLevel(logging.CRITICAL)
     try:
