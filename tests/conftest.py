@@ -20,6 +20,12 @@ class Ran(NamedTuple):
         return json.loads(self.out)
 
 
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """Keeps the saved points of long sweeps out of the user's cache folder."""
+    monkeypatch.setenv("FLEETFIT_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs the command line in this process. A string argument is split at spaces; a list is taken as it is."""

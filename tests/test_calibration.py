@@ -141,13 +141,13 @@ def test_blank_latencies_add_load_and_are_not_scored(tmp_path):
 
 def test_mixed_deployments_are_refused_until_one_is_selected(tmp_path):
     table = write_table(tmp_path / "t.csv", [BY_HAND | {"tp": tp} for tp in (1, 2, 2)])
-    with pytest.raises(InputError, match=r"tp 1, 2.*--where tp=1"):
+    with pytest.raises(InputError, match=r"tp 1, 2.*--filter tp=1"):
         calibrate(table, **H100)
-    assert calibrate(table, where="tp=2", **H100).profile.hardware.tp == 2
-    assert validate(table, where=["tp=1"], **H100).scores["ttft.mean"].points == 1
+    assert calibrate(table, filter="tp=2", **H100).profile.hardware.tp == 2
+    assert validate(table, filter=["tp=1"], **H100).scores["ttft.mean"].points == 1
     for condition, message in (("tp=4", "others have tp: 1, 2"), ("tq=1", "unknown column"), ("tp", "COLUMN=VALUE")):
         with pytest.raises(InputError, match=message):
-            validate(table, where=condition, **H100)
+            validate(table, filter=condition, **H100)
 
 
 def test_what_cannot_be_simulated_is_listed(tmp_path):

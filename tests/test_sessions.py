@@ -101,8 +101,9 @@ def test_users_of_a_short_recorded_trace_are_active_together(tmp_path):
     fleet = {"step_time": "10ms", "max_num_seqs": 1, "users": 60}
     fleetfit.generate(output=tmp_path / "one.csv", rate=1, count=1, **CHAT | {"turns": 20, "step_time": None})
     assert fleetfit.replay(tmp_path / "one.csv", **fleet).e2e_ms.p50 == pytest.approx(2000, rel=0.1)
-    with pytest.raises(fleetfit.InputError, match="without a session"):
-        fleetfit.replay(count=5, turns=2, **fleet)
+    plan = fleetfit.plan(count=5, turns=2, replicas=1, slo="e2e.p99<=2s", **CHAT | fleet)
+    assert plan.best.max_users <= 60
+    assert any("so few sessions" in warning for warning in plan.warnings)
 
 
 def test_time_scale_shortens_thinking():

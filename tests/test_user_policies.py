@@ -87,3 +87,9 @@ def test_a_broken_policy_is_one_clear_line(cli, policy, flag, source, message):
     assert (ran.status, len(ran.err.splitlines())) == (2, 1)
     assert "policy.py" in ran.err
     assert message in ran.err
+
+
+def test_what_a_policy_prints_stays_out_of_the_json(cli, policy):
+    talker = policy("class Policy:\n def rank(self, request):\n  print('ranked')\n  return 0")
+    ran = cli("replay --step-time 10ms --count 3 --json", ["--scheduler", talker])
+    assert (ran.json["requests"]["completed"], ran.err.count("ranked")) == (3, 3)

@@ -205,7 +205,7 @@ def validate(
     files: "Files",
     /,
     *,
-    where: str | Iterable[str] = (),
+    filter: str | Iterable[str] = (),
     example: str | None = None,
     config: FilePath | None = None,
     html: FilePath | None = None,
@@ -218,15 +218,15 @@ def validate(
     """Score predictions against measurements: those of `profile=`, or else of the physical model."""
     from fleetfit.calibration import commands, selection
 
-    paths, where = selection.paths_of(files), [where] if isinstance(where, str) else list(where)
+    paths, conditions = selection.paths_of(files), [filter] if isinstance(filter, str) else list(filter)
     given = load_scenario(example=example, config=config, settings=settings)
     _check_outputs(given, config, *paths, html=html)
     outputs = _outputs(
-        "validate", paths or None, {"example": example, "config": config, "where": where}, settings, html
+        "validate", paths or None, {"example": example, "config": config, "filter": conditions}, settings, html
     )
     result = commands.validate(
         paths,
-        where=where,
+        filter=conditions,
         example=example,
         config=config,
         jobs=jobs,

@@ -32,7 +32,7 @@ def calibrate(
     /,
     *,
     output: FilePath | None = None,
-    where: str | Iterable[str] = (),
+    filter: str | Iterable[str] = (),
     url: str | None = None,
     served_model: str | None = None,
     api_key: str | None = None,
@@ -58,7 +58,7 @@ def calibrate(
     inputs = [*paths, given.hardware.model, given.hardware.gpu, None if config is None else fspath(config)]
     if output is not None:
         check_output_path(fspath(output), inputs)
-    measurements = read_selected(paths, where, given.workload)
+    measurements = read_selected(paths, filter, given.workload)
     if url is None and requests is not None:
         raise InputError("--requests keeps the rows that --url measures. Give --url, or leave it out.")
     kept: tuple[str, ...] = ()
@@ -96,7 +96,7 @@ def validate(
     files: Files,
     /,
     *,
-    where: str | Iterable[str] = (),
+    filter: str | Iterable[str] = (),
     example: str | None = None,
     config: FilePath | None = None,
     jobs: int | None = None,
@@ -111,7 +111,7 @@ def validate(
     if not (paths := paths_of(files)):
         raise InputError("there is nothing to score. Give a benchmark's result file.")
     with spreading(progress, jobs, executor, cluster) as progress:
-        return validate_measurements(read_selected(paths, where, given.workload), given, profile, progress)
+        return validate_measurements(read_selected(paths, filter, given.workload), given, profile, progress)
 
 
 def _given(example: str | None, config: FilePath | None, settings: dict[str, object]) -> Scenario:

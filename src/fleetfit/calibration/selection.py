@@ -24,24 +24,24 @@ def paths_of(files: Files) -> list[str]:
 
 
 def read_selected(
-    paths: Sequence[str], where: str | Iterable[str], settings: TraceReading | None = None
+    paths: Sequence[str], conditions: str | Iterable[str], settings: TraceReading | None = None
 ) -> list[Measured]:
     """`where` has conditions such as `tp=4`, which must all hold. `version=` selects blanks."""
     selected = [measured for path in paths for measured in read_measurements(path, settings)]
     known = sorted({name for measured in selected for name in columns(measured)})
-    for condition in [where] if isinstance(where, str) else where:
+    for condition in [conditions] if isinstance(conditions, str) else conditions:
         name, equals, wanted = (part.strip() for part in condition.partition("="))
         if not equals:
-            raise InputError(f"--where {condition}: write COLUMN=VALUE, as in tp=4.")
+            raise InputError(f"--filter {condition}: write COLUMN=VALUE, as in tp=4.")
         name = name.replace("-", "_")
         name = _COLUMN_NAMES.get(name, name)
         if name not in known:
-            raise InputError(f"--where {condition}: {unknown_name('column', name, known)}")
+            raise InputError(f"--filter {condition}: {unknown_name('column', name, known)}")
         values = [columns(measured).get(name, "") for measured in selected]
         selected = [measured for measured, value in zip(selected, values, strict=True) if _equal(value, wanted)]
         if not selected:
             offered = ", ".join(value or "(blank)" for value in sorted(set(values))[:_MAX_VALUES_SHOWN])
-            raise InputError(f"--where {condition} leaves no measurement. The others have {name}: {offered}.")
+            raise InputError(f"--filter {condition} leaves no measurement. The others have {name}: {offered}.")
     return selected
 
 
@@ -61,10 +61,10 @@ def check_one_deployment(measurements: Sequence[Measured]) -> None:
         + (", ..." if len(values) > _MAX_MIXED_SHOWN else "")
         for name, values in mixed.items()
     )
-    example = " ".join(f"--where {name}={rows[0].get(name, '')}" for name in mixed if " " not in rows[0].get(name, ""))
+    example = " ".join(f"--filter {name}={rows[0].get(name, '')}" for name in mixed if " " not in rows[0].get(name, ""))
     raise InputError(
         f"{measurements[0].origin} and the rest measure several deployments ({listed}), and a profile describes one. "
-        f"Select it{f', as in {example}' if example else ' with --where COLUMN=VALUE'}."
+        f"Select it{f', as in {example}' if example else ' with --filter COLUMN=VALUE'}."
     )
 
 

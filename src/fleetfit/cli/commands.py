@@ -27,6 +27,9 @@ class Command(NamedTuple):
     simulates: bool = True
     # Its simulations can run side by side, on several cores or a cluster.
     spreads: bool = False
+    # The settings that its help lists first, and those that it leaves out, as they do nothing for this command.
+    common: str = ""
+    unlisted: str = "trace"
 
 
 API_KEY_VARIABLE = "FLEETFIT_API_KEY"
@@ -46,8 +49,19 @@ _ONE_FLEET = (
         help="The arrivals to trace, such as 10m..11m. Default: 1,000 requests around the slowest first token.",
     ),
 )
-_WHERE = _option("--where", action="append", metavar="COLUMN=VALUE", help="Select rows of a table. Repeatable.")
+_FILTER = _option("--filter", action="append", metavar="COLUMN=VALUE", help="Select rows of a table. Repeatable.")
 _MEASURED_SECTIONS = ("hardware", "server", "fleet", "workload")
+_QUESTION = "model gpu tp slo rate prompt_tokens output_tokens load_scale profile"
+_ONE_FLEET_QUESTION = f"{_QUESTION} replicas prefill decode"
+_ONLY_FOR_PLANS = "trace by sample_above max_gpus api_prompt_price api_output_price"
+_CHANGES_SIZE = (
+    "schedule prefill_schedule autoscale prefill_autoscale autoscale_period cooldown min_replicas max_replicas "
+    "fail replace_failed"
+)
+_NOT_FOR_REGIONS = (
+    "rate hourly_rates users concurrency time_scale gpu_price spare sample_above replicas layout "
+    "prefill decode prefill_tp decode_tp prefill_gpu decode_gpu decode_router kv_transfer"
+)
 
 COMMANDS = {
     "plan": Command(
@@ -55,11 +69,15 @@ COMMANDS = {
         "trace.csv --model llama-3.1-70b --gpu h100 --slo 'ttft.p99<=2s' --slo 'tpot.p99<=60ms'",
         _ONE_FLEET,
         spreads=True,
+        common=f"{_QUESTION} gpu_price prices by",
+        unlisted=f"trace {_CHANGES_SIZE}",
     ),
     "replay": Command(
         "Show what one fleet does with the traffic",
         "trace.csv --model llama-3.1-8b --gpu h100 --replicas 4",
         _ONE_FLEET,
+        common=_ONE_FLEET_QUESTION,
+        unlisted=_ONLY_FOR_PLANS,
     ),
     "sweep": Command(
         "Show how a replay or a plan changes with one or two settings",
@@ -82,6 +100,7 @@ COMMANDS = {
             _HTML,
         ),
         spreads=True,
+        common=_ONE_FLEET_QUESTION,
     ),
     "compare": Command(
         "Put the values of one setting side by side, on the same requests",
@@ -93,6 +112,8 @@ COMMANDS = {
             _TIMELINE,
         ),
         spreads=True,
+        common=f"scheduler router seeds {_ONE_FLEET_QUESTION}",
+        unlisted=_ONLY_FOR_PLANS,
     ),
     "regions": Command(
         "Find the cheapest placement across regions",
@@ -108,6 +129,8 @@ COMMANDS = {
         without_sections=("scaling", "cost"),
         reads_regions=True,
         spreads=True,
+        common="model gpu slo load_scale profile",
+        unlisted=_NOT_FOR_REGIONS,
     ),
     "generate": Command(
         "Write a synthetic trace",
@@ -115,14 +138,22 @@ COMMANDS = {
         (_option("-o", "--output", metavar="FILE", required=True, help="The trace to write."),),
         ("workload",),
         simulates=False,
+        common="rate count duration prompt_tokens output_tokens seed",
     ),
-    "inspect": Command("Describe a trace", "trace.csv", (), ("workload",), simulates=False),
+    "inspect": Command(
+        "Describe a trace",
+        "trace.csv",
+        (),
+        ("workload",),
+        simulates=False,
+        common="column filter skip_bad_rows busiest",
+    ),
     "calibrate": Command(
         "Fit step costs to measurements of a real server",
         "bench-*.json --model llama-3.1-70b --gpu h100 --tp 4 -o h100.json",
         (
             _option("-o", "--output", metavar="PROFILE", help="The profile to write."),
-            _WHERE,
+            _FILTER,
             _option(
                 "--url", help=f"Put load on this OpenAI-compatible server, and measure it. Key: ${API_KEY_VARIABLE}."
             ),
@@ -133,13 +164,15 @@ COMMANDS = {
         ),
         _MEASURED_SECTIONS,
         reads_measurements=True,
+        common="model gpu tp engine",
     ),
     "validate": Command(
         "Score predictions against measurements of a real server",
         "bench.json --profile h100.json",
-        (_WHERE, _HTML),
+        (_FILTER, _HTML),
         _MEASURED_SECTIONS,
         reads_measurements=True,
         spreads=True,
+        common="profile model gpu tp engine",
     ),
 }

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from typing import Any
 
 import fleetfit
@@ -48,7 +49,8 @@ def _run(arguments: argparse.Namespace) -> int:
         options["jobs"] = arguments.jobs
     if "url" in options:
         options["api_key"] = os.environ.get(API_KEY_VARIABLE)
-    with ProgressLine() as progress:
+    # A user's policy may print, and standard output is for the result alone.
+    with ProgressLine() as progress, redirect_stdout(sys.stderr):
         if COMMANDS[command].simulates:
             options["progress"] = progress
         if command == "sweep":

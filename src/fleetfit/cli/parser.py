@@ -5,14 +5,14 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from fleetfit.cli.commands import COMMANDS
+from fleetfit.cli.commands import COMMANDS, Command
 from fleetfit.errors import InputError, unknown_name
 
 if TYPE_CHECKING:
+    from fleetfit.cli.help_groups import Group
     from fleetfit.scenario.catalogue import Setting
 
 _NOT_KEYWORDS = ("command", "source", "settings", "set", "json", "jobs")
-_TITLES = {"slo": "latency target", "server": "server, under vLLM's names"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -95,8 +95,8 @@ def _join_negatives(words: Sequence[str]) -> list[str]:
 
 
 def _command_parser(name: str) -> argparse.ArgumentParser:
+    from fleetfit.cli.help_groups import common_group, other_groups
     from fleetfit.scenario.catalogue import NAMED_SETTINGS
-    from fleetfit.scenario.settings.trace_reading import FILE_SETTINGS, TABLE_SETTINGS
 
     command = COMMANDS[name]
     files = "FILE" if command.reads_regions else "FILE ..." if command.reads_measurements else "TRACE ..."
@@ -120,6 +120,7 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     if not command.reads_regions:
         group.add_argument("-c", "--config", metavar="FILE", help="A scenario file in TOML.")
     group.add_argument("--set", action=_Record, metavar="KEY=VALUE", help="Any setting, by its dotted key.")
+    _add_group(parser, common_group(command), command)
     group = parser.add_argument_group("question and output")
     for option in command.options:
         group.add_argument(*option.flags, **option.arguments)
@@ -128,15 +129,8 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     group.add_argument("--jobs", type=_cores, metavar="N", help=f"The most cores to use. {use}")
     if command.spreads:
         group.add_argument("--cluster", metavar="ADDRESS", help="Run on this Dask scheduler, such as tcp://HOST:8786.")
-    every_section = dict.fromkeys(["slo", *(setting.key.partition(".")[0] for setting in NAMED_SETTINGS.values())])
-    for section in command.sections or (name for name in every_section if name not in command.without_sections):
-        group = parser.add_argument_group(_TITLES.get(section, section))
-        for setting in NAMED_SETTINGS.values():
-            if setting.key.startswith(section + ".") and setting.name not in FILE_SETTINGS:
-                _add_setting(group, setting)
-    group = parser.add_argument_group("reading a file")
-    for name in TABLE_SETTINGS if command.reads_measurements else FILE_SETTINGS:
-        _add_setting(group, NAMED_SETTINGS[name])
+    for each in other_groups(command):
+        _add_group(parser, each, command)
     return parser
 
 
@@ -146,13 +140,23 @@ def _cores(text: str) -> int:
     return int(text)
 
 
-def _add_setting(group: argparse._ArgumentGroup, setting: "Setting") -> None:
+def _add_group(parser: argparse.ArgumentParser, settings: "Group", command: Command) -> None:
+    group = parser.add_argument_group(settings.title)
+    for setting in settings.settings:
+        _add_setting(group, setting, listed=setting.name not in command.unlisted.split())
+
+
+def _add_setting(group: argparse._ArgumentGroup, setting: "Setting", *, listed: bool) -> None:
     text = setting.description
     if setting.choices:
         text += f" One of: {', '.join(setting.choices)}."
-    if setting.default not in (None, ()):
+    if setting.default not in (None, ()) and setting.default is not False:
         text += f" Default: {setting.default}."
-    options: dict[str, Any] = {"dest": setting.name, "action": _Record, "help": text.replace("%", "%%")}
+    options: dict[str, Any] = {
+        "dest": setting.name,
+        "action": _Record,
+        "help": text.replace("%", "%%") if listed else argparse.SUPPRESS,
+    }
     if setting.kind is bool:
         group.add_argument(setting.flag, "--no-" + setting.flag.removeprefix("--"), nargs=0, **options)
     else:

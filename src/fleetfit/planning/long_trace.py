@@ -41,13 +41,13 @@ class LongTracePlanner:
         runners_up = [other for other in self._search.runners_up(best)[:1] if self._shortlist.confirm(other)]
         if runners_up and runners_up[0].cost < best.cost:
             best, runners_up = self._settled(runners_up[0]) or best, [best]
-        lead = self._shortlist.candidate(best, "best")
-        others: list[tuple[Fleet, Role]] = [*((other, "runner-up") for other in runners_up), *self._around(best)]
+        candidates = self._shortlist.candidates(self._shown(best, runners_up))
+        lead = candidates[0]
         sampled = len(self._sample.traffic.trace)
         return PlanResult(
             best=lead,
             reason=explanations.what_binds(lead),
-            candidates=(lead, *(self._shortlist.candidate(*entry) for entry in others)),
+            candidates=tuple(candidates),
             fleets_tried=len(self._sizer.tried),
             tried=tuple(tried_fleet(other, self._sizer.trial(*other)) for other in list(self._sizer.tried)),
             sampled_requests=sampled,
@@ -88,7 +88,9 @@ class LongTracePlanner:
                 return fleet
         return None
 
-    def _around(self, best: Fleet) -> Iterator[tuple[Fleet, Role]]:
+    def _shown(self, best: Fleet, runners_up: list[Fleet]) -> Iterator[tuple[Fleet, Role]]:
+        yield best, "best"
+        yield from ((other, "runner-up") for other in runners_up)
         for position, count in enumerate(best.counts):
             if count > 1:
                 yield best.resized(position, count - 1), "one-fewer"

@@ -137,10 +137,8 @@ class Shortlist:
         headroom = margins.headroom
         gpus, tps = ({part[position] for part in fleet.layout.shape} for position in (0, 1))
         cost = setup.cost_per_hour
-        prompt_per_s, output_per_s = (
-            result.throughput.prompt_tokens_per_s,
-            result.throughput.output_tokens_per_s,
-        )
+        prompt_per_s = (result.throughput.prompt_tokens_per_s or 0) * result.active_share
+        output_per_s = (result.throughput.output_tokens_per_s or 0) * result.active_share
         return Candidate(
             role=role,
             gpus=fleet.gpus,
@@ -151,7 +149,7 @@ class Shortlist:
             decode=fleet.counts[1] if fleet.layout.is_split else None,
             cost_per_hour=cost,
             cost_per_month=cost and round(cost * HOURS_PER_MONTH, 2),
-            cost_per_million_tokens=_per_million(cost, (prompt_per_s or 0) + (output_per_s or 0)),
+            cost_per_million_tokens=_per_million(cost, prompt_per_s + output_per_s),
             cost_per_million_output_tokens=_per_million(cost, output_per_s),
             price_source=None if cost is None else "indicative" if setup.tariffs[0].is_indicative else "user",
             region=scenario.cost.region,
@@ -174,7 +172,11 @@ class Shortlist:
         traffic = self._simulator.traffic
         if not (traffic.closed_loop and traffic.has_calls):
             return None
-        return traffic.scaled(headroom).clients if headroom else 0
+        if not headroom:
+            return 0
+        most = traffic.scaled(headroom)
+        # A user with no session to run is no load.
+        return most.clients if most.endless else min(most.clients or 0, len(most.trace.labels["session"].names))
 
 
 def tried_fleet(fleet: Fleet, trial: Trial) -> TriedFleet:

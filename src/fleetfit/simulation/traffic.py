@@ -7,7 +7,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from fleetfit.engine import UNLIMITED, FleetSpec
-from fleetfit.errors import InputError
 from fleetfit.scenario.settings import Workload
 from fleetfit.units import NS_PER_S, format_count, parse_duration_ns
 from fleetfit.workload import Trace, TrafficGenerator, base_trace, finite_trace, scale_trace
@@ -40,12 +39,6 @@ class Traffic:
         self.steady = not (workload.trace or workload.count or workload.duration)
         # Only the simulation can tell how many requests these runs need.
         self.endless = self.steady or (self.closed_loop and workload.count is None and workload.trace is None)
-        users = workload.users or (workload.concurrency if self.closed_loop and self.has_calls else None)
-        if users and recorded is None and workload.count is not None and workload.count < users:
-            raise InputError(
-                f"--count {workload.count:,} leaves some of the {users:,} users without a session. "
-                f"Use {SESSIONS_A_USER * users:,} or more, or --duration."
-            )
         self.warmup_ns = None if workload.warmup is None else parse_duration_ns(workload.warmup)
 
     def varied(self, **changes: object) -> "Traffic":

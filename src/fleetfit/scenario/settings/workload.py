@@ -128,9 +128,7 @@ class Workload(TraceReading, frozen=True, kw_only=True):
     seed: Annotated[int, about("N", "Seed of every random draw.", check=between(0, 2**63 - 1))] = 0
     seeds: Annotated[
         int,
-        about(
-            "N", "Repeat `compare` or `sweep` with this many seeds, counting up from --seed.", check=between(1, 1_000)
-        ),
+        about("N", "Repeat with this many seeds, counting up from --seed.", check=between(1, 1_000)),
     ] = 1
     exact_shares: Annotated[
         bool, about("", "In a finite run, give each class exactly its share of the requests, in random order.")
