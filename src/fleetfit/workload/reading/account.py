@@ -60,6 +60,13 @@ def _assumptions(logs: Logs) -> Iterable[str]:
         )
     for source in _distinct(paths[0] for reader in logs.readers for paths in reader.mapping.find(REQUEST_COUNTS)):
         yield f"Each row is taken as one request. If {source} counts several, this is a summary and not a trace."
+    unread = (reader.mapping for reader in logs.readers if not reader.mapping.layout.rules)
+    for source in _distinct(paths[0] for mapping in unread for paths in mapping.find("cache_hit")):
+        if not logs.filters.names(source):
+            yield (
+                f"Rows are replayed whatever {source} says. If it marks replies that no server computed, "
+                f"drop them, as in --filter '{source}!=True'."
+            )
     if len(logs.readers) > 1 and logs.clock is Clock.RELATIVE and logs.settings.arrival_rate is None:
         yield f"The times of all {len(logs.readers):,} files count from the same start."
     yield from _distinct(

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_CLASSES, MAX_SPAN_S
 from fleetfit.text import quoted
-from fleetfit.units import NS_PER_S
+from fleetfit.units import NS_PER_S, format_count
 from fleetfit.workload.reading import shaping
 from fleetfit.workload.reading.account import account, counts_text
 from fleetfit.workload.reading.calls import link_calls
@@ -94,6 +94,12 @@ class Assembly:
         if parent_ids is not None and not (is_inner := ~np.isin(ids, parent_ids) | (ids == parent_ids)).all():
             is_kept = is_kept & is_inner if (is_kept & is_inner).any() else is_kept
         is_kept = is_kept | (ids == 0)
+        named = pl.Series(ids[is_kept & (ids != 0)])
+        if sharing := len(named) - named.n_unique():
+            self._notes.append(
+                f"The id of an earlier row comes again in {format_count(sharing, 'row')} with another time or length. "
+                "Each is replayed as a request. If they are parts of one streamed reply, keep only the last."
+            )
         if is_kept.all():
             return time_ns
         self._logs.tally.left_out["repeated"] += int(np.count_nonzero(~is_kept))
@@ -111,9 +117,17 @@ class Assembly:
         return self._choose(time_ns, np.flatnonzero(~is_far))
 
     def _ordered(self, time_ns: Ints) -> Ints:
-        if not (time_ns[1:] < time_ns[:-1]).any():
+        if not (descents := np.count_nonzero(time_ns[1:] < time_ns[:-1])):
             return time_ns
         self._notes.append("Rows were sorted by arrival time.")
+        source = next(iter(self._logs.readers[0].used.get("arrival", ())), "")
+        # Half of the steps between durations go down.
+        is_shuffled = len(time_ns) / 4 < descents < len(time_ns) * 3 / 4
+        if is_shuffled and self._logs.clock is Clock.RELATIVE and "arriv" not in source.lower():
+            self._notes.append(
+                f"The values of {source} are in no order. If they are durations, name the time of arrival with "
+                "--column arrival=NAME."
+            )
         return self._choose(time_ns, arrival_order(time_ns - time_ns.min()))
 
     def _within_stretch(self, time_ns: Ints, clock: Clock) -> Ints:

@@ -29,6 +29,9 @@ class Filters:
         """Whether the user has said which models belong together."""
         return any(chosen.keeps for key in ("model", "modelgroup") for chosen in self._by_column.get(key, ()))
 
+    def names(self, column: str) -> bool:
+        return column_key(column) in self._by_column
+
     def apply(self, fields: Fields, place: str) -> None:
         for key, filters in self._by_column.items():
             column = fields.text_column(fields.mapping.named(filters[0].column, place))

@@ -1,5 +1,6 @@
 """Which columns of a table give which field."""
 
+import re
 from collections import Counter
 from itertools import islice
 
@@ -18,6 +19,7 @@ Source = tuple[tuple[str, ...], ...]
 LENGTHS = ("prompt_tokens", "output_tokens")
 # These may lie at any depth of a record. A plain name such as `status` is too likely to mean something else there.
 _FOUND_ANYWHERE = ("arrival", *LENGTHS, "cached_tokens", "model")
+_NUMBER = re.compile(r"[0-9][0-9.,]*")
 _MAX_WRAPPINGS = 20
 _SEARCHED_BATCHES = 32
 
@@ -142,4 +144,5 @@ def _unwrapped(table: Table, mapping: Mapping, settings: TraceReading) -> tuple[
 
 def _shown(names: list[str]) -> list[str]:
     """Where a file has no header, its first row may hold a prompt."""
-    return ["..." if len(name) > 80 or name.count(" ") > 2 else name for name in names]
+    is_values = any(_NUMBER.fullmatch(name) for name in names)
+    return ["..." if len(name) > 80 or name.count(" ") > (0 if is_values else 2) else name for name in names]

@@ -14,7 +14,7 @@ import polars as pl
 from fleetfit.limits import MAX_LINE_BYTES
 from fleetfit.workload.reading.clocks import MAX_EXACT_FLOAT_S
 from fleetfit.workload.reading.containers.header import SEPARATORS, check_header, find_header, split_rows
-from fleetfit.workload.reading.containers.row_walk import Shape, Walk, end_outside_quotes
+from fleetfit.workload.reading.containers.row_walk import Shape, Walk, end_outside_quotes, with_stray_quotes_escaped
 from fleetfit.workload.reading.names import Names
 from fleetfit.workload.reading.table import (
     NONE_LIKELY,
@@ -81,6 +81,8 @@ class DelimitedTable(Table):
         for first_line, block in self._blocks():
             if not pending and block.isspace():
                 continue
+            if not pending and self.separator == "\t":
+                block = with_stray_quotes_escaped(block, len(self.columns))
             line, pending = (line, pending + block) if pending else (first_line, block)
             # An open quote may run on for many blocks, which are not parsed again for each.
             if len(pending) < min(2 * tried_bytes, MAX_LINE_BYTES):
@@ -129,6 +131,8 @@ class DelimitedTable(Table):
         # After a space, Polars would keep quotes as text.
         if separator == b" " or (has_quotes and re.search(rb'(?:%s|\n|^) +"[^"]' % re.escape(separator), block)):
             return None
+        if separator == b"|" and b"---" in block:
+            return None  # It may have rulings.
         if len(self.columns) > 4 and count_bytes(block, b"\n") * len(self.columns) > 4 * len(block):
             return None  # Polars would fill each blank line with cells.
         frame = self._parsed(block, likely)

@@ -13,6 +13,10 @@ from fleetfit.workload.reading.containers.header import SEPARATORS, split_rows
 from fleetfit.workload.reading.table import OnBadRow
 from fleetfit.workload.reading.text_blocks import count_bytes
 
+# What psql, MySQL and Markdown draw around the rows of a table.
+_RULING = re.compile(r"[+: ]*---[-+: ]*|\([0-9]+ rows?\)")
+_CELL_WITH_QUOTE = re.compile(rb'(?<![^\t\n])[^\t\r\n"]*+"[^\t\r\n]*')
+
 
 class Shape(NamedTuple):
     name: str
@@ -22,9 +26,10 @@ class Shape(NamedTuple):
     last_named: int
 
     def fitted(self, line: int, cells: list[str], on_bad_row: OnBadRow) -> list[str] | None:
-        """One cell a column; None for a blank row, a bad one, or the header of a file that was appended."""
+        """One cell a column; None for a blank row, a ruling, a bad row, or the header of a file that was appended."""
         width = len(self.columns)
-        if not "".join(cells).strip():
+        content = "".join(cells).strip()
+        if not content or _RULING.fullmatch(content):
             return None
         if self.last_named < len(cells) < width:
             cells += [""] * (width - len(cells))
@@ -86,6 +91,28 @@ class Walk:
                 continue
             if cells is not None:
                 yield line, cells
+
+
+def with_stray_quotes_escaped(block: bytes, width: int) -> bytes:
+    """Databases write TSV without quoting, where two prompts that each hold a quote would swallow the rows between.
+
+    Where every line has the tabs of a whole row, no cell runs on to the next line.
+    """
+    if b'"' not in block:
+        return block
+    lines = block.splitlines()
+    if any(line and line.count(b"\t") != width - 1 for line in lines):
+        return block
+    last_cell = lines[-1].rpartition(b"\t")[2]
+    may_run_on = last_cell.startswith(b'"') and b'"' not in last_cell[1:].replace(b'""', b"")
+    end = block.rfind(last_cell) if may_run_on else len(block)
+    return _CELL_WITH_QUOTE.sub(_quoted_cell, block[:end]) + block[end:]
+
+
+def _quoted_cell(match: re.Match[bytes]) -> bytes:
+    cell = match[0].strip(b" ")
+    is_quoted = len(cell) > 1 and cell[:1] == cell[-1:] == b'"' and b'"' not in cell[1:-1].replace(b'""', b"")
+    return match[0] if is_quoted else b'"' + cell.replace(b'"', b'""') + b'"'
 
 
 def end_outside_quotes(block: bytes) -> int:

@@ -59,8 +59,10 @@ _LANGFUSE = Layout(
     {
         "arrival": "startTime",
         # Each kind of token, such as input_cached_tokens, is counted apart from the others.
-        "prompt_tokens": "usageDetails.*input* | inputUsage | usage.input | promptTokens | inputTokens",
-        "output_tokens": "usageDetails.*output* | outputUsage | usage.output | completionTokens | outputTokens",
+        "prompt_tokens": "usageDetails.*input* | usageDetails.prompt_tokens"
+        " | inputUsage | usage.input | promptTokens | inputTokens",
+        "output_tokens": "usageDetails.*output* | usageDetails.completion_tokens"
+        " | outputUsage | usage.output | completionTokens | outputTokens",
         "cached_tokens": "usageDetails.input_cached_tokens | usageDetails.input_cache_read"
         " | usageDetails.cache_read_input_tokens",
         "total_tokens": "usageDetails.total",
@@ -71,6 +73,7 @@ _LANGFUSE = Layout(
     rules=(
         Rule("not_generating", "type", "embedding"),
         Rule("not_model_calls", "type", "span|event|agent|tool|chain|retriever|evaluator|guardrail"),
+        Rule("no_token_counts", "usage.unit | unit", "characters|milliseconds|seconds|images|requests"),
     ),
     uncounted="no_token_counts",
 )
@@ -87,7 +90,7 @@ _USAGE = Layout(
         "cached_tokens": "usage.prompt_tokens_details.cached_tokens | usage.input_tokens_details.cached_tokens"
         " | usage.cache_read_input_tokens | usage.prompt_cache_hit_tokens",
         "total_tokens": "usage.total_tokens",
-        "request_id": "id",
+        "request_id": "id | message.id",
     },
     rules=(Rule("not_generating", "object", "list|embedding"),),
     uncounted="no_token_counts",

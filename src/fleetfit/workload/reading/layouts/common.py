@@ -38,14 +38,15 @@ ANY_TABLE = Layout(
         "prompt_tokens": "prompt_tokens | input_tokens + cache_read_input_tokens + cache_creation_input_tokens"
         " | input_length | input_len | input_lens | prompt_length | prompt_len | prompt_size | isl | ContextTokens"
         " | request_tokens | num_prompt_tokens | num_input_tokens | number_input_tokens | num_prefill_tokens"
-        " | prefill_tokens | tokens_in | in_tokens | tokens_prompt | input_toks | promptTokenCount | inputTokenCount"
-        " | prompt_eval_count",
+        " | prefill_tokens | tokens_in | in_tokens | tokens_prompt | input_toks | promptTokenCount"
+        " | inputTokenCount + cacheReadInputTokenCount + cacheWriteInputTokenCount | prompt_eval_count",
         "output_tokens": "output_tokens | completion_tokens | output_length | output_len | output_lens | osl"
         " | GeneratedTokens | response_tokens | response_length | completion_length | num_output_tokens"
         " | number_output_tokens | num_decode_tokens | num_generated_tokens | decode_tokens | token_size | tokens_out"
         " | out_tokens | tokens_completion | output_toks | candidatesTokenCount + thoughtsTokenCount"
         " | outputTokenCount | eval_count",
-        "cached_tokens": OPTIONAL_FIELDS["cached_tokens"] + " | cache_read_input_tokens | cachedContentTokenCount",
+        "cached_tokens": OPTIONAL_FIELDS["cached_tokens"] + " | cache_read_input_tokens | cachedContentTokenCount"
+        " | cacheReadInputTokenCount",
         "total_tokens": "total_tokens",
     },
 )

@@ -33,13 +33,17 @@ def _attribute(*names: str) -> str:
 
 SPANS = Layout(
     "OpenTelemetry",
-    ("gen_ai.usage.input_tokens | gen_ai.usage.prompt_tokens",),
+    ("gen_ai.usage.input_tokens | gen_ai.usage.prompt_tokens | llm.token_count.prompt",),
     {
         "arrival": "startTimeUnixNano | start_time | timestamp",
-        "prompt_tokens": _attribute("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens"),
-        "output_tokens": _attribute("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"),
+        "prompt_tokens": _attribute(
+            "gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt"
+        ),
+        "output_tokens": _attribute(
+            "gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion"
+        ),
         "cached_tokens": _attribute("gen_ai.usage.cache_read.input_tokens", "gen_ai.usage.cache_read_input_tokens"),
-        "model": _attribute("gen_ai.request.model", "gen_ai.response.model"),
+        "model": _attribute("gen_ai.request.model", "gen_ai.response.model", "llm.model_name"),
         "session": _attribute("gen_ai.conversation.id", "session.id"),
         "tenant": _attribute("tenant", "user.id", "enduser.id"),
         "error": _attribute("error.type"),
