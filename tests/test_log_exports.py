@@ -90,3 +90,22 @@ def test_a_cache_hit_column_outside_litellm_gets_a_note(read):
 def test_a_short_prompt_in_place_of_a_header_is_not_shown(read):
     with pytest.raises(InputError, match=r"in '1740823200,\.\.\.,1,2'"):
         read(f"{T},my pin 1234,1,2\n{T},hello,1,2\n")
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda records: dict(enumerate(records)),
+        lambda records: {f"req.{at}": record for at, record in enumerate(records)},
+        lambda records: {"created": T, "totals": {"prompt_tokens": 6, "output_tokens": 6}, "requests": records},
+    ],
+)
+def test_one_object_that_holds_the_requests_is_not_one_request(read, wrap):
+    records = [{"timestamp": T + at, "prompt_tokens": at + 1, "output_tokens": 2} for at in range(3)]
+    assert rows(read(json_lines([wrap(records)]))) == [(0, 1, 2), (S, 2, 2), (2 * S, 3, 2)]
+
+
+def test_a_lone_request_with_parts_stays_one(read):
+    usage = {"input_tokens": 3, "output_tokens": 4}
+    record = {"created": T, "usage": usage, "estimate": usage, "steps": [usage, usage]}
+    assert rows(read(json_lines([record]))) == [(0, 3, 4)]

@@ -2,16 +2,16 @@
 
 import re
 from collections import Counter
-from itertools import islice
+from itertools import chain, islice
 
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.scenario.selections import FIELDS, parse_column
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.text import quoted
 from fleetfit.workload.reading.layouts import ANY_TABLE, LAYOUTS, OPTIONAL_FIELDS, Layout
-from fleetfit.workload.reading.names import Names, column_key
-from fleetfit.workload.reading.table import EmptyFileError, Table, refuse
-from fleetfit.workload.reading.unpacking import UnpackedTable, wrappings
+from fleetfit.workload.reading.names import Names, Record, column_key, value_at
+from fleetfit.workload.reading.table import EmptyFileError, Table, ignore, refuse
+from fleetfit.workload.reading.unpacking import UnpackedTable, rows_by_key, wrappings
 
 # Alternatives, of which a row uses the first that it has. Each is the paths to add up.
 Source = tuple[tuple[str, ...], ...]
@@ -133,13 +133,29 @@ def _unwrapped(table: Table, mapping: Mapping, settings: TraceReading) -> tuple[
     """Looks for rows within the first record, and failing that for requests further on."""
     first, table.first_record = table.first_record, {}
     lengths = [first.get(mapping.sources[field][0][0]) for field in LENGTHS if field in mapping.sources]
-    if mapping.has_lengths and not all(isinstance(value, list | dict) for value in lengths):
+    is_request = mapping.has_lengths and not all(isinstance(value, list | dict) for value in lengths)
+    # The lengths of a lone record may be the totals of the rows within it, or those of the first.
+    if is_request and not (first and sum(batch.size for batch in islice(table.batches(ignore), 2)) == 1):
         return table, mapping
-    for unpack in islice(wrappings(first), _MAX_WRAPPINGS):
+    keyed = [rows_by_key] if is_request and _is_keyed(first, mapping) else []
+    for unpack in islice(chain(keyed, wrappings(first)), _MAX_WRAPPINGS):
         inner = UnpackedTable(table, unpack)
-        if (found := Mapping(inner.names, settings)).has_lengths or found.layout.unpack:
+        found = Mapping(inner.names, settings)
+        is_finer = not is_request or unpack is rows_by_key or "arrival" in found.sources
+        if (found.has_lengths and is_finer) or found.layout.unpack:
             return inner, found
+    if is_request:
+        return table, mapping
     return table, Mapping(table.names_in(_SEARCHED_BATCHES), settings) if table.has_varying_keys else mapping
+
+
+def _is_keyed(record: Record, mapping: Mapping) -> bool:
+    """Whether it holds only objects, of which several have a prompt length in the same place."""
+    path = mapping.sources["prompt_tokens"][0][0]
+    within = next((path.removeprefix(f"{key}.") for key in record if path.startswith(f"{key}.")), None)
+    if within is None or not all(isinstance(record.get(column), dict) for column in mapping.names.columns):
+        return False
+    return sum(value_at(row, within) is not None for row in record.values()) > 1
 
 
 def _shown(names: list[str]) -> list[str]:

@@ -61,6 +61,11 @@ def wrappings(record: Record) -> Iterator[Unpack]:
     yield _rows_of_columns
 
 
+def rows_by_key(record: Record) -> list[Record]:
+    """An object for each id, or as pandas writes it, for each row number."""
+    return list(record.values())
+
+
 def _is_rows(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
