@@ -356,3 +356,26 @@ def test_a_plan_with_a_spare_and_an_apis_prices(report):
     break_even, failover = page.locator("#bill .bullets li").all_inner_texts()
     assert numbers(break_even)[1] == about(plan["best"]["break_even"]["load_scale"])
     assert "1 replica lost" in failover
+
+
+def test_a_failure_after_a_warm_up_is_on_the_clock_of_the_charts(report, tmp_path):
+    trace = tmp_path / "late.csv"
+    trace.write_text("arrival_s,isl,osl\n" + "".join(f"{3_600 + 0.75 * at},1,1\n" for at in range(800)))
+    flags = "--step-time 1s --max-num-seqs 1 --replicas 2 --warmup 2m --slo ttft.p99<=2s --slo-window 1m --fail 65m"
+    page, result = report("replay", trace, flags)
+    assert "The first 2m warm the fleet up, and are not measured. The run has 1 replica failure." in page.inner_text(
+        "main"
+    )
+    assert traces(page, "#scaling")[0]["x"][-1] == about(120 + result["duration_s"])
+    assert rows(page, "#scaling")[0][0] == "0:05:00"
+    assert "missed, at 0:05:00" in page.inner_text("#scaling")
+
+
+def test_the_answer_names_the_class_rejected_and_the_limit_without_samples(report, tmp_path):
+    trace = tmp_path / "classes.csv"
+    trace.write_text("arrival_s,isl,osl,class\n0,1,2,early\n10,1,2,chat\n20,99,2,chat\n")
+    page, _ = report("replay", trace, "--step-time 1ms --max-model-len 50 --max-rejected 0.1 --slo chat:ttft.p99<=1s")
+    assert "50% of chat requests go unserved" in page.inner_text("main")
+    assert "Requests rejected (chat)" in page.inner_text("main")
+    page, _ = report("replay", trace, "--step-time 1ms --warmup 5s --slo ttft.p99<=1s --slo early:e2e.p99<=1s")
+    assert "P99 end-to-end time (early) cannot be judged" in page.inner_text("main")

@@ -1,5 +1,7 @@
 """A fleet that changes size, a plan's schedule, and what else bears on the bill."""
 
+from msgspec.structs import replace
+
 from fleetfit.planning.results import Candidate, PlanResult, Schedule
 from fleetfit.report import bill as sentences
 from fleetfit.report import phrases
@@ -62,18 +64,20 @@ def schedule_section(schedule: Schedule, fixed: Candidate) -> Section:
     )
 
 
-def scaling_section(result: ReplayResult, start_s: float) -> Section | None:
-    """`start_s` is the first arrival, on the trace's clock."""
+def scaling_section(result: ReplayResult, start_s: float, run_s: float) -> Section | None:
+    """`start_s` is the first arrival, on the trace's clock. `run_s` includes any warm-up."""
     scaling = result.scaling
     if scaling is None:
         return None
+    missed = tuple(replace(window, start_s=window.start_s - start_s) for window in scaling.missed_windows)
+    scaling = replace(scaling, missed_windows=missed)
     last_s = max(counts[-1].time_s for counts in scaling.replicas.values()) - start_s
-    time = TimeAxis(max(result.duration_s, last_s))
+    time = TimeAxis(max(run_s, last_s))
     cards = []
     for name, counts in scaling.replicas.items():
         chart = Chart(time, Axis("Replicas", whole=True))
         for window in scaling.missed_windows[:_MAX_SHADED]:
-            chart.shade(window.start_s - start_s, window.start_s + window.length_s - start_s, "Window that misses")
+            chart.shade(window.start_s, window.start_s + window.length_s, "Window that misses")
         times_s = [*(max(count.time_s - start_s, 0) for count in counts), time.end_s]
         shown = (*counts, counts[-1])
         chart.line("Paid for", times_s, [count.paid for count in shown], color="series-2", steps=True)

@@ -36,11 +36,17 @@ def what_binds(result: ReplayResult) -> str:
             else "No request was served."
         )
     check = result.binding_check()
+    if check.verdict == "pass":
+        # A limit in doubt decides the verdict, even if another is nearer.
+        check = next((other for other in result.all_checks() if other.verdict != "pass"), check)
     name, limit = words.capital(words.limit(check.name)), Reading.of(check).limit_text
     if isinstance(check, RejectionCheck):
-        return f"{Reading.of(check).value_text} of requests go unserved, against a limit of {limit}."
+        requests = f"{check.name.rpartition(':')[0]} requests".lstrip()
+        return f"{Reading.of(check).value_text} of {requests} go unserved, against a limit of {limit}."
     if check.share_of_limit == math.inf:
         return f"{name} cannot hold, as the fleet rejects {format_count(result.requests.rejected, 'request')}."
+    if check.value_ms is None and check.verdict != "pass":
+        return f"{name} cannot be judged, as the run has no samples of it."
     share = words.share_of_limit(check.share_of_limit)
     state = {"pass": "is the tightest", "marginal": "is too close to call", "fail": "misses"}[check.verdict]
     return f"{name} {state}, at {share}{' of' * share.endswith('%')} its {limit} limit."
@@ -54,7 +60,12 @@ def model_tile(result: ReplayResult) -> Html:
 
 
 def context(result: ReplayResult) -> str:
-    return f"Serving {phrases.server(result.scenario)} to {traffic(result)}."
+    text = f"Serving {phrases.server(result.scenario)} to {traffic(result)}."
+    if warmup := result.scenario.workload.warmup:
+        text += f" The first {warmup} warm the fleet up, and are not measured."
+    if failures := len(result.scenario.scaling.fail):
+        text += f" The run has {format_count(failures, 'replica failure')}."
+    return text
 
 
 def traffic(result: ReplayResult) -> str:

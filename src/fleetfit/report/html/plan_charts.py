@@ -125,7 +125,9 @@ def _roles(fleet: TriedFleet) -> tuple[str, ...]:
 
 
 def _hardware(fleet: TriedFleet) -> str:
-    pools = " + ".join(dict.fromkeys(f"{gpu} at tp {tp}" for gpu, tp in zip(fleet.gpu, fleet.tp, strict=True) if gpu))
+    pools = " + ".join(
+        dict.fromkeys(f"{gpu.upper()} at tp {tp}" for gpu, tp in zip(fleet.gpu, fleet.tp, strict=True) if gpu)
+    )
     return ", ".join(filter(None, [pools, f"{fleet.token_budget:,} tokens a step" if fleet.token_budget else None]))
 
 

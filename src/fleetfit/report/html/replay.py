@@ -45,7 +45,7 @@ def replay_sections(result: ReplayResult, recording: Recording) -> list[Section 
     """Also the second half of a plan's page."""
     fleet = fleet_section([("", recording.series)])
     return [
-        scaling_section(result, int(recording.measurement.log.arrival_ns[0]) / NS_PER_S),
+        scaling_section(result, int(recording.measurement.log.arrival_ns[0]) / NS_PER_S, recording.series.end_s),
         rejections_section(result),
         distribution_section(result, recording),
         phases_section([("", recording)]),

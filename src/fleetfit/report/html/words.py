@@ -24,7 +24,8 @@ def capital(text: str) -> str:
 def limit(name: str) -> str:
     """`heavy:ttft.p99` is `P99 time to first token (heavy)`."""
     if (match := _LIMIT_NAME.fullmatch(name)) is None:
-        return {"rejected": "requests rejected"}.get(name, name)
+        class_name, _, kind = name.rpartition(":")
+        return f"requests rejected{f' ({class_name})' if class_name else ''}" if kind == "rejected" else name
     class_name, metric, statistic = match.groups()
     statistic = {"mean": "mean", "p100": "longest"}.get(statistic, statistic.upper())
     return f"{statistic} {METRICS.get(metric, metric)}{f' ({class_name})' if class_name else ''}"
