@@ -201,3 +201,8 @@ def test_the_bill_covers_idle_hours_and_does_not_depend_on_where_the_day_starts(
 def test_a_failure_that_changes_nothing_is_warned_of():
     result = fleetfit.replay(step_time="10ms", rate=1, duration="1m", autoscale="concurrency=50", fail="20s:5")
     assert any("was not running" in warning for warning in result.warnings)
+
+
+def test_a_failure_makes_a_fixed_fleet_no_cheaper():
+    result = fleetfit.replay(step_time="10ms", rate=1, duration="1m", replicas=3, gpu_price=2, fail="20s")
+    assert result.cost_per_hour == 6

@@ -8,6 +8,7 @@ from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import format_bytes, format_ms, format_number
 
 # Changes under this many percent are not coloured.
+_AS_MULTIPLE_PERCENT = 2_000
 _NOTABLE_PERCENT = 2
 
 
@@ -76,6 +77,10 @@ def _change(figure: Figure, point: int) -> Part:
     percent, bounds = figure.change_percent[point], figure.change_interval_percent[point]
     if percent is None:
         return ""
+    if percent >= _AS_MULTIPLE_PERCENT:
+        return f"{1 + percent / 100:,.0f}x", "green" if figure.unit in ("per_s", "share") else "red"
+    # Only a fall to nothing is -100%.
+    percent = percent if percent == -100 else max(percent, -99.99)
     digits = 0 if 10 <= abs(percent) <= 99 or percent > 100 else 2 if percent < -99 else 1
     text = f"{percent:+z,.{digits}f}%"
     if bounds is not None and (half_width := round((bounds[1] - bounds[0]) / 2, digits)):

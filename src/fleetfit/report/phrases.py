@@ -97,7 +97,10 @@ def traffic(result: ReplayResult) -> str:
         source += f", load x{workload.load_scale:g}"
     if result.steady_state:
         return f"{source}; steady state from {result.requests.measured:,} requests"
-    return f"{source}; {format_count(result.requests.offered, 'request')} over {format_ms(result.duration_s * 1e3)}"
+    span = format_ms(result.duration_s * 1e3)
+    if workload.warmup:
+        return f"{source}; {format_count(result.requests.offered, 'request')}, measured over the last {span}"
+    return f"{source}; {format_count(result.requests.offered, 'request')} over {span}"
 
 
 def window(worst: WorstWindow | None, limit_ms: float = math.inf) -> Part:

@@ -65,7 +65,9 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
             break
     scaling = scaling_figures(setup, outcome, simulator)
     warnings += scaling_warnings(setup, log, scaling)
-    bill = monthly_bill(scaling.purchases) if scaling else None
+    # Losing a replica for a while makes a fixed fleet no cheaper.
+    resizes = any(pool.scaling and (pool.scaling.schedule or pool.scaling.tracking) for pool in setup.spec.pools)
+    bill = monthly_bill(scaling.purchases) if scaling and resizes else None
 
     return ReplayResult(
         **asdict(figures),

@@ -52,8 +52,15 @@ def scaling_warnings(setup: FleetSetup, log: RunLog, figures: ScalingFigures | N
             continue
         if rules.tracking and max(paid for _, paid, _ in counts) == rules.max_replicas > rules.tracking.min_replicas:
             yield f"The {pool.name} pool reached --max-replicas {rules.max_replicas:,}."
+        if len(rules.schedule) > 1 and rules.schedule[-1][0] < log.arrival_ns[0]:
+            yield f"The whole schedule of the {pool.name} pool is before the first arrival, on the trace's clock."
         for time_ns, replica in rules.failures:
             if time_ns > log.clock_ns:
                 yield f"Replica {replica} was to fail at {format_time(time_ns)}, after the run had ended."
+            elif time_ns < (first_ns := int(log.arrival_ns[0])):
+                yield (
+                    f"Replica {replica} fails at {format_time(time_ns)} on the trace's clock, "
+                    f"before the first arrival at {first_ns / NS_PER_S:,.0f} s."
+                )
             elif all(changed_ns != time_ns for changed_ns, _, _ in counts):
                 yield f"Replica {replica} was to fail at {format_time(time_ns)}, but was not running then."

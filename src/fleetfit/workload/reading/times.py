@@ -115,6 +115,9 @@ class Times:
     def _unit_of(self, column: Column, unix_unit: str | None, *, is_whole: bool) -> tuple[str, str]:
         if self._unit:
             return self._unit, "as given"
+        if unix_unit == "s" and is_whole and _are_hours(column):
+            remedy = "If it is, write it as in 2025-03-13 10:00; if not, give --time-unit s."
+            raise column.error(int(np.argmin(column.blank)), "may be a date and an hour, not a Unix time", remedy)
         words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", column.name.replace("\N{MICRO SIGN}", "u"))
         named = UNIT_WORDS.get(words[-1].lower()) if words else None
         usual = self._layout.time_unit if is_whole or not self._layout.has_whole_times else None
@@ -173,3 +176,9 @@ class Times:
                 "Give the zone of the others with --time-zone.",
             )
         return time_ns
+
+
+def _are_hours(column: Column) -> bool:
+    """As Unix seconds, YYYYMMDDHH lies in the 2030s."""
+    cells = text_of(column.cells.drop_nulls().head(_SAMPLE_CELLS)).str.strip_chars()
+    return bool(cells.str.contains(r"^20[12]\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])$").all())
