@@ -1,3 +1,5 @@
+import json
+
 """The command line's contract: settings, files, errors and exit status."""
 
 import os
@@ -207,3 +209,22 @@ def test_a_replay_calibrates_a_profile_that_plans_and_validates(cli, tmp_path):
 def test_a_gpu_outside_the_measurements_is_warned_of(cli):
     assert "may be larger on l40s" in cli("replay --gpu l40s --count 1").out
     assert "may be larger" not in cli("replay --gpu h200 --count 1").out
+
+
+@pytest.mark.parametrize("command", ["replay --prefill 1 --decode 2", "plan --slo ttft.p99<=1s --tp 1"])
+def test_a_stored_result_asks_its_question_again(cli, tmp_path, command):
+    first = cli(command, "--model llama-3.1-8b --gpu h100 --rate 20 --count 200 --turns 2 --json").json
+    (tmp_path / "result.json").write_text(json.dumps(first), encoding="utf-16")
+    again = cli(command.split()[0], "--json -c", tmp_path / "result.json").json
+    assert (
+        again.get("best", again).get("result", again)["e2e_ms"]
+        == first.get("best", first).get("result", first)["e2e_ms"]
+    )
+    (tmp_path / "result.json").write_text(json.dumps(first | {"format": 2}))
+    assert "Upgrade fleetfit" in cli("replay -c", tmp_path / "result.json").err
+
+
+def test_a_logs_model_is_not_quietly_replaced_by_the_default(cli, trace_file):
+    log = trace_file([(0, 5, 5, "big"), (1, 5, 5, "big")], ["model"])
+    assert "The log is of big" in cli("replay", log).out
+    assert "--model" in cli("replay --filter model=big", log).err

@@ -93,3 +93,9 @@ def test_what_a_policy_prints_stays_out_of_the_json(cli, policy):
     talker = policy("class Policy:\n def rank(self, request):\n  print('ranked')\n  return 0")
     ran = cli("replay --step-time 10ms --count 3 --json", ["--scheduler", talker])
     assert (ran.json["requests"]["completed"], ran.err.count("ranked")) == (3, 3)
+
+
+def test_a_scenario_file_finds_the_policy_beside_it(policy, tmp_path):
+    policy("class Policy:\n def admit(self, request, backlog): return False")
+    (tmp_path / "scenario.toml").write_text('[admission]\npolicy = "policy.py:Policy"')
+    assert fleetfit.replay(config=tmp_path / "scenario.toml", step_time="10ms", count=3).rejections == {"policy": 3}

@@ -19,7 +19,7 @@ def warnings_about(result: CalibrationResult) -> tuple[str, ...]:
             "One load leaves none to test on, so the error is taken to be that of no calibration. Measure more loads."
         )
     warnings += [
-        f"The profile {miss}. Check --replicas, the other settings and the lengths. "
+        f"The profile {miss}. Check --replicas, the other settings, the lengths and any count. "
         "Shared prefixes and speculative decoding are not simulated."
         for miss in _misses(result)
     ]

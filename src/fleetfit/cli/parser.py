@@ -118,7 +118,9 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
         group.add_argument("source", nargs="*", metavar="TRACE", help=NAMED_SETTINGS["trace"].description)
     group.add_argument("--example", metavar="NAME", help="A bundled scenario.")
     if not command.reads_regions:
-        group.add_argument("-c", "--config", metavar="FILE", help="A scenario file in TOML.")
+        group.add_argument(
+            "-c", "--config", metavar="FILE", help="A scenario file in TOML, or a result that --json printed."
+        )
     group.add_argument("--set", action=_Record, metavar="KEY=VALUE", help="Any setting, by its dotted key.")
     _add_group(parser, common_group(command), command)
     group = parser.add_argument_group("question and output")

@@ -10,12 +10,14 @@ from fleetfit.scenario.catalogue import find_setting, flatten, unflatten
 from fleetfit.scenario.layers import Layer, is_synthetic, merge, read_layer
 from fleetfit.scenario.settings import Scenario
 from fleetfit.scenario.settings.trace_reading import FILE_SETTINGS
+from fleetfit.scenario.stored_results import is_stored_result, read_stored_scenario
 from fleetfit.scenario.toml_files import example_path, read_scenario_file
 from fleetfit.scenario.trace_names import TraceSource, is_at_hand
 
 Source = Scenario | TraceSource | None
 
 DEFAULT_EXAMPLE = "chat"
+DEFAULT_MODEL_NOTE = "model (--model)"
 
 
 def load_scenario(
@@ -30,7 +32,9 @@ def load_scenario(
     layers: list[Layer] = []
     if example is not None:
         layers += read_scenario_file(example_path(example), planning=planning)
-    if config is not None:
+    if config is not None and is_stored_result(Path(config)):
+        layers.append(read_layer(flatten(read_stored_scenario(Path(config))), lambda key: f"{config}, {key}"))
+    elif config is not None:
         layers += read_scenario_file(Path(config), planning=planning)
     values = dict(settings or {})
     if isinstance(source, Scenario):
@@ -52,7 +56,9 @@ def with_defaults(scenario: Scenario, *, planning: bool) -> tuple[Scenario, list
     if not (workload.trace or workload.rate or workload.concurrency or workload.count or workload.users):
         missing["workload."] = "traffic (give a trace or --rate)"
     if not (hardware.model or hardware.step_time):
-        missing["hardware."] = "model (--model)"
+        if any(condition.lower().replace(" ", "").startswith("model=") for condition in workload.filter):
+            raise InputError("--filter model=NAME only picks rows of the log. Say what to simulate with --model too.")
+        missing["hardware."] = DEFAULT_MODEL_NOTE
     if planning and not scenario.slo.limits:
         missing["slo."] = "SLO (--slo)"
     has_one_price = hardware.gpu_price or scenario.cost.reserved_price

@@ -36,6 +36,6 @@ def one_of_or_own(names: Sequence[str]) -> Callable[[str], None]:
         if is_user_policy(text):
             split_user_policy(text)
         elif text not in names:
-            raise unknown_name("value", text, names)
+            raise unknown_name("value", text, names, "Name one of your own as FILE.py:CLASS.")
 
     return check

@@ -14,6 +14,7 @@ from fleetfit.limits import MAX_NESTING, MAX_SCENARIO_BYTES
 from fleetfit.scenario.catalogue import find_setting
 from fleetfit.scenario.layers import Layer, read_layer
 from fleetfit.scenario.number_spelling import plain_number
+from fleetfit.scenario.policy_names import is_user_policy
 from fleetfit.scenario.settings import FORMAT
 from fleetfit.text import decode_text
 from fleetfit.units import format_binary_size
@@ -21,6 +22,7 @@ from fleetfit.units import format_binary_size
 _EXAMPLES = Path(__file__).with_name("examples")
 # `[workload.column]` stands for a list of FIELD=COLUMN.
 _LISTED_TABLES = ("workload.column", "workload.filter")
+_POLICY_KEYS = (".scheduler", "router", "admission.policy")
 _PATH_KEYS = ("workload.trace", "hardware.profile", "cost.prices", "hardware.model", "hardware.gpu")
 # What a word processor or a web page makes of spaces and quotes.
 _TYPOGRAPHY = str.maketrans("\u00a0\u202f\u201c\u201d\u201e\u2018\u2019", '  """\'\'')
@@ -95,6 +97,9 @@ def file_layer(table: dict[str, Any], prefix: str, path: Path, text: str) -> Lay
                 name if name == "-" else str(path.parent / name) for name in layer[key].value.split(PATH_SEPARATOR)
             ]
             layer[key] = layer[key]._replace(value=PATH_SEPARATOR.join(paths))
+    for key, given in layer.items():
+        if key.endswith(_POLICY_KEYS) and isinstance(given.value, str) and is_user_policy(given.value):
+            layer[key] = given._replace(value=str(path.parent / given.value))
     return layer
 
 

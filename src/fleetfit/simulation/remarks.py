@@ -110,7 +110,7 @@ def replay_notes(scenario: Scenario, setup: FleetSetup, trace: Trace) -> Iterato
     if workload.seeds > 1 and workload.trace and workload.load_scale == 1:
         yield "Nothing in this replay is random, so --seeds has no effect."
     elif workload.seeds > 1:
-        yield f"Figures are means over {workload.seeds} seeds, and a verdict is that of the worst."
+        yield f"Figures are means over {workload.seeds} seeds, a verdict is the worst, and requests are the first's."
     if hardware.step_time and (hardware.model or hardware.gpu):
         yield "--step-time replaces the model and GPU: they set no step cost and no memory limit."
     for pool in setup.pools:

@@ -9,6 +9,7 @@ from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.stability import Backlog, ends_with_a_backlog
 from fleetfit.analysis.tenants import tenant_figures
 from fleetfit.analysis.verdicts import Verdict, WorstWindow, worst_verdict, worst_window
+from fleetfit.scenario.loading import DEFAULT_MODEL_NOTE
 from fleetfit.scenario.settings import Scenario
 from fleetfit.scenario.slo import Limit
 from fleetfit.simulation.alone import typical_lifetime_s
@@ -53,6 +54,10 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
     warnings = list(replay_warnings(setup, outcome, figures.requests, stable))
 
     warnings += setup.profile_warnings(log)
+    reading = simulator.traffic.sample.reading
+    if reading and reading.models and any(DEFAULT_MODEL_NOTE in note for note in notes):
+        logged = max(reading.models, key=reading.models.__getitem__)
+        warnings.append(f"The log is of {logged}, but these figures are for {scenario.hardware.model}. Give --model.")
 
     weights = tenant_weights(scenario.admission, simulator.traffic)
     tenants, fairness_index = tenant_figures(measurement, limits, weights, steady=outcome.steady)
@@ -98,7 +103,7 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         cost_per_hour=bill / HOURS_PER_MONTH if bill else setup.cost_per_hour,
         calibrated=setup.calibrated,
         model_error=setup.model_error,
-        reading=simulator.traffic.sample.reading,
+        reading=reading,
         warnings=tuple(warnings),
         notes=(*notes, *log.trace.notes, *replay_notes(scenario, setup, log.trace)),
         scenario=setup.scenario,

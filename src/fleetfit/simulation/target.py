@@ -60,6 +60,11 @@ def read_target(slo: Slo, traffic: Traffic) -> Target:
             raise InputError(f"--slo {limit.name}: this traffic has no sessions. Give --turns, or a trace with them.")
         if limit.class_name is None or limit.class_name in class_names:
             continue
+        if limit.class_name in traffic.names("tenant"):
+            raise InputError(
+                f"--slo {limit.name}: limits are for classes, and that is a tenant. "
+                "For a log, add --column class=COLUMN with the tenants' column."
+            )
         if not class_names:
             raise InputError(f"--slo {limit.name}: this traffic has no classes. Leave out '{limit.class_name}:'.")
         raise InputError(f"--slo {limit.name}: {unknown_name('class', limit.class_name, class_names)}")
