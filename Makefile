@@ -41,7 +41,7 @@ $(BIN)/python:
 
 # Not editable: only an installed copy has the compiled engine. The wheel is kept for .ci/check-wheel.
 $(VENV)/installed: $(SOURCES) | $(BIN)/python
-	@echo "Compiling and installing fleetfit into $(VENV); this takes a minute or two." >&2
+	@echo "Compiling and installing fleetfit into $(VENV); this takes a few minutes." >&2
 	@rm -rf $(VENV)/wheel
 	@$(PIP) wheel --no-deps --wheel-dir $(VENV)/wheel .
 	@$(PIP) uninstall --yes --quiet fleetfit

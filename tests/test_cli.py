@@ -1,7 +1,6 @@
-import json
-
 """The command line's contract: settings, files, errors and exit status."""
 
+import json
 import os
 import signal
 import subprocess

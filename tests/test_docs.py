@@ -30,7 +30,7 @@ TOML_KINDS = {
     "[regions.": ("regions.toml", None),
     "[[offers]]": ("prices.toml", None),
     "memory_gib": ("gpu.toml", "replay --model llama-3.1-8b --gpu gpu.toml"),
-    "": ("scenario.toml", "plan -c scenario.toml"),
+    "": ("scenario.toml", "replay -c scenario.toml"),
 }
 # What goes before and after a block that is not a whole program, by a mark of it.
 FRAGMENTS = {
