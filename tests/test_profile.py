@@ -131,7 +131,7 @@ def test_swapping_uses_the_host_link_of_the_gpu(gpu, link):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"fleetfit_profile": 2}, "this release reads 1"),
+        ({"fleetfit_profile": 2}, "this fleetfit reads 1"),
         ({"constants": {"layer_s": -1}}, "constants.layer_s"),
         ({"constants": {}}, "constants lacks memory_efficiency"),
         ({"constants": {"memory_efficiency": 0.8}}, "constants lacks kv_read_efficiency"),
@@ -162,3 +162,10 @@ def test_using_a_profile_loads_no_scipy(path):
         "assert 'scipy' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, path], check=True)
+
+
+def test_a_plan_launches_the_server_that_was_measured(tmp_path):
+    server = Server(async_scheduling=False, max_num_seqs=64)
+    write_profile(structs.replace(PROFILE, server=server), tmp_path / "p.json")
+    plan = fleetfit.plan(profile=tmp_path / "p.json", rate=1, count=50, slo="ttft.p99<=5s", layout="colocated")
+    assert "--max-num-seqs 64 --no-async-scheduling" in plan.best.launch["colocated"]

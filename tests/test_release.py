@@ -164,7 +164,7 @@ def test_a_newer_format_is_named_before_its_unknown_keys(cli, name, command):
     Path(name).write_text(text.replace('"fleetfit_profile": 1', '"fleetfit_profile": 2, "novelty": 1'), "utf-8")
     ran = cli(command, name)
     assert (ran.status, ran.out, ran.err.count("\n")) == (2, "", 1)
-    assert all(part in ran.err for part in (name, " 2, and this", "reads 1."))
+    assert all(part in ran.err for part in (name, "has format 2, and this fleetfit reads 1. Upgrade fleetfit."))
 
 
 def test_a_trace_with_a_newer_column_still_reads():

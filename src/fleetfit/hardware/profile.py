@@ -81,7 +81,7 @@ def _decode(path: str, content: bytes) -> Profile:
     if not isinstance(document, dict) or "fleetfit_profile" not in document:
         raise InputError(f"{path} is not a profile. Make one from measurements with `fleetfit calibrate`.")
     if (version := document["fleetfit_profile"]) != PROFILE_FORMAT:
-        raise InputError(f"{path}: fleetfit_profile is {version!r}, and this release reads {PROFILE_FORMAT}. {_REMEDY}")
+        raise InputError(f"{path} has format {version!r}, and this fleetfit reads {PROFILE_FORMAT}. Upgrade fleetfit.")
     try:
         profile = msgspec.convert(document, Profile)
     except msgspec.ValidationError as error:

@@ -3,11 +3,12 @@
 import json
 import shlex
 
-from fleetfit.scenario.settings import Scenario
+from fleetfit.scenario.settings import Hardware, Scenario, Server
 from fleetfit.scenario.timings import parse_swap_space
 from fleetfit.simulation.fleet_setup import FleetSetup, pool_server
 from fleetfit.simulation.policies import in_stock_vllm
 from fleetfit.simulation.pools import PoolSetup
+from fleetfit.simulation.profile_use import with_measured_server
 
 _KV_TRANSFER = json.dumps({"kv_connector": "NixlConnector", "kv_role": "kv_both"}, separators=(",", ":"))
 _PASSED_ON = (
@@ -35,21 +36,23 @@ _SGLANG_SWITCHES_OFF = {
 
 
 def launch_commands(scenario: Scenario, setup: FleetSetup) -> dict[str, str]:
-    """For one replica of each pool. Only what the user or the search chose is spelled out."""
+    """For one replica of each pool. Only what the user, the search or the profile chose is spelled out."""
     model = setup.model
     if model is None or scenario.hardware.step_time:
         return {}
     commands = {}
     for pool in setup.pools:
+        chosen = pool_server(scenario, pool.name)
+        if setup.profile is not None:
+            chosen = with_measured_server(chosen, setup.profile, pool.unlike_profile)
         if pool.server.engine == "sglang":
-            commands[pool.name] = _sglang_command(scenario, model.serve_id, pool)
+            commands[pool.name] = _sglang_command(scenario.hardware, chosen, model.serve_id, pool)
             continue
         words = ["vllm", "serve", model.serve_id, *model.serve_flags, "--tensor-parallel-size", str(pool.tp)]
         if scenario.hardware.kv_cache_dtype != "auto":
             words += ["--kv-cache-dtype", scenario.hardware.kv_cache_dtype]
         if pool.deployment and pool.deployment.expert_parallel:
             words.append("--enable-expert-parallel")
-        chosen = pool_server(scenario, pool.name)
         for field in _PASSED_ON:
             value, flag = getattr(chosen, field), field.replace("_", "-")
             if isinstance(value, bool):
@@ -66,8 +69,7 @@ def launch_commands(scenario: Scenario, setup: FleetSetup) -> dict[str, str]:
     return commands
 
 
-def _sglang_command(scenario: Scenario, model_id: str, pool: PoolSetup) -> str:
-    hardware, chosen = scenario.hardware, pool_server(scenario, pool.name)
+def _sglang_command(hardware: Hardware, chosen: Server, model_id: str, pool: PoolSetup) -> str:
     words = ["sglang", "serve", "--model-path", model_id, "--tp-size", str(pool.tp)]
     # Other formats are those of a checkpoint, which SGLang finds in its config.
     if hardware.quantization == "fp8":

@@ -102,7 +102,7 @@ def gpu_pool(
     )
     unlike_profile = () if profile is None else tuple(differences(profile, deployment))
     if profile is not None:
-        server = with_measured_server(server, profile, same_hardware=not (unlike_profile and profile.carries_over))
+        server = with_measured_server(server, profile, unlike_profile)
     engine = _engine(server)
     deployment = dataclasses.replace(deployment, engine=engine)
     server = _with_rules(server, block_size=engine.block_size, async_scheduling=engine.async_scheduling)

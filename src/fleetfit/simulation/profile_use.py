@@ -29,7 +29,7 @@ def with_profile(scenario: Scenario) -> Scenario:
         if "," in (scenario.hardware.gpu or ""):
             raise InputError(f"the profile describes only the measured server, so it cannot choose a GPU. {_REMEDY}")
         # A stand-in says nothing of other server settings either, so `plan` must not search them.
-        scenario = replace(scenario, server=with_measured_server(scenario.server, profile, same_hardware=True))
+        scenario = replace(scenario, server=with_measured_server(scenario.server, profile, unlike_profile=()))
     return with_measured_hardware(scenario, profile)
 
 
@@ -108,9 +108,9 @@ def differences(profile: Profile, deployment: Deployment) -> list[str]:
     return [name for name, (was, now) in aspects.items() if was != now]
 
 
-def with_measured_server(server: Server, profile: Profile, *, same_hardware: bool) -> Server:
+def with_measured_server(server: Server, profile: Profile, unlike_profile: tuple[str, ...]) -> Server:
     measured = asdict(profile.server)
-    if not same_hardware:
+    if unlike_profile and profile.carries_over:
         measured = {name: measured[name] for name in _SOFTWARE_SETTINGS}
     if server.engine and load_engine(server.engine) != load_engine(profile.server.engine or "vllm"):
         measured.pop("async_scheduling")
