@@ -164,3 +164,17 @@ def test_one_value_with_commas_is_not_a_list_to_compare():
         "duration": "3s",
     }
     assert len(fleetfit.compare(scheduler="fcfs,fair", **fleet).points) == 2
+
+
+def test_the_longest_gap_may_be_that_of_an_attempt_given_up(replay_rows):
+    # A long prompt stalls the first request for 111 ms. It times out, and only the last has gaps to record.
+    rows = [(0, 1, 100), (0.015, 101, 1), (1, 1, 3)]
+    result, _ = replay_rows(rows, "--step-time base=10ms,prefill_token=1ms --timeout 200ms")
+    assert (result["rejections"], result["itl_ms"]["max"]) == ({"timed-out": 1}, pytest.approx(111))
+
+
+def test_a_retry_that_finds_its_own_prompt_is_no_prefix_hit(replay_rows):
+    # The second request starts at 50 ms and times out at 80; its retry finds all of its prompt but one token.
+    flags = "--max-num-seqs 1 --timeout 80ms --retries 1 --retry-backoff 100ms"
+    result, rows = replay_rows([(0, 10, 5, "a"), (0, 10, 5, "b")], flags, extra_columns=["session"])
+    assert (rows[1]["attempts"], rows[1]["prefix_hit_tokens"], result["prefix_hit_rate"]) == ("2", "9", 0)

@@ -176,3 +176,8 @@ def test_a_lucky_short_run_near_saturation_does_not_pass():
     limit_ms = 10 * (1 + md1_wait_quantile(0.93, 0.99)) / 1.05
     settings = {**MD1, "rate": 93, "replicas": 1, "slo": f"e2e.p99<={limit_ms}ms", "max_requests": 50_000}
     assert not any(fleetfit.replay(**settings, seed=seed).verdict == "pass" for seed in range(20))
+
+
+def test_a_warmup_leaves_the_worst_five_minutes_on_the_traces_clock(replay_rows):
+    result, _ = replay_rows(BURST, "--max-num-seqs 1 --slo ttft.p99<=20ms --warmup 5m")
+    assert result["worst_five_minutes"]["ttft.p99"]["start_s"] == 600

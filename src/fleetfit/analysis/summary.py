@@ -100,8 +100,10 @@ def rejections(measurement: Measurement) -> dict[str, int]:
 
 def prefix_hit_rate(measurement: Measurement) -> float | None:
     log, rows = measurement.log, measurement.rows
-    prompt_tokens = int(log.trace.prompt_tokens[rows].sum(where=~measurement.rejected, dtype=np.int64))
-    return int(log.cached_tokens[rows].sum(dtype=np.int64)) / prompt_tokens if prompt_tokens else None
+    # A retry finds what its own earlier attempt left in the cache.
+    counted = _served_at_first_attempt(measurement)
+    prompt_tokens = int(log.trace.prompt_tokens[rows].sum(where=counted, dtype=np.int64))
+    return int(log.cached_tokens[rows].sum(where=counted, dtype=np.int64)) / prompt_tokens if prompt_tokens else None
 
 
 def duration_s(measurement: Measurement, *, steady: bool) -> float:
@@ -144,7 +146,15 @@ def _latency(measurement: Measurement, metric: str, class_name: str | None) -> L
     gaps_ns = measurement.log.max_gap_ns[measurement.rows]
     if class_name is not None:
         gaps_ns = gaps_ns[measurement.in_class(class_name)]
-    return latency(samples, int(gaps_ns.max(initial=0)) / NS_PER_MS or None)
+    longest_ns: float = int(gaps_ns.max(initial=0))
+    if samples.count and not _served_at_first_attempt(measurement).all():
+        # An attempt that was given up leaves its gaps in the histogram alone.
+        longest_ns = max(longest_ns, quantile(samples, 1))
+    return latency(samples, longest_ns / NS_PER_MS or None)
+
+
+def _served_at_first_attempt(measurement: Measurement) -> NDArray[np.bool_]:
+    return ~measurement.rejected & (measurement.log.attempts[measurement.rows] <= 1)
 
 
 def latency(samples: Samples, most_ms: float | None = None) -> Latency:

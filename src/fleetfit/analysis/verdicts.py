@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fleetfit.analysis.intervals import interval
 from fleetfit.analysis.measurement import Measurement
 from fleetfit.analysis.run_log import RunLog
-from fleetfit.analysis.samples import RequestSamples, statistic
+from fleetfit.analysis.samples import statistic
 from fleetfit.scenario.slo import SESSION, Limit
 from fleetfit.units import NS_PER_MS, NS_PER_S
 
@@ -20,7 +20,7 @@ _BEST_TO_WORST: tuple[Verdict, ...] = ("pass", "marginal", "fail")
 
 
 class WorstWindow(Struct, frozen=True, kw_only=True):
-    """The span of arrivals in which a statistic was highest. Times count from the first measured arrival."""
+    """The span of arrivals in which a statistic was highest. Times count from the first arrival."""
 
     start_s: float
     length_s: float
@@ -86,22 +86,6 @@ def check_limit(measurement: Measurement, limit: Limit, *, steady: bool, window_
     )
 
 
-def check_rejections(measurement: Measurement, limit: float, *, steady: bool, window_ns: int | None) -> RejectionCheck:
-    value = max(
-        float(part.rejected.mean()) for part in (measurement.windows(window_ns) if window_ns else [measurement])
-    )
-    bounds = interval(RequestSamples(measurement.rejected.astype(np.float64), measurement.edges), None)
-    bounds = bounds and (bounds[0], min(bounds[1], 1.0))
-    low, high = (bounds or (0, 1)) if steady else (value, value)
-    return RejectionCheck(
-        limit=limit,
-        value=value,
-        interval=bounds,
-        verdict="pass" if high <= limit else "fail" if low > limit else "marginal",
-        share_of_limit=value / limit if limit else math.inf if value else 0.0,
-    )
-
-
 def worst_window(measurement: Measurement, limit: Limit, window_ns: int) -> WorstWindow | None:
     worst: tuple[float, slice] | None = None
     parts = measurement.window_rows(window_ns)
@@ -114,8 +98,9 @@ def worst_window(measurement: Measurement, limit: Limit, window_ns: int) -> Wors
         return None
     value_ns, window = worst[0], measurement.part(worst[1])
     offset_ns = int(window.arrival_ns[0] - measurement.arrival_ns[0])
+    warmup_ns = int(measurement.arrival_ns[0] - measurement.log.arrival_ns[0])
     return WorstWindow(
-        start_s=offset_ns // window_ns * window_ns / NS_PER_S,
+        start_s=(warmup_ns + offset_ns // window_ns * window_ns) / NS_PER_S,
         length_s=window_ns / NS_PER_S,
         requests=int(window.in_class(limit.class_name).sum()),
         value_ms=value_ns / NS_PER_MS,

@@ -7,7 +7,6 @@ A layer's draws depend on the seed and its number alone, so a larger scale conta
 from dataclasses import replace
 
 import numpy as np
-from msgspec import structs
 from numpy.typing import NDArray
 
 from fleetfit.errors import InputError
@@ -26,9 +25,7 @@ _CONVERSATION_SHARE = 0.02
 
 def scale_trace(trace: Trace, workload: Workload) -> Trace:
     """Apply the workload's `load_scale`, then its `time_scale`."""
-    if workload.users is not None:
-        trace = _with_a_session_each(trace, workload)
-    elif workload.load_scale != 1:
+    if workload.load_scale != 1:
         trace = _scale_load(trace, workload)
     if workload.time_scale != 1:
         trace = _scale_time(trace, workload.time_scale)
@@ -102,16 +99,6 @@ def _conversations(prefixes: Ragged) -> NDArray[np.int64]:
     rows, first = np.unique(prefixes.rows[rare], return_index=True)
     keys[rows] = run[rare[first]]
     return keys
-
-
-def _with_a_session_each(trace: Trace, workload: Workload) -> Trace:
-    users = scaled_clients(workload.users or 1, workload.load_scale)
-    sessions = len(np.unique(trace.labels["session"].codes))
-    if users <= sessions:
-        return trace
-    copied = _scale_load(trace, structs.replace(workload, load_scale=users / sessions))
-    note = f"The trace's {format_count(sessions, 'session')} copied, so that each of {users:,} users has one."
-    return replace(copied, notes=(*trace.notes, note))
 
 
 def _scale_load(trace: Trace, workload: Workload) -> Trace:

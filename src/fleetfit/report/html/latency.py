@@ -123,7 +123,7 @@ def over_time_section(result: ReplayResult, recording: Recording) -> Section | N
                 if name in limits_ms and ":" not in name:
                     chart.level(limits_ms[name], f"{name.partition('.')[2].capitalize()} limit")
                 if name in worst:
-                    start_s = windows.start_s + worst[name].start_s
+                    start_s = worst[name].start_s
                     chart.shade(start_s, start_s + worst[name].length_s, "Worst five minutes")
             yield chart.card(words.capital(words.METRICS[metric]))
 
@@ -134,7 +134,7 @@ def over_time_section(result: ReplayResult, recording: Recording) -> Section | N
         value_ms, limit_ms = worst[name].value_ms, limits_ms.get(name)
         against = f", {'over' if value_ms > limit_ms else 'within'} its {format_ms(limit_ms)} limit" if limit_ms else ""
         finding = (
-            f"In the worst five minutes, from {phrases.clock(windows.start_s + worst[name].start_s)}, "
+            f"In the worst five minutes, from {phrases.clock(worst[name].start_s)}, "
             f"{words.limit(name)} is {phrases.latency(value_ms)}{against}. {finding}"
         )
     first, *others = cards()
