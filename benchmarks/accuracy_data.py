@@ -15,7 +15,7 @@ from fleetfit.calibration.measurements import LoadPoint, read_measurements
 from fleetfit.calibration.scenarios import scenario_of
 from fleetfit.hardware import CostConstants, load_model
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.fleet_setup import at_speed
+from fleetfit.simulation.resolving.fleet_setup import at_speed
 
 DEFAULT_DATA = Path(__file__).parents[2] / "shared" / "data"
 # This source's runs draw each length uniformly from 0.8 to 1 of the nominal one, which its rows do not say.

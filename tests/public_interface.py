@@ -13,7 +13,7 @@ import fleetfit
 from fleetfit.cli.commands import COMMANDS
 from fleetfit.cli.parser import _command_parser
 from fleetfit.scenario.catalogue import CLASS_PREFIX, CLASS_SETTINGS, SETTINGS
-from fleetfit.scenario.policy_names import ROUTERS, SCHEDULERS
+from fleetfit.scenario.languages.policy_names import ROUTERS, SCHEDULERS
 from fleetfit.scenario.prices import Prices
 from fleetfit.scenario.toml_files import example_names
 

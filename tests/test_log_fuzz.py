@@ -22,9 +22,9 @@ from test_log_spellings import parquet, workbook
 from fleetfit.analysis.traffic import describe
 from fleetfit.calibration.measurements import read_measurements
 from fleetfit.errors import InputError
-from fleetfit.scenario.lengths import parse_lengths
+from fleetfit.scenario.languages.lengths import parse_lengths
+from fleetfit.scenario.languages.slo import parse_limit
 from fleetfit.scenario.loading import load_scenario
-from fleetfit.scenario.slo import parse_limit
 from fleetfit.scenario.toml_files import example_path
 from fleetfit.scenario.variations import read_variation
 from fleetfit.units import parse_duration_ns

@@ -11,7 +11,7 @@ from fleetfit.calibration.formats.length_mixes import mix_of_mean, mix_of_spread
 from fleetfit.calibration.measurements import read_measurements
 from fleetfit.errors import InputError
 from fleetfit.scenario.catalogue import unflatten
-from fleetfit.scenario.lengths import parse_lengths
+from fleetfit.scenario.languages.lengths import parse_lengths
 
 SHARED = Path(__file__).parents[2] / "shared"
 REQUESTS = "arrival_s,prompt_tokens,output_tokens,ttft_ms,e2e_ms"

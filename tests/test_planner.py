@@ -4,9 +4,9 @@ import pytest
 from brute_force import candidates, cheapest_cost
 
 import fleetfit
-from fleetfit.planning import search
-from fleetfit.planning.sizing import fewest_passing, first_true
-from fleetfit.planning.trials import Trial
+from fleetfit.planning.searching import search
+from fleetfit.planning.searching.sizing import fewest_passing, first_true
+from fleetfit.planning.searching.trials import Trial
 from fleetfit.scenario.loading import load_scenario
 
 # Evenly spaced requests of 100 ms each, one at a time: n replicas hold exactly 10 n a second.

@@ -10,9 +10,9 @@ from fleetfit import InputError
 from fleetfit.hardware import ErrorRange, ModelError, Profile, Seen, fitted_constants, read_profile, write_profile
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.settings import Hardware, Server
-from fleetfit.simulation.fleet_setup import at_speed, set_up_fleet
-from fleetfit.simulation.profile_use import with_profile
-from fleetfit.simulation.runner import run_trace
+from fleetfit.simulation.resolving.fleet_setup import at_speed, set_up_fleet
+from fleetfit.simulation.resolving.profile_use import with_profile
+from fleetfit.simulation.running.runner import run_trace
 from fleetfit.simulation.traffic import Traffic
 
 ERROR = ModelError(tpot=ErrorRange(0.97, 1.03), ttft=ErrorRange(0.9, 1.1))

@@ -13,7 +13,7 @@ from fleetfit.analysis.phases import stretches_ns
 from fleetfit.analysis.time_series import time_series
 from fleetfit.engine import FleetSpec, PoolSpec, StepCost
 from fleetfit.engine.spec import LinkSpec, RetrySpec
-from fleetfit.simulation.runner import run_trace
+from fleetfit.simulation.running.runner import run_trace
 
 MS = 1_000_000
 

@@ -9,7 +9,7 @@ import pytest
 from parallel_cases import HARDWARE, SLO, Cases, text_of
 
 import fleetfit
-from fleetfit.planning import saved_points
+from fleetfit.planning.sweeps import saved_points
 
 CONFIG = {
     "model_type": "llama",

@@ -8,10 +8,10 @@ if TYPE_CHECKING:
     from fleetfit.calibration.commands import calibrate
     from fleetfit.calibration.results import CalibrationResult, ValidationResult
     from fleetfit.errors import InputError
-    from fleetfit.planning.compare import CompareResult
     from fleetfit.planning.regions.results import RegionsResult
     from fleetfit.planning.results import PlanResult
-    from fleetfit.planning.sweep import SweepResult
+    from fleetfit.planning.sweeps.compare import CompareResult
+    from fleetfit.planning.sweeps.sweep import SweepResult
     from fleetfit.policy import BacklogView, ReplicaView, RequestView
     from fleetfit.scenario.settings import Scenario
     from fleetfit.simulation.results import InspectResult, ReplayResult
@@ -45,14 +45,14 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("BacklogView", "ReplicaView", "RequestView"), "policy"),
     "CalibrationResult": "calibration.results",
-    "CompareResult": "planning.compare",
+    "CompareResult": "planning.sweeps.compare",
     "InputError": "errors",
     "InspectResult": "simulation.results",
     "PlanResult": "planning.results",
     "RegionsResult": "planning.regions.results",
     "ReplayResult": "simulation.results",
     "Scenario": "scenario.settings",
-    "SweepResult": "planning.sweep",
+    "SweepResult": "planning.sweeps.sweep",
     "ValidationResult": "calibration.results",
     "calibrate": "calibration.commands",
 }

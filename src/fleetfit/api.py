@@ -18,16 +18,16 @@ from fleetfit.analysis.traffic import describe
 from fleetfit.errors import InputError
 from fleetfit.execution import spreading
 from fleetfit.files import FilePath, check_output_path
-from fleetfit.planning.compare import CompareResult, compare_scenario
 from fleetfit.planning.plan import plan_scenario
-from fleetfit.planning.points import value_text
 from fleetfit.planning.results import PlanResult
-from fleetfit.planning.sweep import SweepResult, sweep_scenario
+from fleetfit.planning.sweeps.compare import CompareResult, compare_scenario
+from fleetfit.planning.sweeps.points import value_text
+from fleetfit.planning.sweeps.sweep import SweepResult, sweep_scenario
 from fleetfit.scenario.loading import Source, load_scenario
 from fleetfit.scenario.settings import Scenario
 from fleetfit.scenario.variations import Loader, Variation, pick_compared, read_vary
-from fleetfit.simulation.defaults import completed
 from fleetfit.simulation.replay import replay_scenario
+from fleetfit.simulation.resolving.defaults import completed
 from fleetfit.simulation.results import InspectResult, ReplayResult
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Progress, no_progress

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fleetfit.analysis.run_log import REJECTED, RunLog
 from fleetfit.analysis.samples import GapSamples, RequestSamples, Samples
-from fleetfit.scenario.slo import SESSION
+from fleetfit.scenario.languages.slo import SESSION
 
 BLOCKS = 20
 _ONE_BLOCK = np.zeros(1, np.int64)

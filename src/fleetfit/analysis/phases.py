@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fleetfit.analysis.measurement import Measurement
 from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.samples import Floats
-from fleetfit.engine.phases import DELAY_COLUMNS
+from fleetfit.engine.recording.phases import DELAY_COLUMNS
 from fleetfit.units import NS_PER_MS
 
 PHASES = ("queue", "prefill", "transfer", "decode", "preempted")

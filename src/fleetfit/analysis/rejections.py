@@ -9,7 +9,7 @@ from fleetfit.analysis.intervals import interval
 from fleetfit.analysis.measurement import Measurement
 from fleetfit.analysis.samples import Floats, RequestSamples, statistic
 from fleetfit.analysis.verdicts import RejectionCheck
-from fleetfit.scenario.slo import SESSION, Limit
+from fleetfit.scenario.languages.slo import SESSION, Limit
 
 # For each request: 1 if it counts as lost, 0 if not, NaN if it is not judged.
 Losses = Callable[[Measurement], Floats]

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetfit.engine import STATUS_NAMES
-from fleetfit.engine.timeline import Timeline
-from fleetfit.scenario.slo import SESSION
+from fleetfit.engine.recording.timeline import Timeline
+from fleetfit.scenario.languages.slo import SESSION
 from fleetfit.workload.sessions import session_codes
 from fleetfit.workload.trace import Trace
 

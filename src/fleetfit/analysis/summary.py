@@ -12,7 +12,7 @@ from fleetfit.analysis.run_log import REJECTED, TRUNCATED
 from fleetfit.analysis.samples import Samples, quantile, statistic
 from fleetfit.analysis.verdicts import within_limits
 from fleetfit.engine import REASON_NAMES
-from fleetfit.scenario.slo import METRICS, SESSION, Limit
+from fleetfit.scenario.languages.slo import METRICS, SESSION, Limit
 from fleetfit.units import NS_PER_MS, NS_PER_S
 
 

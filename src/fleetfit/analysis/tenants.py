@@ -9,7 +9,7 @@ from fleetfit.analysis.measurement import Measurement
 from fleetfit.analysis.samples import Floats, RequestSamples
 from fleetfit.analysis.summary import Latency, duration_s, latency
 from fleetfit.analysis.verdicts import within_limits
-from fleetfit.scenario.slo import Limit
+from fleetfit.scenario.languages.slo import Limit
 
 MAX_TENANTS_LISTED = 100
 # As the virtual token counter prices them, against a prompt token.

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.samples import Floats
 from fleetfit.engine import UNLIMITED, PoolSpec
-from fleetfit.engine.gauges import BUCKETS
-from fleetfit.engine.timeline import FIRST_QUEUE, MOVING, RUNNING, PoolTrack, Timeline
+from fleetfit.engine.recording.gauges import BUCKETS
+from fleetfit.engine.recording.timeline import FIRST_QUEUE, MOVING, RUNNING, PoolTrack, Timeline
 from fleetfit.units import NS_PER_S
 
 # Memory this full has no room for a further request of any size to speak of.

@@ -12,7 +12,7 @@ from fleetfit.analysis.intervals import interval
 from fleetfit.analysis.measurement import Measurement
 from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.samples import statistic
-from fleetfit.scenario.slo import SESSION, Limit
+from fleetfit.scenario.languages.slo import SESSION, Limit
 from fleetfit.units import NS_PER_MS, NS_PER_S
 
 Verdict = Literal["pass", "marginal", "fail"]

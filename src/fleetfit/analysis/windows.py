@@ -7,7 +7,7 @@ from msgspec import Struct
 from fleetfit.analysis.measurement import Measurement
 from fleetfit.analysis.rejections import check_rejections
 from fleetfit.analysis.samples import statistic
-from fleetfit.scenario.slo import Limit
+from fleetfit.scenario.languages.slo import Limit
 from fleetfit.units import NS_PER_MS, NS_PER_S
 
 

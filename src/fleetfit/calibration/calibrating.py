@@ -22,8 +22,8 @@ from fleetfit.calibration.selection import check_one_deployment
 from fleetfit.errors import InputError
 from fleetfit.hardware import UNKNOWN, CostConstants, Profile, Seen, fitted_constants
 from fleetfit.scenario.settings import Hardware, Scenario, Server
-from fleetfit.simulation.fleet_setup import at_speed
-from fleetfit.simulation.profile_use import running_requests, with_fingerprints
+from fleetfit.simulation.resolving.fleet_setup import at_speed
+from fleetfit.simulation.resolving.profile_use import running_requests, with_fingerprints
 from fleetfit.simulation.target import Progress, no_progress
 
 # A coefficient is pinned down when the measurements leave this share of its uncertainty, and this much at most.

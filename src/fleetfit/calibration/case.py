@@ -15,10 +15,10 @@ from fleetfit.engine import FleetSpec
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import CostConstants, Profile, front_end_delay, step_cost
 from fleetfit.scenario.settings import Scenario, Slo
-from fleetfit.simulation.finite import first_measured
-from fleetfit.simulation.fleet_setup import FleetSetup, set_up_fleet
-from fleetfit.simulation.pools import PoolSetup
-from fleetfit.simulation.runner import run_trace
+from fleetfit.simulation.resolving.fleet_setup import FleetSetup, set_up_fleet
+from fleetfit.simulation.resolving.pools import PoolSetup
+from fleetfit.simulation.running.finite import first_measured
+from fleetfit.simulation.running.runner import run_trace
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import NS_PER_MS

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fleetfit.calibration.results import CalibrationResult
 from fleetfit.scenario.catalogue import as_flags
-from fleetfit.simulation.profile_use import measured_deployment
+from fleetfit.simulation.resolving.profile_use import measured_deployment
 
 _POOR_FIT_PERCENT = {"ttft": 25, "tpot": 10, "e2e": 10}
 _FAR_FACTOR = 2

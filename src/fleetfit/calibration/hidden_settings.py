@@ -7,7 +7,7 @@ import numpy as np
 from fleetfit.calibration.case import Case
 from fleetfit.engine import FleetSpec
 from fleetfit.hardware import UNKNOWN
-from fleetfit.simulation.profile_use import running_requests
+from fleetfit.simulation.resolving.profile_use import running_requests
 
 # How much a value must lower the loss to be believed. The cache is the likeliest to differ from our estimate.
 EVIDENCE_NEEDED = {"kv_tokens": 3.0, "max_num_batched_tokens": 3.0, "max_num_seqs": 4.0}

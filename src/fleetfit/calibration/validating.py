@@ -13,7 +13,7 @@ from fleetfit.errors import InputError
 from fleetfit.execution import run_each
 from fleetfit.hardware import Profile
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.fleet_setup import FleetSetup, at_speed
+from fleetfit.simulation.resolving.fleet_setup import FleetSetup, at_speed
 from fleetfit.simulation.target import Progress, no_progress
 
 _MAX_PROFILE_WARNINGS = 3

@@ -10,7 +10,7 @@ from fleetfit.engine.clients.front_end import FrontEnd
 from fleetfit.engine.clients.sending import Clients
 from fleetfit.engine.gateway import Gateway
 from fleetfit.engine.pool import Pool
-from fleetfit.engine.records import Records
+from fleetfit.engine.recording.records import Records
 from fleetfit.engine.replica_set import ReplicaSet
 from fleetfit.engine.request import (
     IN_FRONT_END,

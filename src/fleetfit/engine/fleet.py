@@ -7,17 +7,17 @@ from mypy_extensions import i64
 
 from fleetfit.engine.backlog import Backlog
 from fleetfit.engine.clients.sending import Clients
+from fleetfit.engine.containers.min_tree import NEVER
 from fleetfit.engine.dispatch import Dispatch
-from fleetfit.engine.gaps import GapHistograms
-from fleetfit.engine.min_tree import NEVER
+from fleetfit.engine.kv.transfers import MAX_TIME_NS
 from fleetfit.engine.pool import Pool
-from fleetfit.engine.records import Records
+from fleetfit.engine.recording.gaps import GapHistograms
+from fleetfit.engine.recording.records import Records
+from fleetfit.engine.recording.timeline import Timeline
 from fleetfit.engine.replica import Replica
 from fleetfit.engine.replica_set import ReplicaSet
 from fleetfit.engine.scaler import Scaler
 from fleetfit.engine.spec import FleetSpec
-from fleetfit.engine.timeline import Timeline
-from fleetfit.engine.transfers import MAX_TIME_NS
 
 
 @final

@@ -5,10 +5,10 @@ from typing import final
 from mypy_extensions import i64
 
 from fleetfit.engine.backlog import Backlog
-from fleetfit.engine.jump import PS_PER_NS
 from fleetfit.engine.request import PREDICTED_LATE, QUEUE_FULL, RATE_LIMITED, REFUSED_BY_POLICY, Request
 from fleetfit.engine.routers.base import Members
 from fleetfit.engine.spec import GatewaySpec
+from fleetfit.engine.steps.jump import PS_PER_NS
 from fleetfit.engine.user_policies import AdmissionPolicy, request_facts
 
 

@@ -4,15 +4,15 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from fleetfit.engine.heap import RequestHeap
-from fleetfit.engine.min_tree import NEVER
+from fleetfit.engine.containers.heap import RequestHeap
+from fleetfit.engine.containers.min_tree import NEVER
+from fleetfit.engine.containers.tenant_queues import TenantQueues
 from fleetfit.engine.replica import Replica
 from fleetfit.engine.replica_set import ReplicaSet
 from fleetfit.engine.request import IN_POOL_QUEUE, Request
 from fleetfit.engine.routers import ROUTERS
 from fleetfit.engine.routers.base import Members
 from fleetfit.engine.spec import PoolSpec
-from fleetfit.engine.tenant_queues import TenantQueues
 
 
 @final

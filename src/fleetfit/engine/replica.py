@@ -5,23 +5,23 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from fleetfit.engine.backlog import Backlog
-from fleetfit.engine.batcher import Batcher
-from fleetfit.engine.cost import StepTimer
-from fleetfit.engine.decoders import Decoders
+from fleetfit.engine.batching.batcher import Batcher
+from fleetfit.engine.batching.fair_batcher import FairBatcher
+from fleetfit.engine.batching.handout import Handout
+from fleetfit.engine.batching.roster import Roster
+from fleetfit.engine.batching.turn_batcher import TurnBatcher
+from fleetfit.engine.containers.heap import RequestHeap
+from fleetfit.engine.containers.request_list import RequestList
 from fleetfit.engine.eviction import eviction_rule
-from fleetfit.engine.fair_batcher import FairBatcher
-from fleetfit.engine.gaps import GapHistograms
-from fleetfit.engine.handout import Handout
-from fleetfit.engine.heap import RequestHeap
-from fleetfit.engine.jump import PS_PER_NS, Jump
+from fleetfit.engine.kv.transfers import Transfers
 from fleetfit.engine.load import Load
+from fleetfit.engine.recording.gaps import GapHistograms
 from fleetfit.engine.request import ON_REPLICA, Request
-from fleetfit.engine.request_list import RequestList
-from fleetfit.engine.roster import Roster
 from fleetfit.engine.schedulers import SCHEDULERS
 from fleetfit.engine.spec import PoolSpec
-from fleetfit.engine.transfers import Transfers
-from fleetfit.engine.turn_batcher import TurnBatcher
+from fleetfit.engine.steps.cost import StepTimer
+from fleetfit.engine.steps.decoders import Decoders
+from fleetfit.engine.steps.jump import PS_PER_NS, Jump
 
 _MILLION: Final = 1_000_000
 

@@ -6,15 +6,15 @@ from librt.vecs import vec
 from mypy_extensions import i64
 
 from fleetfit.engine.backlog import Backlog
-from fleetfit.engine.cost import StepTimer
-from fleetfit.engine.gaps import GapHistograms
-from fleetfit.engine.min_tree import NEVER, MinTree
+from fleetfit.engine.containers.min_tree import NEVER, MinTree
+from fleetfit.engine.containers.request_list import RequestList
+from fleetfit.engine.kv.transfers import Transfers
+from fleetfit.engine.recording.gaps import GapHistograms
+from fleetfit.engine.recording.timeline import Timeline
 from fleetfit.engine.replica import Replica
 from fleetfit.engine.request import Request
-from fleetfit.engine.request_list import RequestList
 from fleetfit.engine.spec import FleetSpec
-from fleetfit.engine.timeline import Timeline
-from fleetfit.engine.transfers import Transfers
+from fleetfit.engine.steps.cost import StepTimer
 
 
 @final

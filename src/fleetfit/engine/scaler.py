@@ -4,7 +4,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from fleetfit.engine.min_tree import NEVER
+from fleetfit.engine.containers.min_tree import NEVER
 from fleetfit.engine.pool import Pool
 from fleetfit.engine.spec import ScalingSpec
 from fleetfit.engine.tracking import Tracking

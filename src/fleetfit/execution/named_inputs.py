@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fleetfit.errors import InputError
 from fleetfit.hardware import Profile, load_gpu, load_model, read_profile
 from fleetfit.scenario.catalogue import flatten
-from fleetfit.scenario.policy_names import is_user_policy
+from fleetfit.scenario.languages.policy_names import is_user_policy
 from fleetfit.scenario.price_file import read_prices
 from fleetfit.scenario.prices import Prices
 from fleetfit.scenario.settings import Scenario

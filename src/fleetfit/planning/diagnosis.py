@@ -10,8 +10,8 @@ import numpy as np
 from fleetfit.analysis.summary import rejections
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
 from fleetfit.engine import UNLIMITED, FleetSpec
-from fleetfit.scenario.slo import SESSION
-from fleetfit.simulation.alone import with_free_prefill
+from fleetfit.scenario.languages.slo import SESSION
+from fleetfit.simulation.running.alone import with_free_prefill
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Outcome
 

@@ -6,12 +6,12 @@ from functools import partial
 from operator import call
 
 from fleetfit.execution import run_each
-from fleetfit.planning.layouts import LEAST_SAVING, Fleet, Layout
-from fleetfit.planning.search import Search
-from fleetfit.planning.sizing import Sizer
-from fleetfit.planning.trials import Trials
+from fleetfit.planning.searching.layouts import LEAST_SAVING, Fleet, Layout
+from fleetfit.planning.searching.search import Search
+from fleetfit.planning.searching.sizing import Sizer
+from fleetfit.planning.searching.trials import Trials
+from fleetfit.scenario.languages.slo import Limit
 from fleetfit.scenario.settings import Scenario
-from fleetfit.scenario.slo import Limit
 from fleetfit.simulation.simulator import Simulator
 
 

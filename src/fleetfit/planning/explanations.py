@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from fleetfit.analysis.verdicts import RejectionCheck
 from fleetfit.planning.diagnosis import binding_check
-from fleetfit.planning.layouts import Fleet, Layout
 from fleetfit.planning.results import Candidate
-from fleetfit.planning.search import Search
-from fleetfit.planning.sizing import Sizer
-from fleetfit.planning.trials import Trials
+from fleetfit.planning.searching.layouts import Fleet, Layout
+from fleetfit.planning.searching.search import Search
+from fleetfit.planning.searching.sizing import Sizer
+from fleetfit.planning.searching.trials import Trials
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import format_ms

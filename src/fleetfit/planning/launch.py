@@ -3,12 +3,12 @@
 import json
 import shlex
 
+from fleetfit.scenario.languages.timings import parse_swap_space
 from fleetfit.scenario.settings import Hardware, Scenario, Server
-from fleetfit.scenario.timings import parse_swap_space
-from fleetfit.simulation.fleet_setup import FleetSetup, pool_server
-from fleetfit.simulation.policies import in_stock_vllm
-from fleetfit.simulation.pools import PoolSetup
-from fleetfit.simulation.profile_use import with_measured_server
+from fleetfit.simulation.resolving.fleet_setup import FleetSetup, pool_server
+from fleetfit.simulation.resolving.policies import in_stock_vllm
+from fleetfit.simulation.resolving.pools import PoolSetup
+from fleetfit.simulation.resolving.profile_use import with_measured_server
 
 _KV_TRANSFER = json.dumps({"kv_connector": "NixlConnector", "kv_role": "kv_both"}, separators=(",", ":"))
 _PASSED_ON = (

@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from fleetfit.planning import explanations
 from fleetfit.planning.failover import failovers
-from fleetfit.planning.layouts import Fleet, open_layouts, with_other_routers
 from fleetfit.planning.results import PlanResult, Role
 from fleetfit.planning.sampling import sample_of
-from fleetfit.planning.search import Search
+from fleetfit.planning.searching.layouts import Fleet, open_layouts, with_other_routers
+from fleetfit.planning.searching.search import Search
+from fleetfit.planning.searching.sizing import Sizer, first_true
+from fleetfit.planning.searching.trials import Trials
 from fleetfit.planning.shortlist import Shortlist, tried_fleet
-from fleetfit.planning.sizing import Sizer, first_true
-from fleetfit.planning.trials import Trials
 from fleetfit.scenario.catalogue import changed
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.finite import WORST_WINDOW_NS
+from fleetfit.simulation.running.finite import WORST_WINDOW_NS
 from fleetfit.simulation.simulator import Simulator
 
 # A fleet that the sample passed and the whole trace failed grows by these shares in turn, and at least by a replica.

@@ -6,28 +6,28 @@ from dataclasses import replace
 
 from fleetfit.errors import InputError
 from fleetfit.planning import explanations
-from fleetfit.planning.day import plan_by_period
 from fleetfit.planning.failover import failovers
-from fleetfit.planning.layouts import (
+from fleetfit.planning.long_trace import LongTracePlanner
+from fleetfit.planning.results import PlanResult, Role
+from fleetfit.planning.sampling import sample_of
+from fleetfit.planning.schedules.day import plan_by_period
+from fleetfit.planning.searching.layouts import (
     LEAST_SAVING,
     TOKEN_BUDGETS,
     Fleet,
     open_layouts,
     with_other_routers,
 )
-from fleetfit.planning.long_trace import LongTracePlanner
-from fleetfit.planning.results import PlanResult, Role
-from fleetfit.planning.sampling import sample_of
-from fleetfit.planning.search import Search
+from fleetfit.planning.searching.search import Search
+from fleetfit.planning.searching.sizing import Sizer
+from fleetfit.planning.searching.trials import Trials
 from fleetfit.planning.shortlist import Shortlist, tried_fleet
-from fleetfit.planning.sizing import Sizer
-from fleetfit.planning.trials import Trials
 from fleetfit.scenario.catalogue import changed
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.autoscaling import changes_size
-from fleetfit.simulation.finite import WORST_WINDOW_NS
+from fleetfit.simulation.resolving.autoscaling import changes_size
+from fleetfit.simulation.running.finite import WORST_WINDOW_NS
+from fleetfit.simulation.running.steady import first_sample_size
 from fleetfit.simulation.simulator import Simulator
-from fleetfit.simulation.steady import first_sample_size
 from fleetfit.units import format_count
 
 # A steady-state probe gives up, as marginal, after this many requests or this many times its first sample.

@@ -10,18 +10,18 @@ from fleetfit.planning.diagnosis import Cause, diagnose
 from fleetfit.planning.error_range import GpuRanges
 from fleetfit.planning.headroom import Headroom, find_headroom
 from fleetfit.planning.launch import launch_commands
-from fleetfit.planning.layouts import (
+from fleetfit.planning.results import Candidate, Role, TriedFleet
+from fleetfit.planning.searching.layouts import (
     Fleet,
     Layout,
 )
-from fleetfit.planning.results import Candidate, Role, TriedFleet
-from fleetfit.planning.sizing import Sizer
-from fleetfit.planning.trials import Trial
+from fleetfit.planning.searching.sizing import Sizer
+from fleetfit.planning.searching.trials import Trial
 from fleetfit.scenario.catalogue import as_flags, changed, flatten
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.fleet_setup import set_up_fleet
-from fleetfit.simulation.pricing import api_prices
 from fleetfit.simulation.replay import replay_scenario
+from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
+from fleetfit.simulation.resolving.pricing import api_prices
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import HOURS_PER_MONTH

@@ -10,13 +10,13 @@ from msgspec import structs
 
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, worst_verdict
 from fleetfit.errors import InputError
-from fleetfit.planning.layouts import Fleet, Layout, open_layouts
 from fleetfit.planning.results import Candidate, PlanResult, TriedFleet
 from fleetfit.planning.sampling import sample_of
-from fleetfit.planning.trials import Trial, Trials
-from fleetfit.simulation.fleet_setup import set_up_fleet
+from fleetfit.planning.searching.layouts import Fleet, Layout, open_layouts
+from fleetfit.planning.searching.trials import Trial, Trials
+from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
+from fleetfit.simulation.running.steady import first_sample_size
 from fleetfit.simulation.simulator import Simulator
-from fleetfit.simulation.steady import first_sample_size
 
 _STEADY_REQUESTS = 350_000
 _STEADY_FILLINGS = 8

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fleetfit.analysis.verdicts import WorstWindow
 from fleetfit.files import PATH_SEPARATOR
-from fleetfit.planning.points import Point, label
 from fleetfit.planning.results import Candidate
+from fleetfit.planning.sweeps.points import Point, label
 from fleetfit.report.page import Page, Part, verdict_part
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.results import PoolFigures, ReplayResult

@@ -4,7 +4,7 @@ from fleetfit.analysis.summary import RequestFigures
 from fleetfit.report import bill, phrases
 from fleetfit.report.page import Page, Part, verdict_part
 from fleetfit.report.queueing import show_queues
-from fleetfit.scenario.slo import METRICS
+from fleetfit.scenario.languages.slo import METRICS
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import format_bytes, format_count, format_number
 

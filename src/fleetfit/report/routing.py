@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fleetfit.planning.results import Candidate, PlanResult
 from fleetfit.report import phrases
-from fleetfit.scenario.policy_names import CACHE_AWARE_ROUTERS
+from fleetfit.scenario.languages.policy_names import CACHE_AWARE_ROUTERS
 from fleetfit.units import format_count
 
 

@@ -9,8 +9,8 @@ import msgspec
 
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.files import PATH_SEPARATOR
+from fleetfit.scenario.languages.trace_names import trace_name
 from fleetfit.scenario.settings import RequestClass, Scenario
-from fleetfit.scenario.trace_names import trace_name
 
 TRACE_KEY = "workload.trace"
 CLASS_PREFIX = "workload.classes."

@@ -7,12 +7,12 @@ from typing import Any
 
 from fleetfit.errors import InputError
 from fleetfit.scenario.catalogue import find_setting, flatten, unflatten
+from fleetfit.scenario.languages.trace_names import TraceSource, is_at_hand
 from fleetfit.scenario.layers import Layer, is_synthetic, merge, read_layer
 from fleetfit.scenario.settings import Scenario
 from fleetfit.scenario.settings.trace_reading import FILE_SETTINGS
 from fleetfit.scenario.stored_results import is_stored_result, read_stored_scenario
 from fleetfit.scenario.toml_files import example_path, read_scenario_file
-from fleetfit.scenario.trace_names import TraceSource, is_at_hand
 
 Source = Scenario | TraceSource | None
 

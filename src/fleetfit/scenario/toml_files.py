@@ -12,9 +12,9 @@ from fleetfit.errors import InputError, unknown_name
 from fleetfit.files import PATH_SEPARATOR
 from fleetfit.limits import MAX_NESTING, MAX_SCENARIO_BYTES
 from fleetfit.scenario.catalogue import find_setting
+from fleetfit.scenario.languages.number_spelling import plain_number
+from fleetfit.scenario.languages.policy_names import is_user_policy
 from fleetfit.scenario.layers import Layer, read_layer
-from fleetfit.scenario.number_spelling import plain_number
-from fleetfit.scenario.policy_names import is_user_policy
 from fleetfit.scenario.settings import FORMAT
 from fleetfit.text import decode_text
 from fleetfit.units import format_binary_size

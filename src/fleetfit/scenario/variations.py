@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_POINTS
 from fleetfit.scenario.catalogue import Setting, changed, find_setting
+from fleetfit.scenario.languages.slo import METRICS, SESSION, parse_limit
 from fleetfit.scenario.settings import Scenario
-from fleetfit.scenario.slo import METRICS, SESSION, parse_limit
 
 _NUMBER = r"(\d{1,15}(?:\.\d{1,15})?|\.\d{1,15})"
 _RANGE = re.compile(rf"{_NUMBER}([a-zA-Z/]*):{_NUMBER}\2:{_NUMBER}\2", re.ASCII)

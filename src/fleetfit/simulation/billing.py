@@ -7,8 +7,8 @@ from itertools import pairwise
 from msgspec import Struct
 
 from fleetfit.analysis.run_log import RunLog
-from fleetfit.simulation.fleet_setup import FleetSetup
-from fleetfit.simulation.pricing import Tariff, gpus_by_tariff
+from fleetfit.simulation.resolving.fleet_setup import FleetSetup
+from fleetfit.simulation.resolving.pricing import Tariff, gpus_by_tariff
 from fleetfit.units import HOURS_PER_MONTH
 
 

@@ -10,7 +10,7 @@ from fleetfit.analysis import queueing
 from fleetfit.analysis.measurement import Measurement
 from fleetfit.engine import UNLIMITED, FleetSpec, PoolSpec
 from fleetfit.scenario.settings import Workload
-from fleetfit.simulation.alone import run_alone, with_free_decode
+from fleetfit.simulation.running.alone import run_alone, with_free_decode
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import NS_PER_MS, PS_PER_NS
 from fleetfit.workload import Trace

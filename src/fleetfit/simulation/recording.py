@@ -10,7 +10,7 @@ from fleetfit.analysis.measurement import Measurement
 from fleetfit.analysis.phases import Breakdown, breakdowns
 from fleetfit.analysis.time_series import TimeSeries, time_series
 from fleetfit.engine import PoolSpec
-from fleetfit.simulation.fleet_setup import set_up_fleet
+from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
 from fleetfit.simulation.results import ReplayResult, plain
 from fleetfit.simulation.simulator import Simulator
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from fleetfit.analysis import summary
 from fleetfit.hardware.constants import MEASURED_GPUS
 from fleetfit.scenario.catalogue import flatten
-from fleetfit.scenario.policy_names import CACHE_AWARE_ROUTERS
+from fleetfit.scenario.languages.policy_names import CACHE_AWARE_ROUTERS
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.fleet_setup import FleetSetup
-from fleetfit.simulation.steady import PRECISION
+from fleetfit.simulation.resolving.fleet_setup import FleetSetup
+from fleetfit.simulation.running.steady import PRECISION
 from fleetfit.simulation.target import Outcome
 from fleetfit.simulation.traffic import SESSIONS_A_USER
 from fleetfit.units import format_count

@@ -9,20 +9,20 @@ from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.stability import Backlog, ends_with_a_backlog
 from fleetfit.analysis.tenants import tenant_figures
 from fleetfit.analysis.verdicts import Verdict, WorstWindow, worst_verdict, worst_window
+from fleetfit.scenario.languages.slo import Limit
 from fleetfit.scenario.loading import DEFAULT_MODEL_NOTE
 from fleetfit.scenario.settings import Scenario
-from fleetfit.scenario.slo import Limit
-from fleetfit.simulation.alone import typical_lifetime_s
-from fleetfit.simulation.autoscaling import short_of
 from fleetfit.simulation.billing import monthly_bill
-from fleetfit.simulation.finite import WORST_WINDOW_NS
-from fleetfit.simulation.fleet_setup import FleetSetup, kv_bytes_per_token, set_up_fleet
-from fleetfit.simulation.front_door import tenant_weights
-from fleetfit.simulation.policies import in_stock_vllm
 from fleetfit.simulation.prefill_queue import prefill_queue
 from fleetfit.simulation.remarks import replay_notes, replay_warnings
 from fleetfit.simulation.repeats import combined
+from fleetfit.simulation.resolving.autoscaling import short_of
+from fleetfit.simulation.resolving.fleet_setup import FleetSetup, kv_bytes_per_token, set_up_fleet
+from fleetfit.simulation.resolving.front_door import tenant_weights
+from fleetfit.simulation.resolving.policies import in_stock_vllm
 from fleetfit.simulation.results import PoolFigures, ReplayResult, SwapFigures
+from fleetfit.simulation.running.alone import typical_lifetime_s
+from fleetfit.simulation.running.finite import WORST_WINDOW_NS
 from fleetfit.simulation.scaling_figures import gpu_hours, scaling_figures, scaling_warnings
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Outcome

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.windows import missed_windows
-from fleetfit.scenario.scaling_rules import format_time
+from fleetfit.scenario.languages.scaling_rules import format_time
 from fleetfit.simulation.billing import paid_spans, purchases, replica_counts
-from fleetfit.simulation.finite import WORST_WINDOW_NS
-from fleetfit.simulation.fleet_setup import FleetSetup
-from fleetfit.simulation.pricing import gpus_by_tariff
+from fleetfit.simulation.resolving.fleet_setup import FleetSetup
+from fleetfit.simulation.resolving.pricing import gpus_by_tariff
 from fleetfit.simulation.results import ReplicaCount, ScalingFigures
+from fleetfit.simulation.running.finite import WORST_WINDOW_NS
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Outcome
 from fleetfit.simulation.traffic import Traffic

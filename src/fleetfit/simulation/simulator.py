@@ -7,12 +7,12 @@ import numpy as np
 
 from fleetfit.analysis.measurement import Measurement
 from fleetfit.engine import FleetSpec
-from fleetfit.scenario.scaling_rules import format_time
+from fleetfit.scenario.languages.scaling_rules import format_time
 from fleetfit.scenario.settings import Scenario, Workload
-from fleetfit.simulation.alone import run_alone
-from fleetfit.simulation.autoscaling import short_of
-from fleetfit.simulation.finite import cell_edges, first_measured, run_finite
-from fleetfit.simulation.steady import run_steady
+from fleetfit.simulation.resolving.autoscaling import short_of
+from fleetfit.simulation.running.alone import run_alone
+from fleetfit.simulation.running.finite import cell_edges, first_measured, run_finite
+from fleetfit.simulation.running.steady import run_steady
 from fleetfit.simulation.target import Outcome, Progress, Target, no_progress, read_target
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.workload import Trace

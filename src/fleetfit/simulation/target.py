@@ -9,8 +9,8 @@ from fleetfit.analysis.measurement import Measurement
 from fleetfit.analysis.rejections import check_rejections
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, check_limit, worst_verdict
 from fleetfit.errors import InputError, unknown_name
+from fleetfit.scenario.languages.slo import SESSION, Limit, parse_limit
 from fleetfit.scenario.settings import Slo
-from fleetfit.scenario.slo import SESSION, Limit, parse_limit
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import parse_duration_ns
 

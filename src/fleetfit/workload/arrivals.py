@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetfit.scenario.scaling_rules import parse_hourly_rates
+from fleetfit.scenario.languages.scaling_rules import parse_hourly_rates
 from fleetfit.scenario.settings import Workload
 from fleetfit.units import NS_PER_S
 from fleetfit.workload.streams import Stream, random_stream

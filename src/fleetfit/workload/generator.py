@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_CLASSES, MAX_SPAN_S
-from fleetfit.scenario.lengths import LengthRange, parse_lengths, with_long_fraction
+from fleetfit.scenario.languages.lengths import LengthRange, parse_lengths, with_long_fraction
 from fleetfit.scenario.settings import RequestClass, Workload
 from fleetfit.units import NS_PER_S
 from fleetfit.workload.arrivals import ArrivalClock

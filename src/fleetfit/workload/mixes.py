@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetfit.scenario.lengths import LengthRange
+from fleetfit.scenario.languages.lengths import LengthRange
 
 # Unit draws become integers below this, so that adding a class's offset to one never rounds.
 _RESOLUTION = 1 << 48

@@ -1,7 +1,7 @@
 """Reads a trace from the files that people have. The work is done in `reading`, which is slow to import."""
 
+from fleetfit.scenario.languages.trace_names import TraceSource, trace_name
 from fleetfit.scenario.settings import TraceReading
-from fleetfit.scenario.trace_names import TraceSource, trace_name
 from fleetfit.workload.trace import Trace
 
 

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_REQUESTS
-from fleetfit.scenario.lengths import parse_lengths
+from fleetfit.scenario.languages.lengths import parse_lengths
+from fleetfit.scenario.languages.timings import parse_think_time
 from fleetfit.scenario.settings import RequestClass, Workload
 from fleetfit.scenario.settings.sessions import MAX_SYSTEM_PROMPTS
-from fleetfit.scenario.timings import parse_think_time
 from fleetfit.workload.mixes import MixSampler
 from fleetfit.workload.ragged import Ragged
 from fleetfit.workload.streams import Stream, random_stream

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetfit.scenario.languages.timings import parse_think_time
 from fleetfit.scenario.settings import Workload
-from fleetfit.scenario.timings import parse_think_time
 from fleetfit.workload.ragged import Ragged
 from fleetfit.workload.streams import Stream, random_stream
 from fleetfit.workload.trace import Calls, Labels, Trace

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fleetfit.calibration.formats.fields import Fields
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_MEASUREMENT_BYTES
-from fleetfit.scenario.number_spelling import MARKS, decimal_mark_of
+from fleetfit.scenario.languages.number_spelling import MARKS, decimal_mark_of
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.units import format_binary_size
 from fleetfit.workload.reading.inputs import Input

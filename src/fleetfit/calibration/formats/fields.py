@@ -8,7 +8,7 @@ from typing import Any
 
 from fleetfit.errors import InputError
 from fleetfit.scenario.catalogue import SETTINGS
-from fleetfit.scenario.number_spelling import MARK_FAULT, MARK_REMEDY, plain_number
+from fleetfit.scenario.languages.number_spelling import MARK_FAULT, MARK_REMEDY, plain_number
 from fleetfit.text import quoted
 
 _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)

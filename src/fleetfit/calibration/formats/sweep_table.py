@@ -10,7 +10,7 @@ from fleetfit.calibration.formats.measured import LoadPoint, Measured
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUEST_TOKENS
 from fleetfit.scenario.catalogue import NAMED_SETTINGS
-from fleetfit.scenario.number_spelling import plain_number
+from fleetfit.scenario.languages.number_spelling import plain_number
 from fleetfit.scenario.settings.trace_reading import FILE_SETTINGS
 from fleetfit.workload.reading.names import column_key
 

@@ -5,11 +5,11 @@ from typing import final
 
 from mypy_extensions import i64
 
-from fleetfit.engine.heap import RequestHeap
-from fleetfit.engine.min_tree import NEVER
+from fleetfit.engine.containers.heap import RequestHeap
+from fleetfit.engine.containers.min_tree import NEVER
+from fleetfit.engine.kv.transfers import MAX_TIME_NS
 from fleetfit.engine.request import Request
 from fleetfit.engine.spec import RetrySpec
-from fleetfit.engine.transfers import MAX_TIME_NS
 
 
 @final

@@ -4,11 +4,11 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from fleetfit.engine.heap import RequestHeap
-from fleetfit.engine.jump import PS_PER_NS
-from fleetfit.engine.min_tree import NEVER
+from fleetfit.engine.containers.heap import RequestHeap
+from fleetfit.engine.containers.min_tree import NEVER
 from fleetfit.engine.request import Request
 from fleetfit.engine.spec import LinkSpec
+from fleetfit.engine.steps.jump import PS_PER_NS
 
 
 @final

@@ -8,7 +8,7 @@ from mypy_extensions import i64
 
 from fleetfit.engine.clients.rows import Rows
 from fleetfit.engine.clients.sessions import Sessions
-from fleetfit.engine.min_tree import NEVER
+from fleetfit.engine.containers.min_tree import NEVER
 from fleetfit.engine.request import Request
 from fleetfit.engine.spec import FleetSpec
 

@@ -6,8 +6,8 @@ from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from fleetfit.engine.clients.rows import Rows
-from fleetfit.engine.heap import RequestHeap
-from fleetfit.engine.min_tree import NEVER
+from fleetfit.engine.containers.heap import RequestHeap
+from fleetfit.engine.containers.min_tree import NEVER
 from fleetfit.engine.request import Request
 from fleetfit.engine.spec import FleetSpec
 

@@ -1,9 +1,9 @@
 """What becomes of a request that must give up its memory, one rule a file."""
 
+from fleetfit.engine.batching.roster import Roster
 from fleetfit.engine.eviction.fixed_delay import FixedDelaySwap
 from fleetfit.engine.eviction.host_swap import HostSwap
 from fleetfit.engine.eviction.recompute import Recompute
-from fleetfit.engine.roster import Roster
 from fleetfit.engine.spec import PoolSpec
 
 

@@ -2,11 +2,11 @@
 
 from mypy_extensions import i64
 
+from fleetfit.engine.batching.roster import Roster
+from fleetfit.engine.containers.heap import RequestHeap
+from fleetfit.engine.containers.min_tree import NEVER
+from fleetfit.engine.containers.request_list import RequestList
 from fleetfit.engine.eviction.recompute import Recompute
-from fleetfit.engine.heap import RequestHeap
-from fleetfit.engine.min_tree import NEVER
-from fleetfit.engine.request_list import RequestList
-from fleetfit.engine.roster import Roster
 
 
 class FixedDelaySwap(Recompute):

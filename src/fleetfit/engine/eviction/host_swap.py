@@ -4,13 +4,13 @@ from typing import Final
 
 from mypy_extensions import i64
 
+from fleetfit.engine.batching.roster import Roster
+from fleetfit.engine.containers.heap import RequestHeap
+from fleetfit.engine.containers.min_tree import NEVER
 from fleetfit.engine.eviction.recompute import Recompute
-from fleetfit.engine.heap import RequestHeap
-from fleetfit.engine.jump import PS_PER_NS
-from fleetfit.engine.min_tree import NEVER
 from fleetfit.engine.request import Request
-from fleetfit.engine.roster import Roster
 from fleetfit.engine.spec import SwapSpec
+from fleetfit.engine.steps.jump import PS_PER_NS
 
 # Three days: a stall this long still fits in picoseconds.
 _MAX_BACKLOG_NS: Final = 1 << 48

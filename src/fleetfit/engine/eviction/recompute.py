@@ -4,9 +4,9 @@ from typing import Final
 
 from mypy_extensions import i64
 
-from fleetfit.engine.min_tree import NEVER
+from fleetfit.engine.batching.roster import Roster
+from fleetfit.engine.containers.min_tree import NEVER
 from fleetfit.engine.request import Request
-from fleetfit.engine.roster import Roster
 
 
 class Recompute:

@@ -5,7 +5,7 @@ from typing import Final
 from librt.vecs import vec
 from mypy_extensions import i64
 
-from fleetfit.engine.min_tree import NEVER
+from fleetfit.engine.containers.min_tree import NEVER
 from fleetfit.engine.replica import Replica
 from fleetfit.engine.request import Request
 from fleetfit.engine.routers.base import Members

@@ -2,7 +2,7 @@
 
 from mypy_extensions import i64
 
-from fleetfit.engine.min_tree import NEVER
+from fleetfit.engine.containers.min_tree import NEVER
 from fleetfit.engine.replica import Replica
 from fleetfit.engine.routers.base import Members
 from fleetfit.engine.routers.least_loaded import LeastLoaded

@@ -2,11 +2,11 @@
 
 from mypy_extensions import i64
 
-from fleetfit.engine.cost import StepTimer
-from fleetfit.engine.jump import PS_PER_NS
 from fleetfit.engine.request import Request
 from fleetfit.engine.schedulers.base import Scheduler
 from fleetfit.engine.spec import PoolSpec
+from fleetfit.engine.steps.cost import StepTimer
+from fleetfit.engine.steps.jump import PS_PER_NS
 
 
 class OracleShortestRemaining(Scheduler):

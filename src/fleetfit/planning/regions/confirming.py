@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fleetfit.planning.layouts import Fleet
 from fleetfit.planning.regions.loads import Loads, tightened
 from fleetfit.planning.regions.market import Market
 from fleetfit.planning.regions.problem import Placement
+from fleetfit.planning.searching.layouts import Fleet
 from fleetfit.scenario.catalogue import changed
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.replay import replay_scenario

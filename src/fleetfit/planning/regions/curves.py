@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from fleetfit.analysis.samples import Floats
-from fleetfit.planning.layouts import Layout
+from fleetfit.planning.searching.layouts import Layout
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from fleetfit.execution import run_each
-from fleetfit.planning.layouts import Fleet
 from fleetfit.planning.regions.curves import Curve
 from fleetfit.planning.regions.loads import Loads
 from fleetfit.planning.regions.market import Market
 from fleetfit.planning.regions.problem import Placement
 from fleetfit.planning.regions.rate_search import RateSearch
+from fleetfit.planning.searching.layouts import Fleet
 from fleetfit.scenario.catalogue import changed
-from fleetfit.scenario.slo import parse_limit
+from fleetfit.scenario.languages.slo import parse_limit
 from fleetfit.simulation.target import Progress
 
 _MOST_REPLICAS = 4

@@ -11,9 +11,9 @@ from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUESTS
 from fleetfit.scenario.catalogue import changed
+from fleetfit.scenario.languages.slo import parse_limit
 from fleetfit.scenario.settings import Scenario
-from fleetfit.scenario.slo import parse_limit
-from fleetfit.simulation.alone import typical_lifetime_s
+from fleetfit.simulation.running.alone import typical_lifetime_s
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Outcome
 from fleetfit.simulation.traffic import Traffic

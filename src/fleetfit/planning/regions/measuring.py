@@ -10,10 +10,10 @@ import numpy as np
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
 from fleetfit.errors import DoesNotFitError
 from fleetfit.planning.diagnosis import binding_check
-from fleetfit.planning.layouts import Fleet, Layout, open_layouts
 from fleetfit.planning.regions.curves import Curve, interpolated
 from fleetfit.planning.regions.loads import LEAST_RATE, Loads
 from fleetfit.planning.regions.rate_search import PRECISION, RateSearch
+from fleetfit.planning.searching.layouts import Fleet, Layout, open_layouts
 from fleetfit.scenario.catalogue import changed
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.target import Progress

@@ -10,13 +10,13 @@ from fleetfit.errors import InputError, unknown_name
 from fleetfit.files import FilePath
 from fleetfit.hardware import load_gpu
 from fleetfit.scenario.catalogue import changed
+from fleetfit.scenario.languages.slo import SESSION, parse_limit
 from fleetfit.scenario.layers import is_split
 from fleetfit.scenario.regions import Geography
 from fleetfit.scenario.regions_file import RegionsFile, regions_example_path
 from fleetfit.scenario.settings import Scenario
-from fleetfit.scenario.slo import SESSION, parse_limit
-from fleetfit.simulation.defaults import completed
-from fleetfit.simulation.profile_use import with_profile
+from fleetfit.simulation.resolving.defaults import completed
+from fleetfit.simulation.resolving.profile_use import with_profile
 
 _FROM_DEMAND = "each region's demand sets the rate. Leave this out; --load-scale multiplies all demand."
 _FROM_OFFERS = "the regions file's [[offers]] set the prices. Leave this out."

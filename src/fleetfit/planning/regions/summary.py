@@ -8,7 +8,6 @@ import numpy as np
 from fleetfit.analysis.samples import Floats
 from fleetfit.analysis.verdicts import worst_verdict
 from fleetfit.planning.launch import launch_commands
-from fleetfit.planning.layouts import Fleet
 from fleetfit.planning.regions import remarks
 from fleetfit.planning.regions.blockers import Shortfall, explain
 from fleetfit.planning.regions.confirming import Period, holds
@@ -17,9 +16,10 @@ from fleetfit.planning.regions.market import Market
 from fleetfit.planning.regions.problem import Placement
 from fleetfit.planning.regions.results import Capacity, Confirmation, PoolPlan, RegionPlan, RegionsResult, Route
 from fleetfit.planning.regions.solving import Solved
+from fleetfit.planning.searching.layouts import Fleet
 from fleetfit.scenario.catalogue import as_flags, changed, flatten
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.fleet_setup import set_up_fleet
+from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import NS_PER_MS
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
-from fleetfit.planning.points import label, value_text
-from fleetfit.planning.rate_curve import LOAD_KEYS
+from fleetfit.planning.sweeps.points import label, value_text
+from fleetfit.planning.sweeps.rate_curve import LOAD_KEYS
 from fleetfit.report.html.axes import LOG_FROM_RATIO, Axis, NamedAxis
 from fleetfit.scenario.variations import Variation
 

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from msgspec import Struct
 
-from fleetfit.scenario.policy_names import split_user_policy
+from fleetfit.scenario.languages.policy_names import split_user_policy
+from fleetfit.scenario.languages.weights import parse_tenant_weights
 from fleetfit.scenario.settings.about import TOKENS, about, between, positive_duration
-from fleetfit.scenario.weights import parse_tenant_weights
 
 
 class Admission(Struct, frozen=True, kw_only=True):

@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 from msgspec import Struct
 
 from fleetfit.limits import MAX_REQUESTS
-from fleetfit.scenario.policy_names import ROUTERS, one_of_or_own
+from fleetfit.scenario.languages.policy_names import ROUTERS, one_of_or_own
+from fleetfit.scenario.languages.timings import parse_link
+from fleetfit.scenario.languages.weights import parse_score_weights
 from fleetfit.scenario.settings.about import (
     REPLICAS,
     TENSOR_PARALLEL,
@@ -13,8 +15,6 @@ from fleetfit.scenario.settings.about import (
     between,
     positive_duration,
 )
-from fleetfit.scenario.timings import parse_link
-from fleetfit.scenario.weights import parse_score_weights
 
 
 class Fleet(Struct, frozen=True, kw_only=True):

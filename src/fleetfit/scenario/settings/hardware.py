@@ -4,12 +4,12 @@ from typing import Annotated, Literal
 
 from msgspec import Struct
 
+from fleetfit.scenario.languages.timings import parse_step_time
 from fleetfit.scenario.settings.about import (
     TENSOR_PARALLEL,
     about,
     between,
 )
-from fleetfit.scenario.timings import parse_step_time
 from fleetfit.units import parse_duration_ns
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Struct
 
 from fleetfit.errors import InputError
-from fleetfit.scenario.scaling_rules import parse_failure, parse_scaling_target, parse_schedule
+from fleetfit.scenario.languages.scaling_rules import parse_failure, parse_scaling_target, parse_schedule
 from fleetfit.scenario.settings.about import REPLICAS, about, positive_duration
 from fleetfit.units import NS_PER_S, parse_duration_ns
 

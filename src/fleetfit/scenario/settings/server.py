@@ -5,14 +5,14 @@ from typing import Annotated, Literal
 from msgspec import Struct
 
 from fleetfit.limits import MAX_BLOCK_SIZE
-from fleetfit.scenario.policy_names import SCHEDULERS, one_of_or_own
+from fleetfit.scenario.languages.policy_names import SCHEDULERS, one_of_or_own
+from fleetfit.scenario.languages.timings import parse_host_link, parse_quanta, parse_swap_space
 from fleetfit.scenario.settings.about import (
     TOKENS,
     about,
     between,
     positive_duration,
 )
-from fleetfit.scenario.timings import parse_host_link, parse_quanta, parse_swap_space
 
 
 class Server(Struct, frozen=True, kw_only=True):

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUEST_TOKENS
-from fleetfit.scenario.lengths import parse_lengths
+from fleetfit.scenario.languages.lengths import parse_lengths
+from fleetfit.scenario.languages.timings import parse_think_time
 from fleetfit.scenario.settings.about import about, between
-from fleetfit.scenario.timings import parse_think_time
 
 MAX_TURNS = 1_000
 MAX_SYSTEM_PROMPTS = 1_000_000

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from msgspec import Struct
 
+from fleetfit.scenario.languages.slo import parse_limit
 from fleetfit.scenario.settings.about import about, between, positive_duration
-from fleetfit.scenario.slo import parse_limit
 
 
 class Slo(Struct, frozen=True, kw_only=True):

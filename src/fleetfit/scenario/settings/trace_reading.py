@@ -5,7 +5,14 @@ from typing import Annotated, Literal
 from msgspec import Struct
 
 from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_REQUESTS
-from fleetfit.scenario.selections import check_encoding, check_time_zone, each, parse_column, parse_filter, parse_moment
+from fleetfit.scenario.languages.selections import (
+    check_encoding,
+    check_time_zone,
+    each,
+    parse_column,
+    parse_filter,
+    parse_moment,
+)
 from fleetfit.scenario.settings.about import about, between, positive_duration
 
 TimeUnit = Literal["s", "ms", "us", "ns", "m", "h", "d"]

@@ -6,8 +6,8 @@ from msgspec import Struct, field
 from msgspec.structs import force_setattr
 
 from fleetfit.limits import MAX_REQUESTS
-from fleetfit.scenario.lengths import parse_lengths
-from fleetfit.scenario.scaling_rules import parse_hourly_rates
+from fleetfit.scenario.languages.lengths import parse_lengths
+from fleetfit.scenario.languages.scaling_rules import parse_hourly_rates
 from fleetfit.scenario.settings.about import (
     FACTOR,
     about,

@@ -3,7 +3,7 @@
 import polars as pl
 
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.scenario.selections import Filter, parse_filter
+from fleetfit.scenario.languages.selections import Filter, parse_filter
 from fleetfit.workload.reading.fields import Fields
 from fleetfit.workload.reading.labels import label_text
 from fleetfit.workload.reading.names import column_key

@@ -5,9 +5,9 @@ from functools import partial
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_ROWS
-from fleetfit.scenario.selections import parse_column
+from fleetfit.scenario.languages.selections import parse_column
+from fleetfit.scenario.languages.trace_names import named_frame
 from fleetfit.scenario.settings import TraceReading
-from fleetfit.scenario.trace_names import named_frame
 from fleetfit.workload.reading.clocks import Clock
 from fleetfit.workload.reading.containers import open_table
 from fleetfit.workload.reading.filters import Filters

@@ -1,0 +1,1 @@
+"""KV memory: its blocks, the prefixes that they keep, and copies between replicas."""

@@ -1,0 +1,1 @@
+"""Fleets that change size with the load."""

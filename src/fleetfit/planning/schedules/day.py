@@ -1,0 +1,242 @@
+"""A fleet that follows the load: a size for each period, against one fleet sized for the peak."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+
+from msgspec import structs
+
+from fleetfit.analysis.windows import MissedWindow, missed_windows
+from fleetfit.errors import InputError
+from fleetfit.planning import explanations
+from fleetfit.planning.break_even import break_even
+from fleetfit.planning.headroom import find_headroom
+from fleetfit.planning.results import Candidate, Period, PlanResult, Schedule
+from fleetfit.planning.schedules.periods import PeriodTraffic, cut_into_periods
+from fleetfit.planning.schedules.timetable import Timetable
+from fleetfit.planning.searching.layouts import LEAST_SAVING, Fleet, open_layouts
+from fleetfit.planning.searching.search import Search
+from fleetfit.planning.searching.sizing import Sizer
+from fleetfit.planning.searching.trials import Trials
+from fleetfit.planning.shortlist import Shortlist, tried_fleet
+from fleetfit.scenario.catalogue import as_flags, changed, flatten
+from fleetfit.scenario.languages.scaling_rules import format_time
+from fleetfit.scenario.settings import Scenario
+from fleetfit.simulation.billing import cheapest_mix, monthly_bill
+from fleetfit.simulation.replay import replay_scenario
+from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
+from fleetfit.simulation.resolving.pricing import api_prices
+from fleetfit.simulation.simulator import Simulator
+from fleetfit.units import NS_PER_S, parse_duration_ns
+
+_WINDOW = "5m"
+_MAX_MENDINGS = 12
+_NARROW_MENDINGS = 3
+_MAX_SEARCHES = 3
+
+
+def plan_by_period(scenario: Scenario, simulator: Simulator, notes: Sequence[str]) -> PlanResult:
+    if scenario.fleet.replicas or scenario.fleet.prefill or scenario.fleet.decode:
+        raise InputError("--by chooses the replicas of each period. Leave out --replicas, --prefill and --decode.")
+    if simulator.traffic.steady or simulator.traffic.closed_loop:
+        raise InputError("--by needs load that changes over time. Give a trace or --hourly-rates.")
+    scenario = changed(scenario, {"slo.window": scenario.slo.window or _WINDOW})
+    period_ns = parse_duration_ns(scenario.scaling.by or "")
+    simulator = Simulator.of(scenario, simulator.progress, simulator.traffic)
+    return _DayPlanner(scenario, simulator, cut_into_periods(simulator, period_ns), period_ns, notes).plan()
+
+
+class _DayPlanner:
+    def __init__(
+        self,
+        scenario: Scenario,
+        simulator: Simulator,
+        periods: list[PeriodTraffic],
+        period_ns: int,
+        notes: Sequence[str],
+    ) -> None:
+        self._scenario = scenario
+        self._simulator = simulator
+        self._periods = periods
+        self._period_ns = period_ns
+        self._notes = notes
+        self._cold_start_ns = parse_duration_ns(scenario.scaling.cold_start)
+        self._layouts = open_layouts(scenario, simulator.traffic)
+        self._whole = self._sizer(simulator, "the whole run")
+        self._sizers = {
+            index: self._sizer(period.simulator, f"the period from {format_time(period.start_ns)}")
+            for index, period in enumerate(periods)
+            if period.simulator is not None
+        }
+        self._busiest = max(self._sizers, key=lambda index: periods[index].tokens)
+        # The latest period that some layout could not serve.
+        self._hardest = self._busiest
+
+    def plan(self) -> PlanResult:
+        tables = self._timetables()
+        for table in sorted(tables, key=self._estimated_bill):
+            held = self._holding(table)
+            fixed = held and self._whole.rescaled(table.peak, 1)
+            if held and fixed:
+                return self._result(held, fixed)
+        return self._no_plan(sized=bool(tables))
+
+    def _sizer(self, simulator: Simulator, name: str) -> Sizer:
+        progress = self._simulator.progress
+        named = replace(simulator, progress=lambda line: progress(f"{name}: {line}"))
+        return Sizer(Trials(named, self._scenario.slo.min_headroom), self._scenario.fleet.max_gpus)
+
+    def _timetables(self) -> list[Timetable]:
+        """Of the cheapest layout at the peak, and of runners-up whose smaller replicas may follow the load better."""
+        # A quieter period may have the longer requests. If it rules these layouts out, search again there.
+        for _ in range(_MAX_SEARCHES):
+            self._busiest = self._hardest
+            search = Search(self._layouts, self._sizers[self._busiest])
+            if (best := search.cheapest()) is None:
+                break
+            finer = [
+                other
+                for other in search.runners_up(best)
+                if sum(other.layout.replica_costs) < sum(best.layout.replica_costs)
+            ]
+            if tables := [table for fleet in (best, *finer) if (table := self._sized(fleet))]:
+                return tables
+        return []
+
+    def _sized(self, at_peak: Fleet) -> Timetable | None:
+        layout, counts = at_peak.layout, []
+        for index, period in enumerate(self._periods):
+            if index not in self._sizers:
+                counts.append((1 + self._scenario.slo.spare,) * len(at_peak.counts))
+                continue
+            sizer = self._sizers[index]
+            fleet = sizer.rescaled(at_peak, period.tokens / self._periods[self._busiest].tokens)
+            if fleet is None:
+                self._hardest = index
+                return None
+            if layout.is_split:
+                fleet = sizer.cheapest(layout, fleet.cost - LEAST_SAVING) or fleet
+            counts.append(fleet.counts)
+        last = self._periods[-1]
+        return Timetable(
+            layout, self._periods[0].start_ns, self._period_ns, last.start_ns + last.length_ns, tuple(counts)
+        )
+
+    def _estimated_bill(self, table: Timetable) -> float:
+        paid = [Fleet(table.layout, counts).paid_gpus for counts in table.counts]
+        bill = monthly_bill([cheapest_mix(tariff, Counter(gpus[tariff] for gpus in paid)) for tariff in paid[0]])
+        return bill or sum(sum(gpus.values()) for gpus in paid)
+
+    def _holding(self, table: Timetable) -> Timetable | None:
+        """Periods were sized apart. Run together, backlogs carry over and new replicas start cold."""
+        for mending in range(_MAX_MENDINGS):
+            if not all(
+                Fleet(table.layout, counts).is_within(math.inf, self._scenario.fleet.max_gpus)
+                for counts in table.counts
+            ):
+                break
+            if not (missed := self._misses(table)):
+                return table
+            table = table.mended(missed, broadly=mending >= _NARROW_MENDINGS)
+        return None
+
+    def _misses(self, table: Timetable) -> list[MissedWindow]:
+        target = self._simulator.target
+        spec = set_up_fleet(changed(self._scenario, table.settings(self._cold_start_ns)), self._simulator.traffic).spec
+        return [
+            window
+            for each, load in product(filter(None, self._simulator.to_hold(spec)), self._whole.trials.loads)
+            for window in missed_windows(
+                load.run(each).measurement, target.limits, target.max_rejected, target.window_ns or 0
+            )
+        ]
+
+    def _result(self, table: Timetable, fixed: Fleet) -> PlanResult:
+        # The error's range is that of the period that needs most.
+        hardest = max(
+            self._sizers, key=lambda index: (Fleet(table.layout, table.counts[index]).cost, self._periods[index].tokens)
+        )
+        sizer = self._sizers[hardest]
+        best = Shortlist(self._scenario, self._whole.trials.simulator, sizer, self._layouts, self._notes).candidate(
+            fixed, "best"
+        )
+        headroom = find_headroom(
+            self._whole.trials.simulator, fixed.spec, self._scenario.slo.min_headroom, roughly=True
+        )
+        best = structs.replace(best, headroom=headroom.factor, headroom_is_lower_bound=headroom.at_least)
+        schedule = self._schedule(table, best)
+        warnings = dict.fromkeys([*explanations.plan_warnings(best), *schedule.result.warnings])
+        return PlanResult(
+            best=best,
+            reason=explanations.what_binds(best),
+            candidates=(best,),
+            fleets_tried=self._fleets_tried(),
+            tried=tuple(tried_fleet(fleet, trial) for fleet, trial in self._whole.tried.items()),
+            schedule=schedule,
+            warnings=tuple(warnings),
+            assumptions=(
+                "every month is like this traffic, to which the schedule is fitted (--min-headroom adds a margin)",
+                f"a cold start of {self._scenario.scaling.cold_start} (--cold-start)",
+                *explanations.assumptions(table.layout, self._layouts, self._simulator.traffic),
+            ),
+            notes=best.result.notes,
+            scenario=self._scenario,
+        )
+
+    def _schedule(self, table: Timetable, fixed: Candidate) -> Schedule:
+        scenario = changed(self._scenario, table.settings(self._cold_start_ns))
+        result = replay_scenario(scenario, self._whole.trials.simulator, self._notes)
+        setup = table.layout.setup
+        bought = (
+            result.scaling.purchases
+            if result.scaling
+            else tuple(cheapest_mix(tariff, {gpus: 1}) for tariff, gpus in table.peak.paid_gpus.items())
+        )
+        periods = (
+            Period(
+                start_s=period.start_ns / NS_PER_S,
+                length_s=period.length_ns / NS_PER_S,
+                requests=period.requests,
+                replicas={pool.name: count for pool, count in zip(setup.pools, counts, strict=True)},
+                gpus=Fleet(table.layout, counts).gpus,
+            )
+            for period, counts in zip(self._periods, table.counts, strict=True)
+        )
+        return Schedule(
+            periods=tuple(periods),
+            gpu_hours=result.gpu_hours,
+            fixed_gpu_hours=fixed.result.gpu_hours,
+            purchases=bought,
+            cost_per_month=monthly_bill(bought),
+            fixed_cost_per_month=fixed.cost_per_month,
+            break_even=break_even(api_prices(scenario), result, scenario.slo.min_headroom),
+            verdict=result.verdict or "fail",
+            flags=tuple(as_flags(flatten(scenario))),
+            result=result,
+        )
+
+    def _no_plan(self, *, sized: bool) -> PlanResult:
+        sizer, start = self._sizers[self._hardest], format_time(self._periods[self._hardest].start_ns)
+        why = explanations.out_of_reach(self._layouts, sizer.trials) or explanations.over_quota(
+            self._layouts, Sizer(sizer.trials, sizer.max_gpus)
+        )
+        reason = f"In the period from {start}, each {self._scenario.slo.window} window counts. "
+        reason += why or f"No fleet of up to {sizer.max_gpus:,} GPUs (--max-gpus) holds them all."
+        if sized:
+            reason = "Each period can be served alone, but no schedule within the limits on GPUs held in one replay."
+        return PlanResult(
+            best=None,
+            reason=reason,
+            candidates=(),
+            fleets_tried=self._fleets_tried(),
+            tried=(),
+            warnings=(),
+            assumptions=tuple(explanations.assumptions(self._layouts[0], self._layouts, self._simulator.traffic)),
+            notes=(*self._notes, *self._simulator.traffic.trace.notes),
+            scenario=self._scenario,
+        )
+
+    def _fleets_tried(self) -> int:
+        return sum(len(sizer.tried) for sizer in (self._whole, *self._sizers.values()))

@@ -1,0 +1,1 @@
+"""Which fleets there are, and the cheapest of them that passes."""

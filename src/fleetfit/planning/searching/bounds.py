@@ -1,0 +1,128 @@
+"""Replica counts outside which a search need not look."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetfit.analysis.run_log import RunLog
+from fleetfit.engine import FleetSpec, PoolSpec
+from fleetfit.simulation.running.finite import first_measured
+from fleetfit.simulation.simulator import Simulator
+from fleetfit.units import PS_PER_NS
+from fleetfit.workload.sessions import parent_rows
+from fleetfit.workload.trace import Trace
+
+# The work of an endless stream is estimated from a sample of it.
+_SAMPLING_ALLOWANCE = 0.9
+_EVEN_ROUTERS = ("least-loaded", "round-robin", "shared-queue")
+_UNEVEN_ALLOWANCE = 4
+
+
+def fewest_replicas(simulator: Simulator, pool: PoolSpec, *, prefills: bool, decodes: bool, may_shed: bool) -> int:
+    """Any fewer could not do the work in time, even in perfect batches with no idle moment."""
+    traffic = simulator.traffic
+    # Where arrivals wait for the fleet, or work may be turned away, no amount of work has to be done in time.
+    if traffic.closed_loop or (traffic.has_calls and not traffic.steady) or may_shed:
+        return 1
+    trace = traffic.trace
+    rows = slice(0 if traffic.steady else first_measured(trace.arrival_ns, traffic), None)
+    span_ns = int(trace.arrival_ns[-1] - trace.arrival_ns[rows][0])
+    prompt = trace.prompt_tokens[rows].astype(np.float64)
+    output = trace.output_tokens[rows].astype(np.float64)
+    # Requests that may be rejected or cut short are counted as no work.
+    fits = prompt + output <= pool.max_model_len
+    prefill_ns = fits * _prefill_ns(pool, prompt, _reusable_tokens(trace)[rows]) * prefills
+    whole_ns = prefill_ns + fits * _decode_ns(pool, prompt, output) * decodes
+    if traffic.steady:
+        return max(1, math.ceil(_SAMPLING_ALLOWANCE * whole_ns.sum() / max(span_ns, 1)))
+
+    # For each latency, a limit and the share of requests that may miss it.
+    deadlines = {
+        limit.metric: (limit.limit_ns, 1 - limit.percentile / 100)
+        for limit in simulator.target.limits
+        if limit.counts_rejected and limit.percentile is not None and limit.class_name is None
+    }
+    demands = []
+    if "ttft" in deadlines:
+        demands.append((prefill_ns, *deadlines["ttft"]))
+    if "e2e" in deadlines:
+        demands.append((whole_ns, *deadlines["e2e"]))
+    if "ttft" in deadlines and "tpot" in deadlines:
+        (ttft_ns, ttft_share), (tpot_ns, tpot_share) = deadlines["ttft"], deadlines["tpot"]
+        demands.append((whole_ns, ttft_ns + tpot_ns * int(output.max()), ttft_share + tpot_share))
+    needs = (_lightest_ns(work_ns, late_share) / (span_ns + limit_ns) for work_ns, limit_ns, late_share in demands)
+    return max(1, math.ceil(max(needs, default=0) - 1e-9))
+
+
+def most_useful_replicas(simulator: Simulator, spec: FleetSpec, alone: RunLog) -> int:
+    """With this many, no request need meet another. More still add cache, and room for a router's bad luck."""
+    traffic = simulator.traffic
+    if traffic.closed_loop:
+        needed = (traffic.clients or 1) * _most_parallel(traffic.trace)
+    else:
+        needed = int((np.searchsorted(alone.arrival_ns, alone.end_ns, side="right") - np.arange(len(alone))).max())
+    if traffic.sample.prefixes is not None:
+        needed = max(needed, _replicas_to_cache_all(spec, alone))
+    is_plain = (
+        traffic.sample.prefixes is None
+        and spec.gateway is None
+        and all(pool.router in _EVEN_ROUTERS and pool.routing.refresh_ns is None for pool in spec.pools)
+    )
+    return max(1, needed) * (1 if is_plain else _UNEVEN_ALLOWANCE)
+
+
+def _most_parallel(trace: Trace) -> int:
+    """A session whose every call waits for the one before it has one at a time; any other, at most all of them."""
+    calls = trace.calls
+    if calls is None:
+        return 1
+    sizes = np.bincount(trace.labels["session"].codes)
+    followed = np.unique(parent_rows(trace, calls).values)
+    is_chain = len(followed) == len(calls.parents.values) == len(trace) - np.count_nonzero(sizes)
+    return 1 if is_chain else int(sizes.max())
+
+
+def _replicas_to_cache_all(spec: FleetSpec, alone: RunLog) -> int:
+    tokens = int((alone.trace.prompt_tokens + alone.generated_tokens - alone.cached_tokens).sum(dtype=np.int64))
+    return math.ceil(tokens / (spec.pools[0].blocks * spec.pools[0].block_size))
+
+
+def _reusable_tokens(trace: Trace) -> NDArray[np.float64]:
+    """The most that each request could find in a cache."""
+    tokens = np.zeros(len(trace)) if trace.cached_tokens is None else trace.cached_tokens.astype(np.float64)
+    if trace.prefixes is not None:
+        np.maximum.at(tokens, trace.prefixes.rows, trace.prefixes.values[:, 1])
+    return np.minimum(tokens, trace.prompt_tokens - 1)
+
+
+def _lightest_ns(work_ns: NDArray[np.float64], late_share: float) -> float:
+    """The work that must be on time, if the heaviest requests are the late ones."""
+    on_time = len(work_ns) - math.ceil(late_share * len(work_ns)) - 2
+    return float(np.partition(work_ns, on_time)[:on_time].sum()) if on_time > 0 else 0.0
+
+
+def _prefill_ns(pool: PoolSpec, prompt: NDArray[np.float64], cached: NDArray[np.float64]) -> NDArray[np.float64]:
+    cost = pool.cost
+    token_ps = cost.prefill_token_ps + _curve_ps_per_token(pool) + cost.base_ps / pool.token_budget
+    return (
+        (prompt - cached) * (token_ps + cost.attention_pair_ps * (prompt + cached) / 2)
+        + cost.prefill_base_ps / pool.max_num_seqs
+    ) / PS_PER_NS
+
+
+def _decode_ns(pool: PoolSpec, prompt: NDArray[np.float64], output: NDArray[np.float64]) -> NDArray[np.float64]:
+    cost = pool.cost
+    token_ps = cost.decode_token_ps + _curve_ps_per_token(pool) + cost.decode_base_ps / pool.max_num_seqs
+    steps = (output - 1) / (1 if pool.draft is None else pool.draft.yield_millionths / 1e6)
+    return steps * (token_ps + cost.context_token_ps * (prompt + output / 2)) / PS_PER_NS
+
+
+def _curve_ps_per_token(pool: PoolSpec) -> float:
+    """The least that the token curve charges a token, at any batch size."""
+    knots = pool.cost.token_curve
+    if not knots:
+        return 0.0
+    *_, (left, right) = pairwise(knots)
+    return min((right[1] - left[1]) // (right[0] - left[0]), *(ps // tokens for tokens, ps in knots[1:]))

@@ -1,0 +1,89 @@
+"""The cheapest passing fleet over all layouts."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from fleetfit.planning.searching.layouts import LEAST_SAVING, Fleet, Layout
+from fleetfit.planning.searching.sizing import Sizer
+
+RUNNERS_UP = 3
+_RUNNER_UP_COST_RATIO = 2.0
+# Cheaper fleets that pruning passed over are replayed too, if that takes no more than this many requests.
+_EXHAUSTIVE_REQUESTS = 1_000_000
+_MIN_REQUESTS_PER_TRIAL = 500
+
+
+class Search:
+    def __init__(self, layouts: Sequence[Layout], sizer: Sizer) -> None:
+        self.sizer = sizer
+        # Likely winners first, so that the rest need only be tried at the price to beat.
+        self.layouts = sorted(layouts, key=lambda layout: (layout.is_split, self._least(layout).cost))
+
+    def cheapest(self, max_cost: float = math.inf) -> Fleet | None:
+        best: Fleet | None = None
+        for layout in self.layouts:
+            # Colocated fleets of equal cost compete on margin. A split must be cheaper to be worth its moving parts.
+            undercut = LEAST_SAVING if layout.is_split else 0
+            found = self.sizer.cheapest(layout, best.cost - undercut if best else max_cost)
+            best = min(filter(None, (best, found)), key=self._preference, default=None)
+        # A fleet that a full replay has since passed may lie below where the search stopped.
+        passed = [
+            fleet
+            for fleet in self.sizer.tried
+            if fleet.layout in self.layouts and fleet.cost <= max_cost and self.sizer.trial(*fleet).passes
+        ]
+        return min(filter(None, (best, *passed)), key=self._preference, default=None)
+
+    def cheapest_of_all(self) -> Fleet | None:
+        """Like `cheapest`, but on a small problem it assumes nothing about how fleets compare."""
+        best = self.cheapest()
+        if best is None:
+            return None
+        requests = max(len(self.sizer.trials.loads[0].traffic.trace), _MIN_REQUESTS_PER_TRIAL)
+        allowance = _EXHAUSTIVE_REQUESTS // requests
+        untried = list(islice((f for f in self._cheaper_than(best.cost) if f not in self.sizer.tried), allowance + 1))
+        if len(untried) > allowance:
+            return best
+        return min((best, *(fleet for fleet in untried if self.sizer.trial(*fleet).passes)), key=self._preference)
+
+    def runners_up(self, best: Fleet) -> list[Fleet]:
+        """The cheapest fleets on other hardware, each with the first of its token budgets or the winner's."""
+        budget = best.layout.setup.spec.pools[0].token_budget
+        found: dict[object, Fleet] = {}
+        seen = {best.layout.shape}
+        for layout in self.layouts:
+            if layout.shape == best.layout.shape:
+                continue
+            if layout.shape in seen and layout.setup.spec.pools[0].token_budget != budget:
+                continue
+            seen.add(layout.shape)
+            costs = sorted(fleet.cost for fleet in found.values())
+            max_cost = (
+                costs[RUNNERS_UP - 1] - LEAST_SAVING if len(costs) >= RUNNERS_UP else _RUNNER_UP_COST_RATIO * best.cost
+            )
+            if layout.shape in found:
+                max_cost = min(max_cost, found[layout.shape].cost - LEAST_SAVING)
+            if fleet := self.sizer.cheapest(layout, max_cost):
+                found[layout.shape] = fleet
+        return sorted(found.values(), key=self._preference)[:RUNNERS_UP]
+
+    def _least(self, layout: Layout) -> Fleet:
+        return Fleet(layout, self.sizer.least_counts(layout))
+
+    def _preference(self, fleet: Fleet) -> tuple[float, bool, int, float]:
+        # Within whole nodes, more GPUs cost no more.
+        gpus = 0 if fleet.layout.is_linear else fleet.gpus
+        return fleet.cost, fleet.layout.is_split, gpus, self.sizer.trial(*fleet).share_of_limit
+
+    def _cheaper_than(self, cost: float) -> Iterator[Fleet]:
+        for layout in self.layouts:
+            for fleet in self._growing(self._least(layout), 0, cost):
+                yield from self._growing(fleet, 1, cost) if layout.is_split else [fleet]
+
+    def _growing(self, fleet: Fleet, position: int, cost: float) -> Iterator[Fleet]:
+        while fleet.cost < cost and fleet.is_within(cost, self.sizer.max_gpus):
+            yield fleet
+            if fleet.layout.fixed[position] is not None:
+                return
+            fleet = fleet.resized(position, fleet.counts[position] + 1)

@@ -1,0 +1,192 @@
+"""The fewest replicas with which one layout passes.
+
+More replicas rarely hurt, so counts are bisected. Near a limit luck can reverse that, so close misses are looked past.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from fleetfit.engine import FleetSpec, PoolSpec
+from fleetfit.planning.searching.bounds import fewest_replicas
+from fleetfit.planning.searching.layouts import LEAST_SAVING, Counts, Fleet, Layout
+from fleetfit.planning.searching.trials import Trial, Trials
+from fleetfit.simulation.running.alone import with_free_decode, with_free_prefill
+
+_GROWTH = 1.5
+_CLOSE_MISSES_IN_A_ROW = 2
+
+
+def first_true(holds: Callable[[int], bool], low: int, high: int, *, from_top: bool) -> int | None:
+    """The least count in [low, high] that holds, given that all above it do. Starts from the likelier end."""
+    if high < low or (from_top and not holds(high)):
+        return None
+    if from_top:
+        stride = 1
+        while high - stride >= low and holds(high - stride):
+            high, stride = high - stride, 2 * stride
+        low = max(low, high - stride + 1)
+    else:
+        count = low
+        while not holds(count):
+            if count == high:
+                return None
+            low, count = count + 1, min(high, math.ceil(count * _GROWTH))
+        high = count
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if holds(middle) else (middle + 1, high)
+    return high
+
+
+def fewest_passing(trial_at: Callable[[int], Trial], low: int, high: int, *, from_top: bool) -> int | None:
+    best = first_true(lambda count: trial_at(count).passes, low, high, from_top=from_top)
+    count, misses = high if best is None else best - 1, 0
+    while count >= low and misses < _CLOSE_MISSES_IN_A_ROW and trial_at(count).is_close:
+        best, misses = (count, 0) if trial_at(count).passes else (best, misses + 1)
+        count -= 1
+    return best
+
+
+class Sizer:
+    def __init__(self, trials: Trials, max_gpus: int) -> None:
+        self.trials = trials
+        self.max_gpus = max_gpus
+        self.tried: dict[Fleet, Trial] = {}
+        self._least: dict[tuple[object, ...], int] = {}
+
+    def trial(self, layout: Layout, counts: Counts) -> Trial:
+        fleet = Fleet(layout, counts)
+        self.tried[fleet] = self.trials.of(fleet.spec)
+        return self.tried[fleet]
+
+    def least_counts(self, layout: Layout) -> Counts:
+        """From the capacity bound, where the user has not fixed a count."""
+        counts = []
+        for position, (pool, fixed) in enumerate(zip(layout.setup.spec.pools, layout.fixed, strict=True)):
+            prefills, decodes = position == 0, position == len(layout.fixed) - 1
+            key = (pool, prefills, decodes)
+            if fixed is None and key not in self._least:
+                self._least[key] = fewest_replicas(
+                    self.trials.loads[0], pool, prefills=prefills, decodes=decodes, may_shed=self._may_shed(layout)
+                )
+            counts.append(fixed or self._least[key] + self.trials.simulator.target.spare)
+        return tuple(counts)
+
+    def cheapest(self, layout: Layout, max_cost: float = math.inf) -> Fleet | None:
+        """The cheapest passing fleet of this layout that costs no more than `max_cost`."""
+        least = Fleet(layout, self.least_counts(layout))
+        if not least.is_within(max_cost, self.max_gpus):
+            return None
+        ceiling = self.max_gpus
+        if max_cost == math.inf:
+            floor = self.trials.floor(layout.setup.spec)
+            if not floor.in_reach:
+                return None
+            ceiling = max(floor.replicas, *least.counts)
+        if layout.is_split:
+            return self._cheapest_split(least, max_cost, ceiling)
+        high = self._most(least, 0, max_cost, ceiling)
+        count = fewest_passing(lambda n: self.trial(layout, (n,)), least.counts[0], high, from_top=max_cost < math.inf)
+        return None if count is None else Fleet(layout, (count,))
+
+    def rescaled(self, fleet: Fleet, factor: float) -> Fleet | None:
+        """The smallest passing fleet whose pools keep the ratio of this one's. `factor` guesses how it compares.
+
+        Where the user has fixed a count, that can only be this fleet.
+        """
+        layout, largest = fleet.layout, max(fleet.counts)
+        if any(layout.fixed):
+            return fleet if self.trial(*fleet).passes else None
+
+        def at(size: int) -> Fleet:
+            return Fleet(layout, tuple(math.ceil(count * size / largest) for count in fleet.counts))
+
+        def passes(size: int) -> bool:
+            return self.trial(*at(size)).passes
+
+        most = bisect_left(
+            range(1, self.max_gpus + 1), True, key=lambda size: not at(size).is_within(math.inf, self.max_gpus)
+        )
+        if most == 0:
+            return None
+        guess = max(1, min(most, round(largest * factor)))
+        if passes(guess):
+            size = first_true(passes, 1, guess, from_top=True)
+        elif guess < most and passes(guess + 1):
+            size = guess + 1
+        else:
+            floor = self.trials.floor(layout.setup.spec)
+            size = first_true(passes, guess + 2, min(most, floor.replicas), from_top=False) if floor.in_reach else None
+        return None if size is None else at(size)
+
+    def _may_shed(self, layout: Layout) -> bool:
+        spec = layout.setup.spec
+        return bool(spec.gateway or spec.retry.timeout_ns or self.trials.simulator.target.max_rejected)
+
+    def _most(self, fleet: Fleet, position: int, max_cost: float, ceiling: int) -> int:
+        """The most replicas that one pool can have while the other stays as it is."""
+        counts = range(1, min(fleet.layout.fixed[position] or ceiling, self.max_gpus) + 1)
+        return bisect_left(
+            counts, True, key=lambda count: not fleet.resized(position, count).is_within(max_cost, self.max_gpus)
+        )
+
+    def _cheapest_split(self, least: Fleet, max_cost: float, ceiling: int) -> Fleet | None:
+        layout = least.layout
+        start = self._each_pool_alone(least, max_cost, ceiling)
+        best = self._grow_until_passing(start, ceiling) if start and max_cost == math.inf else None
+        if start is None or (best is None and max_cost == math.inf):
+            return None
+        prefill, least_decode = start.counts
+        while prefill <= self._most(start, 0, best.cost if best else max_cost, ceiling):
+            # Once there is a fleet to beat, only a cheaper one is of interest.
+            budget = best.cost - LEAST_SAVING if best else max_cost
+            high = self._most(Fleet(layout, (prefill, least_decode)), 1, budget, ceiling)
+            decode = fewest_passing(partial(self._split_trial, layout, prefill), least_decode, high, from_top=True)
+            best = best if decode is None else Fleet(layout, (prefill, decode))
+            prefill += 1
+        return best
+
+    def _each_pool_alone(self, least: Fleet, max_cost: float, ceiling: int) -> Fleet | None:
+        """Raise each count until that pool comes close when the other takes no time."""
+        layout = least.layout
+        # Without a limit on waiting, a starved prefill pool shields the decode pool, so that has no bound of its own.
+        waits_count = self.trials.simulator.traffic.steady or any(
+            limit.metric in ("ttft", "e2e") for limit in self.trials.simulator.target.limits
+        )
+        traffic = self.trials.simulator.traffic
+        shielded = not waits_count or traffic.clients is not None or traffic.has_calls or self._may_shed(layout)
+        fleet = least
+        for position, relaxed in ((1, with_free_prefill), (0, with_free_decode)):
+            if layout.fixed[position] is not None or shielded:
+                continue
+            pool = layout.setup.spec.pools[position]
+            count = first_true(
+                partial(self._comes_close, relaxed, pool),
+                fleet.counts[position],
+                self._most(fleet, position, max_cost, ceiling),
+                from_top=position == 0 and max_cost < math.inf,
+            )
+            if count is None:
+                return None
+            fleet = fleet.resized(position, count)
+        return fleet
+
+    def _split_trial(self, layout: Layout, prefill: int, decode: int) -> Trial:
+        return self.trial(layout, (prefill, decode))
+
+    def _comes_close(self, relaxed: Callable[[PoolSpec], FleetSpec], pool: PoolSpec, replicas: int) -> bool:
+        return self.trials.of(relaxed(replace(pool, replicas=replicas))).is_close
+
+    def _grow_until_passing(self, fleet: Fleet, ceiling: int) -> Fleet | None:
+        while not self.trial(*fleet).passes:
+            grown = fleet
+            for position, count in enumerate(fleet.counts):
+                more = max(count, min(math.ceil(count * _GROWTH), self._most(grown, position, math.inf, ceiling)))
+                grown = grown.resized(position, more)
+            if grown == fleet:
+                return None
+            fleet = grown
+        return fleet

@@ -1,0 +1,1 @@
+"""The same question at several values of a setting."""

@@ -1,0 +1,194 @@
+"""The landmarks of latency against load: the knee, the capacity, and the highest rate that meets the SLO."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from operator import call
+from typing import Any
+
+from msgspec import Struct
+
+from fleetfit.analysis.samples import statistic
+from fleetfit.engine import UNLIMITED, FleetSpec, RetrySpec
+from fleetfit.execution import run_each
+from fleetfit.planning.sweeps.points import Job
+from fleetfit.scenario.languages.slo import Limit
+from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
+from fleetfit.simulation.results import ReplayResult
+from fleetfit.simulation.running.runner import run_trace
+from fleetfit.simulation.running.steady import first_sample_size
+from fleetfit.simulation.simulator import Simulator
+from fleetfit.simulation.target import Target
+from fleetfit.units import NS_PER_MS, NS_PER_S
+
+LOAD_KEYS = ("workload.rate", "workload.load_scale", "workload.time_scale")
+
+_KNEE_RATIO = 2.0
+_TOLERANCE = 0.01
+_MAX_HALVINGS = 10
+# Refining closes in on the loads where no amount of sampling is decisive.
+_REFINING_REQUESTS = 600_000
+_CAPACITY_REQUESTS = 100_000
+_MAX_CAPACITY_REQUESTS = 2_000_000
+_MAX_DOUBLINGS = 8
+# A run measures capacity once it is served this much more slowly than it arrives.
+_SATURATED = 0.7
+
+
+class RateCurve(Struct, frozen=True, kw_only=True):
+    """Requests a second, or sessions where --rate counts those.
+
+    The knee and the SLO's rate are None if they lie beyond the points.
+    """
+
+    # The sweep's other setting, if it has one.
+    set: dict[str, Any]
+    light_load_p99_ms: float | None
+    knee_rate: float | None
+    capacity_rate: float | None
+    max_slo_rate: float | None
+    # Every point met the SLO, so `max_slo_rate` is only the highest tried.
+    max_slo_rate_is_lower_bound: bool
+
+
+Points = Sequence[tuple[Job, ReplayResult]]
+
+
+def rate_curves(key: str, groups: Sequence[tuple[dict[str, Any], Points]]) -> list[RateCurve]:
+    """Each group is its other settings, and points that differ only in the load setting `key`.
+
+    Traffic that has no rate has no curve.
+    """
+    searches = [(others, search) for others, points in groups if (search := _Landmarks.of(key, points))]
+    tasks = [task for _, search in searches for task in (search.knee, search.highest_passing, search.capacity)]
+    answers: Iterator[Any] = iter(run_each(call, tasks, "landmarks"))
+    curves = []
+    for others, search in searches:
+        (light_ns, knee), highest, capacity = next(answers), next(answers), next(answers)
+        curves.append(
+            RateCurve(
+                set=others,
+                light_load_p99_ms=light_ns and light_ns / NS_PER_MS,
+                knee_rate=knee and knee * search.top_rate,
+                capacity_rate=capacity,
+                max_slo_rate=highest and highest * search.top_rate,
+                max_slo_rate_is_lower_bound=all(search.passing),
+            )
+        )
+    return curves
+
+
+@dataclass(frozen=True)
+class _Landmarks:
+    """Three searches that need nothing of one another. Loads are factors on the highest point's."""
+
+    top: Job
+    top_rate: float
+    spec: FleetSpec
+    field: str
+    factors: list[float]
+    results: list[ReplayResult]
+
+    @classmethod
+    def of(cls, key: str, points: Points) -> "_Landmarks | None":
+        points = sorted(points, key=lambda point: point[0].values[key])
+        top = points[-1][0]
+        traffic = top.simulator().traffic
+        if (top_rate := traffic.rate_per_s) is None:
+            return None
+        return cls(
+            top,
+            top_rate,
+            set_up_fleet(top.scenario, traffic).spec,
+            next(name for name in ("rate", "load_scale", "time_scale") if key.replace("-", "_").endswith(name)),
+            [job.values[key] / top.values[key] for job, _ in points],
+            [result for _, result in points],
+        )
+
+    @property
+    def passing(self) -> list[bool]:
+        return [result.verdict == "pass" for result in self.results]
+
+    def knee(self) -> tuple[float | None, float | None]:
+        """The P99 at light load in nanoseconds, and the load that doubles it."""
+        simulator = self.top.simulator()
+        light_ns = statistic(simulator.floor(self.spec).measurement.samples("e2e"), 99)
+        if light_ns is None:
+            return None, None
+        return light_ns, _knee(self._loads(simulator), self.spec, _KNEE_RATIO * light_ns, self.factors, self.results)
+
+    def highest_passing(self) -> float | None:
+        if all(self.passing):
+            return 1.0
+        simulator = self.top.simulator()
+        if not simulator.target.limits:
+            return None
+        at, headroom = self._loads(simulator), self.top.scenario.slo.min_headroom
+        low, _ = _bracket(lambda factor: at(factor * headroom).passes(self.spec), self.factors, self.passing)
+        return low or None
+
+    def capacity(self) -> float | None:
+        return _capacity(self.top.simulator(), self.spec)
+
+    def _loads(self, simulator: Simulator) -> Callable[[float], Simulator]:
+        capped = simulator.capped(_REFINING_REQUESTS).traffic
+        own = getattr(capped.workload, self.field)
+        return lambda factor: replace(simulator, traffic=capped.varied(**{self.field: own * factor}))
+
+
+def _knee(
+    at: Callable[[float], Simulator],
+    spec: FleetSpec,
+    threshold_ns: float,
+    factors: list[float],
+    results: list[ReplayResult],
+) -> float | None:
+    target = Target(limits=(Limit("e2e", 99.0, round(threshold_ns), counts_rejected=False),))
+
+    def is_below(factor: float) -> bool:
+        outcome = replace(at(factor), target=target).probe(spec)
+        return outcome is not None and not outcome.diverged and outcome.share_of_limit < 1
+
+    below = [result.stable and (result.e2e_ms.p99 or math.inf) * NS_PER_MS < threshold_ns for result in results]
+    if all(below):
+        return None
+    low, high = _bracket(is_below, factors, below)
+    return (low + high) / 2 if low else None
+
+
+def _bracket(holds: Callable[[float], bool], factors: list[float], held: list[bool]) -> tuple[float, float]:
+    """Narrow the gap before the first point at which a condition failed. A low of 0: it held nowhere."""
+    first_miss = held.index(False)
+    low, high = factors[first_miss - 1] if first_miss else 0.0, factors[first_miss]
+    for _ in range(_MAX_HALVINGS if first_miss else _MAX_HALVINGS // 2):
+        if high - low <= _TOLERANCE * high:
+            break
+        middle = (low + high) / 2
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low, high
+
+
+def _capacity(simulator: Simulator, spec: FleetSpec) -> float | None:
+    """Requests over the time to drain them, when they come faster than they can be served."""
+    traffic = simulator.traffic
+    if traffic.has_calls:
+        return None  # The drain is mostly think time, and a flood of sessions evicts every prefix.
+    spec = replace(spec, max_in_flight=traffic.clients or UNLIMITED, gateway=None, retry=RetrySpec())
+    for doubling in range(_MAX_DOUBLINGS):
+        simulator.progress("measuring capacity")
+        faster = traffic.varied(time_scale=traffic.workload.time_scale * 2**doubling)
+        trace = faster.trace
+        if faster.steady:
+            count = max(_CAPACITY_REQUESTS, first_sample_size(spec, faster))
+            if count > _MAX_CAPACITY_REQUESTS:
+                return None
+            trace = faster.stream().take_about(count)
+        log = run_trace(spec, trace)
+        arrivals_ns, drain_ns = (
+            int(end_ns - trace.arrival_ns[0]) for end_ns in (trace.arrival_ns[-1], log.end_ns.max())
+        )
+        if arrivals_ns < _SATURATED * drain_ns:
+            # A short run is mostly its last request's lifetime, which says nothing of capacity.
+            lifetime_ns = statistic(replace(simulator, traffic=faster).floor(spec).measurement.samples("e2e"), 100) or 0
+            return int(log.served.sum()) * NS_PER_S / drain_ns if drain_ns > 10 * lifetime_ns else None
+    return None

@@ -1,0 +1,1 @@
+"""From a scenario's names and open settings to the specs that the engine takes."""

@@ -1,0 +1,233 @@
+"""Resolves one pool: its hardware, and every server setting that was left open."""
+
+import dataclasses
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from fleetfit.engine import UNLIMITED, PoolSpec, StepCost
+from fleetfit.errors import DoesNotFitError, InputError
+from fleetfit.hardware import (
+    Deployment,
+    EngineDefaults,
+    Gpu,
+    Model,
+    Profile,
+    check_weights_fit,
+    kv_capacity_tokens,
+    load_engine,
+    sequence_tokens,
+    step_cost,
+)
+from fleetfit.scenario.languages.timings import parse_step_time
+from fleetfit.scenario.settings import Hardware, Server
+from fleetfit.simulation.resolving.policies import SwapHardware, host_link
+from fleetfit.simulation.resolving.profile_use import differences, measured_deployment, with_measured_server
+
+DEFAULT_ENGINE = "vllm"
+# A server whose cache cannot hold its longest request does not start, and the cache's size is an estimate.
+_KV_MARGIN = 1.1
+_LENGTH_ROUNDING = 1024
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PoolSetup:
+    """`gpu` is None for an ideal server. In `server`, None now means no limit."""
+
+    name: str
+    gpu: Gpu | None
+    tp: int
+    server: Server
+    spec: PoolSpec
+    swap_hardware: SwapHardware
+    # What the step costs are those of.
+    deployment: Deployment | None = None
+    # How the hardware differs from that which the profile measured.
+    unlike_profile: tuple[str, ...] = ()
+    # Whether the length limit had to go below the model's own, for lack of KV memory.
+    length_lowered: bool = False
+    # The share of GPU memory that an estimated KV cache takes. The smaller it is, the less sure the estimate.
+    estimated_kv_share: float | None = None
+
+    @property
+    def gpus(self) -> int:
+        return self.tp * self.spec.replicas
+
+
+def ideal_pool(
+    name: str, step_time: str, server: Server, replicas: int, router: str, kv_bytes_per_token: int | None
+) -> PoolSetup:
+    """Synchronous, and limited only by what the user sets."""
+    server = _with_rules(server, block_size=1, async_scheduling=False)
+    kv_tokens = _whole_blocks(server)
+    server = replace(
+        server,
+        kv_tokens=kv_tokens,
+        max_num_seqs=server.max_num_seqs or server.max_num_batched_tokens,
+        max_model_len=server.max_model_len or kv_tokens,
+    )
+    cost = StepCost(token_curve=(), **{f"{term}_ps": ps for term, ps in parse_step_time(step_time).items()})
+    return PoolSetup(
+        name=name,
+        gpu=None,
+        tp=1,
+        server=server,
+        spec=_spec(server, cost, replicas, router),
+        swap_hardware=SwapHardware(kv_bytes_per_token),
+    )
+
+
+def gpu_pool(
+    name: str,
+    model: Model,
+    gpu: Gpu,
+    tp: int,
+    hardware: Hardware,
+    server: Server,
+    *,
+    replicas: int,
+    router: str,
+    longest_request_tokens: int,
+    profile: Profile | None = None,
+) -> PoolSetup:
+    deployment = Deployment(
+        model=model,
+        gpu=gpu,
+        tp=tp,
+        engine=_engine(server),
+        kv_cache_dtype=hardware.kv_cache_dtype,
+        expert_parallel=bool(hardware.enable_expert_parallel),
+    )
+    unlike_profile = () if profile is None else tuple(differences(profile, deployment))
+    if profile is not None:
+        server = with_measured_server(server, profile, unlike_profile)
+    engine = _engine(server)
+    deployment = dataclasses.replace(deployment, engine=engine)
+    server = _with_rules(server, block_size=engine.block_size, async_scheduling=engine.async_scheduling)
+    budget = server.max_num_batched_tokens
+    if budget is None:
+        unchunked = 0 if server.enable_chunked_prefill else server.max_model_len or model.max_position_tokens
+        budget = max(engine.token_budget(gpu), unchunked)
+    max_num_seqs = server.max_num_seqs or min(engine.max_num_seqs(gpu), budget)
+    kv_tokens, kv_share = _whole_blocks(server), None
+    if kv_tokens is None:
+        kv_tokens = kv_capacity_tokens(
+            deployment,
+            gpu_memory_utilization=server.gpu_memory_utilization,
+            token_budget=budget,
+            max_num_seqs=max_num_seqs,
+            block_size=server.block_size or 1,
+        )
+        kv_share = kv_tokens * deployment.kv_bytes_per_token_per_gpu / gpu.memory_bytes
+    else:
+        check_weights_fit(deployment)
+    block_size = server.block_size or 1
+    sequence_blocks = -(-sequence_tokens(deployment) // block_size)
+    room_tokens = max(1, kv_tokens - sequence_blocks * block_size)
+    max_model_len = server.max_model_len or _length_that_fits(model, room_tokens, longest_request_tokens)
+    lowered = server.max_model_len is None and max_model_len < model.max_position_tokens
+    server = replace(
+        server,
+        max_num_batched_tokens=budget,
+        max_num_seqs=max_num_seqs,
+        max_model_len=max_model_len,
+        kv_tokens=kv_tokens,
+        gpu_memory_utilization=server.gpu_memory_utilization or engine.gpu_memory_utilization,
+    )
+    timed = deployment if profile is None or profile.carries_over else measured_deployment(profile)
+    spec = _spec(server, step_cost(timed, profile.constants if profile else None), replicas, router, sequence_blocks)
+    return PoolSetup(
+        name=name,
+        gpu=gpu,
+        tp=tp,
+        server=server,
+        spec=spec,
+        swap_hardware=SwapHardware(deployment.kv_bytes_per_token_per_gpu, host_link(gpu)),
+        deployment=timed,
+        unlike_profile=unlike_profile,
+        length_lowered=lowered,
+        estimated_kv_share=kv_share,
+    )
+
+
+def _engine(server: Server) -> EngineDefaults:
+    return load_engine(server.engine or DEFAULT_ENGINE)
+
+
+def _given_or(value: T | None, default: T) -> T:
+    return default if value is None else value
+
+
+def _with_rules(server: Server, *, block_size: int, async_scheduling: bool) -> Server:
+    engine = _engine(server)
+    return replace(
+        server,
+        engine=engine.name,
+        block_size=server.block_size or block_size,
+        enable_chunked_prefill=_given_or(server.enable_chunked_prefill, True),
+        enable_prefix_caching=_given_or(server.enable_prefix_caching, True),
+        prefill_first=_given_or(server.prefill_first, engine.prefill_first),
+        reserved_output_tokens=_given_or(server.reserved_output_tokens, engine.reserved_output_tokens),
+        async_scheduling=_given_or(server.async_scheduling, async_scheduling),
+        scheduler_reserve_full_isl=_given_or(server.scheduler_reserve_full_isl, engine.reserve_full_prompt),
+    )
+
+
+def _whole_blocks(server: Server) -> int | None:
+    if server.kv_tokens is None:
+        return None
+    block_size = server.block_size or 1
+    if server.kv_tokens < block_size:
+        raise InputError(
+            f"--kv-tokens {server.kv_tokens} is less than one block of {block_size} tokens. "
+            "Raise it, or lower --block-size."
+        )
+    return server.kv_tokens - server.kv_tokens % block_size
+
+
+def _length_that_fits(model: Model, kv_tokens: int, longest_request_tokens: int) -> int:
+    if kv_tokens >= _KV_MARGIN * model.max_position_tokens:
+        return model.max_position_tokens
+    enough = longest_request_tokens + -longest_request_tokens % _LENGTH_ROUNDING
+    return min(enough, kv_tokens, model.max_position_tokens)
+
+
+def _spec(server: Server, cost: StepCost, replicas: int, router: str, sequence_blocks: int = 0) -> PoolSpec:
+    """Refuses what vLLM refuses to start with."""
+    block_size = server.block_size or 1
+    spec = PoolSpec(
+        cost=cost,
+        replicas=replicas,
+        router=router,
+        token_budget=server.max_num_batched_tokens or UNLIMITED,
+        max_num_seqs=server.max_num_seqs or UNLIMITED,
+        max_model_len=server.max_model_len or UNLIMITED,
+        block_size=block_size,
+        blocks=server.kv_tokens // block_size if server.kv_tokens else UNLIMITED,
+        chunked_prefill=bool(server.enable_chunked_prefill),
+        reserve_full_prompt=bool(server.scheduler_reserve_full_isl),
+        truncate_output=_engine(server).truncate_output,
+        async_scheduling=bool(server.async_scheduling),
+        sequence_blocks=sequence_blocks,
+        prefix_caching=bool(server.enable_prefix_caching),
+        prefill_first=bool(server.prefill_first),
+        reserved_output_tokens=min(server.reserved_output_tokens or 0, server.max_model_len or UNLIMITED),
+    )
+    if spec.max_num_seqs > spec.token_budget:
+        raise DoesNotFitError(
+            f"--max-num-seqs {spec.max_num_seqs} is over the token budget of {spec.token_budget}. "
+            "Lower it, or raise --max-num-batched-tokens."
+        )
+    if server.kv_tokens and spec.max_model_len + sequence_blocks * block_size > server.kv_tokens:
+        raise DoesNotFitError(
+            f"a request of --max-model-len {spec.max_model_len} does not fit in the KV cache of "
+            f"{server.kv_tokens:,} tokens, so the server would not start. Lower it, or leave it out."
+        )
+    if not spec.chunked_prefill and spec.max_model_len > spec.token_budget:
+        raise DoesNotFitError(
+            f"without chunked prefill, the longest request must fit in the token budget of {spec.token_budget}. "
+            "Set --max-model-len no higher than --max-num-batched-tokens."
+        )
+    return spec

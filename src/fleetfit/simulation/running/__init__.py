@@ -1,0 +1,1 @@
+"""Feeds the engine, and decides when a run has gone on long enough."""

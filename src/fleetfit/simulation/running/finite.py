@@ -1,0 +1,92 @@
+"""Runs with an end: a recorded trace, `--count` or `--duration`."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetfit.analysis.measurement import Measurement, block_edges, window_edges
+from fleetfit.analysis.run_log import RunLog
+from fleetfit.engine import FleetSpec
+from fleetfit.errors import InputError
+from fleetfit.limits import MAX_REQUESTS
+from fleetfit.simulation.running.early_stop import EarlyStop
+from fleetfit.simulation.running.runner import Run, growing_cells
+from fleetfit.simulation.target import Outcome, Progress, Target
+from fleetfit.simulation.traffic import Traffic
+from fleetfit.units import NS_PER_S
+
+WORST_WINDOW_NS = 300 * NS_PER_S
+_FIRST_CLOSED_LOOP_REQUESTS = 4_096
+
+
+def run_finite(
+    spec: FleetSpec, traffic: Traffic, target: Target, progress: Progress, *, stop_early: bool = False
+) -> Outcome | None:
+    """None if the run was stopped early, being sure to miss a limit by a wide margin."""
+    log = _run(spec, traffic, cell_edges(traffic, target), progress, target if stop_early else None)
+    if log is not None and not traffic.arrivals_known and (traffic.warmup_ns or target.limits_itl):
+        # Only now is it known when the requests arrive, and so where to cut their token gaps.
+        log = _run(spec, traffic, _edges_at(log.arrival_ns, traffic, target), progress, None)
+    if log is None:
+        return None
+    measurement = Measurement(log, first_measured(log.arrival_ns, traffic), len(log))
+    return target.judge(measurement, steady=False)
+
+
+def _run(
+    spec: FleetSpec, traffic: Traffic, edges: NDArray[np.int64], progress: Progress, stop_on: Target | None
+) -> RunLog | None:
+    run = Run(traffic.drive(spec), edges)
+    if traffic.endless:
+        for _ in chain(_feed_until_closed(run, traffic), run.drain()):
+            progress(f"{run.ended:,} requests")
+        return run.log()
+    trace = traffic.trace
+    early_stop = None
+    if stop_on is not None and traffic.arrivals_known:
+        early_stop = EarlyStop(stop_on, trace, first_measured(trace.arrival_ns, traffic))
+    for ended_rows in chain(run.feed(trace), run.drain()):
+        progress(f"{run.ended / len(trace):.0%} of {len(trace):,} requests")
+        if early_stop and early_stop.is_doomed(run.log(with_gaps=False), ended_rows):
+            return None
+    return run.log()
+
+
+def first_measured(arrival_ns: NDArray[np.int64], traffic: Traffic) -> int:
+    start = int(np.searchsorted(arrival_ns, arrival_ns[0] + (traffic.warmup_ns or 0)))
+    if start == len(arrival_ns):
+        span_s = (arrival_ns[-1] - arrival_ns[0]) / NS_PER_S
+        raise InputError(
+            f"--warmup {traffic.workload.warmup} leaves nothing to measure: arrivals span {span_s:.4g} s. Shorten it."
+        )
+    return start
+
+
+def cell_edges(traffic: Traffic, target: Target) -> NDArray[np.int64]:
+    """Cut the requests wherever the statistics will, so that token gaps can be cut there too."""
+    if traffic.steady or not traffic.arrivals_known:
+        return growing_cells()
+    return _edges_at(traffic.trace.arrival_ns, traffic, target)
+
+
+def _edges_at(arrival_ns: NDArray[np.int64], traffic: Traffic, target: Target) -> NDArray[np.int64]:
+    start = first_measured(arrival_ns, traffic)
+    edges = [block_edges(arrival_ns[start:])]
+    if target.limits_itl:
+        edges += [
+            window_edges(arrival_ns[start:], span_ns) for span_ns in (target.window_ns, WORST_WINDOW_NS) if span_ns
+        ]
+    return np.array(sorted({0, *(start + np.concatenate(edges)).tolist()}), np.int64)
+
+
+def _feed_until_closed(run: Run, traffic: Traffic) -> Iterator[NDArray[np.int64]]:
+    """Closed-loop clients with a `--duration`."""
+    stream = traffic.stream()
+    while not (run.engine.clients.closed or run.engine.finished):
+        if len(run) > MAX_REQUESTS // 2:
+            raise InputError(f"--duration makes over {len(run):,} requests. Shorten it, or give --count.")
+        yield from run.feed(stream.take_about(max(len(run), _FIRST_CLOSED_LOOP_REQUESTS)))
+        if run.ended == len(run) and run.engine.now_ns == 0:
+            return  # Every request is rejected at once, so time would never pass.

@@ -1,0 +1,166 @@
+"""Feeds the engine chunks of columns, and gathers what it returns."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetfit.analysis.run_log import PENDING, GapLog, RunLog
+from fleetfit.engine import Engine, FleetSpec
+from fleetfit.engine.recording.gaps import BUCKETS_PER_OCTAVE, GapHistograms
+from fleetfit.errors import InputError
+from fleetfit.simulation.running.feeding import engine_chunks
+from fleetfit.units import PS_PER_NS
+from fleetfit.workload import Trace, concatenate
+from fleetfit.workload.sessions import session_by_session
+
+_CHUNK_REQUESTS = 8_192
+# Progress, Ctrl-C and stopping rules get their turn this often.
+_INSTANTS_PER_CALL = 16_384
+_CELLS_PER_DOUBLING = 32
+
+# The columns of the engine's records.
+_COLUMN_TYPES: dict[str, type] = {
+    "status": np.int8,
+    "replica": np.int32,
+    "started_ns": np.int64,
+    "first_token_ns": np.int64,
+    "end_ns": np.int64,
+    "generated_tokens": np.int32,
+    "max_gap_ns": np.int64,
+    "preemptions": np.int32,
+    "cached_tokens": np.int32,
+    "attempts": np.int8,
+    "reason": np.int8,
+}
+
+
+def growing_cells() -> NDArray[np.int64]:
+    """Cell edges for a run of unknown length: each cell is at most 1/32 of the requests before it."""
+    steps = np.arange(_CELLS_PER_DOUBLING, 2 * _CELLS_PER_DOUBLING)
+    return np.concatenate([np.arange(_CELLS_PER_DOUBLING), *(steps << doubling for doubling in range(23))])
+
+
+class Run:
+    """One pass of an engine over a stream of requests.
+
+    Token gaps are kept for each class in each cell of consecutive requests; `cell_edges` are their first rows.
+    """
+
+    def __init__(self, spec: FleetSpec, cell_edges: NDArray[np.int64]) -> None:
+        self.engine = Engine(spec, cell_edges.tolist())
+        self.ended = 0
+        self._cell_edges = cell_edges
+        self._classes = 1
+        self._traces: list[Trace] = []
+        # Where calls wait for one another: the row, among those fed, of each request sent.
+        self._sent_rows: list[NDArray[np.int64]] = []
+        self._closed_loop = spec.closed_loop
+        self._arrival_ns: NDArray[np.int64] = np.empty(0, np.int64)
+
+    def __len__(self) -> int:
+        """The requests fed so far."""
+        return len(self._arrival_ns)
+
+    def feed(self, trace: Trace) -> Iterator[NDArray[np.int64]]:
+        """Run until the engine needs more. Yields now and then, with the rows of requests that just ended."""
+        if trace.calls is not None:
+            trace = session_by_session(trace, trace.calls)
+        if "class" in trace.labels:
+            self._classes = len(trace.labels["class"].names)
+        self._traces.append(trace)
+        keeps_arrivals = len(self) == 0 and trace.calls is None and not self._closed_loop
+        self._arrival_ns = trace.arrival_ns if keeps_arrivals else np.concatenate([self._arrival_ns, trace.arrival_ns])
+        self.engine.records.add_rows(len(trace))
+        for columns in engine_chunks(trace, _CHUNK_REQUESTS):
+            if self.engine.clients.closed or self.engine.finished:
+                return
+            self.engine.clients.load(columns, self._classes)
+            while not (self.engine.clients.starved or self.engine.finished):
+                yield self._advance()
+
+    def drain(self) -> Iterator[NDArray[np.int64]]:
+        """Send no more than has been fed, and run until every request has ended."""
+        self.engine.clients.close()
+        while not self.engine.finished:
+            yield self._advance()
+
+    def log(self, *, with_gaps: bool = True) -> RunLog:
+        """The run so far, in order of sending. Its columns are read-only, and fill in until the next `feed`."""
+        if len(self._traces) > 1:
+            self._traces = [concatenate(self._traces)]
+        sent, pools = slice(self.engine.clients.sent), self.engine.pools
+        return RunLog(
+            trace=self._sent_trace(),
+            replica_counts=tuple(self.engine.replica_counts(pool) for pool in pools),
+            gaps=_gap_log(self.engine.gaps if with_gaps else GapHistograms(), self._cell_edges, self._classes),
+            busy_ns=tuple(pool.busy_ns(self.engine.now_ns) for pool in pools),
+            swapped_out_tokens=tuple(pool.swapped_out_tokens() for pool in pools),
+            swapped_in_tokens=tuple(pool.swapped_in_tokens() for pool in pools),
+            clock_ns=self.engine.now_ns,
+            timeline=self.engine.timeline,
+            arrival_ns=self._arrival_ns[sent],
+            **{name: _array(getattr(self.engine.records, name), kind)[sent] for name, kind in _COLUMN_TYPES.items()},
+        )
+
+    def settled(self, log: RunLog) -> int:
+        """How many requests, from the first, have ended, and their whole sessions with them."""
+        unsettled = log.status == PENDING
+        if self._sent_rows:
+            sessions = log.trace.labels["session"].codes
+            calls = np.bincount(self._traces[0].labels["session"].codes)
+            unsettled = (np.bincount(sessions[~unsettled], minlength=len(calls)) < calls)[sessions]
+        return int(unsettled.argmax()) if unsettled.any() else len(log)
+
+    def _sent_trace(self) -> Trace:
+        fed = self._traces[0]
+        if not self._sent_rows:
+            return fed.take(slice(self.engine.clients.sent))
+        rows = np.concatenate(self._sent_rows)
+        return fed.take(rows) if fed.input_row is not None else replace(fed.take(rows), input_row=rows)
+
+    def _advance(self) -> NDArray[np.int64]:
+        try:
+            self.engine.run(_INSTANTS_PER_CALL)
+        except OverflowError as error:
+            raise InputError(
+                f"too long to simulate: {error}. Check the units of --step-time and --kv-transfer, "
+                "or set --max-num-batched-tokens."
+            ) from None
+        if (sessions := self.engine.clients.sessions) is not None:
+            sent_rows, arrival_ns = _array(sessions.take_sent(), np.int64).reshape(-1, 2).T
+            self._sent_rows.append(sent_rows.copy())
+            self._arrival_ns[self.engine.clients.sent - len(sent_rows) : self.engine.clients.sent] = arrival_ns
+        ended: NDArray[np.int64] = _array(self.engine.records.take_ended(), np.int64)
+        rows = ended[::2]
+        if self._closed_loop:
+            self._arrival_ns[rows] = ended[1::2]
+        self.ended += len(rows)
+        return rows
+
+
+def _gap_log(gaps: GapHistograms, cell_edges: NDArray[np.int64], classes: int) -> GapLog:
+    cell, class_code = np.divmod(_array(gaps.page_groups, np.int64), classes)
+    return GapLog(
+        first_request=cell_edges[cell],
+        class_code=class_code,
+        octave=_array(gaps.page_octaves, np.int64).copy(),
+        counts=_array(gaps.counts, np.int64).reshape(-1, BUCKETS_PER_OCTAVE).astype(np.float64),
+        sums_ns=_array(gaps.sums_ps, np.float64).reshape(-1, BUCKETS_PER_OCTAVE) / PS_PER_NS,
+    )
+
+
+def run_trace(spec: FleetSpec, trace: Trace, cell_edges: NDArray[np.int64] | None = None) -> RunLog:
+    """Run a whole trace, with no statistics."""
+    run = Run(spec, np.zeros(1, np.int64) if cell_edges is None else cell_edges)
+    for _ in run.feed(trace):
+        pass
+    for _ in run.drain():
+        pass
+    return run.log()
+
+
+def _array(values: Any, kind: type) -> NDArray[Any]:
+    return np.frombuffer(values, kind) if len(values) else np.empty(0, kind)
