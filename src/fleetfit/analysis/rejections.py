@@ -8,7 +8,7 @@ import numpy as np
 from fleetfit.analysis.intervals import interval
 from fleetfit.analysis.measurement import Measurement
 from fleetfit.analysis.samples import Floats, RequestSamples, statistic
-from fleetfit.analysis.verdicts import RejectionCheck
+from fleetfit.analysis.verdicts import BEST_TO_WORST, RejectionCheck, verdict_between
 from fleetfit.scenario.languages.slo import SESSION, Limit
 
 # For each request: 1 if it counts as lost, 0 if not, NaN if it is not judged.
@@ -21,7 +21,7 @@ def check_rejections(
     """The worst of all requests, and of whatever else a limit is about: else it would hold for a few survivors."""
     parts = measurement.windows(window_ns) if window_ns else [measurement]
     checks = [_check(name, losses, measurement, parts, allowed, steady) for name, losses in _groups(limits)]
-    return max(checks, key=lambda check: (("pass", "marginal", "fail").index(check.verdict), check.value))
+    return max(checks, key=lambda check: (BEST_TO_WORST.index(check.verdict), check.value))
 
 
 def _groups(limits: Sequence[Limit]) -> Iterator[tuple[str, Losses]]:
@@ -54,6 +54,6 @@ def _check(
         limit=allowed,
         value=value,
         interval=bounds,
-        verdict="pass" if high <= allowed else "fail" if low > allowed else "marginal",
+        verdict=verdict_between(low, high, allowed),
         share_of_limit=value / allowed if allowed else math.inf if value else 0.0,
     )

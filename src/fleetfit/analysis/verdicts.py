@@ -16,7 +16,7 @@ from fleetfit.scenario.languages.slo import SESSION, Limit
 from fleetfit.units import NS_PER_MS, NS_PER_S
 
 Verdict = Literal["pass", "marginal", "fail"]
-_BEST_TO_WORST: tuple[Verdict, ...] = ("pass", "marginal", "fail")
+BEST_TO_WORST: tuple[Verdict, ...] = ("pass", "marginal", "fail")
 
 
 class WorstWindow(Struct, frozen=True, kw_only=True):
@@ -55,7 +55,11 @@ class RejectionCheck(Struct, frozen=True, kw_only=True):
 
 
 def worst_verdict(verdicts: Iterable[Verdict]) -> Verdict:
-    return max(verdicts, key=_BEST_TO_WORST.index, default="pass")
+    return max(verdicts, key=BEST_TO_WORST.index, default="pass")
+
+
+def verdict_between(low: float, high: float, limit: float) -> Verdict:
+    return "pass" if high <= limit else "fail" if low > limit else "marginal"
 
 
 def check_limit(measurement: Measurement, limit: Limit, *, steady: bool, window_ns: int | None) -> LimitCheck:
@@ -73,7 +77,7 @@ def check_limit(measurement: Measurement, limit: Limit, *, steady: bool, window_
         verdict = "pass" if is_served else "marginal"
     else:
         low_ns, high_ns = (bounds_ns or (0, math.inf)) if steady else (judged_ns, judged_ns)
-        verdict = "pass" if high_ns <= limit.limit_ns else "fail" if low_ns > limit.limit_ns else "marginal"
+        verdict = verdict_between(low_ns, high_ns, limit.limit_ns)
     return LimitCheck(
         name=limit.name,
         metric=limit.metric,
