@@ -76,7 +76,7 @@ def test_at_full_efficiency_the_terms_are_the_textbook_roofline():
 def test_every_curve_is_short_and_rising(name):
     stored = load_model(name).quantization
     for gpu, quantization in product(gpu_names(), (None, "fp4") if stored else (None, "fp8", "int4")):
-        for tp in tensor_parallel_sizes(load_model(name, quantization), load_gpu(gpu)):
+        for tp in tensor_parallel_sizes(load_model(name, quantization)):
             curve = cost_of(name, gpu, tp, quantization).token_curve
             assert curve[0][0] == 0
             assert 2 <= len(curve) < (24 if load_model(name).experts else 16)

@@ -122,10 +122,9 @@ def test_a_setting_that_leaves_no_room_is_named():
 
 
 def test_tensor_parallel_sizes_follow_the_shape():
-    gpu = load_gpu("h100")
-    assert tensor_parallel_sizes(load_model("llama-3.1-70b"), gpu) == (1, 2, 4, 8)
-    assert tensor_parallel_sizes(load_model("qwen2.5-7b"), gpu) == (1, 2, 4)
-    assert tensor_parallel_sizes(replace(load_model("qwen2.5-14b", "fp8"), quantization_block=128), gpu) == (1, 2, 4)
+    assert tensor_parallel_sizes(load_model("llama-3.1-70b")) == (1, 2, 4, 8)
+    assert tensor_parallel_sizes(load_model("qwen2.5-7b")) == (1, 2, 4)
+    assert tensor_parallel_sizes(replace(load_model("qwen2.5-14b", "fp8"), quantization_block=128)) == (1, 2, 4)
 
 
 @pytest.mark.parametrize(("tp", "cause"), [(8, "28 attention heads"), (7, "4 KV heads"), (0, "one GPU")])

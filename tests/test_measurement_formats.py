@@ -218,7 +218,7 @@ def test_vllm_summary(read):
     (point,) = read(VLLM)
     assert workload_of(point) == {"concurrency": 2, "count": 3, "prompt_tokens": "100", "output_tokens": "4"}
     assert point.latencies_ms == {("ttft", "mean"): 30, ("tpot", "p50"): 10, ("e2e", "p99.9"): 90}
-    assert (point.settings["hardware.model"], point.output_tokens_per_s) == ("a/b", 40)
+    assert point.settings["hardware.model"] == "a/b"
     assert "1 of 3 requests failed" in point.notes[0]
 
 

@@ -23,9 +23,6 @@ from fleetfit.simulation.target import Progress, no_progress
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-DEFAULT_MAX_SECONDS = 300.0
-DEFAULT_MAX_REQUESTS = 2_000
-
 
 def calibrate(
     files: Files = (),
@@ -36,8 +33,8 @@ def calibrate(
     url: str | None = None,
     served_model: str | None = None,
     api_key: str | None = None,
-    budget_seconds: float = DEFAULT_MAX_SECONDS,
-    budget_requests: int = DEFAULT_MAX_REQUESTS,
+    budget_seconds: float = 300.0,
+    budget_requests: int = 2_000,
     requests: FilePath | None = None,
     example: str | None = None,
     config: FilePath | None = None,

@@ -20,7 +20,7 @@ def warnings_about(result: CalibrationResult) -> tuple[str, ...]:
         )
     warnings += [
         f"The profile {miss}. Check --replicas, the other settings, the lengths and any count. "
-        "Shared prefixes and speculative decoding are not simulated."
+        "The fit does not infer shared prefixes or speculative decoding."
         for miss in _misses(result)
     ]
     if far := _far_points(result):

@@ -26,7 +26,7 @@ def paths_of(files: Files) -> list[str]:
 def read_selected(
     paths: Sequence[str], conditions: str | Iterable[str], settings: TraceReading | None = None
 ) -> list[Measured]:
-    """`where` has conditions such as `tp=4`, which must all hold. `version=` selects blanks."""
+    """Conditions such as `tp=4` must all hold. `version=` selects blanks."""
     selected = [measured for path in paths for measured in read_measurements(path, settings)]
     known = sorted({name for measured in selected for name in columns(measured)})
     for condition in [conditions] if isinstance(conditions, str) else conditions:

@@ -24,7 +24,7 @@ class Deployment:
         if self.kv_cache_dtype not in KV_CACHE_DTYPES:
             raise unknown_name("KV cache format", self.kv_cache_dtype, KV_CACHE_DTYPES)
         if obstacle := _obstacle_to_split(self.model, self.tp):
-            sizes = ", ".join(map(str, tensor_parallel_sizes(self.model, self.gpu)))
+            sizes = ", ".join(map(str, tensor_parallel_sizes(self.model)))
             raise InputError(f"{self.model.name} cannot run at --tp {self.tp}: {obstacle}. Use --tp {sizes}.")
         experts = self.model.experts
         if self.expert_parallel and experts is None:
@@ -46,11 +46,8 @@ class Deployment:
         return self.model.kv_bytes_per_token(self.kv_cache_dtype, self.tp)
 
 
-def tensor_parallel_sizes(model: Model, gpu: Gpu) -> tuple[int, ...]:
-    """The sizes within one node that vLLM accepts for this shape, whether or not the weights fit.
-
-    Every catalogue GPU comes eight to a node, so `gpu` does not narrow them.
-    """
+def tensor_parallel_sizes(model: Model) -> tuple[int, ...]:
+    """The sizes within one node that vLLM accepts for this shape, whether or not the weights fit."""
     return tuple(tp for tp in (1, 2, 4, GPUS_PER_NODE) if not _obstacle_to_split(model, tp))
 
 

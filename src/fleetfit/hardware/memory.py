@@ -135,7 +135,7 @@ def _remedy(deployment: Deployment, fits: Callable[[Deployment], bool]) -> str:
     """The smallest tensor parallelism that fits, as the weights are and in FP8."""
 
     def smallest_tp(option: Deployment) -> int | None:
-        sizes = tensor_parallel_sizes(option.model, option.gpu)
+        sizes = tensor_parallel_sizes(option.model)
         return next((tp for tp in sizes if fits(replace(option, tp=tp, expert_parallel=False))), None)
 
     tp = smallest_tp(deployment)

@@ -51,7 +51,6 @@ def _point(summary: Fields) -> LoadPoint:
             itl=statistics_ms("inter_chunk_latency"),
             e2e=statistics_ms("request_latency"),
         ),
-        output_tokens_per_s=statistics("output_token_throughput").get("mean"),
         tags={"source": "AIPerf"},
         origin=summary.place,
         notes=tuple(summaries.failure_notes(failed, count)),

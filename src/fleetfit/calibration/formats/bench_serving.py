@@ -46,7 +46,6 @@ def read_result(
             tags=tags,
             origin=result.place,
             notes=notes,
-            output_tokens_per_s=result.optional_number("output_throughput"),
         )
 
     failed = max(summaries.request_count(result, "failed"), summaries.request_count(result, "num_prompts") - completed)
@@ -57,7 +56,6 @@ def read_result(
     return LoadPoint(
         settings=settings | _load(result, completed + failed) | summaries.lengths(result.place, prompts, outputs),
         latencies_ms=_latencies_ms(result),
-        output_tokens_per_s=result.optional_number("output_throughput"),
         tags=tags,
         origin=result.place,
         notes=(*summaries.failure_notes(failed, completed + failed), *notes),

@@ -80,9 +80,8 @@ def load_point(benchmark: Benchmark) -> LoadPoint:
     ttft_ms = statistics("time_to_first_token_ms")
     if min(ttft_ms.values(), default=0) < 0:
         ttft_ms.pop("mean", None)
-        notes.append("GuideLLM recorded a negative TTFT, so its mean TTFT and its throughput are left out.")
+        notes.append("GuideLLM recorded a negative TTFT, so its mean TTFT is left out.")
     lengths = summaries.lengths(place, statistics("prompt_token_count"), statistics("output_token_count"))
-    tokens_per_s = statistics("output_tokens_per_second").get("mean", 0)
     return LoadPoint(
         settings=benchmark.settings | load | {"workload.count": count} | lengths,
         latencies_ms=summaries.latency_table(
@@ -92,7 +91,6 @@ def load_point(benchmark: Benchmark) -> LoadPoint:
             tpot=statistics("inter_token_latency_ms"),
             e2e={name: value_s * MS_PER_S for name, value_s in statistics("request_latency").items()},
         ),
-        output_tokens_per_s=tokens_per_s if tokens_per_s > 0 and "mean" in ttft_ms else None,
         tags={"source": "GuideLLM", "strategy": benchmark.strategy.text("type_")},
         origin=place,
         notes=tuple(notes),

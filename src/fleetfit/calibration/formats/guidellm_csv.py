@@ -16,7 +16,6 @@ _GROUPED_TITLES = {
     "request_latency": "Request Latency/Successful Sec",
     "prompt_token_count": "Token Metrics/Successful Input Tokens",
     "output_token_count": "Token Metrics/Successful Output Tokens",
-    "output_tokens_per_second": "Token Throughput/Successful Output Tokens/Sec",
     "request_concurrency": "Server Throughput/Successful Concurrency",
 }
 

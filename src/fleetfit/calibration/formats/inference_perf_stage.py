@@ -40,7 +40,6 @@ def _point(stage: Fields) -> LoadPoint:
     return LoadPoint(
         settings=load | {"workload.count": count} | summaries.lengths(stage.place, prompts, outputs),
         latencies_ms=summaries.latency_table(stage.place, ttft=ttft_ms, tpot=tpot_ms, e2e=e2e_ms),
-        output_tokens_per_s=successes.section("throughput").optional_number("output_tokens_per_sec"),
         tags={"source": "inference-perf"},
         origin=stage.place,
         notes=(*summaries.failure_notes(failed, count), *notes),

@@ -59,7 +59,6 @@ def _summary_point(summary: Fields) -> LoadPoint:
         latencies_ms=summaries.latency_table(
             summary.place, ttft=ttft_ms, tpot=summaries.mean_tpot(ttft_ms, e2e_ms, outputs), e2e=e2e_ms
         ),
-        output_tokens_per_s=summary.optional_number("results_mean_output_throughput_token_per_s"),
         tags={"source": "LLMPerf"},
         origin=summary.place,
         notes=(*summaries.failure_notes(failed, count), _TOKENIZER_NOTE),

@@ -34,7 +34,6 @@ class LoadPoint:
     settings: dict[str, Any]
     # By metric (ttft, tpot, itl, e2e) and statistic (mean, p50, p99.9, ...). Never empty; each is above 0.
     latencies_ms: dict[tuple[str, str], float]
-    output_tokens_per_s: float | None = None
     # Text that is not a setting, as the file has it. Blanks are left out.
     tags: dict[str, str] = field(default_factory=dict)
     origin: str

@@ -82,7 +82,6 @@ def point_of(
     tags: dict[str, str],
     origin: str,
     notes: Sequence[str] = (),
-    output_tokens_per_s: float | None = None,
 ) -> LoadPoint:
     all_notes = (*_notes_on(rows, failed, origin), *notes)
     samples_ms = {
@@ -103,7 +102,6 @@ def point_of(
     return LoadPoint(
         settings=settings | workload,
         latencies_ms=latencies_ms,
-        output_tokens_per_s=output_tokens_per_s,
         tags=tags,
         origin=origin,
         notes=all_notes,

@@ -18,8 +18,8 @@ REQUESTS_PER_CLIENT = 10
 
 _LATENCY = re.compile(r"(ttft|tpot|itl|e2e)(mean|median|p\d\d?(?:\.\d+)?)ms")
 _METRIC = re.compile(r"ttft|tpot|e2e|^itl")
-_TAGS = ("group", "source", "sweep", "engine", "version", "dtype", "ep", "length_distribution")
-_READ_APART = ("arrival", "prompt_tokens", "output_tokens", "output_tokens_per_s")
+_TAGS = ("group", "source", "sweep", "engine", "version", "dtype", "ep", "length_distribution", "output_tokens_per_s")
+_READ_APART = ("arrival", "prompt_tokens", "output_tokens")
 _SETTING_KEYS = {
     name: setting.key
     for name, setting in NAMED_SETTINGS.items()
@@ -73,7 +73,6 @@ def _point(row: Fields, notes: tuple[str, ...]) -> LoadPoint:
     return LoadPoint(
         settings=settings | lengths,
         latencies_ms=_latencies_ms(row),
-        output_tokens_per_s=row.optional_number("output_tokens_per_s"),
         tags={name: row.text(name) for name in row.values if name in row and (name in _TAGS or not _is_known(name))},
         origin=row.place,
         notes=(*notes, *length_notes),

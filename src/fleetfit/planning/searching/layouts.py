@@ -151,7 +151,7 @@ def _choices(scenario: Scenario) -> Iterator[dict[str, Any]]:
     offered = tuple(offer.gpu for offer in listed_offers(scenario))
     gpus = _gpus(scenario.hardware.gpu) or offered or rentable_gpu_names()
     for gpu in gpus if colocated else ():
-        for budget, tp in product(_budgets(scenario, "colocated"), _sizes(scenario, gpu, None)):
+        for budget, tp in product(_budgets(scenario, "colocated"), _sizes(scenario, None)):
             yield {"hardware.gpu": gpu, "hardware.tp": tp} | budget
     # Indicative prices are too rough to justify two GPU types, unless the user names one for a pool.
     groups = [(gpu,) for gpu in gpus] + [gpus] * bool(offered)
@@ -159,8 +159,8 @@ def _choices(scenario: Scenario) -> Iterator[dict[str, Any]]:
     for prefill_gpu, decode_gpu in dict.fromkeys(pair for some in pairs for pair in some) if split else ():
         for budget, prefill_tp, decode_tp in product(
             _budgets(scenario, "prefill"),
-            _sizes(scenario, prefill_gpu, fleet.prefill_tp),
-            _sizes(scenario, decode_gpu, fleet.decode_tp),
+            _sizes(scenario, fleet.prefill_tp),
+            _sizes(scenario, fleet.decode_tp),
         ):
             same = prefill_gpu == decode_gpu
             yield {
@@ -196,11 +196,11 @@ def _gpus(names: str | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(load_gpu(name.strip()).name for name in names.split(","))) if names else ()
 
 
-def _sizes(scenario: Scenario, gpu: str, pool_tp: int | None) -> tuple[int, ...]:
+def _sizes(scenario: Scenario, pool_tp: int | None) -> tuple[int, ...]:
     hardware = scenario.hardware
     if fixed := pool_tp or hardware.tp:
         return (fixed,)
-    return tensor_parallel_sizes(load_model(hardware.model or "", hardware.quantization), load_gpu(gpu))
+    return tensor_parallel_sizes(load_model(hardware.model or "", hardware.quantization))
 
 
 def _budgets(scenario: Scenario, pool_name: str) -> list[dict[str, int]]:
