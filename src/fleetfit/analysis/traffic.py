@@ -10,7 +10,7 @@ from fleetfit.analysis.prefix_reuse import PrefixReuse, possible_reuse
 from fleetfit.analysis.traffic_doubts import doubts_about
 from fleetfit.units import NS_PER_S
 from fleetfit.workload.provenance import Reading
-from fleetfit.workload.trace import Trace
+from fleetfit.workload.trace import PIECE_ROWS, Trace, busiest_stretch
 
 MAX_RATE_BINS = 60
 MAX_TENANTS = 1_000
@@ -81,7 +81,7 @@ def describe(trace: Trace) -> TrafficProfile:
         mean_rate_per_s=len(gaps_ns) * NS_PER_S / duration_ns if duration_ns else None,
         peak=_peak(trace.arrival_ns, duration_ns) if duration_ns else None,
         rate_series=_rate_series(trace.arrival_ns, duration_ns) if duration_ns else None,
-        burstiness_cv=float(gaps_ns.std() / gaps_ns.mean()) if duration_ns and len(gaps_ns) > 1 else None,
+        burstiness_cv=_variation(gaps_ns) if duration_ns and len(gaps_ns) > 1 else None,
         shared_timestamp_share=_shared_timestamp_share(gaps_ns) if len(trace) else None,
         prompt_tokens=_lengths(trace.prompt_tokens),
         output_tokens=_lengths(trace.output_tokens),
@@ -91,26 +91,32 @@ def describe(trace: Trace) -> TrafficProfile:
         classes=_label_counts(trace, "class"),
         tenants=dict(Counter(_label_counts(trace, "tenant")).most_common(MAX_TENANTS)),
         reading=trace.reading,
-        suspect=doubts_about(trace),
+        suspect=doubts_about(trace, gaps_ns),
         notes=trace.notes,
     )
+
+
+def _variation(gaps_ns: NDArray[np.int64]) -> float:
+    mean_ns = gaps_ns.mean()
+    pieces = np.array_split(gaps_ns, len(gaps_ns) // PIECE_ROWS + 1)
+    return float(np.sqrt(sum(np.square(piece - mean_ns).sum() for piece in pieces) / len(gaps_ns)) / mean_ns)
 
 
 def _peak(arrival_ns: NDArray[np.int64], duration_ns: int) -> PeakRate:
     fitting = (window_ns for window_ns in _PEAK_WINDOWS_NS if 10 * window_ns <= duration_ns)
     window_ns = next(fitting, min(duration_ns, NS_PER_S))
-    counts = np.searchsorted(arrival_ns, arrival_ns + window_ns) - np.arange(len(arrival_ns))
-    busiest = int(counts.argmax())
+    rows = busiest_stretch(arrival_ns, window_ns)
     return PeakRate(
-        rate_per_s=int(counts[busiest]) * NS_PER_S / window_ns,
+        rate_per_s=(rows.stop - rows.start) * NS_PER_S / window_ns,
         window_s=window_ns / NS_PER_S,
-        start_s=int(arrival_ns[busiest]) / NS_PER_S,
+        start_s=int(arrival_ns[rows.start]) / NS_PER_S,
     )
 
 
 def _rate_series(arrival_ns: NDArray[np.int64], duration_ns: int) -> RateSeries:
     bins = min(MAX_RATE_BINS, len(arrival_ns) - 1)
-    counts, _ = np.histogram(arrival_ns - arrival_ns[0], bins=bins, range=(0, duration_ns))
+    starts_ns = arrival_ns[0] + np.ceil(np.arange(bins) * (duration_ns / bins)).astype(np.int64)
+    counts = np.diff(np.searchsorted(arrival_ns, starts_ns), append=len(arrival_ns))
     bin_s = duration_ns / bins / NS_PER_S
     return RateSeries(start_s=int(arrival_ns[0]) / NS_PER_S, bin_s=bin_s, rates_per_s=tuple((counts / bin_s).tolist()))
 

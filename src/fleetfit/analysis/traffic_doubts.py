@@ -16,10 +16,9 @@ _SILENCE_SHARE, _SILENCE_GAPS = 0.2, 20
 _MAX_LIKELY_RATE_PER_S = 50_000
 
 
-def doubts_about(trace: Trace) -> tuple[str, ...]:
+def doubts_about(trace: Trace, gaps_ns: NDArray[np.int64]) -> tuple[str, ...]:
     if trace.reading is None:
         return ()
-    gaps_ns = np.diff(trace.arrival_ns)
     return (*_about_times(trace, gaps_ns), *(_about_lengths(trace, gaps_ns) if len(trace) >= _MIN_REQUESTS else ()))
 
 
@@ -47,6 +46,6 @@ def _about_lengths(trace: Trace, gaps_ns: NDArray[np.int64]) -> Iterator[str]:
         yield "Every output is as long as its prompt. Check that the two come from different columns."
     elif (output > prompt).all() and prompt.min() < prompt.max():
         yield "Every output is longer than its prompt. Check that its column is not the total, or the two swapped."
-    repeats = np.count_nonzero((gaps_ns == 0) & (np.diff(prompt) == 0) & (np.diff(output) == 0)) / len(trace)
+    repeats = np.count_nonzero((gaps_ns == 0) & (prompt[1:] == prompt[:-1]) & (output[1:] == output[:-1])) / len(trace)
     if repeats >= _NOTABLE_SHARE and prompt.min() < prompt.max():
         yield f"{repeats:.1%} of the requests repeat the time and lengths of the one before. They may be logged twice."

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from typing import Any
 
 import fleetfit
@@ -16,11 +16,13 @@ from fleetfit.errors import InputError
 from fleetfit.text import printable
 
 DONE, MISSED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 130, 141
+_M_ARENA_MAX = -8  # From malloc.h.
 
 
 def main(words: Sequence[str] | None = None) -> int:
     # Nothing here multiplies large matrices, and starting a thread for each core costs more than a short run.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    _spare_address_space()
     try:
         status = _run(parse(sys.argv[1:] if words is None else words))
         sys.stdout.flush()
@@ -28,7 +30,7 @@ def main(words: Sequence[str] | None = None) -> int:
         _tell(f"error: {error}")
         return BAD_INPUT
     except MemoryError:
-        _tell("error: out of memory. Replay fewer requests, with --count, --duration or --max-requests.")
+        _tell("error: out of memory. Give a part of the log, or lower --count, --duration or --max-requests.")
         return BAD_INPUT
     except KeyboardInterrupt as interrupt:
         _tell(f"interrupted. {interrupt}" if str(interrupt) else "interrupted")
@@ -38,6 +40,18 @@ def main(words: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED
     return status
+
+
+def _spare_address_space() -> None:
+    """glibc reserves 64 MiB for each thread of Polars, which `ulimit -v` counts though it is never used."""
+    if sys.platform == "linux":
+        import resource
+
+        if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+            import ctypes
+
+            with suppress(AttributeError, OSError):
+                ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _run(arguments: argparse.Namespace) -> int:

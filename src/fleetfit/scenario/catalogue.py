@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from operator import attrgetter
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
@@ -113,6 +114,8 @@ SETTINGS = {
 }
 CLASS_SETTINGS = _settings_of(RequestClass, "", named=False)
 NAMED_SETTINGS = {setting.name: setting for setting in SETTINGS.values() if setting.name}
+_values_of = attrgetter(*SETTINGS)
+_DEFAULTS = _values_of(Scenario())
 
 
 def find_setting(key: str) -> Setting:
@@ -133,11 +136,11 @@ def find_setting(key: str) -> Setting:
 
 def flatten(scenario: Scenario) -> dict[str, Any]:
     """The settings that differ from their defaults, by dotted key."""
-    values = {}
-    for key, setting in SETTINGS.items():
-        section, field = key.split(".")
-        if (value := getattr(getattr(scenario, section), field)) != setting.default:
-            values[key] = value
+    values = {
+        key: value
+        for key, value, default in zip(SETTINGS, _values_of(scenario), _DEFAULTS, strict=True)
+        if value != default
+    }
     for class_name, request_class in scenario.workload.classes.items():
         for field, setting in CLASS_SETTINGS.items():
             # The share is always kept, so that a class of nothing but defaults is not lost.

@@ -90,7 +90,7 @@ def with_calls(trace: Trace, workload: Workload) -> Trace:
     think_ns = low_ns + (draws * (high_ns - low_ns)).astype(np.int64)
     calls = trace.calls
     if calls is None:
-        trace = _all_in_sessions(trace)
+        trace = with_own_sessions(trace)
         previous = previous_in_session(trace.labels["session"].codes.astype(np.int64))
         parents = Ragged.of_lengths((previous >= 0).astype(np.int64), previous[previous >= 0])
         calls = Calls(number=np.arange(len(trace), dtype=np.int32), think_ns=np.zeros_like(think_ns), parents=parents)
@@ -100,15 +100,17 @@ def with_calls(trace: Trace, workload: Workload) -> Trace:
     return replace(trace, calls=replace(calls, think_ns=think_ns)).noting(note)
 
 
-def _all_in_sessions(trace: Trace) -> Trace:
-    """A request with no session gets one of its own."""
-    codes = session_codes(trace)
-    names = () if codes is None else trace.labels["session"].names
-    codes = np.full(len(trace), -1) if codes is None else codes
-    alone = np.flatnonzero(codes < 0)
+def with_own_sessions(trace: Trace) -> Trace:
+    """A request that has no session gets one to itself."""
+    sessions = trace.labels.get("session") or Labels(np.zeros(len(trace), dtype=np.int32), ("",))
+    if "" not in sessions.names:
+        return trace
+    blank, names = sessions.names.index(""), [name for name in sessions.names if name]
+    alone = np.flatnonzero(sessions.codes == blank)
+    codes = sessions.codes - (sessions.codes > blank)
     codes[alone] = len(names) + np.arange(len(alone))
-    prefix = "request "
-    while any(name.startswith(prefix) for name in names):
-        prefix += "_"
-    labels = Labels(codes.astype(np.int32), (*names, *(f"{prefix}{row + 1}" for row in alone.tolist())))
+    stem = "request-"
+    while any(name.startswith(stem) for name in names):
+        stem += "-"
+    labels = Labels(codes, (*names, *(f"{stem}{row}" for row in alone.tolist())))
     return replace(trace, labels=trace.labels | {"session": labels})

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from fleetfit.workload.provenance import Reading
 from fleetfit.workload.ragged import Ragged
 
+# Working through a long trace in pieces of this size needs no copies of its columns.
+PIECE_ROWS = 1 << 16
+
 
 @dataclass(frozen=True)
 class Labels:
@@ -111,6 +114,18 @@ def concatenate(traces: Sequence[Trace]) -> Trace:
         calls=Calls.joined(calls) if calls else None,
         notes=first.notes,
     )
+
+
+def busiest_stretch(arrival_ns: NDArray[np.int64], length_ns: int) -> slice:
+    """The rows of the earliest stretch of this length that has the most arrivals."""
+    best = slice(0, 0)
+    for first in range(0, len(arrival_ns), PIECE_ROWS):
+        starts_ns = arrival_ns[first : first + PIECE_ROWS]
+        counts = np.searchsorted(arrival_ns[first:], starts_ns + length_ns) - np.arange(len(starts_ns))
+        if (count := int(counts.max())) > best.stop - best.start:
+            start = first + int(counts.argmax())
+            best = slice(start, start + count)
+    return best
 
 
 def arrival_order(arrival_ns: NDArray[np.int64]) -> NDArray[np.int64]:

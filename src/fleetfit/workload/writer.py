@@ -11,7 +11,8 @@ from fleetfit.files import replacing
 from fleetfit.units import NS_PER_S
 from fleetfit.workload.escaping import escape_formulas
 from fleetfit.workload.ragged import Ragged
-from fleetfit.workload.trace import Calls, Labels, Trace
+from fleetfit.workload.sessions import parent_rows
+from fleetfit.workload.trace import Labels, Trace
 
 if TYPE_CHECKING:
     import polars as pl
@@ -68,18 +69,13 @@ def _frame(trace: Trace, extra: Extra, as_text: AsText) -> "pl.DataFrame":
     if trace.prefixes is not None:
         columns["prefix"] = _listed(trace.prefixes)
     if trace.calls is not None:
-        parents = _listed(_present_parents(trace.calls, trace.labels["session"]))
+        # A cut may have taken a parent away, and reading refuses one that is unknown.
+        present = parent_rows(trace, trace.calls)
+        parents = _listed(Ragged(present.offsets, trace.calls.number[present.values].astype(np.int64)))
         columns |= {"call": trace.calls.number, "parents": parents, "think_s": trace.calls.think_ns}
     columns.update(extra or {})
     frame = pl.DataFrame({name: _series(column, as_text) for name, column in columns.items()})
     return frame if trace.input_row is None else frame[np.argsort(trace.input_row, kind="stable")]
-
-
-def _present_parents(calls: Calls, sessions: Labels) -> Ragged:
-    """A cut may have taken a parent away, and reading refuses one that is unknown."""
-    keys, rows = sessions.codes.astype(np.int64) << 32, calls.parents.rows
-    is_present = np.isin(keys[rows] + calls.parents.values, keys + calls.number)
-    return Ragged.of_lengths(np.bincount(rows[is_present], minlength=len(keys)), calls.parents.values[is_present])
 
 
 def _listed(column: Ragged) -> "pl.Series":

@@ -1,5 +1,6 @@
 """From the gathered rows of logs to one trace, in order of arrival."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -15,14 +16,16 @@ from fleetfit.workload.reading import shaping
 from fleetfit.workload.reading.account import account, counts_text
 from fleetfit.workload.reading.calls import link_calls
 from fleetfit.workload.reading.clocks import Clock, clump_notes, moment_text
-from fleetfit.workload.reading.labels import first_turns, in_order_of_use, with_own_sessions
+from fleetfit.workload.reading.labels import first_turns, in_order_of_use
 from fleetfit.workload.reading.logs import Logs
+from fleetfit.workload.sessions import with_own_sessions
 from fleetfit.workload.trace import Labels, Trace, arrival_order
 
 Ints = NDArray[np.int64]
 
 _MAX_SPAN_NS = MAX_SPAN_S * NS_PER_S
 _SHOWN_MODELS = 10
+_ROUNDED_ID = re.compile(r"\d[.,]\d{1,5}E\+\d\d")
 
 
 class Assembly:
@@ -55,7 +58,7 @@ class Assembly:
         if gathered.links:
             sessions = trace.labels.get("session") or Labels(np.zeros(len(trace), dtype=np.int32), ("",))
             calls = link_calls(pl.concat(gathered.links), self._rows(), arrival_ns, sessions, gathered.place_of)
-            trace = replace(trace, calls=calls, labels=trace.labels | {"session": with_own_sessions(sessions)})
+            trace = replace(with_own_sessions(trace), calls=calls)
         start = None if start_ns is None else moment_text(start_ns, clock)
         reading, notes = account(logs, len(trace), start, models)
         return replace(trace, reading=reading, notes=(*notes, *self._notes))
@@ -170,6 +173,11 @@ class Assembly:
                 names = first_turns(names, {names[turn]: earlier[before] for turn, before in pairs})
             if (column := in_order_of_use(self._picked(codes), names)).names != ("",):
                 labels[name] = column
+            if rounded := next(filter(_ROUNDED_ID.fullmatch, column.names[:100]), None):
+                self._notes.append(
+                    f"The {name} {rounded} looks like an id that a spreadsheet rounded, which would merge several. "
+                    f"Use the log as it was first exported, or ignore them with --column {name}=."
+                )
         if "class" in labels and len(labels["class"].names) > MAX_CLASSES:
             row = self._rows()[np.argmax(labels["class"].codes == MAX_CLASSES)]
             name = quoted(labels["class"].names[MAX_CLASSES])

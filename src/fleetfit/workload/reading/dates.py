@@ -13,12 +13,21 @@ from fleetfit.workload.reading.sieve import Column
 _DATE_AND_TIME = (
     r"(?i)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?"
     r"(?<a>[0-9]{1,4}|[a-z]{3,9})(?<mark>\.? +|[-/.])(?<b>[0-9]{1,2}|[a-z]{3,9})(?:[.,]? +|[-/.])(?<c>[0-9]{1,4})\.?"
-    r"(?:(?:,? +(?:at +|@ +)?|[T:_])(?<hour>[0-9]{1,2})[:.](?<minute>[0-9]{2})"
+    r"(?:(?<lead>,? +(?:at +|@ +)?|[T:_])(?<hour>[0-9]{1,2})[:.](?<minute>[0-9]{2})"
     r"(?:[:.](?<second>[0-9]{2})(?:[.,:](?<fraction>[0-9]+))?)?\s*(?:(?<half>[ap])\.?m\.?)?)?"
     r"\s*(?<zone>[a-z]{1,4}|(?:utc|gmt)?[+-][0-9:]{1,5})?(?:\[[a-z_/]+\]| [a-z]{3,4})?$"
 )
-_COMPACT = r"^([0-9]{4})([0-9]{2})([0-9]{2})[T _]([0-9]{2}):?([0-9]{2}):?([0-9]{2})"
-_LOOKS_LIKE_DATE = r"(?i)^[0-9]{1,4}[-/][0-9]{1,2}[-/]|^[0-9]{1,4}\.[0-9]{1,2}\.|[a-z]{3}.*[0-9]|^[0-9]{8}[T _][0-9]"
+# 2025030112 and so on, down to fractions of a second.
+_ALL_DIGITS = r"^20[0-2][0-9](0[1-9]|1[0-2])(0[1-9]|[12][0-9]|3[01])(([01][0-9]|2[0-3])([0-5][0-9]([0-5][0-9.,]+)?)?)?$"
+# In turn, these put the marks into a date that lacks them.
+_EXPANSIONS = (
+    (r"^([0-9]{4})([0-9]{2})([0-9]{2})[T _-]?([0-9]{2}):?([0-9]{2})([0-9]{2})[.,]?([0-9]+)", "$1-$2-$3 $4:$5:$6.$7"),
+    (r"^([0-9]{4})([0-9]{2})([0-9]{2})[T _-]?([0-9]{2}):?([0-9]{2}):?([0-9]{2})", "$1-$2-$3 $4:$5:$6"),
+    (r"^([0-9]{4})([0-9]{2})([0-9]{2})[T _-]?([0-9]{2}):?([0-9]{2})", "$1-$2-$3 $4:$5"),
+    (r"^([0-9]{4})([0-9]{2})([0-9]{2})([0-9]{2})$", "$1-$2-$3 $4:00"),
+    (r"^([0-9]{4})([0-9]{2})([0-9]{2})$", "$1-$2-$3"),
+)
+_LOOKS_LIKE_DATE = r"(?i)^[0-9]{1,4}[-/][0-9]{1,2}[-/]|^[0-9]{1,4}\.[0-9]{1,2}\.|[a-z]{3}.*[0-9]|^[0-9]{8}[T _-][0-9]"
 _MONTHS = {
     name: str(number)
     for number, name in enumerate(
@@ -38,6 +47,12 @@ class Moments(NamedTuple):
 
 def looks_like_dates(text: pl.Series) -> bool:
     return 2 * text.str.contains(_LOOKS_LIKE_DATE).sum() > len(text)
+
+
+def digits_of_dates(text: pl.Series) -> int:
+    """How many digits most cells have, if they are dates written in nothing else, as 20250301120000 is; else 0."""
+    lengths = text.filter(text.str.contains(_ALL_DIGITS)).str.len_bytes().to_list()
+    return max(lengths) if 2 * len(lengths) > len(text) else 0
 
 
 class Dates:
@@ -88,7 +103,10 @@ def _span_days(dates: pl.Series) -> int:
 
 
 def _parts(text: pl.Series) -> pl.DataFrame:
-    return text.str.replace(_COMPACT, "$1-$2-$3 $4:$5:$6").str.extract_groups(_DATE_AND_TIME).struct.unnest()
+    if text.str.contains("^[0-9]{8}").any():
+        for pattern, marked in _EXPANSIONS:
+            text = text.str.replace(pattern, marked)
+    return text.str.extract_groups(_DATE_AND_TIME).struct.unnest()
 
 
 def _is_local() -> pl.Expr:
@@ -119,6 +137,8 @@ def _moments(parts: pl.DataFrame, order: str) -> Moments:
     hour, minute, second = (pl.col(name).cast(pl.Int64).fill_null(0) for name in ("hour", "minute", "second"))
     half = pl.col("half").str.to_lowercase()
     is_valid = (hour <= pl.when(half.is_null()).then(23).otherwise(12)) & (minute < 60) & (second <= 60)
+    # In "Mar 1 12:00:05", which has no year, 12 is not one.
+    is_valid &= pl.col("lead").ne_missing(":") | pl.any_horizontal(pl.col("a", "c").str.contains("^[0-9]{4}$"))
     hour = pl.when(half.is_null()).then(hour).otherwise(hour % 12 + 12 * (half == "p").cast(pl.Int64))
     whole_s = _date(order).to_physical().cast(pl.Int64) * 86_400 + hour * 3_600 + minute * 60 + second
     fraction_ns = pl.col("fraction").fill_null("").str.pad_end(9, "0").str.head(9).cast(pl.Int64)

@@ -5,7 +5,7 @@ import polars as pl
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.scenario.languages.selections import Filter, parse_filter
 from fleetfit.workload.reading.fields import Fields
-from fleetfit.workload.reading.labels import label_text
+from fleetfit.workload.reading.labels import comparable, label_text
 from fleetfit.workload.reading.names import column_key
 from fleetfit.workload.reading.sieve import mask
 
@@ -36,7 +36,7 @@ class Filters:
         for key, filters in self._by_column.items():
             column = fields.text_column(fields.mapping.named(filters[0].column, place))
             assert column is not None
-            text = label_text(column.text)
+            text = (label_text if key in (*_LABELS, "session") else comparable)(column.text)
             if key in self._seen and len(self._seen[key]) < _MAX_OFFERED:
                 self._seen[key] |= dict.fromkeys(text.unique(maintain_order=True).head(_MAX_OFFERED))
             self._unmatched = [one for one in self._unmatched if one not in filters or not _among(text, [one]).any()]

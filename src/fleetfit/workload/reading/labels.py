@@ -7,10 +7,17 @@ from numpy.typing import NDArray
 from fleetfit.workload.escaping import unescape_formulas
 from fleetfit.workload.trace import Labels
 
+# What databases, data frames and web servers write for none. NA may be a region.
+_NO_LABEL = ["\\N", "NULL", "null", "None", "NaN", "nan", "N/A", "n/a", "<NA>", "-"]
+
+
+def comparable(text: pl.Series) -> pl.Series:
+    """Accents are composed, as some systems store them apart."""
+    return unescape_formulas(text).str.normalize("NFC")
+
 
 def label_text(text: pl.Series) -> pl.Series:
-    """Accents are composed, as some systems store them apart. \\N is PostgreSQL's null."""
-    return unescape_formulas(text).str.normalize("NFC").replace("\\N", "")
+    return comparable(text.replace(_NO_LABEL, ""))
 
 
 class LabelCoder:
@@ -45,16 +52,3 @@ def first_turns(turns: list[str], previous: dict[str, str]) -> list[str]:
             turn = previous[turn]
         first |= dict.fromkeys([*path, turn], first.get(turn, turn))
     return [first[turn] for turn in turns]
-
-
-def with_own_sessions(sessions: Labels) -> Labels:
-    """A request that has no session gets one to itself."""
-    if "" not in sessions.names:
-        return sessions
-    alone = np.flatnonzero(sessions.codes == sessions.names.index(""))
-    stem = "request-"
-    while any(name.startswith(stem) for name in sessions.names):
-        stem += "-"
-    codes = sessions.codes.copy()
-    codes[alone] = len(sessions.names) + np.arange(len(alone))
-    return in_order_of_use(codes, [*sessions.names, *(f"{stem}{row}" for row in alone.tolist())])

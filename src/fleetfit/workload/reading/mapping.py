@@ -1,6 +1,5 @@
 """Which columns of a table give which field."""
 
-import re
 from collections import Counter
 from itertools import chain, islice
 
@@ -10,6 +9,7 @@ from fleetfit.scenario.settings import TraceReading
 from fleetfit.text import quoted
 from fleetfit.workload.reading.layouts import ANY_TABLE, LAYOUTS, OPTIONAL_FIELDS, Layout
 from fleetfit.workload.reading.names import Names, Record, column_key, value_at
+from fleetfit.workload.reading.privacy import shown_names
 from fleetfit.workload.reading.table import EmptyFileError, Table, ignore, refuse
 from fleetfit.workload.reading.unpacking import UnpackedTable, rows_by_key, wrappings
 
@@ -19,7 +19,6 @@ Source = tuple[tuple[str, ...], ...]
 LENGTHS = ("prompt_tokens", "output_tokens")
 # These may lie at any depth of a record. A plain name such as `status` is too likely to mean something else there.
 _FOUND_ANYWHERE = ("arrival", *LENGTHS, "cached_tokens", "model")
-_NUMBER = re.compile(r"[0-9][0-9.,]*")
 _MAX_WRAPPINGS = 20
 _SEARCHED_BATCHES = 32
 
@@ -41,6 +40,12 @@ class Mapping:
     @property
     def has_lengths(self) -> bool:
         return all(field in self.sources for field in LENGTHS)
+
+    @property
+    def may_hold_prompts(self) -> bool:
+        """Unless each column is known by its name for a field."""
+        known = {path for source in self.sources.values() for paths in source for path in paths}
+        return bool(self._chosen) or not known.issuperset(self.names.columns)
 
     def extended(self, columns: list[str]) -> "Mapping":
         names = self.names.extended(columns)
@@ -70,13 +75,13 @@ class Mapping:
             return self.sources[field]
         if paths := self.names.possible(name, anywhere=True):
             return (tuple(paths),)
-        raise InputError(f"{place}: {unknown_name('column', name, _shown(self.names.paths), 'Check --filter.')}")
+        raise InputError(f"{place}: {unknown_name('column', name, shown_names(self.names.paths), 'Check --filter.')}")
 
     def check(self, place: str) -> None:
         for field, spelt in self._chosen.items():
             if spelt and field not in self.sources:
                 raise InputError(
-                    f"{place}: {unknown_name('column', spelt, _shown(self.names.paths), 'Check --column.')}"
+                    f"{place}: {unknown_name('column', spelt, shown_names(self.names.paths), 'Check --column.')}"
                 )
         if lacking := [field for field in LENGTHS if field not in self.sources]:
             raise InputError(
@@ -95,7 +100,7 @@ class Mapping:
 
     @property
     def listed(self) -> str:
-        return quoted(",".join(_shown(self.names.columns)), 160)
+        return quoted(",".join(shown_names(self.names.columns)), 160)
 
     def _is_marked(self, layout: Layout) -> bool:
         return all(
@@ -156,9 +161,3 @@ def _is_keyed(record: Record, mapping: Mapping) -> bool:
     if within is None or not all(isinstance(record.get(column), dict) for column in mapping.names.columns):
         return False
     return sum(value_at(row, within) is not None for row in record.values()) > 1
-
-
-def _shown(names: list[str]) -> list[str]:
-    """Where a file has no header, its first row may hold a prompt."""
-    is_values = any(_NUMBER.fullmatch(name) for name in names)
-    return ["..." if len(name) > 80 or name.count(" ") > (0 if is_values else 2) else name for name in names]

@@ -16,12 +16,13 @@ from fleetfit.units import NS_PER_S
 from fleetfit.workload.reading.dates import Dates
 from fleetfit.workload.reading.fields import Fields, joined_arrival
 from fleetfit.workload.reading.filters import Filters
+from fleetfit.workload.reading.labels import label_text
 from fleetfit.workload.reading.layouts import NATIVE
 from fleetfit.workload.reading.mapping import LENGTHS, Mapping
 from fleetfit.workload.reading.numbers import Counts, Numbers
 from fleetfit.workload.reading.prefixes import checked_hashes, checked_prefixes
 from fleetfit.workload.reading.sieve import Mask, Sieve, Tally, mask, text_of
-from fleetfit.workload.reading.table import Batch, Likely, Table, ignore
+from fleetfit.workload.reading.table import Likely, Table, ignore
 from fleetfit.workload.reading.times import Times
 
 _MAX_PRIORITY = 10**9
@@ -34,7 +35,6 @@ _COUNT_FIELDS = (*LENGTHS, "cached_tokens", "priority")
 class Rows:
     """Every row of a batch, with those that are requests marked."""
 
-    batch: Batch
     kept: Mask
     numbers: dict[str, NDArray[np.int32] | NDArray[np.int64]] = field(default_factory=dict)
     texts: dict[str, pl.Series] = field(default_factory=dict)
@@ -64,7 +64,8 @@ class RowReader:
         is_plain = self.mapping.layout.time_unit and self._numbers.points_are_decimal(is_whole=False)
         for batch in self.table.batches(self._tally.bad_row, Likely(tuple(lengths), times if is_plain else ())):
             self.mapping = self.mapping.extended(batch.columns)
-            yield self._read(Fields(self.mapping, Sieve(batch, self._tally), self._numbers, self.used))
+            sieve = Sieve(batch, self._tally, may_hold_prompts=self.mapping.may_hold_prompts)
+            yield self._read(Fields(self.mapping, sieve, self._numbers, self.used))
 
     def _read(self, fields: Fields) -> Rows:
         sieve, layout = fields.sieve, self.mapping.layout
@@ -74,7 +75,7 @@ class RowReader:
         prompt, output = (fields.counts(name, 0, MAX_REQUEST_TOKENS) for name in LENGTHS)
         self._leave_out_unserved(fields, prompt, output)
         self._filters.apply(fields, self.table.header_place)
-        rows = Rows(sieve.batch, sieve.kept, {"prompt_tokens": prompt.values, "output_tokens": output.values})
+        rows = Rows(sieve.kept, {"prompt_tokens": prompt.values, "output_tokens": output.values})
         if "arrival" in fields:
             rows.numbers["arrival"] = self.times.read(fields.arrival())
         rows.texts = {name: column.text for name in _TEXT_FIELDS if (column := fields.text(name))}
@@ -136,7 +137,7 @@ class RowReader:
                 prefix, rows.numbers["prompt_tokens"] + rows.numbers["output_tokens"]
             )
         if (parents := fields.text("parents")) and (session := fields.text("session")):
-            parents.flag(~parents.blank & (session.text == "").to_numpy(), "needs a session", "Give the row one.")
+            parents.flag(~parents.blank & mask(label_text(session.text) == ""), "needs a session", "Give the row one.")
         if think := fields.text("think_s"):
             think_ns = self._numbers.scaled(think, 9).cast(pl.Int64, strict=False)
             is_valid = mask(think_ns.is_between(0, MAX_SPAN_S * NS_PER_S))

@@ -12,6 +12,7 @@ from fleetfit.scenario.languages.selections import parse_moment
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.units import NS_PER_S, parse_duration_ns
 from fleetfit.workload.reading.clocks import EPOCH, Clock, moment_text
+from fleetfit.workload.trace import busiest_stretch
 
 Ints = NDArray[np.int64]
 
@@ -27,10 +28,8 @@ def chosen_stretch(time_ns: Ints, clock: Clock, settings: TraceReading) -> slice
         first, last = (moment_text(int(time_ns[row]), clock) for row in (0, -1))
         raise InputError(f"no request arrives between --since and --until. The log runs from {first} to {last}.")
     if settings.busiest is not None:
-        within = time_ns[start:stop] - time_ns[start]
-        counts = np.searchsorted(within, within + max(1, parse_duration_ns(settings.busiest))) - np.arange(len(within))
-        start += int(counts.argmax())
-        stop = start + int(counts.max())
+        rows = busiest_stretch(time_ns[start:stop] - time_ns[start], parse_duration_ns(settings.busiest))
+        start, stop = start + rows.start, start + rows.stop
     return slice(start, stop)
 
 

@@ -1,6 +1,5 @@
 """Which rows of a batch become requests, and the count of those that do not."""
 
-import re
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
@@ -11,14 +10,14 @@ from numpy.typing import NDArray
 
 from fleetfit.errors import InputError
 from fleetfit.text import quoted
+from fleetfit.units import format_count
+from fleetfit.workload.reading.privacy import may_show
 from fleetfit.workload.reading.table import Batch
 
 Mask = NDArray[np.bool_]
 
 # What databases and data frames write for no value.
 _NO_VALUE = ["", "\\N", "NULL", "null", "None", "NaN", "nan", "NA", "N/A", "n/a", "<NA>", "NaT"]
-# Longer runs of letters than any number or date has. They may be a prompt, which is never shown.
-_PROSE = re.compile(r"(?:[^\W\d_][\W_]*){16}")
 SKIPPING_HINT = " To go on without such rows, add --skip-bad-rows."
 
 
@@ -42,8 +41,8 @@ class Tally:
 class Sieve:
     """A fault counts only in a row that no rule leaves out."""
 
-    def __init__(self, batch: Batch, tally: Tally) -> None:
-        self.batch, self._tally = batch, tally
+    def __init__(self, batch: Batch, tally: Tally, *, may_hold_prompts: bool) -> None:
+        self.batch, self._tally, self.may_hold_prompts = batch, tally, may_hold_prompts
         self.kept: Mask = np.ones(batch.size, dtype=bool)
         self._faults: list[tuple[Mask, Callable[[int], InputError]]] = []
 
@@ -90,7 +89,8 @@ class Column:
 
     def error(self, row: int, fault: str, remedy: str) -> InputError:
         cell = self.text[row]
-        shown = f"a text of {len(cell):,} characters" if _PROSE.search(cell[:200]) else quoted(cell)
+        is_shown = may_show(cell, beside_prompts=self.sieve.may_hold_prompts)
+        shown = quoted(cell) if is_shown else f"a text of {format_count(len(cell), 'character')}"
         problem = f"{shown} {fault}" if cell else "the value is blank"
         return InputError(f"{self.sieve.batch.place(row)}, column {self.name}: {problem}. {remedy}")
 

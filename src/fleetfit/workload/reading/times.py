@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.units import NS_PER_S
 from fleetfit.workload.reading.clocks import Clock
-from fleetfit.workload.reading.dates import ORDER_NAMES, Dates, Moments, looks_like_dates
+from fleetfit.workload.reading.dates import ORDER_NAMES, Dates, Moments, digits_of_dates, looks_like_dates
 from fleetfit.workload.reading.iso_dates import MAX_CLOCK_S
 from fleetfit.workload.reading.layouts import Layout
+from fleetfit.workload.reading.lost_digits import check_not_all_cut, flag_lost_digits
 from fleetfit.workload.reading.numbers import Numbers
 from fleetfit.workload.reading.sieve import Column, mask, text_of
 
@@ -19,7 +20,7 @@ _DIGITS = {"s": 9, "ms": 6, "us": 3, "ns": 0}
 _SECONDS = {"m": 60, "h": 3_600, "d": 86_400}
 _NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _NAMES |= {"m": "minutes", "h": "hours", "d": "days"}
-UNIT_WORDS = {
+_UNIT_WORDS = {
     word: unit
     for unit, words in {
         "s": "s sec secs seconds",
@@ -45,6 +46,7 @@ class Times:
         """`unit` is the one that the user stated."""
         self._zone = settings.time_zone or ("UTC" if layout.is_utc else None)
         self._unit, self._layout, self._numbers, self.dates = unit, layout, numbers, dates
+        self._is_year_first = settings.date_order == "ymd"
         self._has_dates: bool | None = None
         self._reason = ""
         self.clock: Clock | None = None
@@ -77,6 +79,8 @@ class Times:
             time_ns = (
                 self._on_one_clock(column, self.dates.read(column)) if self._has_dates else self._numeric_ns(column)
             )
+            if not self._has_dates and self.clock is Clock.UNIVERSAL:
+                flag_lost_digits(column, time_ns)
         else:
             time_ns = pl.repeat(None, len(cells), dtype=pl.Int64, eager=True)
         if time_ns.has_nulls():
@@ -95,9 +99,15 @@ class Times:
             return True
         sample = text_of(column.cells.drop_nulls().head(100 * _SAMPLE_CELLS))
         sample = sample.filter(sample.str.contains("[0-9]")).head(_SAMPLE_CELLS)
-        if looks_like_dates(sample):
+        date_digits = 0 if self._unit else digits_of_dates(sample)
+        # With minutes, such a date is of no Unix time's size; only a count of micro- or nanoseconds grows as large.
+        is_surely_date = date_digits >= 12 and _named_unit(column.name) not in ("us", "ns")
+        if looks_like_dates(sample) or is_surely_date or (date_digits and self._is_year_first):
             self._has_dates = True
             return True
+        if date_digits == 10:
+            remedy = "Say which: --date-order ymd, or --time-unit s."
+            raise column.error(int(np.argmin(column.blank)), "may be a date and an hour, or a Unix time", remedy)
         numbers = sample.cast(pl.Float64, strict=False)
         if numbers.has_nulls():
             numbers = self._numbers.plain(column, is_whole=False).cast(pl.Float64, strict=False).drop_nulls()
@@ -115,11 +125,7 @@ class Times:
     def _unit_of(self, column: Column, unix_unit: str | None, *, is_whole: bool) -> tuple[str, str]:
         if self._unit:
             return self._unit, "as given"
-        if unix_unit == "s" and is_whole and _are_hours(column):
-            remedy = "If it is, write it as in 2025-03-13 10:00; if not, give --time-unit s."
-            raise column.error(int(np.argmin(column.blank)), "may be a date and an hour, not a Unix time", remedy)
-        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", column.name.replace("\N{MICRO SIGN}", "u"))
-        named = UNIT_WORDS.get(words[-1].lower()) if words else None
+        named = _named_unit(column.name)
         usual = self._layout.time_unit if is_whole or not self._layout.has_whole_times else None
         row = int(np.argmin(column.blank)) if not (named or usual) or unix_unit not in (None, named or usual) else 0
         if named:
@@ -134,7 +140,13 @@ class Times:
         if unix_unit:
             fault = f"looks like a Unix time in {_NAMES[unix_unit]}, in a column of {_NAMES[named or usual or 's']}"
             raise column.error(row, fault, f"Say which: --time-unit {unix_unit}, or --time-unit {named or usual}.")
-        remedy = "Give the unit: --time-unit s, ms, us or ns; or d for the day numbers of a spreadsheet."
+        check_not_all_cut(column, row)
+        if digits_of_dates(column.text):
+            raise column.error(row, "may be a date or a number", "Say which: --date-order ymd, or --time-unit UNIT.")
+        remedy = (
+            "Give the unit: --time-unit s, ms, us or ns; or d for the day numbers of a spreadsheet. "
+            "If it is not the time of arrival, name that with --column arrival=NAME."
+        )
         raise column.error(row, "may be in seconds or milliseconds", remedy)
 
     def _numeric_ns(self, column: Column) -> pl.Series:
@@ -178,7 +190,6 @@ class Times:
         return time_ns
 
 
-def _are_hours(column: Column) -> bool:
-    """As Unix seconds, YYYYMMDDHH lies in the 2030s."""
-    cells = text_of(column.cells.drop_nulls().head(_SAMPLE_CELLS)).str.strip_chars()
-    return bool(cells.str.contains(r"^20[12]\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])$").all())
+def _named_unit(name: str) -> str | None:
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name.replace("\N{MICRO SIGN}", "u"))
+    return _UNIT_WORDS.get(words[-1].lower()) if words else None

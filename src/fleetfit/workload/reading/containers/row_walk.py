@@ -10,6 +10,7 @@ from fleetfit.errors import InputError
 from fleetfit.text import quoted
 from fleetfit.units import format_count
 from fleetfit.workload.reading.containers.header import SEPARATORS, split_rows
+from fleetfit.workload.reading.privacy import is_value
 from fleetfit.workload.reading.table import OnBadRow
 from fleetfit.workload.reading.text_blocks import count_bytes
 
@@ -43,8 +44,7 @@ class Shape(NamedTuple):
 
     def _misfit(self, line: int, cells: list[str]) -> InputError:
         row = self.separator.join(cells)
-        # Words may be a prompt.
-        shown = "the row" if re.search(r"[^\W\d_]{2}", row) else quoted(row, 60)
+        shown = quoted(row, 60) if all(map(is_value, cells)) else "the row"
         return InputError(
             f"{self.name}, line {line}: {shown} has {format_count(len(cells), 'field')}, but the header has "
             f"{len(self.columns)}. Give each column one value, and quote any that holds {SEPARATORS[self.separator]}."

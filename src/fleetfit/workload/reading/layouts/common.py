@@ -5,9 +5,10 @@ from fleetfit.workload.reading.layouts.layout import Layout
 # The start of a request comes before the time at which it was logged.
 _ARRIVALS = (
     *("arrival", "arrival_time", "arrived_at", "start_time", "start_times", "started_at", "start_timestamp"),
-    *("request_time", "request_start", "request_timestamp", "received_at", "sent_at", "start"),
-    *("timestamp", "@timestamp", "datetime", "date+time", "created", "created_at", "event_time", "ts", "time", "date"),
-    *("t", "epoch", "unix_time", "offset"),
+    *("request_start", "request_timestamp", "received_at", "sent_at", "start"),
+    *("timestamp", "@timestamp", "datetime", "date+time", "created", "created_at", "event_time", "ts", "time"),
+    # nginx logs a duration as request_time.
+    *("request_time", "date", "t", "epoch", "unix_time", "offset"),
 )
 _ENDINGS = ("", "_s", "_sec", "_seconds", "_ms", "_millis", "_us", "_ns", "_utc", "_unix")
 
