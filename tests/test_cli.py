@@ -163,8 +163,9 @@ def test_help_loads_no_heavy_library_and_a_plan_no_scipy():
 def test_long_work_shows_progress_and_stops_cleanly_on_ctrl_c():
     # Some hundred million steps, one at a time.
     words = "replay --step-time 1ms --max-num-seqs 1 --scheduler round-robin --count 100 --output-tokens 9000000"
+    script = "from fleetfit.cli import main, progress; progress._LOG_INTERVAL_S = 1; raise SystemExit(main())"
     with subprocess.Popen(
-        [sys.executable, "-m", "fleetfit", *words.split()],
+        [sys.executable, "-c", script, *words.split()],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -227,3 +228,10 @@ def test_a_logs_model_is_not_quietly_replaced_by_the_default(cli, trace_file):
     log = trace_file([(0, 5, 5, "big"), (1, 5, 5, "big")], ["model"])
     assert "The log is of big" in cli("replay", log).out
     assert "--model" in cli("replay --filter model=big", log).err
+
+
+@pytest.mark.parametrize("flag", ["--scheduler {}:Mine", "--admission {}:Mine", "--gpu h100,{}", "--decode-gpu {}"])
+def test_no_file_that_a_setting_names_is_replaced(cli, tmp_path, flag):
+    path = tmp_path / "mine.py"
+    path.write_text("kept")
+    assert "also an input" in cli("plan", flag.format(path), "--html", path).err

@@ -150,7 +150,7 @@ def test_a_quota_moves_the_plan_or_is_named(prices):
 @pytest.mark.parametrize(
     ("offers", "flags", "message"),
     [
-        ([{"gpu": "h100", "on_demand": "3$"}], "", "line 3, on_demand"),
+        ([{"gpu": "h100", "on_demand": "3$"}], "", "line 3, offers[1].on_demand"),
         ([{"gpu": "h100", "on_demand": 1}, {"gpu": "h200"}], "", "line 4"),
         ([{"gpu": "h100", "ondemand": 1}], "", "ondemand"),
         ([{"gpu": "h1000", "on_demand": 1}], "", "h100"),

@@ -109,10 +109,3 @@ def test_a_lone_request_with_parts_stays_one(read):
     usage = {"input_tokens": 3, "output_tokens": 4}
     record = {"created": T, "usage": usage, "estimate": usage, "steps": [usage, usage]}
     assert rows(read(json_lines([record]))) == [(0, 3, 4)]
-
-
-def test_a_date_and_hour_in_digits_is_not_taken_for_a_unix_time(cli, tmp_path):
-    path = tmp_path / "hours.csv"
-    path.write_text("timestamp,prompt_tokens,completion_tokens\n2025031310,5,5\n2025031311,5,5\n")
-    assert "may be a date and an hour" in cli("inspect", path).err
-    assert cli("inspect --time-unit s", path).status == 0

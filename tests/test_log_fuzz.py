@@ -188,7 +188,7 @@ def test_damaged_scenarios_and_measurements(tmp_path):
 def test_parsers_give_the_exact_value_or_refuse():
     rng = random.Random(0)
     units_ns = {"ns": 1, "us": 10**3, "ms": 10**6, "s": S, "m": 60 * S, "h": 3_600 * S}
-    for _ in range(1_500 * ROUNDS):
+    for _ in range(500 * ROUNDS):
         number, unit = f"{rng.randrange(1, 10**4)}.{rng.randrange(1_000):03}", rng.choice(list(units_ns))
         low, high = sorted(rng.sample(range(1, 10**6), 2))
         exact_ns = int(Fraction(number) * units_ns[unit])

@@ -1,6 +1,7 @@
 """Generating, scaling and describing traffic, against formulas."""
 
 import math
+import tracemalloc
 from collections import Counter
 from dataclasses import replace
 
@@ -217,3 +218,17 @@ def test_describe_without_a_duration(count, shared):
     profile = describe(numbered([5] * count))
     assert (profile.mean_rate_per_s, profile.peak, profile.rate_series, profile.burstiness_cv) == (None,) * 4
     assert profile.shared_timestamp_share == shared
+
+
+def test_describing_a_long_trace_takes_one_more_column():
+    count = 1_000_000
+    # One a second, but for 600 at once far past the first piece.
+    arrival_ns = np.sort(np.append(np.arange(count - 600), [700_000] * 600)) * 10**9
+    tokens = np.ones(count, dtype=np.int32)
+    tracemalloc.start()
+    profile = describe(Trace(arrival_ns=arrival_ns, prompt_tokens=tokens, output_tokens=tokens))
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (profile.peak.rate_per_s, profile.peak.start_s) == (11, 699_941)
+    assert profile.burstiness_cv == pytest.approx((600 / (count - 601)) ** 0.5)
+    assert peak_bytes < 2 * arrival_ns.nbytes

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fleetfit.api import compare, generate, inspect, plan, regions, replay, sweep, validate
+    from fleetfit.api.commands import compare, generate, inspect, plan, regions, replay, sweep, validate
     from fleetfit.calibration.commands import calibrate
     from fleetfit.calibration.results import CalibrationResult, ValidationResult
     from fleetfit.errors import InputError
@@ -61,7 +61,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'fleetfit' has no attribute {name!r}")
-    return getattr(import_module(f"fleetfit.{_HOMES.get(name, 'api')}"), name)
+    return getattr(import_module(f"fleetfit.{_HOMES.get(name, 'api.commands')}"), name)
 
 
 def __dir__() -> list[str]:

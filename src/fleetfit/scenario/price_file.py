@@ -1,31 +1,50 @@
 """Reads a price list."""
 
-import re
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from fleetfit.errors import InputError
-from fleetfit.scenario.prices import Prices
-from fleetfit.scenario.toml_files import read_toml
+from fleetfit.errors import InputError, unknown_name
+from fleetfit.scenario.prices import Offer, Prices
+from fleetfit.scenario.toml_files import TomlFile
+
+_RATE_REMEDY = "Give dollars for one GPU for an hour, above zero, such as 2.5."
+_OFFER_REMEDIES = {
+    "gpu": 'Name a GPU type, as in gpu = "h100".',
+    "region": "Name a region, in quotes.",
+    "on_demand": _RATE_REMEDY,
+    "reserved": _RATE_REMEDY,
+    "quota": "Give a whole number of GPUs, or leave it out for no limit.",
+    "gpus_per_node": "Give a whole number from 1 to 1,024.",
+}
 
 
 def read_prices(path: str) -> Prices:
-    document, text = read_toml(Path(path))
+    file = TomlFile(Path(path))
+    if isinstance(rows := file.tables.get("offers"), list):
+        for number, row in enumerate(rows, start=1):
+            read_offer(file, row, number)
     try:
-        return msgspec.convert(document, Prices)
+        return msgspec.convert(file.tables, Prices)
     except msgspec.ValidationError as error:
         problem, _, key = str(error).replace("`", "").partition(" - at $.")
-        raise InputError(f"{_place(path, text, key)}: {problem}. docs/costs.md lists the fields.") from None
+        raise InputError(f"{file.place(key) if key else path}: {problem}. docs/costs.md lists the fields.") from None
 
 
-def _place(path: str, text: str, key: str) -> str:
-    if not (match := re.fullmatch(r"(\w+)(?:\[(\d+)\])?\.?(\w*)", key)):
-        return path
-    lines = text.splitlines()
-    headers = [number for number, line in enumerate(lines) if re.match(rf"\s*\[+\s*{match[1]}\s*\]", line)]
-    if len(headers) <= int(match[2] or 0):
-        return f"{path}, {key}"
-    start = headers[int(match[2] or 0)]
-    found = (number for number in range(start, len(lines)) if re.match(rf"\s*{match[3]}\s*=", lines[number]))
-    return f"{path}, line {next(found, start) + 1}, {match[3] or match[1]}"
+def read_offer(file: TomlFile, row: Any, number: int) -> Offer:
+    table = f"offers[{number}]"
+    if not isinstance(row, dict):
+        raise InputError(f"{file.place(table)}: it is not a table. Start each offer with [[offers]].")
+    for field in row.keys() - Offer.__struct_fields__:
+        with file.at(table, field):
+            raise unknown_name("field", field, Offer.__struct_fields__)
+    try:
+        return msgspec.convert(row, Offer)
+    except msgspec.ValidationError as error:
+        field = str(error).partition("`$.")[2].rstrip("`")
+    if field:
+        raise InputError(f"{file.place(table, field)}: {row[field]!r} will not do. {_OFFER_REMEDIES[field]}")
+    if "gpu" not in row:
+        raise InputError(f"{file.place(table)}: it has no gpu. {_OFFER_REMEDIES['gpu']}")
+    raise InputError(f"{file.place(table)}: it has no price. Give on_demand, reserved or both.")

@@ -1,8 +1,6 @@
 """Reads a regions file: a scenario's tables, then `[regions.NAME]` and `[[offers]]`."""
 
-import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +10,11 @@ from fleetfit.errors import InputError, unknown_name
 from fleetfit.scenario.catalogue import unflatten
 from fleetfit.scenario.layers import merge, read_layer
 from fleetfit.scenario.loading import flag_of
+from fleetfit.scenario.price_file import read_offer
 from fleetfit.scenario.prices import Offer
 from fleetfit.scenario.regions import Geography, Region
 from fleetfit.scenario.settings import Scenario
-from fleetfit.scenario.toml_files import file_layer, read_toml
+from fleetfit.scenario.toml_files import TomlFile
 from fleetfit.units import PS_PER_NS, parse_duration_ps
 
 MAX_REGIONS = 100
@@ -24,16 +23,6 @@ MAX_RATE = 10**7
 
 _EXAMPLES = Path(__file__).with_name("examples") / "regions"
 _REGION_FIELDS = ("demand", "round_trip", "may_use")
-_HEADER = re.compile(r"\s*(\[\[?)([^\]]+)\]")
-_RATE_REMEDY = "Give dollars for one GPU for an hour, above zero, such as 2.5."
-_OFFER_REMEDIES = {
-    "gpu": 'Name a GPU type, as in gpu = "h100".',
-    "region": "Name a region, in quotes.",
-    "on_demand": _RATE_REMEDY,
-    "reserved": _RATE_REMEDY,
-    "quota": "Give a whole number of GPUs, or leave it out for no limit.",
-    "gpus_per_node": "Give a whole number from 1 to 1,024.",
-}
 
 
 def regions_example_path(name: str) -> Path:
@@ -43,16 +32,12 @@ def regions_example_path(name: str) -> Path:
     return _EXAMPLES / f"{name}.toml"
 
 
-class RegionsFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._document, self._text = read_toml(path)
-
+class RegionsFile(TomlFile):
     def scenario(self, settings: Mapping[str, object], refusal: Callable[[str, Any], str | None]) -> Scenario:
         """`settings` override the file's. `refusal` says why a setting cannot be used, if it cannot."""
         own = ("regions", "offers", "survive_region_loss")
-        tables = {key: value for key, value in self._document.items() if key not in own}
-        layers = [file_layer(tables, "", self.path, self._text), read_layer(settings, flag_of)]
+        tables = {key: value for key, value in self.tables.items() if key not in own}
+        layers = [self.layer(tables), read_layer(settings, flag_of)]
         values = merge(layers)
         for key, given in (layers[0] | layers[1]).items():
             if key in values and (reason := refusal(key, given.value)):
@@ -62,40 +47,40 @@ class RegionsFile:
     def geography(self, gpu_name: Callable[[str], str]) -> Geography:
         """`gpu_name` checks a GPU type, and gives its usual name."""
         regions = self._regions()
-        survive = self._document.get("survive_region_loss", False)
-        with self._at("survive_region_loss"):
+        survive = self.tables.get("survive_region_loss", False)
+        with self.at("survive_region_loss"):
             if not isinstance(survive, bool):
                 raise InputError(f"{survive!r} is not true or false. Write one of them, without quotes.")
         offers = self._offers([region.name for region in regions], gpu_name)
         return Geography(regions=regions, offers=offers, survive_region_loss=survive)
 
     def _regions(self) -> tuple[Region, ...]:
-        tables = self._document.get("regions")
-        with self._at("regions"):
+        tables = self.tables.get("regions")
+        with self.at("regions"):
             if not (isinstance(tables, dict) and 0 < len(tables) <= MAX_REGIONS):
                 raise InputError(f"give 1 to {MAX_REGIONS} tables such as [regions.us-east], each with its demand.")
         demands, trips = {}, {}
         for name, table in tables.items():
-            with self._at("regions", name):
+            with self.at("regions", name):
                 if not (isinstance(table, dict) and name.strip()):
                     raise InputError("a region is a table with a name, such as [regions.us-east].")
             for field in table.keys() - _REGION_FIELDS:
-                with self._at("regions", name, field):
+                with self.at("regions", name, field):
                     raise unknown_name("field", field, _REGION_FIELDS)
-            with self._at("regions", name, "demand"):
+            with self.at("regions", name, "demand"):
                 demands[name] = _demand(table.get("demand"))
             trips[name] = self._round_trips(name, tables)
         hours = max(map(len, demands.values()))
-        with self._at("regions"):
+        with self.at("regions"):
             if not any(map(any, demands.values())):
                 raise InputError("no region has any demand. Give requests a second, as in demand = [20, 35, 50].")
         regions = []
         for name, demand in demands.items():
-            with self._at("regions", name, "demand"):
+            with self.at("regions", name, "demand"):
                 if len(demand) not in (1, hours):
                     raise InputError(f"it has {len(demand)} hours, and another region {hours}. Give each as many.")
             known = {name: 0} | {other: trips[other][name] for other in tables if name in trips[other]} | trips[name]
-            with self._at("regions", name, "may_use"):
+            with self.at("regions", name, "may_use"):
                 may_use = _may_use(tables[name].get("may_use", list(tables)), name, tables)
                 if "may_use" in tables[name] and (far := [other for other in may_use if other not in known]):
                     raise InputError(f"the round trip to {far[0]} is not given. Add it to round_trip.")
@@ -106,29 +91,29 @@ class RegionsFile:
 
     def _round_trips(self, name: str, tables: dict[str, Any]) -> dict[str, int]:
         given = tables[name].get("round_trip", {})
-        with self._at("regions", name, "round_trip"):
+        with self.at("regions", name, "round_trip"):
             if not isinstance(given, dict):
                 raise InputError('write a time for each region, as in round_trip = { eu-west = "80ms" }.')
         trips_ns = {}
         for other, text in given.items():
-            with self._at("regions", name, "round_trip", other):
+            with self.at("regions", name, "round_trip", other):
                 if other not in tables:
                     raise unknown_name("region", other, tables)
                 trips_ns[other] = parse_duration_ps(str(text)) // PS_PER_NS
         return trips_ns
 
     def _offers(self, regions: list[str], gpu_name: Callable[[str], str]) -> tuple[Offer, ...]:
-        rows = self._document.get("offers")
-        with self._at("offers"):
+        rows = self.tables.get("offers")
+        with self.at("offers"):
             if not (isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows)):
                 raise InputError("give an [[offers]] table for each GPU type and region, with gpu and on_demand.")
         offers: dict[tuple[str | None, str], Offer] = {}
         for number, row in enumerate(rows, start=1):
-            offer = self._offer(row, f"offers[{number}]")
-            with self._at(f"offers[{number}]", "region"):
+            offer = read_offer(self, row, number)
+            with self.at(f"offers[{number}]", "region"):
                 if offer.region is not None and offer.region not in regions:
                     raise unknown_name("region", offer.region, regions, "Or add its table, with demand = 0.")
-            with self._at(f"offers[{number}]", "gpu"):
+            with self.at(f"offers[{number}]", "gpu"):
                 key = offer.region, gpu_name(offer.gpu)
                 if key in offers:
                     raise InputError(f"{key[1]} is offered twice for {offer.region or 'all regions'}. Keep one.")
@@ -139,42 +124,6 @@ class RegionsFile:
             for gpu in dict.fromkeys(gpu for _, gpu in offers)
             if (found := offers.get((region, gpu)) or offers.get((None, gpu)))
         )
-
-    def _offer(self, row: dict[str, Any], table: str) -> Offer:
-        for field in row.keys() - Offer.__struct_fields__:
-            with self._at(table, field):
-                raise unknown_name("field", field, Offer.__struct_fields__)
-        try:
-            return msgspec.convert(row, Offer)
-        except msgspec.ValidationError as error:
-            field = str(error).partition("`$.")[2].rstrip("`")
-        if field:
-            raise InputError(f"{self._place(table, field)}: {row[field]!r} will not do. {_OFFER_REMEDIES[field]}")
-        if "gpu" not in row:
-            raise InputError(f"{self._place(table)}: it has no gpu. {_OFFER_REMEDIES['gpu']}")
-        raise InputError(f"{self._place(table)}: it has no price. Give on_demand, reserved or both.")
-
-    @contextmanager
-    def _at(self, *key: str) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            raise InputError(f"{self._place(*key)}: {error}") from None
-
-    def _place(self, *key: str) -> str:
-        """tomllib keeps no positions, so find the line that spells out most of this key."""
-        wanted, table, offers = ".".join(key), "", 0
-        found, longest = "", 0
-        for number, line in enumerate(self._text.splitlines(), start=1):
-            bare = line.replace('"', "").replace("'", "")
-            if header := _HEADER.match(bare):
-                offers += header[1] == "[["
-                name = table = header[2].strip() + (f"[{offers}]" if header[1] == "[[" else "")
-            else:
-                name = f"{table}.{bare.partition('=')[0].strip()}".lstrip(".")
-            if len(name) > longest and wanted.startswith(name) and wanted[len(name) :][:1] in ("", ".", "["):
-                found, longest = f", line {number}", len(name)
-        return f"{self.path}{found}, {wanted}"
 
 
 def _demand(given: object) -> tuple[float, ...]:

@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from fleetfit.limits import MAX_NESTING, MAX_SCENARIO_BYTES
 from fleetfit.scenario.catalogue import find_setting
 from fleetfit.scenario.languages.number_spelling import plain_number
 from fleetfit.scenario.languages.policy_names import is_user_policy
-from fleetfit.scenario.layers import Layer, read_layer
+from fleetfit.scenario.layers import Given, Layer, read_layer
 from fleetfit.scenario.settings import FORMAT
 from fleetfit.text import decode_text
 from fleetfit.units import format_binary_size
@@ -23,11 +23,12 @@ _EXAMPLES = Path(__file__).with_name("examples")
 # `[workload.column]` stands for a list of FIELD=COLUMN.
 _LISTED_TABLES = ("workload.column", "workload.filter")
 _POLICY_KEYS = (".scheduler", "router", "admission.policy")
-_PATH_KEYS = ("workload.trace", "hardware.profile", "cost.prices", "hardware.model", "hardware.gpu")
+_PATH_KEYS = ("workload.trace", "hardware.profile", "cost.prices")
+_NAME_OR_PATH_KEYS = ("hardware.model", "hardware.gpu", "fleet.prefill_gpu", "fleet.decode_gpu")
 # What a word processor or a web page makes of spaces and quotes.
 _TYPOGRAPHY = str.maketrans("\u00a0\u202f\u201c\u201d\u201e\u2018\u2019", '  """\'\'')
 _TOML_REMEDY = "Put text in quotes, and a Windows path in single ones; write numbers as in 1250.5."
-_TABLE_HEADER = re.compile(r"\s*\[([^\]]+)\]")
+_TABLE_HEADER = re.compile(r"\s*(\[\[?)([^\]]+)\]")
 
 
 def example_names() -> list[str]:
@@ -40,34 +41,70 @@ def example_path(name: str) -> Path:
     return _EXAMPLES / f"{name}.toml"
 
 
-def read_toml(path: Path) -> tuple[dict[str, Any], str]:
-    """A user's file, less its `format`, which is checked; and its text, for finding lines."""
-    try:
-        with path.open("rb") as handle:
-            content = handle.read(MAX_SCENARIO_BYTES + 1)
-        if len(content) > MAX_SCENARIO_BYTES:
-            raise OSError(0, f"it has over {format_binary_size(MAX_SCENARIO_BYTES)}, the limit for such a file")
-        text = re.sub(r"\r+\n?", "\n", decode_text(content))
-        document = _parsed(text)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {str(error.strerror).lower()}. Check the path.") from None
-    except UnicodeError:
-        raise InputError(f"{path} is not text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}. {_TOML_REMEDY}") from None
-    document = {key.lower() if key.lower() in ("format", "replay") else key: value for key, value in document.items()}
-    if (version := document.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
-        raise InputError(f"{path} has format {version!r}, and this fleetfit reads {FORMAT}. Upgrade fleetfit.")
-    return document, text
+class TomlFile:
+    """A user's file. `tables` lacks its `format`, which is checked."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with path.open("rb") as handle:
+                content = handle.read(MAX_SCENARIO_BYTES + 1)
+            if len(content) > MAX_SCENARIO_BYTES:
+                raise OSError(0, f"it has over {format_binary_size(MAX_SCENARIO_BYTES)}, the limit for such a file")
+            self._text = re.sub(r"\r+\n?", "\n", decode_text(content))
+            tables = _parsed(self._text)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {str(error.strerror).lower()}. Check the path.") from None
+        except UnicodeError:
+            raise InputError(f"{path} is not text. Save it as UTF-8.") from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not valid TOML: {error}. {_TOML_REMEDY}") from None
+        self.tables = {key.lower() if key.lower() in ("format", "replay") else key: tables[key] for key in tables}
+        if (version := self.tables.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
+            raise InputError(f"{path} has format {version!r}, and this fleetfit reads {FORMAT}. Upgrade fleetfit.")
+
+    def layer(self, tables: dict[str, Any], prefix: str = "") -> Layer:
+        """Relative paths start at the file."""
+        values = {key: _plain(key, value) for key, value in _leaves(tables, "")}
+        layer, folder = read_layer(values, lambda key: self.place(prefix + key)), self.path.parent
+        for key, (value, origin) in layer.items():
+            is_there = key in _NAME_OR_PATH_KEYS and os.path.exists(folder / value)  # noqa: PTH110 (it never raises)
+            if key in _PATH_KEYS or is_there or (key.endswith(_POLICY_KEYS) and is_user_policy(value)):
+                paths = [name if name == "-" else str(folder / name) for name in value.split(PATH_SEPARATOR)]
+                layer[key] = Given(PATH_SEPARATOR.join(paths), origin)
+        return layer
+
+    @contextmanager
+    def at(self, *key: str) -> Iterator[None]:
+        """Errors within are those of this key."""
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{self.place(*key)}: {error}") from None
+
+    def place(self, *key: str) -> str:
+        """tomllib keeps no positions, so find the line that spells out most of this key. Arrays count from 1."""
+        wanted, table, items = ".".join(key), "", 0
+        found, longest = "", 0
+        for number, line in enumerate(self._text.splitlines(), start=1):
+            bare = line.replace('"', "").replace("'", "")
+            if header := _TABLE_HEADER.match(bare):
+                items += header[1] == "[["
+                name = table = header[2].strip() + (f"[{items}]" if header[1] == "[[" else "")
+            else:
+                name = f"{table}.{bare.partition('=')[0].strip()}".lstrip(".")
+            if len(name) > longest and wanted.startswith(name) and wanted[len(name) :][:1] in ("", ".", "["):
+                found, longest = f", line {number}", len(name)
+        return f"{self.path}{found}, {wanted}"
 
 
 def read_scenario_file(path: Path, *, planning: bool) -> list[Layer]:
     """The file's settings, then those of its `[replay]` table, which `plan` leaves open."""
-    document, text = read_toml(path)
-    replay_only = document.pop("replay", {})
+    file = TomlFile(path)
+    replay_only = file.tables.pop("replay", {})
     if not isinstance(replay_only, dict):
         raise InputError(f"{path}: replay must be a table, such as [replay.fleet].")
-    layers = [file_layer(document, "", path, text), file_layer(replay_only, "replay.", path, text)]
+    layers = [file.layer(file.tables), file.layer(replay_only, "replay.")]
     return layers[:1] if planning else layers
 
 
@@ -87,22 +124,6 @@ def _plain(key: str, value: object) -> object:
     return value
 
 
-def file_layer(table: dict[str, Any], prefix: str, path: Path, text: str) -> Layer:
-    values = {key: _plain(key, value) for key, value in _leaves(table, "")}
-    layer = read_layer(values, lambda key: _place(prefix + key, path, text))
-    for key in _PATH_KEYS:
-        # Relative paths start at the file. A model or GPU may also be a name, so it is a path only if it is there.
-        if key in layer and (key in _PATH_KEYS[:3] or os.path.exists(path.parent / layer[key].value)):  # noqa: PTH110
-            paths = [
-                name if name == "-" else str(path.parent / name) for name in layer[key].value.split(PATH_SEPARATOR)
-            ]
-            layer[key] = layer[key]._replace(value=PATH_SEPARATOR.join(paths))
-    for key, given in layer.items():
-        if key.endswith(_POLICY_KEYS) and isinstance(given.value, str) and is_user_policy(given.value):
-            layer[key] = given._replace(value=str(path.parent / given.value))
-    return layer
-
-
 def _leaves(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, object]]:
     if prefix.count(".") > MAX_NESTING:
         yield prefix, None  # No such setting.
@@ -114,15 +135,3 @@ def _leaves(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, object]]:
             yield from _leaves(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
-
-
-def _place(key: str, path: Path, text: str) -> str:
-    """tomllib keeps no positions, so find the line that assigns this key."""
-    table = ""
-    for number, line in enumerate(text.splitlines(), start=1):
-        bare = line.replace('"', "").replace("'", "")
-        if header := _TABLE_HEADER.match(bare):
-            table = header[1].strip() + "."
-        elif "=" in bare and f"{key}.".startswith(table + bare.partition("=")[0].strip() + "."):
-            return f"{path}, line {number}, {key}"
-    return f"{path}, {key}"

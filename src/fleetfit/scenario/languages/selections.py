@@ -1,7 +1,6 @@
 """The small languages that say how to read a trace: columns, filters and moments."""
 
 import re
-from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import NamedTuple
 
@@ -76,7 +75,3 @@ def check_encoding(name: str) -> None:
         "a".encode(name)
     except (LookupError, ValueError):
         raise InputError(f"{name!r} is not a text encoding. Write it as in cp1251 or shift_jis.") from None
-
-
-def each(parse: Callable[[str], object]) -> Callable[[Iterable[str]], object]:
-    return lambda texts: [parse(text) for text in texts]

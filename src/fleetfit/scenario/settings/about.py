@@ -1,6 +1,6 @@
 """How a setting is documented and checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from msgspec import Meta
@@ -21,6 +21,10 @@ def between(low: float, high: float) -> Callable[[float], None]:
             raise InputError(f"{value:,} is out of range. Use {low:,} to {high:,}.")
 
     return check
+
+
+def each(parse: Callable[[str], object]) -> Callable[[Iterable[str]], object]:
+    return lambda texts: [parse(text) for text in texts]
 
 
 def positive_duration(text: str) -> None:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from fleetfit.errors import InputError
 from fleetfit.scenario.languages.scaling_rules import parse_failure, parse_scaling_target, parse_schedule
-from fleetfit.scenario.settings.about import REPLICAS, about, positive_duration
+from fleetfit.scenario.settings.about import REPLICAS, about, each, positive_duration
 from fleetfit.units import NS_PER_S, parse_duration_ns
 
 
@@ -55,7 +55,7 @@ class Scaling(Struct, frozen=True, kw_only=True):
         about(
             "WHEN",
             "A replica dies: 10m, or 10m:2 or 10m:prefill:2 to say which. Repeatable.",
-            check=lambda texts: [parse_failure(text) for text in texts],
+            check=each(parse_failure),
         ),
     ] = ()
     replace_failed: Annotated[bool, about("", "Order a new replica at once for each that dies.")] = False

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Struct
 
 from fleetfit.scenario.languages.slo import parse_limit
-from fleetfit.scenario.settings.about import about, between, positive_duration
+from fleetfit.scenario.settings.about import about, between, each, positive_duration
 
 
 class Slo(Struct, frozen=True, kw_only=True):
@@ -17,7 +17,7 @@ class Slo(Struct, frozen=True, kw_only=True):
             "LIMIT",
             "A limit such as 'ttft.p99<=500ms' or 'interactive:e2e.mean<=2s', on ttft, tpot, itl, e2e or session. "
             "Repeatable.",
-            check=lambda texts: [parse_limit(text) for text in texts],
+            check=each(parse_limit),
             name="slo",
         ),
     ] = ()

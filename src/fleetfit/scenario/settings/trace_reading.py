@@ -8,12 +8,11 @@ from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_REQUESTS
 from fleetfit.scenario.languages.selections import (
     check_encoding,
     check_time_zone,
-    each,
     parse_column,
     parse_filter,
     parse_moment,
 )
-from fleetfit.scenario.settings.about import about, between, positive_duration
+from fleetfit.scenario.settings.about import about, between, each, positive_duration
 
 TimeUnit = Literal["s", "ms", "us", "ns", "m", "h", "d"]
 DateOrder = Literal["dmy", "mdy", "ymd"]

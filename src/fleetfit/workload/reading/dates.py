@@ -15,10 +15,12 @@ _DATE_AND_TIME = (
     r"(?<a>[0-9]{1,4}|[a-z]{3,9})(?<mark>\.? +|[-/.])(?<b>[0-9]{1,2}|[a-z]{3,9})(?:[.,]? +|[-/.])(?<c>[0-9]{1,4})\.?"
     r"(?:(?<lead>,? +(?:at +|@ +)?|[T:_])(?<hour>[0-9]{1,2})[:.](?<minute>[0-9]{2})"
     r"(?:[:.](?<second>[0-9]{2})(?:[.,:](?<fraction>[0-9]+))?)?\s*(?:(?<half>[ap])\.?m\.?)?)?"
-    r"\s*(?<zone>[a-z]{1,4}|(?:utc|gmt)?[+-][0-9:]{1,5})?(?:\[[a-z_/]+\]| [a-z]{3,4})?$"
+    r"\s*(?<zone>[a-z]{1,4}|(?:utc|gmt)?[+-][0-9:]{1,5})?(?:\[[a-z_/]+\]| [a-z]{3,4}| \([\w ]+\))?$"
 )
 # 2025030112 and so on, down to fractions of a second.
 _ALL_DIGITS = r"^20[0-2][0-9](0[1-9]|1[0-2])(0[1-9]|[12][0-9]|3[01])(([01][0-9]|2[0-3])([0-5][0-9]([0-5][0-9.,]+)?)?)?$"
+# As `date` and ctime write it.
+_YEAR_LAST = r"^([A-Za-z ]+[0-9]{1,2}) ([0-9]{2}:[0-9:.]+(?: \S+)?) ([0-9]{4})$"
 # In turn, these put the marks into a date that lacks them.
 _EXPANSIONS = (
     (r"^([0-9]{4})([0-9]{2})([0-9]{2})[T _-]?([0-9]{2}):?([0-9]{2})([0-9]{2})[.,]?([0-9]+)", "$1-$2-$3 $4:$5:$6.$7"),
@@ -106,7 +108,7 @@ def _parts(text: pl.Series) -> pl.DataFrame:
     if text.str.contains("^[0-9]{8}").any():
         for pattern, marked in _EXPANSIONS:
             text = text.str.replace(pattern, marked)
-    return text.str.extract_groups(_DATE_AND_TIME).struct.unnest()
+    return text.str.replace(_YEAR_LAST, "$1 $3 $2").str.extract_groups(_DATE_AND_TIME).struct.unnest()
 
 
 def _is_local() -> pl.Expr:

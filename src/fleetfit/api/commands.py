@@ -9,23 +9,22 @@ Each takes a trace's path or a `Scenario`, then the command line's flags as keyw
 
 from collections.abc import Callable, Iterable, Mapping
 from os import fspath
-from os.path import realpath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec.structs import asdict
 
 from fleetfit.analysis.traffic import describe
+from fleetfit.api.outputs import check_outputs, recorded_outputs, vary_text
 from fleetfit.errors import InputError
 from fleetfit.execution import spreading
-from fleetfit.files import FilePath, check_output_path
+from fleetfit.files import FilePath
 from fleetfit.planning.plan import plan_scenario
 from fleetfit.planning.results import PlanResult
 from fleetfit.planning.sweeps.compare import CompareResult, compare_scenario
-from fleetfit.planning.sweeps.points import value_text
 from fleetfit.planning.sweeps.sweep import SweepResult, sweep_scenario
 from fleetfit.scenario.loading import Source, load_scenario
 from fleetfit.scenario.settings import Scenario
-from fleetfit.scenario.variations import Loader, Variation, pick_compared, read_vary
+from fleetfit.scenario.variations import Loader, pick_compared, read_vary
 from fleetfit.simulation.replay import replay_scenario
 from fleetfit.simulation.resolving.defaults import completed
 from fleetfit.simulation.results import InspectResult, ReplayResult
@@ -40,7 +39,6 @@ if TYPE_CHECKING:
     from fleetfit.calibration.results import ValidationResult
     from fleetfit.calibration.selection import Files
     from fleetfit.planning.regions.results import RegionsResult
-    from fleetfit.report.html.outputs import Outputs
 
 
 def plan(
@@ -63,9 +61,9 @@ def plan(
     """The cheapest fleet that meets the SLO. `requests` names a CSV for that fleet's per-request rows."""
     scenario = load_scenario(source, example=example, config=config, settings=settings, planning=True)
     scenario, notes = completed(scenario, planning=True)
-    _check_outputs(scenario, config, requests=requests, html=html, timeline=timeline, perfetto=perfetto)
+    check_outputs(scenario, config, requests=requests, html=html, timeline=timeline, perfetto=perfetto)
     options = {"example": example, "config": config}
-    outputs = _outputs("plan", source, options, settings, html, timeline, perfetto, perfetto_window)
+    outputs = recorded_outputs("plan", source, options, settings, html, timeline, perfetto, perfetto_window)
     with spreading(progress, jobs, executor, cluster) as progress:
         simulator = Simulator.of(scenario, progress)
         result = plan_scenario(scenario, simulator, notes)
@@ -93,9 +91,9 @@ def replay(
     """What this fleet does with this traffic. `requests` names a CSV for the per-request rows."""
     scenario = load_scenario(source, example=example, config=config, settings=settings)
     scenario, notes = completed(scenario, planning=False)
-    _check_outputs(scenario, config, requests=requests, html=html, timeline=timeline, perfetto=perfetto)
+    check_outputs(scenario, config, requests=requests, html=html, timeline=timeline, perfetto=perfetto)
     options = {"example": example, "config": config}
-    outputs = _outputs("replay", source, options, settings, html, timeline, perfetto, perfetto_window)
+    outputs = recorded_outputs("replay", source, options, settings, html, timeline, perfetto, perfetto_window)
     simulator = Simulator.of(scenario, progress)
     result = replay_scenario(scenario, simulator, notes)
     if requests is not None:
@@ -129,8 +127,8 @@ def sweep(
     """
     variations = read_vary(vary)
     load = _loader(source, example, config, settings, planning=plan, csv=csv, html=html)
-    options = {"example": example, "config": config, "vary": list(map(_vary_text, variations)), "plan": plan}
-    outputs = _outputs("sweep", source, options, settings, html)
+    options = {"example": example, "config": config, "vary": list(map(vary_text, variations)), "plan": plan}
+    outputs = recorded_outputs("sweep", source, options, settings, html)
     with spreading(progress, jobs, executor, cluster) as progress:
         result = sweep_scenario(load, variations, progress, notice or _log, plan=plan, resume=resume)
     if csv is not None:
@@ -163,7 +161,7 @@ def compare(
     variation, settings = pick_compared(settings)
     load = _loader(source, example, config, settings, planning=False, csv=csv, html=html, timeline=timeline)
     options = {"example": example, "config": config, "ticks": ticks}
-    outputs = _outputs("compare", source, options, settings | {variation.key: variation.values}, html, timeline)
+    outputs = recorded_outputs("compare", source, options, settings | {variation.key: variation.values}, html, timeline)
     with spreading(progress, jobs, executor, cluster) as progress:
         result = compare_scenario(load, variation, progress, needs_ticks=ticks)
     if csv is not None:
@@ -191,9 +189,11 @@ def regions(
     from fleetfit.planning.regions.question import read_question
 
     question = read_question(source, example, survive_region_loss, settings)
-    _check_outputs(question.scenario, question.path, html=html)
+    check_outputs(question.scenario, question.path, html=html)
     switch = {None: None, True: "survive-region-loss", False: "no-survive-region-loss"}[survive_region_loss]
-    outputs = _outputs("regions", source, {"example": example} | ({switch: True} if switch else {}), settings, html)
+    outputs = recorded_outputs(
+        "regions", source, {"example": example} | ({switch: True} if switch else {}), settings, html
+    )
     with spreading(progress, jobs, executor, cluster) as progress:
         result = plan_regions(question.scenario, question.geography, progress, question.notes)
     if outputs:
@@ -220,8 +220,8 @@ def validate(
 
     paths, conditions = selection.paths_of(files), [filter] if isinstance(filter, str) else list(filter)
     given = load_scenario(example=example, config=config, settings=settings)
-    _check_outputs(given, config, *paths, html=html)
-    outputs = _outputs(
+    check_outputs(given, config, *paths, html=html)
+    outputs = recorded_outputs(
         "validate", paths or None, {"example": example, "config": config, "filter": conditions}, settings, html
     )
     result = commands.validate(
@@ -251,7 +251,7 @@ def generate(
 ) -> InspectResult:
     """Write the scenario's traffic as a native trace, and describe it."""
     scenario = load_scenario(source, example=example, config=config, settings=settings)
-    _check_outputs(scenario, config, output=output)
+    check_outputs(scenario, config, output=output)
     trace = _finite_traffic(scenario)
     write_trace(trace, fspath(output))
     return InspectResult(**asdict(describe(trace)))
@@ -287,7 +287,7 @@ def _loader(
 ) -> Loader:
     def load(varied: dict[str, object]) -> Scenario:
         scenario = load_scenario(source, example=example, config=config, settings=settings | varied, planning=planning)
-        _check_outputs(scenario, config, **outputs)
+        check_outputs(scenario, config, **outputs)
         return scenario
 
     # A mistake that no point is to blame for is reported as such.
@@ -304,55 +304,3 @@ def _finite_traffic(scenario: Scenario) -> Trace:
     if workload.trace and (workload.think_time or workload.prefix_source or workload.prefix_hit_rate is not None):
         return Traffic(workload).trace
     return finite_trace(workload)
-
-
-def _check_outputs(scenario: Scenario, config: FilePath | None, *inputs: str, **outputs: FilePath | None) -> None:
-    hardware = scenario.hardware
-    read = [
-        *inputs,
-        scenario.workload.trace,
-        hardware.model,
-        hardware.profile,
-        scenario.cost.prices,
-        None if config is None else fspath(config),
-    ]
-    flags: dict[str, str] = {}
-    for flag, path in outputs.items():
-        if path is not None:
-            check_output_path(fspath(path), read)
-            if (earlier := flags.setdefault(realpath(path), flag)) != flag:
-                raise InputError(f"--{earlier} and --{flag} are both {fspath(path)}. Give them different names.")
-
-
-def _outputs(
-    command: str,
-    source: object,
-    options: dict[str, Any],
-    settings: Mapping[str, object],
-    html: FilePath | None,
-    timeline: FilePath | None = None,
-    perfetto: FilePath | None = None,
-    perfetto_window: str | None = None,
-) -> "Outputs | None":
-    if perfetto_window is not None and perfetto is None:
-        raise InputError("--perfetto-window chooses the requests of a trace. Give --perfetto FILE too.")
-    if html is None and timeline is None and perfetto is None:
-        return None
-    from fleetfit.report.html.outputs import Outputs
-    from fleetfit.report.html.reproduce import command_line
-    from fleetfit.simulation.perfetto import parse_window
-
-    return Outputs(
-        command=command_line(command, source, options, settings),
-        html=html,
-        timeline=timeline,
-        perfetto=perfetto,
-        perfetto_window=None if perfetto_window is None else parse_window(perfetto_window),
-    )
-
-
-def _vary_text(variation: Variation) -> str:
-    texts = [value_text(value) for value in variation.values]
-    # A semicolon anywhere makes it the separator, so a lone value with commas ends in one.
-    listed = ";".join(texts) + ";" * (len(texts) == 1) if any("," in text for text in texts) else ",".join(texts)
-    return f"{variation.key}={listed}"
