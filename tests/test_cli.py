@@ -235,3 +235,14 @@ def test_no_file_that_a_setting_names_is_replaced(cli, tmp_path, flag):
     path = tmp_path / "mine.py"
     path.write_text("kept")
     assert "also an input" in cli("plan", flag.format(path), "--html", path).err
+
+
+def test_a_file_in_the_wrong_place_or_under_a_wrong_name(cli, tmp_path):
+    assert "put -c before it" in cli("replay", tmp_path / "scenario.toml").err
+    assert "writes plain CSV" in cli("generate --rate 1 --count 1 -o", tmp_path / "trace.parquet").err
+
+
+def test_a_dash_is_standard_output(capfd, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fleetfit.generate(count=1, output="-")
+    assert capfd.readouterr().out == "arrival_s,prompt_tokens,output_tokens\n0.000000000,512,128\n"

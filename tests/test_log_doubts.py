@@ -115,3 +115,17 @@ def test_no_message_shows_a_short_prompt(read, prompt):
 def test_a_bad_value_beside_prompts_is_still_shown(read, cell):
     with pytest.raises(InputError, match=f"'{cell}' is"):
         read(f"ts,prompt,isl,osl\n{T},hello,{cell},2\n")
+
+
+def test_a_date_and_a_time_of_day_need_each_other(read):
+    content = "date,hour,isl,osl\n" + "".join(f"2025-03-14,09:00:{second:02},1,1\n" for second in range(20))
+    for column in ((), ("arrival=hour",)):
+        with pytest.raises(InputError, match=r"no (time of day|date).*arrival=DATE\+TIME"):
+            read(content, column=column)
+    assert read(content, column=("arrival=date+hour",)).arrival_ns[-1] == 19 * S
+    assert read(content, spread="1d").arrival_ns[-1] > 43_200 * S
+
+
+def test_a_web_servers_dashes_are_a_failed_call(read):
+    trace = read(f"ts status isl osl\n{T} 200 5 2\n{T} 502 - -\n")
+    assert (len(trace), trace.reading.left_out) == (1, {"failed": 1})

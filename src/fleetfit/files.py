@@ -92,6 +92,8 @@ def _is_within_trace_folder(target: Path, source: str) -> bool:
 
 
 def _standard_stream(target: Path) -> int | None:
+    if str(target) == "-":
+        return 1
     for descriptor in (1, 2):
         with suppress(OSError):
             if os.path.samestat(target.stat(), os.fstat(descriptor)):

@@ -15,6 +15,9 @@ from fleetfit.scenario.variations import Variation
 if TYPE_CHECKING:
     from fleetfit.report.html.outputs import Outputs
 
+_CSV_FLAGS = ("requests", "csv", "output")
+_OTHER_FORMATS = (".parquet", ".xlsx", ".json", ".jsonl", ".gz", ".zst")
+
 
 def check_outputs(scenario: Scenario, config: FilePath | None, *inputs: str, **outputs: FilePath | None) -> None:
     """Before any work is done. `outputs` are by the names of their flags."""
@@ -28,6 +31,8 @@ def check_outputs(scenario: Scenario, config: FilePath | None, *inputs: str, **o
     for flag, path in outputs.items():
         if path is not None:
             check_output_path(fspath(path), read)
+            if flag in _CSV_FLAGS and fspath(path).lower().endswith(_OTHER_FORMATS):
+                raise InputError(f"cannot write {fspath(path)}: --{flag} writes plain CSV. End its name in .csv.")
             if (earlier := flags.setdefault(realpath(path), flag)) != flag:
                 raise InputError(f"--{earlier} and --{flag} are both {fspath(path)}. Give them different names.")
 

@@ -54,6 +54,8 @@ class _Version(argparse.Action):
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
     """The namespace has `command`, `settings` in the order given, and the command's own options."""
+    if words and words[0] == "help":
+        words = [*words[1:2], "--help"]
     if words and words[0] in COMMANDS:
         parser = _command_parser(words[0])
         arguments, unknown = parser.parse_known_intermixed_args(

@@ -7,7 +7,7 @@ from typing import Any
 
 from fleetfit.errors import InputError
 from fleetfit.scenario.catalogue import find_setting, flatten, unflatten
-from fleetfit.scenario.languages.trace_names import TraceSource, is_at_hand
+from fleetfit.scenario.languages.trace_names import TraceSource, is_at_hand, trace_name
 from fleetfit.scenario.layers import Layer, is_synthetic, merge, read_layer
 from fleetfit.scenario.settings import Scenario
 from fleetfit.scenario.settings.trace_reading import FILE_SETTINGS
@@ -40,6 +40,8 @@ def load_scenario(
     if isinstance(source, Scenario):
         layers.append(read_layer(flatten(source), str))
     elif source is not None:
+        if (name := trace_name(source)).lower().endswith(".toml"):
+            raise InputError(f"{name} is given as a trace. If it is a scenario, put -c before it.")
         values = {"trace": source} | values
     if values.get("rate") is not None and "arrival_rate" not in values and is_at_hand(values.get("trace")):
         # Whether the file has arrivals of its own is found when it is read.

@@ -15,7 +15,7 @@ from fleetfit.units import NS_PER_S, format_count
 from fleetfit.workload.reading import shaping
 from fleetfit.workload.reading.account import account, counts_text
 from fleetfit.workload.reading.calls import link_calls
-from fleetfit.workload.reading.clocks import Clock, clump_notes, moment_text
+from fleetfit.workload.reading.clocks import Clock, are_whole_days, clump_notes, moment_text
 from fleetfit.workload.reading.labels import first_turns, in_order_of_use
 from fleetfit.workload.reading.logs import Logs
 from fleetfit.workload.sessions import with_own_sessions
@@ -147,6 +147,11 @@ class Assembly:
         """The arrivals, and the date of arrival 0."""
         first_ns, is_dated = int(time_ns[0]), clock is not Clock.RELATIVE
         is_cut = "outside_time" in self._logs.tally.left_out
+        if is_dated and self._settings.spread is None and are_whole_days(time_ns):
+            raise InputError(
+                f"{self._logs.name}: the arrivals have no time of day, so a day's requests would come at once. If "
+                "another column has it, join them: --column arrival=DATE+TIME. Else give --spread 1d."
+            )
         if is_dated or is_cut or first_ns < 0 or time_ns[-1] > _MAX_SPAN_NS:
             time_ns = time_ns - first_ns
             if not (is_dated or is_cut):

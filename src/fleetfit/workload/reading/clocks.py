@@ -36,6 +36,11 @@ def clump_notes(arrival_ns: Ints) -> list[str]:
     ]
 
 
+def are_whole_days(time_ns: Ints) -> bool:
+    day_ns = 86_400 * NS_PER_S
+    return len(time_ns) >= _CLUMPED_MIN_REQUESTS and time_ns[-1] % day_ns == 0 and not (time_ns % day_ns).any()
+
+
 def moment_text(time_ns: int, clock: Clock) -> str:
     if clock is Clock.RELATIVE:
         return f"{time_ns / NS_PER_S:,.3f} s"

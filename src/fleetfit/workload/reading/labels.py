@@ -5,10 +5,10 @@ import polars as pl
 from numpy.typing import NDArray
 
 from fleetfit.workload.escaping import unescape_formulas
+from fleetfit.workload.reading.sieve import NO_VALUE
 from fleetfit.workload.trace import Labels
 
-# What databases, data frames and web servers write for none. NA may be a region.
-_NO_LABEL = ["\\N", "NULL", "null", "None", "NaN", "nan", "N/A", "n/a", "<NA>", "-"]
+_NO_LABEL = [text for text in NO_VALUE if text != "NA"]  # That may be a region.
 
 
 def comparable(text: pl.Series) -> pl.Series:

@@ -100,7 +100,7 @@ class Mapping:
 
     @property
     def listed(self) -> str:
-        return quoted(",".join(shown_names(self.names.columns)), 160)
+        return quoted(",".join(shown_names(self.names.paths)), 160)
 
     def _is_marked(self, layout: Layout) -> bool:
         return all(

@@ -8,7 +8,7 @@ _WORDS = (
     "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun"
 )
 _VALUE = re.compile(rf"""(?=.*[0-9])(?:[0-9\s.,:;|+\-/_%='"()\[\]]|(?:{_WORDS})(?![a-z]))*+""", re.I | re.S)
-_PLACEHOLDERS = ("", "-", "{...}", "true", "false", "null", "none", "nan", "inf", "-inf", "n/a", "\\n")
+_PLACEHOLDERS = ("", "{...}", "true", "false", "null", "none", "nan", "inf", "-inf", "n/a", "\\n", "-")
 # More letters than a slip of the hand has.
 _PROSE = re.compile(r"(?:[^\W\d_][\W_]*){16}")
 

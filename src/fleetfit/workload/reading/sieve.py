@@ -16,8 +16,8 @@ from fleetfit.workload.reading.table import Batch
 
 Mask = NDArray[np.bool_]
 
-# What databases and data frames write for no value.
-_NO_VALUE = ["", "\\N", "NULL", "null", "None", "NaN", "nan", "NA", "N/A", "n/a", "<NA>", "NaT"]
+# What databases, data frames and web servers write for no value.
+NO_VALUE = ["", "-", "\\N", "NULL", "null", "None", "NaN", "nan", "NA", "N/A", "n/a", "<NA>", "NaT"]
 SKIPPING_HINT = " To go on without such rows, add --skip-bad-rows."
 
 
@@ -79,7 +79,7 @@ class Column:
 
     @cached_property
     def blank(self) -> Mask:
-        return mask(self.text.is_in(_NO_VALUE))
+        return mask(self.text.is_in(NO_VALUE))
 
     def matches(self, pattern: str) -> Mask:
         return mask(self.text.str.contains(f"(?is)^(?:{pattern})$"))

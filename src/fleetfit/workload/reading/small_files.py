@@ -12,7 +12,7 @@ from fleetfit.limits import MAX_SPAN_S
 from fleetfit.scenario.settings.trace_reading import FILE_SETTINGS, TraceReading
 from fleetfit.units import NS_PER_S
 from fleetfit.workload.provenance import Reading
-from fleetfit.workload.reading.clocks import MAX_EXACT_FLOAT_S, Clock, clump_notes, moment_text
+from fleetfit.workload.reading.clocks import MAX_EXACT_FLOAT_S, Clock, are_whole_days, clump_notes, moment_text
 from fleetfit.workload.trace import Trace
 
 _MAX_BYTES = 4 << 20
@@ -45,6 +45,8 @@ def _trace(content: bytes) -> Trace | None:
     cells = body.replace(b"\n", b",").split(b",")
     if spelling == _DATE:
         time_ns = np.array(cells[::3]).astype("datetime64[ns]").astype(np.int64)
+        if are_whole_days(time_ns):
+            return None
         start, arrival_ns, limit_s = moment_text(int(time_ns[0]), Clock.LOCAL), time_ns - time_ns[0], MAX_SPAN_S
     else:
         arrival_ns = np.rint(np.array([*map(float, cells[::3])]) * NS_PER_S).astype(np.int64)

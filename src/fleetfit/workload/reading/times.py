@@ -35,6 +35,11 @@ _UNIT_WORDS = {
 _UNIX_S = (946_684_800, 4_102_444_800)
 _SAMPLE_CELLS = 101
 _DATE_REMEDY = "Write it as in 2024-05-10 18:15:46.25, or with a zone as in 2024-05-10 18:15:46.25+00:00."
+_TIME_OF_DAY = r"[0-9]{1,2}:[0-9:.,]+(\s*[ap]m)?"
+_NO_DATE_REMEDY = (
+    "If another column has it, join them: --column arrival=DATE+TIME. "
+    "If a spreadsheet cut it off, use the log as it was first exported."
+)
 
 
 class Times:
@@ -84,12 +89,12 @@ class Times:
         else:
             time_ns = pl.repeat(None, len(cells), dtype=pl.Int64, eager=True)
         if time_ns.has_nulls():
+            is_bad = mask(time_ns.is_null())
+            column.flag(is_bad & column.matches(_TIME_OF_DAY), "has no date", _NO_DATE_REMEDY)
             if self._has_dates:
-                column.flag(mask(time_ns.is_null()), "is not a date and time", _DATE_REMEDY)
+                column.flag(is_bad, "is not a date and time", _DATE_REMEDY)
             else:
-                column.flag(
-                    mask(time_ns.is_null()), "is not a time", "Use a number such as 12.5, or an ISO date and time."
-                )
+                column.flag(is_bad, "is not a time", "Use a number such as 12.5, or an ISO date and time.")
             time_ns = time_ns.fill_null(0)
         return time_ns.to_numpy()
 
