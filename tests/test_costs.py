@@ -114,6 +114,12 @@ def test_whole_nodes_and_the_break_even_with_an_api():
     assert (best.break_even.requests_per_s, best.break_even.within_headroom) == (pytest.approx(100 / 9), True)
 
 
+def test_a_node_has_eight_gpus_with_or_without_a_price_file(prices):
+    question = {"model": "llama-3.1-8b", "gpu": "h100", "replicas": 3, "rate": 1, "count": 10, "whole_nodes": True}
+    assert fleetfit.replay(**question, gpu_price=2).cost_per_hour == 16
+    assert fleetfit.replay(**question, prices=prices({"gpu": "h100", "on_demand": 2})).cost_per_hour == 16
+
+
 def test_a_plan_with_prices_costs_what_trying_every_fleet_does(prices):
     rates = {"h100": 3.0, "a100-80gb": 0.9}
     path = prices(*({"gpu": gpu, "on_demand": rate, "quota": 6, "gpus_per_node": 2} for gpu, rate in rates.items()))

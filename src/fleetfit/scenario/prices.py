@@ -17,7 +17,7 @@ class Offer(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     reserved: Dollars | None = None
     # The most GPUs to be had, reserved and on demand together.
     quota: Annotated[int, Meta(ge=0, le=10**9)] | None = None
-    gpus_per_node: Annotated[int, Meta(ge=1, le=1_024)] = 1
+    gpus_per_node: Annotated[int, Meta(ge=1, le=1_024)] | None = None
 
     def __post_init__(self) -> None:
         if self.on_demand is None and self.reserved is None:

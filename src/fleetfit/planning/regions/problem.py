@@ -25,7 +25,9 @@ class Unit(NamedTuple):
     replicas: int
 
     @classmethod
-    def of(cls, gpus_per_node: int, tp: int) -> "Unit":
+    def of(cls, gpus_per_node: int | None, tp: int) -> "Unit":
+        """Where an offer names no node, GPUs are rented one by one."""
+        gpus_per_node = gpus_per_node or 1
         return cls(math.ceil(tp / gpus_per_node) * gpus_per_node, max(1, gpus_per_node // tp))
 
 

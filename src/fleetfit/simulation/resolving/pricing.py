@@ -69,15 +69,15 @@ def tariff_of(scenario: Scenario, gpu: Gpu | None, tp: int) -> Tariff:
         on_demand, reserved = offer.on_demand, reserved or offer.reserved
     elif is_indicative and gpu is not None:
         on_demand = gpu.price_per_hour or None
-    node_gpus = cost.gpus_per_node or (offer.gpus_per_node if offer else GPUS_PER_NODE)
-    if 1 < node_gpus < tp and (offer or cost.gpus_per_node):
+    node_gpus = cost.gpus_per_node or (offer.gpus_per_node if offer else None)
+    if node_gpus and 1 < node_gpus < tp:
         raise DoesNotFitError(f"--tp {tp} is more than the {node_gpus} GPUs of a node. Lower it.")
     return Tariff(
         gpu=gpu.name if gpu else "",
         on_demand=on_demand,
         reserved=reserved,
         quota=offer.quota if offer else None,
-        unit_gpus=node_gpus if cost.whole_nodes else 1,
+        unit_gpus=(node_gpus or GPUS_PER_NODE) if cost.whole_nodes else 1,
         is_indicative=is_indicative,
     )
 
