@@ -4,6 +4,7 @@ import pytest
 from brute_force import candidates, cheapest_cost
 
 import fleetfit
+from fleetfit.planning import headroom
 from fleetfit.planning.searching import search
 from fleetfit.planning.searching.sizing import fewest_passing, first_true
 from fleetfit.planning.searching.trials import Trial
@@ -54,6 +55,8 @@ def small_problem(seed):
 @pytest.mark.parametrize("seed", range(48))
 def test_cost_equals_that_of_trying_every_candidate(seed, monkeypatch):
     gpus, settings = small_problem(seed)
+    # Following a loose SLO to a thousand times the load takes longer than the search.
+    monkeypatch.setattr(headroom, "_MAX_REQUESTS", 0)
     expected = cheapest_cost(load_scenario(settings=settings), candidates(settings["max_gpus"], gpus))
     best = fleetfit.plan(**settings).best
     assert (best and best.cost_per_hour) == expected
@@ -177,4 +180,32 @@ def test_a_plan_from_a_sample_is_the_plan_from_the_whole_trace(more):
     assert sampled.sampled_requests < whole.best.result.requests.offered / 2
     assert (sampled.best.gpus, sampled.best.result.requests) == (whole.best.gpus, whole.best.result.requests)
     assert {other.verdict for other in sampled.candidates if other.role == "one-fewer"} == {"fail"}
-    assert sampled.best.headroom == pytest.approx(whole.best.headroom, rel=0.15)
+    assert sampled.best.headroom == pytest.approx(whole.best.headroom, rel=0.05)
+
+
+def test_a_burst_that_the_sample_misses_does_not_flatter_the_headroom(trace_file):
+    # One request a second, but for two minutes with 2.8. Those take three replicas, and the rest one.
+    burst = [4_000 + n / 2.8 for n in range(336)]
+    path = trace_file([(at_s, 10, 1) for at_s in [*range(4_000), *burst, *range(4_120, 14_400)]])
+    question = {"step_time": "1s", "max_num_seqs": 1, "layout": "colocated", "slo": "e2e.p99<=10s"}
+    plan = fleetfit.plan(path, sample_above=1_000, **question)
+    (fewer,) = (other for other in plan.candidates if other.role == "one-fewer")
+    assert (plan.best.replicas, fewer.verdict, fewer.cause) == (3, "fail", "queueing")
+    assert fleetfit.replay(path, **question, replicas=3, load_scale=plan.best.headroom).verdict == "pass"
+    assert fleetfit.replay(path, **question, replicas=3, load_scale=1.1 * plan.best.headroom).verdict == "fail"
+    assert any("sample" in warning and "as hard as the whole" in warning for warning in plan.warnings)
+
+
+def test_of_fleets_that_cost_the_same_the_one_with_most_headroom_wins():
+    question = {"model": "llama-3.1-70b", "gpu": "h100", "max_num_batched_tokens": 512, "rate": 11, "count": 1_500}
+    question |= {"prompt_tokens": "200..3000", "output_tokens": "10..100", "slo": ["ttft.p99<=2s", "tpot.p99<=100ms"]}
+    # Eight GPUs either way. Two large replicas are further from the limits, but four small ones outlast them.
+    large, small = {"tp": 4, "replicas": 2}, {"tp": 2, "replicas": 4}
+    shares = [fleetfit.replay(**question, **fleet).binding_check().share_of_limit for fleet in (large, small)]
+    assert shares[0] < shares[1] < 1
+    assert [fleetfit.replay(**question, **fleet, load_scale=1.22).verdict for fleet in (large, small)] == [
+        "fail",
+        "pass",
+    ]
+    best = fleetfit.plan(**question, layout="colocated").best
+    assert (best.tp, best.replicas) == (2, 4)

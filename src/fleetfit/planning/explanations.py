@@ -11,6 +11,7 @@ from fleetfit.planning.searching.search import Search
 from fleetfit.planning.searching.sizing import Sizer
 from fleetfit.planning.searching.trials import Trials
 from fleetfit.scenario.settings import Scenario
+from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import format_ms
 
@@ -66,9 +67,9 @@ def closest_miss(closest: Candidate | None, scenario: Scenario) -> str:
     return f"No fleet {scope} meets the SLO. The closest misses {name}, through {closest.cause}."
 
 
-def what_binds(best: Candidate) -> str:
+def what_binds(best: Candidate, claim: str = "The cheapest fleet that passes") -> str:
     check = best.result.binding_check()
-    return f"The cheapest fleet that passes. {check.name} is nearest its limit, at {check.share_of_limit:.0%}."
+    return f"{claim}. {check.name} is nearest its limit, at {check.share_of_limit:.0%}."
 
 
 def plan_warnings(best: Candidate) -> Iterator[str]:
@@ -88,11 +89,25 @@ def plan_warnings(best: Candidate) -> Iterator[str]:
         yield "Add your draft model's settings to the launch command."
     if best.result.rejections.keys() - {"too-long", "timed-out"}:
         yield "This plan turns requests away, so it needs a gateway that applies the same admission settings."
-    limited = {check.metric for check in best.result.limits}
+    yield from unlimited_warnings(best.result)
+
+
+def unlimited_warnings(result: ReplayResult) -> Iterator[str]:
+    limited = {check.metric for check in result.limits}
     if "ttft" not in limited:
         yield "TTFT has no limit, so the plan does nothing to keep it low."
     if not limited & {"tpot", "itl"}:
         yield "TPOT has no limit, so the plan does nothing to keep it low."
+
+
+def sample_warning(sampled: int, requests: int, load: float) -> str:
+    """`load` is that at which the sample was as hard as the whole."""
+    unlike = "" if load == 1 else f", which took {load:g}x its load to be as hard as the whole"
+    return (
+        f"Layouts were compared on a sample of {sampled:,} requests{unlike}, so another may be cheaper, "
+        "and the GPU range is an estimate. This fleet's size and headroom come from the whole trace. "
+        f"--sample-above {requests} searches on all of it."
+    )
 
 
 def assumptions(chosen: Layout, layouts: Sequence[Layout], traffic: Traffic) -> Iterator[str]:

@@ -1,10 +1,13 @@
 """The largest multiple of the load at which a fleet still passes."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
+from fleetfit.planning.searching.layouts import Fleet
 from fleetfit.simulation.running.steady import first_sample_size
 from fleetfit.simulation.simulator import Simulator
 
@@ -14,6 +17,7 @@ _NEAR_PERCENT = 85
 _MAX_PERCENT = 100_000
 _TOLERANCE = 1.01
 _ROUGH_TOLERANCE = 1.04
+_FIRST_GROWTH = 1.12
 _MAX_REQUESTS = 400_000
 
 
@@ -24,27 +28,54 @@ class Headroom(NamedTuple):
     at_least: bool = False
 
 
-def find_headroom(simulator: Simulator, spec: FleetSpec, passes_at: float | None, *, roughly: bool = False) -> Headroom:
-    """`passes_at` is a load factor at which the fleet is known to pass; None if it misses at the planned load."""
-    traffic = simulator.traffic
-    requests = first_sample_size(spec, traffic) if traffic.steady else len(traffic.trace)
-    most = min(_MAX_PERCENT, round(_PERCENT * max(4, _MAX_REQUESTS / requests)))
+def find_headroom(
+    simulator: Simulator, spec: FleetSpec, passes_at: float | None, *, roughly: bool = False, guess: float | None = None
+) -> Headroom:
+    """`passes_at` is a load factor at which the fleet is known to pass; None if it misses at the planned load.
 
-    def passes(percent: int) -> bool:
-        try:
-            return simulator.at_load(percent / _PERCENT).passes(spec)
-        except InputError:
-            return False  # Thinned to nothing, or past a limit on size.
-
+    With a good `guess`, a fleet that passes takes two replays for a rough figure.
+    """
+    most, passes = _most_percent(simulator, spec), partial(_passes, simulator, spec)
     if passes_at is None:
         low, high = (_NEAR_PERCENT, _PERCENT) if passes(_NEAR_PERCENT) else (0, _NEAR_PERCENT)
     else:
-        low, growth = math.floor(passes_at * _PERCENT + 1e-9), 1.12
-        while passes(high := min(most, math.ceil(low * growth))):
+        low, growth = math.floor(passes_at * _PERCENT + 1e-9), _ROUGH_TOLERANCE if guess else _FIRST_GROWTH
+        high = max(_grown(low, growth), round((guess or 0) * _PERCENT))
+        while passes(high := min(most, high)):
             if high >= most:
                 return Headroom(max(low, high) / _PERCENT, at_least=True)
-            low, growth = high, min(2 * growth - 1, 4)
+            growth = growth if guess and high == round(guess * _PERCENT) else min(2 * growth - 1, 4)
+            low, high = high, _grown(high, growth)
+        if guess and low < (near := math.ceil(high / _ROUGH_TOLERANCE)):
+            low, high = (near, high) if passes(near) else (low, near)
     while high > max(low + 1, low * (_ROUGH_TOLERANCE if roughly else _TOLERANCE)):
         middle = (low + high) // 2
         low, high = (middle, high) if passes(middle) else (low, middle)
     return Headroom(low / _PERCENT or None)
+
+
+def roomiest(simulator: Simulator, fleets: Sequence[Fleet], passes_at: float) -> tuple[Fleet, Headroom]:
+    """Of fleets that pass, the first that no other clearly outlasts. Each other is tried at the load to beat."""
+    best, headroom = fleets[0], find_headroom(simulator, fleets[0].spec, passes_at)
+    for fleet in fleets[1:]:
+        to_beat = _grown(round((headroom.factor or passes_at) * _PERCENT), _ROUGH_TOLERANCE)
+        if not headroom.at_least and _passes(simulator, fleet.spec, to_beat):
+            best, headroom = fleet, find_headroom(simulator, fleet.spec, to_beat / _PERCENT)
+    return best, headroom
+
+
+def _grown(percent: int, growth: float) -> int:
+    return max(percent + 1, math.floor(percent * growth + 1e-9))
+
+
+def _most_percent(simulator: Simulator, spec: FleetSpec) -> int:
+    traffic = simulator.traffic
+    requests = first_sample_size(spec, traffic) if traffic.steady else len(traffic.trace)
+    return min(_MAX_PERCENT, round(_PERCENT * max(4, _MAX_REQUESTS / requests)))
+
+
+def _passes(simulator: Simulator, spec: FleetSpec, percent: int) -> bool:
+    try:
+        return simulator.at_load(percent / _PERCENT).passes(spec)
+    except InputError:
+        return False  # Thinned to nothing, or past a limit on size.

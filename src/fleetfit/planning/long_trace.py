@@ -4,16 +4,17 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from fleetfit.planning import explanations
-from fleetfit.planning.failover import failovers
+from fleetfit.planning.headroom import find_headroom, roomiest
 from fleetfit.planning.results import PlanResult, Role
-from fleetfit.planning.sampling import sample_of
-from fleetfit.planning.searching.layouts import Fleet, open_layouts, with_other_routers
+from fleetfit.planning.sampling import headroom_on, matching_load, sample_of
+from fleetfit.planning.searching.layouts import LEAST_SAVING, Fleet, open_layouts, with_other_routers
 from fleetfit.planning.searching.search import Search
 from fleetfit.planning.searching.sizing import Sizer, first_true
 from fleetfit.planning.searching.trials import Trials
-from fleetfit.planning.shortlist import Shortlist, tried_fleet
-from fleetfit.scenario.catalogue import changed
+from fleetfit.planning.shortlist import Shortlist
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.running.finite import WORST_WINDOW_NS
 from fleetfit.simulation.simulator import Simulator
@@ -28,48 +29,67 @@ class LongTracePlanner:
         self._simulator = simulator
         self._sample = replace(sample, progress=lambda line: simulator.progress(f"trying a sample: {line}"))
         self._layouts = open_layouts(scenario, simulator.traffic)
-        self._sizer = self._new_sizer(self._sample)
-        self._search = Search(self._layouts, self._sizer)
-        self._shortlist = Shortlist(scenario, simulator, self._sizer, self._layouts, notes)
+        self._shortlist = Shortlist(scenario, simulator, self._new_sizer(self._sample), self._layouts, notes)
 
     def plan(self) -> PlanResult | None:
         """None if the sample leads to no fleet, which only the whole trace can confirm."""
-        guess = self._search.cheapest()
+        guess = self._guess(math.inf)
         best = guess and self._settled(guess)
         if best is None:
             return None
-        runners_up = [other for other in self._search.runners_up(best)[:1] if self._shortlist.confirm(other)]
+        load = self._measure(best)
+        if load != 1:
+            self._shortlist.use(self._new_sizer(self._sample.at_load(load)))
+            rival = self._guess(best.cost - LEAST_SAVING)
+            best = self._cheaper(best, rival and self._settled(rival))
+        runners_up = [other for other in self._search().runners_up(best)[:1] if self._shortlist.confirm(other)]
         if runners_up and runners_up[0].cost < best.cost:
-            best, runners_up = self._settled(runners_up[0]) or best, [best]
-        candidates = self._shortlist.candidates(self._shown(best, runners_up))
-        lead = candidates[0]
+            best, runners_up = self._cheaper(best, self._settled(runners_up[0])), [best]
+        plan = self._shortlist.plan(best, self._others(best, runners_up))
+        assert plan.best is not None
         sampled = len(self._sample.traffic.trace)
-        return PlanResult(
-            best=lead,
-            reason=explanations.what_binds(lead),
-            candidates=tuple(candidates),
-            fleets_tried=len(self._sizer.tried),
-            tried=tuple(tried_fleet(other, self._sizer.trial(*other)) for other in list(self._sizer.tried)),
+        return structs.replace(
+            plan,
+            reason=explanations.what_binds(plan.best, "The cheapest fleet that a search on a sample found to pass"),
             sampled_requests=sampled,
-            failovers=failovers(changed(self._scenario, best.settings), self._simulator, list(lead.result.pools)),
-            warnings=tuple(explanations.plan_warnings(lead)),
-            assumptions=(
-                f"a sample of {sampled:,} requests for the choice of layout, headroom and GPU range (--sample-above)",
-                *explanations.assumptions(best.layout, self._layouts, self._simulator.traffic),
-            ),
-            notes=lead.result.notes,
-            scenario=self._scenario,
+            warnings=(*plan.warnings, explanations.sample_warning(sampled, len(self._simulator.traffic.trace), load)),
         )
 
     def _new_sizer(self, simulator: Simulator) -> Sizer:
         return Sizer(Trials(simulator, self._scenario.slo.min_headroom), self._scenario.fleet.max_gpus)
 
+    def _search(self) -> Search:
+        return Search(self._layouts, self._shortlist.sizer)
+
+    def _guess(self, max_cost: float) -> Fleet | None:
+        search = self._search()
+        fleet = search.cheapest(max_cost)
+        return (
+            fleet and roomiest(search.sizer.trials.simulator, search.equals(fleet), self._scenario.slo.min_headroom)[0]
+        )
+
+    def _measure(self, fleet: Fleet) -> float:
+        """Finds its headroom on the whole trace, and so the load at which the sample is as hard."""
+        on_sample, least = headroom_on(self._sample, fleet.spec), self._scenario.slo.min_headroom
+        # It misses with one replica fewer, so it has about one replica's worth of room at most.
+        guess = min(on_sample.factor or least, least * (1 + 1 / max(1, max(fleet.counts) - 1)))
+        on_whole = find_headroom(self._simulator, fleet.spec, least, roughly=True, guess=guess)
+        self._shortlist.headrooms[fleet] = on_whole
+        return matching_load(on_sample, on_whole)
+
+    def _cheaper(self, best: Fleet, rival: Fleet | None) -> Fleet:
+        if rival is None or rival.cost >= best.cost:
+            return best
+        self._measure(rival)
+        return rival
+
     def _settled(self, guess: Fleet) -> Fleet | None:
         """A fleet of this layout that passes on the whole trace, and fails with a replica fewer in any open pool."""
-        fleet = self._grown(guess, self._shortlist.confirm)
-        for position, fixed in enumerate(guess.layout.fixed):
-            if fleet is not None and fixed is None:
-                fleet = self._trimmed(fleet, position)
+        fleet, before = self._grown(guess, self._shortlist.confirm), None
+        while fleet is not None and fleet != before:
+            before = fleet
+            for position, fixed in enumerate(guess.layout.fixed):
+                fleet = fleet if fixed else self._trimmed(fleet, position)
         return fleet
 
     def _trimmed(self, fleet: Fleet, position: int) -> Fleet:
@@ -88,8 +108,7 @@ class LongTracePlanner:
                 return fleet
         return None
 
-    def _shown(self, best: Fleet, runners_up: list[Fleet]) -> Iterator[tuple[Fleet, Role]]:
-        yield best, "best"
+    def _others(self, best: Fleet, runners_up: list[Fleet]) -> Iterator[tuple[Fleet, Role]]:
         yield from ((other, "runner-up") for other in runners_up)
         for position, count in enumerate(best.counts):
             if count > 1:
@@ -98,7 +117,7 @@ class LongTracePlanner:
             yield steadier, "holds-worst-window"
         for layout in with_other_routers(best.layout, self._scenario, self._simulator.traffic):
             other = Fleet(layout, best.counts)
-            guess = self._new_sizer(self._sample).rescaled(other, 1)
+            guess = self._new_sizer(self._shortlist.sizer.trials.simulator).rescaled(other, 1)
             yield (guess and self._settled(guess)) or other, "other-router"
 
     def _holds_worst_window(self, fleet: Fleet) -> bool:

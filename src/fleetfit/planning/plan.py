@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fleetfit.errors import InputError
 from fleetfit.planning import explanations
-from fleetfit.planning.failover import failovers
+from fleetfit.planning.headroom import roomiest
 from fleetfit.planning.long_trace import LongTracePlanner
 from fleetfit.planning.results import PlanResult, Role
 from fleetfit.planning.sampling import sample_of
@@ -21,8 +21,7 @@ from fleetfit.planning.searching.layouts import (
 from fleetfit.planning.searching.search import Search
 from fleetfit.planning.searching.sizing import Sizer
 from fleetfit.planning.searching.trials import Trials
-from fleetfit.planning.shortlist import Shortlist, tried_fleet
-from fleetfit.scenario.catalogue import changed
+from fleetfit.planning.shortlist import Shortlist, tried_fleets
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.resolving.autoscaling import changes_size
 from fleetfit.simulation.running.finite import WORST_WINDOW_NS
@@ -70,35 +69,29 @@ class _Planner:
         fleet = self._confirmed_winner()
         self._stage = "checking the alternatives"
         if fleet is None:
-            reason = explanations.out_of_reach(self._layouts, self._sizer.trials) or explanations.over_quota(
-                self._layouts, self._new_sizer(self._prober)
-            )
-            closest = None if reason else self._closest()
-            candidates = [] if closest is None else [self._shortlist.candidate(closest, "closest")]
-            reason = reason or explanations.closest_miss(next(iter(candidates), None), self._scenario)
-        else:
-            # Fleets that differ only in their token budget are shown once, in the later role.
-            others = {(other.layout.shape, other.counts): (other, role) for other, role in self._alternatives(fleet)}
-            rerouted: list[tuple[Fleet, Role]] = [(other, "other-router") for other in self._rerouted(fleet)]
-            candidates = self._shortlist.candidates([(fleet, "best"), *others.values(), *rerouted])
-            reason = explanations.what_binds(candidates[0])
-        best = candidates[0] if fleet else None
+            return self._no_plan()
+        rival, headroom = roomiest(self._prober, self._search.equals(fleet), self._scenario.slo.min_headroom)
+        if self._shortlist.confirm(rival):
+            fleet, self._shortlist.headrooms[rival] = rival, headroom
+        # Fleets that differ only in their token budget are shown once, in the later role.
+        others = {(other.layout.shape, other.counts): (other, role) for other, role in self._alternatives(fleet)}
+        return self._shortlist.plan(fleet, [*others.values(), *self._rerouted(fleet)])
+
+    def _no_plan(self) -> PlanResult:
+        reason = explanations.out_of_reach(self._layouts, self._sizer.trials) or explanations.over_quota(
+            self._layouts, self._new_sizer(self._prober)
+        )
+        closest = None if reason else self._closest()
+        shown = closest and self._shortlist.candidate(closest, "closest")
         return PlanResult(
-            best=best,
-            reason=reason,
-            candidates=tuple(candidates),
+            best=None,
+            reason=reason or explanations.closest_miss(shown, self._scenario),
+            candidates=(shown,) if shown else (),
             fleets_tried=len(self._sizer.tried),
-            tried=tuple(tried_fleet(other, self._sizer.trial(*other)) for other in list(self._sizer.tried)),
-            failovers=failovers(changed(self._scenario, fleet.settings), self._simulator, list(best.result.pools))
-            if fleet and best
-            else (),
-            warnings=tuple(explanations.plan_warnings(best)) if best else (),
-            assumptions=tuple(
-                explanations.assumptions(
-                    fleet.layout if fleet else self._layouts[0], self._layouts, self._simulator.traffic
-                )
-            ),
-            notes=best.result.notes if best else (*self._notes, *self._simulator.traffic.trace.notes),
+            tried=tried_fleets(self._sizer),
+            warnings=(),
+            assumptions=tuple(explanations.assumptions(self._layouts[0], self._layouts, self._simulator.traffic)),
+            notes=(*self._notes, *self._simulator.traffic.trace.notes),
             scenario=self._scenario,
         )
 
@@ -136,12 +129,12 @@ class _Planner:
         if steadier := self._holding_worst_window(best):
             yield steadier, "holds-worst-window"
 
-    def _rerouted(self, best: Fleet) -> Iterator[Fleet]:
+    def _rerouted(self, best: Fleet) -> Iterator[tuple[Fleet, Role]]:
         """What the same hardware takes with, and without, a router that minds the cache. It may pass at no size."""
         traffic = self._simulator.traffic
         for layout in with_other_routers(best.layout, self._scenario, traffic):
             other = Fleet(layout, best.counts)
-            yield self._new_sizer(self._prober).rescaled(other, 1) or other
+            yield self._new_sizer(self._prober).rescaled(other, 1) or other, "other-router"
 
     def _holding_worst_window(self, best: Fleet) -> Fleet | None:
         if self._shortlist.replays[best].holds_worst_five_minutes():

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from fleetfit.engine import FleetSpec
+from fleetfit.planning.headroom import Headroom, find_headroom
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import NS_PER_S
 from fleetfit.workload.sessions import session_starts_ns
@@ -19,6 +21,8 @@ _FEWEST_WINDOWS = 3
 _STRETCH_S = (30, 120)
 # Caches and sessions take longer to fill than queues do.
 _SLOW_STRETCH_S = (600, 1_200)
+# Headroom on the whole trace is itself known only to 4%.
+_AGREEMENT = 1.05
 
 
 def sample_of(simulator: Simulator, above_requests: int) -> Simulator | None:
@@ -50,4 +54,21 @@ def sample_of(simulator: Simulator, above_requests: int) -> Simulator | None:
     arrival_ns = trace.arrival_ns[rows] - skipped[stretch[rows]] * stretch_ns
     order = arrival_order(arrival_ns)
     sample = replace(trace.take(rows[order]), arrival_ns=arrival_ns[order])
-    return simulator.on_excerpt(sample, sample)
+    excerpt = simulator.on_excerpt(sample, sample)
+    # A sample that lacks a class says nothing of its limits.
+    return excerpt if excerpt.target == simulator.target else None
+
+
+def headroom_on(sample: Simulator, spec: FleetSpec) -> Headroom:
+    return find_headroom(sample, spec, 1.0 if sample.passes(spec) else None)
+
+
+def matching_load(on_sample: Headroom, on_whole: Headroom) -> float:
+    """The load at which a sample is as hard as its trace, by one fleet's headroom on each.
+
+    Stretches miss a rare burst, and are too short for a backlog to build.
+    """
+    if on_whole.at_least or not (on_sample.factor and on_whole.factor):
+        return 1.0
+    load = round(on_sample.factor / on_whole.factor, 2)
+    return 1.0 if 1 / _AGREEMENT <= load <= _AGREEMENT else max(load, 0.01)

@@ -1,20 +1,19 @@
-"""Confirms fleets by a full replay, and describes them."""
+"""Confirms fleets by a full replay, and describes them as a plan."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from fleetfit.execution import run_each
+from fleetfit.planning import explanations
 from fleetfit.planning.break_even import break_even
 from fleetfit.planning.diagnosis import Cause, diagnose
 from fleetfit.planning.error_range import GpuRanges
+from fleetfit.planning.failover import failovers
 from fleetfit.planning.headroom import Headroom, find_headroom
 from fleetfit.planning.launch import launch_commands
-from fleetfit.planning.results import Candidate, Role, TriedFleet
-from fleetfit.planning.searching.layouts import (
-    Fleet,
-    Layout,
-)
+from fleetfit.planning.results import Candidate, PlanResult, Role, TriedFleet
+from fleetfit.planning.searching.layouts import Fleet, Layout
 from fleetfit.planning.searching.sizing import Sizer
 from fleetfit.planning.searching.trials import Trial
 from fleetfit.scenario.catalogue import as_flags, changed, flatten
@@ -41,6 +40,7 @@ class _Examination:
     is_best: bool
     passes: bool
     passes_at: float | None
+    known_headroom: Headroom | None
     prober: Simulator
     loads: Sequence[Simulator]
     gpu_ranges: GpuRanges
@@ -48,7 +48,9 @@ class _Examination:
 
     def run(self) -> _Margins:
         fleet = self.fleet
-        headroom = find_headroom(self.prober, fleet.spec, self.passes_at, roughly=not self.is_best)
+        headroom = self.known_headroom or find_headroom(
+            self.prober, fleet.spec, self.passes_at, roughly=not self.is_best
+        )
         lowered = any(pool.length_lowered for pool in fleet.layout.setup.pools)
         cause = None if self.passes else diagnose(self.loads, fleet.spec, length_lowered=lowered)
         return _Margins(headroom, cause, self.gpu_ranges.of(fleet, headroom.factor, self.fallbacks))
@@ -66,58 +68,82 @@ class Shortlist:
     ) -> None:
         self._scenario = scenario
         self._simulator = simulator
-        self._sizer = sizer
-        self._prober = sizer.trials.simulator
+        self.sizer = sizer
         self._layouts = layouts
         self._notes = notes
         self._api = api_prices(scenario)
-        self._gpu_ranges = GpuRanges(scenario, self._prober)
         self.replays: dict[Fleet, ReplayResult] = {}
+        # Those that are known already.
+        self.headrooms: dict[Fleet, Headroom] = {}
 
     def confirm(self, fleet: Fleet) -> bool:
         """A steady-state probe stops early, and the full replay has the last word."""
         if fleet not in self.replays:
             self._keep(fleet, replay_scenario(*self._replay_task(fleet)))
-        return self._sizer.trial(*fleet).passes
+        return self.replays[fleet].verdict == "pass"
 
     def _replay_task(self, fleet: Fleet) -> tuple[Scenario, Simulator, Sequence[str]]:
         return changed(self._scenario, fleet.settings), self._simulator, self._notes
 
     def _keep(self, fleet: Fleet, result: ReplayResult) -> None:
         """Only a fleet that may turn out best keeps its requests."""
-        self._sizer.trials.known[fleet.spec] = self._sizer.trial(*fleet)._replace(verdict=result.verdict or "fail")
         self.replays[fleet] = result
+        self._overrule_probe(fleet)
         least = min((other.cost for other, kept in self.replays.items() if kept.verdict == "pass"), default=0)
         for other, kept in self.replays.items():
             if kept.verdict != "pass" or other.cost > least:
                 self.replays[other] = kept.without_requests()
 
+    def _overrule_probe(self, fleet: Fleet) -> None:
+        verdict = self.replays[fleet].verdict or "fail"
+        self.sizer.trials.known[fleet.spec] = self.sizer.trial(*fleet)._replace(verdict=verdict)
+
+    def use(self, sizer: Sizer) -> None:
+        self.sizer = sizer
+        for fleet in self.replays:
+            self._overrule_probe(fleet)
+
+    def plan(self, best: Fleet, others: Iterable[tuple[Fleet, Role]]) -> PlanResult:
+        candidates = self.candidates([(best, "best"), *others])
+        lead = candidates[0]
+        return PlanResult(
+            best=lead,
+            reason=explanations.what_binds(lead),
+            candidates=tuple(candidates),
+            fleets_tried=len(self.sizer.tried),
+            tried=tried_fleets(self.sizer),
+            failovers=failovers(changed(self._scenario, best.settings), self._simulator, list(lead.result.pools)),
+            warnings=tuple(explanations.plan_warnings(lead)),
+            assumptions=tuple(explanations.assumptions(best.layout, self._layouts, self._simulator.traffic)),
+            notes=lead.result.notes,
+            scenario=self._scenario,
+        )
+
     def candidate(self, fleet: Fleet, role: Role) -> Candidate:
         return self.candidates([(fleet, role)])[0]
 
     def candidates(self, entries: Iterable[tuple[Fleet, Role]]) -> list[Candidate]:
-        listed, results = [], {}
-        for fleet, role in entries:
-            listed.append((fleet, role))
+        listed, results = list(entries), {}
+        for fleet, role in listed:
             if role == "best":
                 # Taken now, as it may lose its requests to a later entry.
                 self.confirm(fleet)
                 results[fleet] = self.replays[fleet]
         new = list(dict.fromkeys(fleet for fleet, _ in listed if fleet not in self.replays))
         replayed = dict(zip(new, run_each(_figures, map(self._replay_task, new), "replays"), strict=True))
-        examinations = []
+        examinations, gpu_ranges = [], GpuRanges(self._scenario, self.sizer.trials.simulator)
         for fleet, role in listed:
             if fleet not in self.replays:
                 self._keep(fleet, replayed[fleet])
             results.setdefault(fleet, self.replays[fleet])
-            examinations.append(self._examination(fleet, role, results[fleet]))
+            examinations.append(self._examination(fleet, role, results[fleet], gpu_ranges))
         margins = run_each(_Examination.run, examinations, "candidates")
         return [
             self._described(fleet, role, results[fleet], found)
             for (fleet, role), found in zip(listed, margins, strict=True)
         ]
 
-    def _examination(self, fleet: Fleet, role: Role, result: ReplayResult) -> _Examination:
+    def _examination(self, fleet: Fleet, role: Role, result: ReplayResult, gpu_ranges: GpuRanges) -> _Examination:
         passes, slo = self.confirm(fleet), self._scenario.slo
         passes_as_is = all(check.verdict == "pass" for check in result.all_checks())
         return _Examination(
@@ -125,9 +151,10 @@ class Shortlist:
             is_best=role == "best",
             passes=passes,
             passes_at=slo.min_headroom if passes else 1.0 if passes_as_is and not slo.spare else None,
-            prober=self._prober,
-            loads=self._sizer.trials.loads,
-            gpu_ranges=self._gpu_ranges,
+            known_headroom=self.headrooms.get(fleet),
+            prober=self.sizer.trials.simulator,
+            loads=self.sizer.trials.loads,
+            gpu_ranges=gpu_ranges,
             fallbacks=self._layouts if role == "best" else (),
         )
 
@@ -179,7 +206,11 @@ class Shortlist:
         return most.clients if most.endless else min(most.clients or 0, len(most.trace.labels["session"].names))
 
 
-def tried_fleet(fleet: Fleet, trial: Trial) -> TriedFleet:
+def tried_fleets(sizer: Sizer) -> tuple[TriedFleet, ...]:
+    return tuple(_tried_fleet(fleet, sizer.trial(*fleet)) for fleet in list(sizer.tried))
+
+
+def _tried_fleet(fleet: Fleet, trial: Trial) -> TriedFleet:
     setup = fleet.layout.setup
     return TriedFleet(
         gpu=tuple(gpu for gpu, _ in fleet.layout.shape),

@@ -10,8 +10,9 @@ from msgspec import structs
 
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, worst_verdict
 from fleetfit.errors import InputError
+from fleetfit.planning.headroom import Headroom
 from fleetfit.planning.results import Candidate, PlanResult, TriedFleet
-from fleetfit.planning.sampling import sample_of
+from fleetfit.planning.sampling import headroom_on, matching_load, sample_of
 from fleetfit.planning.searching.layouts import Fleet, Layout, open_layouts
 from fleetfit.planning.searching.trials import Trial, Trials
 from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
@@ -53,8 +54,9 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
     progress = simulator.progress
     simulator = replace(simulator, progress=lambda line: progress(f"replaying the neighbours: {line}"))
     filling = first_sample_size(spec, simulator.traffic) if simulator.traffic.steady else 0
-    if plan.sampled_requests:
-        simulator = sample_of(simulator, plan.scenario.fleet.sample_above) or simulator
+    if plan.sampled_requests and (sample := sample_of(simulator, plan.scenario.fleet.sample_above)):
+        on_whole = Headroom(lead.headroom, lead.headroom_is_lower_bound)
+        simulator = sample.at_load(matching_load(headroom_on(sample, spec), on_whole))
     most_requests = max(_STEADY_REQUESTS, _STEADY_FILLINGS * filling)
     judges = Trials(simulator.capped(most_requests), plan.scenario.slo.min_headroom).loads
     layouts = open_layouts(plan.scenario, simulator.traffic)

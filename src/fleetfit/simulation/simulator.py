@@ -45,6 +45,7 @@ class Simulator:
             trace="excerpt",
             warmup=format_time(int(measured.arrival_ns[0] - excerpt.arrival_ns[0])),
             seed=self.traffic.workload.seed,
+            load_scale_window=self.traffic.workload.load_scale_window,
             concurrency=self.traffic.workload.concurrency,
         )
         classes = measured.labels.get("class")

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 from fleetfit.analysis.verdicts import Verdict
+from fleetfit.planning.explanations import unlimited_warnings
+from fleetfit.planning.regions.loads import TRAVELLING
 from fleetfit.planning.regions.market import Market
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import NS_PER_MS, format_count, format_ms
@@ -24,12 +26,9 @@ def warnings(market: Market, replays: Sequence[ReplayResult]) -> Iterator[str]:
     yield from dict.fromkeys(warning for result in replays for warning in result.warnings)
     if not (market.loads.is_sampled or all(result.holds_worst_five_minutes() for result in replays)):
         yield "A replay holds the limits as a whole, but not in its worst five minutes. --slo-window 5m holds them."
-    limited = {check.metric for check in replays[0].limits}
-    if "ttft" not in limited:
-        distance = "" if "e2e" in limited else ", nor to count round trips"
-        yield f"TTFT has no limit, so the plan does nothing to keep it low{distance}."
-    if not limited & {"tpot", "itl"}:
-        yield "TPOT has no limit, so the plan does nothing to keep it low."
+    yield from unlimited_warnings(replays[0])
+    if not any(check.metric in TRAVELLING for check in replays[0].limits):
+        yield "No limit counts round trips, so traffic may be sent any distance."
 
 
 def left_out(market: Market) -> list[str]:

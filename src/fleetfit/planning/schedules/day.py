@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 
-from msgspec import structs
-
 from fleetfit.analysis.windows import MissedWindow, missed_windows
 from fleetfit.errors import InputError
 from fleetfit.planning import explanations
@@ -20,7 +18,7 @@ from fleetfit.planning.searching.layouts import LEAST_SAVING, Fleet, open_layout
 from fleetfit.planning.searching.search import Search
 from fleetfit.planning.searching.sizing import Sizer
 from fleetfit.planning.searching.trials import Trials
-from fleetfit.planning.shortlist import Shortlist, tried_fleet
+from fleetfit.planning.shortlist import Shortlist, tried_fleets
 from fleetfit.scenario.catalogue import as_flags, changed, flatten
 from fleetfit.scenario.languages.scaling_rules import format_time
 from fleetfit.scenario.settings import Scenario
@@ -158,22 +156,18 @@ class _DayPlanner:
         hardest = max(
             self._sizers, key=lambda index: (Fleet(table.layout, table.counts[index]).cost, self._periods[index].tokens)
         )
-        sizer = self._sizers[hardest]
-        best = Shortlist(self._scenario, self._whole.trials.simulator, sizer, self._layouts, self._notes).candidate(
-            fixed, "best"
-        )
-        headroom = find_headroom(
-            self._whole.trials.simulator, fixed.spec, self._scenario.slo.min_headroom, roughly=True
-        )
-        best = structs.replace(best, headroom=headroom.factor, headroom_is_lower_bound=headroom.at_least)
+        whole = self._whole.trials.simulator
+        shortlist = Shortlist(self._scenario, whole, self._sizers[hardest], self._layouts, self._notes)
+        shortlist.headrooms[fixed] = find_headroom(whole, fixed.spec, self._scenario.slo.min_headroom, roughly=True)
+        best = shortlist.candidate(fixed, "best")
         schedule = self._schedule(table, best)
         warnings = dict.fromkeys([*explanations.plan_warnings(best), *schedule.result.warnings])
         return PlanResult(
             best=best,
-            reason=explanations.what_binds(best),
+            reason=explanations.what_binds(best, "A fixed fleet of the schedule's layout"),
             candidates=(best,),
             fleets_tried=self._fleets_tried(),
-            tried=tuple(tried_fleet(fleet, trial) for fleet, trial in self._whole.tried.items()),
+            tried=tried_fleets(self._whole),
             schedule=schedule,
             warnings=tuple(warnings),
             assumptions=(

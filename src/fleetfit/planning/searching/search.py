@@ -23,7 +23,7 @@ class Search:
     def cheapest(self, max_cost: float = math.inf) -> Fleet | None:
         best: Fleet | None = None
         for layout in self.layouts:
-            # Colocated fleets of equal cost compete on margin. A split must be cheaper to be worth its moving parts.
+            # Colocated fleets of equal cost compete. A split must be cheaper to be worth its moving parts.
             undercut = LEAST_SAVING if layout.is_split else 0
             found = self.sizer.cheapest(layout, best.cost - undercut if best else max_cost)
             best = min(filter(None, (best, found)), key=self._preference, default=None)
@@ -46,6 +46,15 @@ class Search:
         if len(untried) > allowance:
             return best
         return min((best, *(fleet for fleet in untried if self.sizer.trial(*fleet).passes)), key=self._preference)
+
+    def equals(self, best: Fleet) -> list[Fleet]:
+        """It, and then the other passing fleets that only their margin to the limits put behind it."""
+        rank = self._preference(best)[:-1]
+        passed = (fleet for fleet in list(self.sizer.tried) if fleet != best and self.sizer.trial(*fleet).passes)
+        return [
+            best,
+            *sorted((fleet for fleet in passed if self._preference(fleet)[:-1] == rank), key=self._preference),
+        ]
 
     def runners_up(self, best: Fleet) -> list[Fleet]:
         """The cheapest fleets on other hardware, each with the first of its token budgets or the winner's."""
