@@ -14,6 +14,7 @@ from fleetfit.engine import COMPILED
 HOSTILE = "</script><img src=x onerror=alert(1)>"
 UNITS_MS = {"ms": 1, "s": 1e3, "min": 6e4, "h": 3.6e6}
 GPU = "--model llama-3.1-8b --gpu h100 --tp 1"
+QUEUE = "--step-time 10ms --max-num-seqs 1 --output-tokens 10 --count 40 --slo ttft.p99<=5s"
 
 
 @pytest.fixture(scope="module")
@@ -371,11 +372,47 @@ def test_a_failure_after_a_warm_up_is_on_the_clock_of_the_charts(report, tmp_pat
     assert "missed, at 0:05:00" in page.inner_text("#scaling")
 
 
-def test_the_answer_names_the_class_rejected_and_the_limit_without_samples(report, tmp_path):
+@pytest.fixture
+def said(cli, tmp_path):
+    """Runs a command, and gives what it printed and the words of its page. It needs no browser."""
+
+    def run(*parts):
+        ran = cli(*parts, "--html", tmp_path / "page.html")
+        assert ran.status != 2, ran.err
+        main = (tmp_path / "page.html").read_text(encoding="utf-8").partition("<main")[2].partition("</main>")[0]
+        return ran.out, re.sub("<script.*?</script>|<[^>]*>", "", main, flags=re.DOTALL)
+
+    return run
+
+
+def test_the_answer_names_the_class_rejected_and_the_limit_without_samples(said, tmp_path):
     trace = tmp_path / "classes.csv"
     trace.write_text("arrival_s,isl,osl,class\n0,1,2,early\n10,1,2,chat\n20,99,2,chat\n")
-    page, _ = report("replay", trace, "--step-time 1ms --max-model-len 50 --max-rejected 0.1 --slo chat:ttft.p99<=1s")
-    assert "50% of chat requests go unserved" in page.inner_text("main")
-    assert "Requests rejected (chat)" in page.inner_text("main")
-    page, _ = report("replay", trace, "--step-time 1ms --warmup 5s --slo ttft.p99<=1s --slo early:e2e.p99<=1s")
-    assert "P99 end-to-end time (early) cannot be judged" in page.inner_text("main")
+    _, page = said("replay", trace, "--step-time 1ms --max-model-len 50 --max-rejected 0.1 --slo chat:ttft.p99<=1s")
+    assert "50% of chat requests go unserved" in page
+    assert "Requests rejected (chat)" in page
+    assert "Half the served requests get their first token" in page
+    _, page = said("replay", trace, "--step-time 1ms --warmup 5s --slo ttft.p99<=1s --slo early:e2e.p99<=1s")
+    assert "P99 end-to-end time (early) cannot be judged" in page
+
+
+@pytest.mark.parametrize(
+    ("command", "in_terminal", "on_page"),
+    [
+        (f"plan {QUEUE} --rate 1 --replicas 5", "Cheapest fleet of the size given: 5", "fleet of the size given"),
+        (
+            f"sweep {QUEUE} --turns 2 --vary rate=0.1,0.2",
+            "at least to 0.2 sessions/s",
+            "at least 0.2 sessions a second",
+        ),
+        (f"replay {QUEUE} --rate 1 --time-scale 2", "speed x2", "speed x2"),
+        (f"sweep {QUEUE} --rate 1 --vary gpu-price=2,1", "Cheapest that passes: gpu-price=1", "Cost a month$730"),
+        (f"compare {QUEUE} --rate 1,2", "First column", "With rate=1: Serving"),
+        ("sweep --count 20 --rate 1 --vary model=llama-3.2-1b,qwen3-8b", *["llama-3.2-1b or qwen3-8b"] * 2),
+        (f"sweep --plan {GPU} --layout colocated --count 20 --vary rate=1,2", "Uncalibrated: ", "Uncalibrated"),
+    ],
+)
+def test_an_answer_claims_only_what_was_run(said, command, in_terminal, on_page):
+    printed, page = said(command)
+    assert in_terminal in printed
+    assert on_page in page

@@ -8,6 +8,7 @@ from fleetfit.planning.break_even import BreakEven
 from fleetfit.planning.failover import Failover
 from fleetfit.planning.results import Candidate, Period, Schedule
 from fleetfit.report import phrases
+from fleetfit.report.limits import limits_table
 from fleetfit.report.page import Page
 from fleetfit.simulation.billing import Purchase
 from fleetfit.simulation.results import ReplayResult, ScalingFigures
@@ -17,13 +18,16 @@ _MAX_PERIOD_ROWS = 48
 _MAX_WINDOWS_NAMED = 3
 
 
-def show_schedule(page: Page, schedule: Schedule, fixed: Candidate) -> None:
-    page.line((schedule_headline(schedule), "bold green"))
+def show_schedule_answer(page: Page, schedule: Schedule, fixed: Candidate) -> None:
+    page.line((schedule_headline(schedule), "bold green" if schedule.verdict == "pass" else "bold red"))
     page.line(saving(schedule, fixed))
     for purchase in schedule.purchases:
         page.line(purchase_line(purchase))
     if schedule.break_even:
         page.line(break_even_line(schedule.break_even, "schedule"))
+
+
+def show_periods(page: Page, schedule: Schedule) -> None:
     page.line()
     rows = list(period_rows(schedule.periods))
     page.table(period_header(schedule), rows[:_MAX_PERIOD_ROWS])
@@ -31,7 +35,7 @@ def show_schedule(page: Page, schedule: Schedule, fixed: Candidate) -> None:
         page.line("--json and --html have the later periods.")
     page.line()
     page.line(confirmation(schedule))
-    phrases.limits_table(page, schedule.result)
+    limits_table(page, schedule.result)
     page.line()
 
 
@@ -105,13 +109,13 @@ def break_even_line(figures: BreakEven, subject: str = "fleet") -> str:
 
 
 def failover_line(failover: Failover, spare: int) -> str:
-    kind = "replica" if failover.pool == "colocated" else f"{failover.pool} replica"
     outcome = {"pass": "the run still passes", "marginal": "the run is marginal", "fail": "the run misses"}[
         failover.verdict
     ]
     windows = f"; {missed_phrase(failover.missed_windows)}" if failover.missed_windows else ""
     when = phrases.clock(failover.time_s)
-    return f"With {format_count(spare, kind)} lost at {when}, requests restart and {outcome}{windows}."
+    lost = format_count(spare, phrases.replica(failover.pool))
+    return f"With {lost} lost at {when}, requests restart and {outcome}{windows}."
 
 
 def missed_phrase(missed: Sequence[MissedWindow]) -> str:
@@ -127,7 +131,7 @@ def missed_phrase(missed: Sequence[MissedWindow]) -> str:
 def scaling_lines(result: ReplayResult, scaling: ScalingFigures) -> Iterator[str]:
     spans = (
         f"{min(count.serving for count in counts):,} to {max(count.serving for count in counts):,} "
-        f"{'replicas' if name == 'colocated' else name + ' replicas'}"
+        f"{phrases.replica(name)}s"
         for name, counts in scaling.replicas.items()
     )
     price = f", {phrases.dollars(result.cost_per_hour)} an hour on average" if result.cost_per_hour else ""

@@ -4,9 +4,13 @@ import math
 from collections.abc import Sequence
 
 from fleetfit.calibration.results import CalibrationResult, Comparison, Score, ValidationResult
-from fleetfit.hardware import ModelError
+from fleetfit.report import phrases
 from fleetfit.report.page import Page
 from fleetfit.units import format_count, format_ms
+
+SCORE_HEADER = ("points", "median error", "bias", "worst", "within stated error")
+WORST_HEADER = ("measured", "predicted", "error")
+SIGN_OF_ERRORS = "A positive error or bias means that the prediction is slower than the real server."
 
 _WORST_SHOWN = 5
 
@@ -17,7 +21,7 @@ def show_calibration(page: Page, result: CalibrationResult) -> None:
     where = "" if result.output is None else f", written to {result.output}"
     page.line((f"Profile of {hardware.model} on {hardware.gpu} at tp {hardware.tp}{where}", "bold"))
     if profile.error:
-        page.line(_error_line(profile.error))
+        page.line(f"By the points left out of the fit, {phrases.error_bounds(profile.error)}.")
     page.line(
         f"It saw prompts of {_span(seen.prompt_tokens)} tokens, outputs of {_span(seen.output_tokens)}, "
         f"and {_span(seen.running_requests)} requests at once on a replica."
@@ -45,40 +49,43 @@ def show_calibration(page: Page, result: CalibrationResult) -> None:
 
 
 def show_validation(page: Page, result: ValidationResult) -> None:
-    kind = {None: "Step-time", True: "Calibrated", False: "Uncalibrated"}[result.calibrated]
-    points = len({comparison.point for comparison in result.comparisons})
-    page.line((f"{kind} predictions against {format_count(points, 'measurement')}", "bold"))
+    page.line((validation_title(result), "bold"))
+    page.line((SIGN_OF_ERRORS, "dim"))
     page.line()
-    page.table(
-        ["", "points", "median error", "bias", "worst", "within stated range"],
-        (
-            [
-                name,
-                f"{score.points:,}",
-                _median(score),
-                f"{score.median_percent:+.1f}%",
-                f"{score.worst_percent:+.1f}%",
-                "" if score.coverage is None else f"{score.coverage:.0%}",
-            ]
-            for name, score in result.scores.items()
-        ),
-    )
+    page.table(["", *SCORE_HEADER], ([name, *score_cells(score)] for name, score in result.scores.items()))
     page.line()
-    _worst(page, result.comparisons)
+    page.table(["furthest off", "", *WORST_HEADER], worst_rows(result.comparisons, _WORST_SHOWN), left=(0, 1))
     page.remarks(result.warnings, result.notes)
 
 
-def _worst(page: Page, comparisons: Sequence[Comparison]) -> None:
-    worst = sorted(comparisons, key=lambda c: -abs(math.log(c.predicted_ms / c.measured_ms)))[:_WORST_SHOWN]
-    rows = ([c.point, f"{c.metric}.{c.statistic}", format_ms(c.measured_ms), format_ms(c.predicted_ms)] for c in worst)
-    page.table(["furthest off", "", "measured", "predicted"], rows, left=(0, 1))
+def validation_title(result: ValidationResult) -> str:
+    kind = {None: "A formula's", True: "Calibrated", False: "Uncalibrated"}[result.calibrated]
+    points = len({comparison.point for comparison in result.comparisons})
+    return f"{kind} predictions against {format_count(points, 'measurement')}"
 
 
-def _error_line(error: ModelError) -> str:
-    return (
-        f"Real steps take {error.tpot.low:.2f} to {error.tpot.high:.2f} times the predicted time by TPOT, "
-        f"and {error.ttft.low:.2f} to {error.ttft.high:.2f} by TTFT, on most points left out of the fit."
-    )
+def score_cells(score: Score) -> list[str]:
+    coverage = "-" if score.coverage is None else f"{score.coverage:.0%}"
+    return [
+        f"{score.points:,}",
+        _median(score),
+        f"{score.median_percent:+,.1f}%",
+        f"{score.worst_percent:+,.1f}%",
+        coverage,
+    ]
+
+
+def worst_rows(comparisons: Sequence[Comparison], count: int) -> list[list[str]]:
+    worst = sorted(comparisons, key=lambda c: -abs(math.log(c.predicted_ms / c.measured_ms)))[:count]
+    return [
+        [
+            c.point,
+            f"{c.metric}.{c.statistic}",
+            *map(format_ms, (c.measured_ms, c.predicted_ms)),
+            f"{c.error_percent:+,.1f}%",
+        ]
+        for c in worst
+    ]
 
 
 def _median(score: Score | None) -> str:

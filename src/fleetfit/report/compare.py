@@ -4,11 +4,14 @@ from fleetfit.planning.sweeps.compare import CompareResult, Figure
 from fleetfit.planning.sweeps.points import value_text
 from fleetfit.report import phrases
 from fleetfit.report.page import Page, Part, verdict_part
+from fleetfit.report.points import (
+    remarks_of_points,
+)
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import format_bytes, format_ms, format_number
 
-# Changes under this many percent are not coloured.
 _AS_MULTIPLE_PERCENT = 2_000
+# Smaller changes are not coloured.
 _NOTABLE_PERCENT = 2
 
 
@@ -17,11 +20,14 @@ def show_comparison(page: Page, comparison: CompareResult, *, ticks: bool) -> No
     ((key, _),) = comparison.points[0].set.items()
     names = [value_text(point.set[key]) for point in comparison.points]
     tick_ms = comparison.tick_ms if ticks else None
-    page.line((f"{key}: {' against '.join(names)}", "bold"), f", serving {phrases.server(results[0].scenario)}")
+    page.line(
+        (f"{key}: {' against '.join(names)}", "bold"),
+        f", serving {phrases.server(*(result.scenario for result in results))}",
+    )
     page.line((f"First column: {phrases.fleet(results[0])}; {phrases.traffic(results[0])}", "dim"))
     if comparison.seeds > 1:
         page.line((f"Means of {comparison.seeds} seeds; changes with their paired 95% intervals", "dim"))
-    if error := phrases.model_error(results[0]):
+    if error := phrases.model_error(*results):
         page.line(error)
     page.line()
 
@@ -46,7 +52,7 @@ def show_comparison(page: Page, comparison: CompareResult, *, ticks: bool) -> No
     page.line()
     if comparison.tick_ms and not ticks:
         page.line((f"--ticks shows times in steps of {format_ms(comparison.tick_ms)}.", "dim"))
-    phrases.remarks_of_points(page, comparison.points)
+    remarks_of_points(page, comparison.points)
 
 
 def _spread(cells: list[Part]) -> list[Part]:

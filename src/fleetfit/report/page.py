@@ -30,8 +30,12 @@ class Page:
         self.unicode = self._console.encoding.startswith("utf")
 
     def line(self, *parts: Part) -> None:
-        """The terminal wraps it, so that a command can be copied whole."""
-        self._console.print(_text(parts), soft_wrap=True)
+        """In a terminal it is broken between words; in a pipe it stays one line."""
+        self._console.print(_text(parts), soft_wrap=not sys.stdout.isatty())
+
+    def command(self, lead: str, command: str) -> None:
+        """Never broken, so that it can be copied whole."""
+        self._console.print(_text([(lead, "dim"), command]), soft_wrap=True)
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[Part]], *, left: Sequence[int] = (0,)) -> None:
         """Columns are aligned right, except those in `left`. Too many go on in a further table; no cell is broken."""

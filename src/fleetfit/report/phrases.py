@@ -1,14 +1,12 @@
 """Short descriptions that several reports share."""
 
 import math
-from collections.abc import Iterator, Sequence
+from functools import reduce
 from pathlib import Path
 
-from fleetfit.analysis.verdicts import WorstWindow
 from fleetfit.files import PATH_SEPARATOR
+from fleetfit.hardware import ModelError
 from fleetfit.planning.results import Candidate
-from fleetfit.planning.sweeps.points import Point, label
-from fleetfit.report.page import Page, Part, verdict_part
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.results import PoolFigures, ReplayResult
 from fleetfit.units import format_count, format_ms, format_number
@@ -37,7 +35,7 @@ def dollars(amount: float | None) -> str:
 
 
 def fleet(result: ReplayResult) -> str:
-    """Such as `2 replicas, h100 tp 4` or `1 prefill tp 2 + 3 decode tp 4, h100`."""
+    """Such as `2 replicas (tp 4)` or `1 prefill (h100, tp 2) + 3 decode (h200, tp 4)`."""
     pools = result.pools
     gpus = {pool.gpu for pool in pools.values()}
 
@@ -56,19 +54,33 @@ def gpu_count(result: ReplayResult) -> str:
     return f"{total:,} x {gpus.pop()}" if len(gpus) == 1 and None not in gpus else format_count(total, "GPU")
 
 
-def server(scenario: Scenario) -> str:
-    hardware = scenario.hardware
-    if hardware.step_time:
-        return f"an ideal server ({hardware.step_time})"
-    return f"{hardware.model}{f' in {hardware.quantization}' if hardware.quantization else ''}"
+def server(*scenarios: Scenario) -> str:
+    """Each different one is named."""
+    names = (
+        f"an ideal server ({hardware.step_time})"
+        if hardware.step_time
+        else f"{hardware.model}{f' in {hardware.quantization}' if hardware.quantization else ''}"
+        for hardware in (scenario.hardware for scenario in scenarios)
+    )
+    return " or ".join(dict.fromkeys(names))
 
 
-def model_error(result: ReplayResult) -> str | None:
-    """Whether step times were calibrated, and how far real ones may be from them."""
-    if (error := result.model_error) is None:
-        return None
+def error_bounds(error: ModelError) -> str:
     ttft, tpot = (f"{span.low - 1:+.0%} to {span.high - 1:+.0%}" for span in (error.ttft, error.tpot))
-    return f"{'Calibrated' if result.calibrated else 'Uncalibrated'}: real steps may differ by {tpot} ({ttft} for TTFT)"
+    return f"real steps may differ by {tpot} ({ttft} for TTFT)"
+
+
+def model_error(*results: ReplayResult) -> str | None:
+    """Whether the step times of all were calibrated, and how far real ones may be from those of any."""
+    if not (errors := [result.model_error for result in results if result.model_error]):
+        return None
+    kind = "Calibrated" if all(result.calibrated for result in results) else "Uncalibrated"
+    return f"{kind}: {error_bounds(reduce(ModelError.widened, errors))}"
+
+
+def has_diverged(result: ReplayResult) -> bool:
+    """Its latencies then only say how long the run was."""
+    return result.steady_state and not result.stable
 
 
 def traffic(result: ReplayResult) -> str:
@@ -80,7 +92,7 @@ def traffic(result: ReplayResult) -> str:
     elif workload.hourly_rates and workload.rate:
         source = f"hourly rates that average {format_number(workload.rate)}/s"
     elif workload.rate:
-        source = f"{workload.arrival} arrivals at {format_number(workload.rate)}/s"
+        source = f"{workload.arrival.replace('poisson', 'Poisson')} arrivals at {format_number(workload.rate)}/s"
     else:
         source = (
             format_count(workload.concurrency, "client") if workload.concurrency else "requests that arrive together"
@@ -95,6 +107,8 @@ def traffic(result: ReplayResult) -> str:
         source += f", long fraction {workload.long_fraction:g}"
     if workload.load_scale != 1:
         source += f", load x{workload.load_scale:g}"
+    if workload.time_scale != 1:
+        source += f", speed x{workload.time_scale:g}"
     if result.steady_state:
         return f"{source}; steady state from {result.requests.measured:,} requests"
     span = format_ms(result.duration_s * 1e3)
@@ -103,68 +117,18 @@ def traffic(result: ReplayResult) -> str:
     return f"{source}; {format_count(result.requests.offered, 'request')} over {span}"
 
 
-def window(worst: WorstWindow | None, limit_ms: float = math.inf) -> Part:
-    if worst is None:
-        return "-"
-    return (
-        f"{latency(worst.value_ms)} at {clock(worst.start_s)}",
-        "yellow" if worst.value_ms > limit_ms else "",
-    )
-
-
-def limits_table(page: Page, result: ReplayResult) -> None:
-    """Each limit, then the P99 of TTFT and TPOT where they have none."""
-    slo_window = result.scenario.slo.window
-    rows: list[list[Part]] = []
-    for check in result.limits:
-        worst = check.worst_window if slo_window else result.worst_five_minutes.get(check.name)
-        rows.append(
-            [
-                check.name,
-                latency(check.value_ms),
-                latency(check.limit_ms),
-                verdict_part(check.verdict),
-                span(check.interval_ms),
-                window(worst, check.limit_ms),
-            ]
-        )
-    if rejected := result.rejection_limit:
-        bounds = f"{rejected.interval[0]:.2%} to {rejected.interval[1]:.2%}" if rejected.interval else "-"
-        rows.append(
-            [
-                rejected.name,
-                f"{rejected.value:.2%}",
-                f"{rejected.limit:.2%}",
-                verdict_part(rejected.verdict),
-                bounds,
-                "",
-            ]
-        )
-    limited = {check.metric for check in result.limits}
-    for name, figures in (("ttft", result.ttft_ms), ("tpot", result.tpot_ms)):
-        if name not in limited:
-            rows.append([f"{name}.p99", latency(figures.p99), "none", "", span(figures.p99_interval), ""])
-    header = ["", "value", "limit", "", "95% interval", f"worst {slo_window or '5 min'}"]
-    columns = len(header) - result.steady_state
-    page.table(header[:columns], [row[:columns] for row in rows], left=(0, 3))
-
-
 def headroom(candidate: Candidate) -> str:
     if candidate.headroom is None or not candidate.result.stable:
         return "none"
     return f"{candidate.headroom:g}x{' or more' if candidate.headroom_is_lower_bound else ''}"
 
 
-def remarks_of_points(page: Page, points: Sequence[Point]) -> None:
-    """Each remark once, naming its points unless it holds for all."""
+def gpu_range(low: int | None, high: int | None) -> str:
+    """At the two ends of the model's error. None: no fleet of the search is enough there."""
+    if low is None:
+        return "unknown" if high is None else f"up to {high:,}"
+    return f"{low:,} or more" if high is None else f"{low:,}" if low == high else f"{low:,} to {high:,}"
 
-    def gathered(kind: str) -> Iterator[str]:
-        where: dict[str, list[str]] = {}
-        for point in points:
-            for text in getattr(point.result, kind):
-                where.setdefault(text, []).append(label(point.set))
-        for text, labels in where.items():
-            shown = "; ".join(labels[:4]) + (f" and {len(labels) - 4} more" if len(labels) > 4 else "")
-            yield text if len(labels) == len(points) else f"At {shown}: {text}"
 
-    page.remarks(gathered("warnings"), gathered("notes"))
+def replica(pool_name: str) -> str:
+    return "replica" if pool_name == "colocated" else f"{pool_name} replica"

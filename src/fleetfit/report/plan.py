@@ -1,12 +1,10 @@
 """A plan, on one screen."""
 
-import math
-
-from fleetfit.analysis.verdicts import RejectionCheck
 from fleetfit.planning.results import Candidate, PlanResult
 from fleetfit.report import bill, phrases
+from fleetfit.report.alternatives import has_given_counts, routing_lines, shortfall, worst_window_remedy
+from fleetfit.report.limits import limits_table
 from fleetfit.report.page import Page, verdict_part
-from fleetfit.report.routing import routing_lines
 from fleetfit.units import format_count
 
 _MISS_LABELS = {"one-fewer": "With one fewer", "marginal": "Cheaper"}
@@ -19,25 +17,28 @@ def show_plan(page: Page, plan: PlanResult) -> None:
         for closest in plan.candidates:
             page.line()
             page.line(f"Closest: {phrases.gpu_count(closest.result)} as {phrases.fleet(closest.result)}")
-            phrases.limits_table(page, closest.result)
+            limits_table(page, closest.result)
             _users(page, closest)
         page.remarks(plan.warnings, plan.notes)
         return
     if plan.schedule:
-        bill.show_schedule(page, plan.schedule, best)
+        bill.show_schedule_answer(page, plan.schedule, best)
+        _model_error(page, best, "the fixed fleet takes ")
+        bill.show_periods(page, plan.schedule)
     _headline(page, plan, best)
     if not plan.schedule:
         page.line()
-        phrases.limits_table(page, best.result)
+        limits_table(page, best.result)
         page.line()
         _cheaper_misses(page, plan)
-        _worst_five_minutes(page, plan, best)
+        if not best.result.holds_worst_five_minutes():
+            page.line(("The worst five minutes miss", "yellow"), f"; {worst_window_remedy(plan)} (--slo-window 5m).")
     for line in (*routing_lines(plan), *(bill.failover_line(each, plan.scenario.slo.spare) for each in plan.failovers)):
         page.line(line)
     _runners_up(page, plan)
     page.line()
     for name, command in best.launch.items():
-        page.line((f"Start each {'replica' if name == 'colocated' else name + ' replica'}: ", "dim"), command)
+        page.command(f"Start each {phrases.replica(name)}: ", command)
     page.remarks(plan.warnings, plan.notes)
     if plan.assumptions:
         page.line((f"Assumed: {'; '.join(plan.assumptions)}.", "dim"))
@@ -46,6 +47,7 @@ def show_plan(page: Page, plan: PlanResult) -> None:
 def _headline(page: Page, plan: PlanResult, best: Candidate) -> None:
     result = best.result
     title, style = ("Fixed fleet", "bold") if plan.schedule else ("Cheapest fleet", "bold green")
+    title += " of the size given" * has_given_counts(plan)
     where = f", in {best.region}" if best.region else ""
     page.line((f"{title}: {phrases.gpu_count(result)}, as {phrases.fleet(result)}{where}", style))
     if best.paid_gpus > best.gpus:
@@ -59,11 +61,8 @@ def _headline(page: Page, plan: PlanResult, best: Candidate) -> None:
         )
     if best.break_even and not plan.schedule:
         page.line(bill.break_even_line(best.break_even))
-    if error := phrases.model_error(result):
-        low, high = best.gpus_range
-        needs = f"{low or best.gpus:,} to {high:,} GPUs" if high else f"from {low or best.gpus:,} GPUs to out of reach"
-        needs = f"still {format_count(best.gpus, 'GPU')}" if low == high else needs
-        page.line(f"{error}, so ", (needs, "bold"))
+    if not plan.schedule:
+        _model_error(page, best)
     if result.stable:
         page.line(
             f"Headroom: passes at {'over' if best.headroom_is_lower_bound else 'up to'} {best.headroom:g}x this load"
@@ -75,6 +74,15 @@ def _headline(page: Page, plan: PlanResult, best: Candidate) -> None:
     page.line((f"Serving {phrases.server(plan.scenario)} to {phrases.traffic(result)}", "dim"))
 
 
+def _model_error(page: Page, best: Candidate, lead: str = "") -> None:
+    if error := phrases.model_error(best.result):
+        needs = f"{phrases.gpu_range(*best.gpus_range)} GPUs"
+        if best.gpus_range == (best.gpus, best.gpus):
+            needs = f"still {format_count(best.gpus, 'GPU')}"
+        beyond = "; at the slow end no fleet in this search passes" * (best.gpus_range[1] is None)
+        page.line(f"{error}, so {lead}", (needs, "bold"), beyond)
+
+
 def _users(page: Page, candidate: Candidate) -> None:
     if candidate.max_users is not None:
         bound = "over" if candidate.headroom_is_lower_bound else "up to"
@@ -84,23 +92,10 @@ def _users(page: Page, candidate: Candidate) -> None:
 def _cheaper_misses(page: Page, plan: PlanResult) -> None:
     for other in plan.candidates:
         if other.role in _MISS_LABELS:
-            result = other.result
-            page.line(
-                f"{_MISS_LABELS[other.role]}, {phrases.fleet(result)}: ", verdict_part(other.verdict), _why(other)
-            )
+            why = f", {shortfall(other)}." if other.cause else ""
+            page.line(f"{_MISS_LABELS[other.role]}, {phrases.fleet(other.result)}: ", verdict_part(other.verdict), why)
     if not any(other.role == "one-fewer" for other in plan.candidates):
         page.line("There is no smaller fleet of this kind.")
-
-
-def _worst_five_minutes(page: Page, plan: PlanResult, best: Candidate) -> None:
-    if best.result.holds_worst_five_minutes():
-        return
-    steadier = next((other for other in plan.candidates if other.role == "holds-worst-window"), None)
-    remedy = "no fleet in this search holds them"
-    if steadier is not None:
-        price = "" if steadier.cost_per_hour is None else f", {phrases.dollars(steadier.cost_per_hour)} an hour"
-        remedy = f"holding them takes {phrases.gpu_count(steadier.result)}, as {phrases.fleet(steadier.result)}{price}"
-    page.line(("The worst five minutes miss", "yellow"), f"; {remedy} (--slo-window 5m).")
 
 
 def _runners_up(page: Page, plan: PlanResult) -> None:
@@ -115,22 +110,5 @@ def _runners_up(page: Page, plan: PlanResult) -> None:
         if other.role == "runner-up"
     ]
     if rows:
+        page.line()
         page.table(["runners-up", "", "an hour", "headroom"], rows, left=(0, 1))
-
-
-def _why(candidate: Candidate) -> str:
-    result = candidate.result
-    check = result.binding_check()
-    if candidate.cause is None:
-        return ""
-    if not result.stable:
-        what = "it cannot keep up"
-    elif check.verdict == "pass":
-        what = (
-            f"its headroom is {phrases.headroom(candidate)}{' with the spare gone' * bool(result.scenario.slo.spare)}"
-        )
-    elif isinstance(check, RejectionCheck) or check.share_of_limit == math.inf:
-        what = f"it rejects {format_count(result.requests.rejected, 'request')}"
-    else:
-        what = f"{check.name} is {phrases.latency(check.share_of_limit * check.limit_ms)}"
-    return f", {what}. Cause: {candidate.cause}."

@@ -8,7 +8,7 @@ from fleetfit.report.page import Page
 _ROWS = 10
 _MAX_WIDTH = 64
 _MARKS = "*o+x#@%&"
-OFF_SCALE = "^"
+_OFF_SCALE = "^"
 
 
 def plot(
@@ -26,7 +26,8 @@ def plot(
     if len(positions) < 2 or not finite or len(series) > len(_MARKS):
         return
     low, high = min(*finite, limit or math.inf), max(*finite, limit or 0)
-    low, high = (low / 2, high * 2) if high < 1.001 * low else (low, high)
+    if high < 1.001 * low:
+        return
     width = max(8, min(_MAX_WIDTH, page.width - 16))
 
     def row_of(y: float) -> int:
@@ -38,14 +39,14 @@ def plot(
     for mark, values in zip(_MARKS, series.values(), strict=False):
         for column, y in zip(columns, values, strict=True):
             if y:
-                grid[row_of(y)][column] = OFF_SCALE if y == math.inf else mark
+                grid[row_of(y)][column] = _OFF_SCALE if y == math.inf else mark
     ticks = {1: y_text(high), _ROWS: y_text(low)} | ({row_of(limit): y_text(limit)} if limit else {})
 
     key = [f"{mark} {name}" for mark, name in zip(_MARKS, series, strict=False) if name]
-    key += ["--- limit"] * bool(limit) + [f"{OFF_SCALE} unbounded"] * (OFF_SCALE in grid[0])
-    page.line(f"{title}, log scale  ", ("   ".join(key), "dim"))
+    key += ["--- limit"] * bool(limit) + [f"{_OFF_SCALE} unbounded"] * (_OFF_SCALE in grid[0])
+    page.line(f"{title}, log scale", ("".join(f"   {entry}" for entry in key), "dim"))
     for row, cells in enumerate(grid):
-        if row or OFF_SCALE in cells:
+        if row or _OFF_SCALE in cells:
             page.line((f"{ticks.get(row, ''):>10} |", "dim"), "".join(cells).rstrip())
     page.line((f"{'':>10} +{'-' * width}", "dim"))
     page.line((_axis(labels, columns), "dim"))

@@ -6,7 +6,7 @@ from fleetfit.report.page import Page
 from fleetfit.simulation.prefill_queue import PrefillQueue
 from fleetfit.units import format_ms, format_number
 
-_HEADER = ("busy", "beta", "wait: sim", "Erlang-C", "Halfin-Whitt", "mean wait: sim", "M/M/c", "corrected")
+_HEADER = ("load", "beta", "wait: sim", "Erlang-C", "Halfin-Whitt", "mean wait: sim", "M/M/c", "corrected")
 # Smaller gaps, and any where waiting is this rare, are within the simulation's own noise.
 _AGREEMENT = 0.1
 _RARE_WAIT = 0.02

@@ -7,6 +7,7 @@ from fleetfit.analysis.verdicts import RejectionCheck
 from fleetfit.planning.regions.results import Confirmation, RegionsResult, Route
 from fleetfit.report import phrases
 from fleetfit.report.page import Page, Part, verdict_part
+from fleetfit.report.readings import Reading
 from fleetfit.units import format_count, format_ms, format_number
 
 REPLAY_HEADER = ("pool", "hour", "replicas", "requests/s", "round trip", "tightest limit")
@@ -45,7 +46,7 @@ def show_regions(page: Page, plan: RegionsResult) -> None:
     page.table(["replayed", *REPLAY_HEADER, ""], replays, left=(0, 1, 2, 6, 7))
     page.line()
     for gpu, command in launches(plan).items():
-        page.line((f"Start each {gpu} replica: ", "dim"), command)
+        page.command(f"Start each {gpu} replica: ", command)
     page.remarks(plan.warnings, plan.notes)
     page.line((f"Assumed: {'; '.join(plan.assumptions)}.", "dim"))
 
@@ -72,7 +73,9 @@ def against_standalone(plan: RegionsResult) -> str:
     opening = f"Sizing each region alone{', which survives no loss,' if plan.survive_region_loss else ''} costs"
     if abs(alone - cost) < 0.5:
         return f"{opening} the same."
-    change = f"{phrases.dollars(abs(alone - cost))} ({abs(1 - cost / alone):.0%})"
+    # Large sums are shown in whole dollars, and the three must add up.
+    difference = round(alone) - round(cost) if cost >= 1_000 else alone - cost
+    change = f"{phrases.dollars(abs(difference))} ({abs(1 - cost / alone):.0%})"
     return f"{opening} {phrases.dollars(alone)}: this plan {'saves' if cost < alone else 'adds'} {change}."
 
 
@@ -116,7 +119,7 @@ def replay_cells(replay: Confirmation) -> list[str]:
     if not replay.result.stable:
         tightest = "cannot keep up"
     elif isinstance(check, RejectionCheck):
-        tightest = f"{check.name} {check.value:.2%} of {check.limit:.2%}"
+        tightest = f"{check.name} {Reading.of(check).value_text} of {Reading.of(check).limit_text}"
     else:
         trip_ms = replay.round_trip_ms if check.metric in ("ttft", "e2e") else 0
         value = phrases.latency(check.share_of_limit * check.limit_ms + trip_ms)

@@ -2,6 +2,7 @@
 
 from fleetfit.analysis.summary import RequestFigures
 from fleetfit.report import bill, phrases
+from fleetfit.report.limits import limits_table, window
 from fleetfit.report.page import Page, Part, verdict_part
 from fleetfit.report.queueing import show_queues
 from fleetfit.scenario.languages.slo import METRICS
@@ -32,10 +33,10 @@ def show_replay(page: Page, result: ReplayResult) -> None:
         _tenants(page, result)
         page.line()
     if result.verdict:
-        phrases.limits_table(page, result)
+        limits_table(page, result)
         page.line()
     elif result.worst_five_minutes and result.duration_s > 300:
-        worst = (f"{name} {phrases.window(window)[0]}" for name, window in result.worst_five_minutes.items())
+        worst = (f"{name} {window(each)[0]}" for name, each in result.worst_five_minutes.items())
         page.line(f"Worst five minutes: {', '.join(worst)}")
     _totals(page, result)
     for line in bill.scaling_lines(result, result.scaling) if result.scaling else ():

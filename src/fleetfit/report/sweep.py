@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
 
 from fleetfit.planning.results import PlanResult
 from fleetfit.planning.sweeps.points import label, value_text
@@ -11,12 +10,19 @@ from fleetfit.planning.sweeps.sweep import SweepResult
 from fleetfit.report import phrases
 from fleetfit.report.page import Page, Part, verdict_part
 from fleetfit.report.plot import plot
+from fleetfit.report.points import (
+    Points,
+    R,
+    cheapest_passing,
+    figure_names,
+    figure_text,
+    rate_unit,
+    reading_of,
+    remarks_of_points,
+)
 from fleetfit.report.queueing import show_queues
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import format_ms, format_number
-
-R = TypeVar("R")
-Points = Sequence[tuple[dict[str, Any], R]]
 
 
 def show_sweep(page: Page, sweep: SweepResult) -> None:
@@ -26,72 +32,70 @@ def show_sweep(page: Page, sweep: SweepResult) -> None:
     else:
         _show_plans(page, [(point.set, point.result) for point in sweep.points if isinstance(point.result, PlanResult)])
     page.line()
-    phrases.remarks_of_points(page, sweep.points)
+    remarks_of_points(page, sweep.points)
 
 
 def _show_replays(page: Page, points: Points[ReplayResult], curves: Sequence[RateCurve]) -> None:
     keys, first = list(points[0][0]), points[0][1]
-    page.line((f"Sweep over {' and '.join(keys)}", "bold"), f", serving {phrases.server(first.scenario)}")
+    page.line(
+        (f"Sweep over {' and '.join(keys)}", "bold"),
+        f", serving {phrases.server(*(result.scenario for _, result in points))}",
+    )
     page.line((f"First point: {phrases.fleet(first)}; {phrases.traffic(first)}", "dim"))
-    if error := phrases.model_error(first):
+    if error := phrases.model_error(*(result for _, result in points)):
         page.line(error)
     for curve in curves:
-        page.line(*([f"{label(curve.set)}: "] if curve.set else []), _landmarks(curve, bool(first.limits)))
+        page.line(*([f"{label(curve.set)}: "] if curve.set else []), _landmarks(curve, first))
     page.line()
     names = list(dict.fromkeys(check.name for _, result in points for check in result.limits))
-    shown = names + [name for name in ("ttft.p99", "tpot.p99", "e2e.p99") if name not in names]
+    shown = figure_names(points)
     if len(keys) == 2:
         for name in names or ["e2e.p99"]:
             _grid(page, points, name)
-        _cheapest(page, points)
     else:
         rows = [
             [
                 value_text(values[keys[0]]),
                 _state(result),
-                *(_latency(result, name) for name in shown),
+                *(figure_text(result, name) for name in shown),
                 *_load(result),
             ]
             for values, result in points
         ]
         page.table([*keys, "", *shown, "served/s", "busy"], rows, left=(1,))
         page.line()
+    if cheapest := cheapest_passing(points):
+        page.line(f"Cheapest that passes: {label(cheapest[0])}, {phrases.gpu_count(cheapest[1])}")
+        page.line()
     name = (names or ["e2e.p99"])[0]
     limits_ms = {check.limit_ms for _, result in points for check in result.limits if check.name == name}
     limit_ms = limits_ms.pop() if len(limits_ms) == 1 else None
     _plot(
-        page, points, lambda result: _value_ms(result, name) if result.stable else math.inf, name, format_ms, limit_ms
+        page,
+        points,
+        lambda result: reading_of(result, name).value if result.stable else math.inf,
+        name,
+        format_ms,
+        limit_ms,
     )
     queues = [([value_text(value) for value in values.values()], r.queueing) for values, r in points if r.queueing]
     if len(keys) == 1:
         show_queues(page, keys, queues)
 
 
-def _landmarks(curve: RateCurve, has_slo: bool) -> str:
-    knee = "no knee in this range" if curve.knee_rate is None else f"knee at {format_number(curve.knee_rate)}/s"
+def _landmarks(curve: RateCurve, first: ReplayResult) -> str:
+    unit = " sessions/s" if rate_unit(first) == "sessions" else "/s"
+    knee = "no knee in this range" if curve.knee_rate is None else f"knee at {format_number(curve.knee_rate)}{unit}"
     parts = [f"{knee} (where e2e.p99 doubles from {format_ms(curve.light_load_p99_ms)})"]
     if curve.capacity_rate is not None:
-        parts.append(f"capacity {format_number(curve.capacity_rate)}/s")
+        parts.append(f"capacity {format_number(curve.capacity_rate)}{unit}")
     if curve.max_slo_rate is not None:
         reach = "at least to" if curve.max_slo_rate_is_lower_bound else "up to"
-        parts.append(f"the SLO holds {reach} {format_number(curve.max_slo_rate)}/s")
-    elif has_slo:
+        parts.append(f"the SLO holds {reach} {format_number(curve.max_slo_rate)}{unit}")
+    elif first.limits:
         parts.append("the SLO holds at no rate tried")
     text = "; ".join(parts)
     return text[0].upper() + text[1:]
-
-
-def _value_ms(result: ReplayResult, name: str) -> float | None:
-    for check in result.limits:
-        if check.name == name:
-            return check.worst_window.value_ms if check.worst_window else check.value_ms
-    metric, _, statistic = name.partition(".")
-    return getattr(getattr(result, f"{metric}_ms", None), statistic, None)
-
-
-def _latency(result: ReplayResult, name: str) -> str:
-    """In a steady-state run that is unstable, a figure only says how long the run was."""
-    return "-" if result.steady_state and not result.stable else phrases.latency(_value_ms(result, name))
 
 
 def _state(result: ReplayResult) -> Part:
@@ -113,7 +117,7 @@ def _grid(page: Page, points: Points[ReplayResult], name: str) -> None:
     for values, result in points:
         state = _state(result)
         word, style = state if isinstance(state, tuple) else ("", "")
-        text = word if not result.stable else f"{phrases.latency(_value_ms(result, name))} {word}".strip()
+        text = word if not result.stable else f"{figure_text(result, name)} {word}".strip()
         rows.setdefault(value_text(values[down]), []).append((text, style.removeprefix("bold ")))
     columns = dict.fromkeys(value_text(values[across]) for values, _ in points)
     page.table(
@@ -122,27 +126,19 @@ def _grid(page: Page, points: Points[ReplayResult], name: str) -> None:
     page.line()
 
 
-def _cheapest(page: Page, points: Points[ReplayResult]) -> None:
-    def cost(result: ReplayResult) -> float:
-        return result.cost_per_hour or sum(pool.replicas * pool.tp for pool in result.pools.values())
-
-    passing = [(values, result) for values, result in points if result.verdict == "pass"]
-    first = points[0][1].scenario
-    same_question = all((r.scenario.workload, r.scenario.slo) == (first.workload, first.slo) for _, r in points)
-    if passing and same_question and len({cost(result) for _, result in points}) > 1:
-        values, result = min(passing, key=lambda point: cost(point[1]))
-        page.line(f"Cheapest that passes: {label(values)}, {phrases.gpu_count(result)}")
-        page.line()
-
-
 def _show_plans(page: Page, points: Points[PlanResult]) -> None:
     keys = list(points[0][0])
-    page.line((f"Cheapest fleet by {' and '.join(keys)}", "bold"), f", serving {phrases.server(points[0][1].scenario)}")
-    if best := next((plan.best for _, plan in points if plan.best), None):
-        page.line((f"First plan: {phrases.traffic(best.result)}", "dim"))
+    page.line(
+        (f"Cheapest fleet by {' and '.join(keys)}", "bold"),
+        f", serving {phrases.server(*(plan.scenario for _, plan in points))}",
+    )
+    if results := [plan.best.result for _, plan in points if plan.best]:
+        page.line((f"First plan: {phrases.traffic(results[0])}", "dim"))
+    if error := phrases.model_error(*results):
+        page.line(error)
     page.line()
     rows = [[*map(value_text, values.values()), *_plan_cells(plan)] for values, plan in points]
-    header = [*keys, "GPUs", "fleet", "an hour", "headroom", "with model error", "cheaper but marginal"]
+    header = [*keys, "GPUs", "fleet", "an hour", "headroom", "GPUs with error", "cheaper but marginal"]
     used = [column for column in range(len(header)) if any(row[column] not in ("", "-") for row in rows)]
     page.table([header[c] for c in used], [[row[c] for c in used] for row in rows], left=(len(keys) + 1,))
     for values, plan in points:
@@ -159,13 +155,12 @@ def _plan_cells(plan: PlanResult) -> list[str]:
     if best is None:
         return ["none", "", "", "", "", ""]
     marginal = [other for other in plan.candidates if other.verdict == "marginal" and other.gpus < best.gpus]
-    low, high = best.gpus_range
     return [
         phrases.gpu_count(best.result),
         phrases.fleet(best.result),
         phrases.dollars(best.cost_per_hour),
         phrases.headroom(best),
-        "" if best.calibrated is None else f"{low} to {high or 'none'}",
+        "" if best.calibrated is None else phrases.gpu_range(*best.gpus_range),
         phrases.fleet(marginal[0].result) if marginal else "",
     ]
 

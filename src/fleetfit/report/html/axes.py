@@ -7,6 +7,7 @@ from typing import Any
 
 from fleetfit.report import phrases
 from fleetfit.report.html import words
+from fleetfit.report.readings import Reading, share_text
 from fleetfit.text import printable
 from fleetfit.units import format_ms, format_number
 
@@ -111,6 +112,10 @@ class LatencyAxis(Axis):
 
     def _round_values(self) -> tuple[Sequence[float], Sequence[float]]:
         return _ROUND_MS, _HALFWAY_MS
+
+
+def axis_for(reading: Reading) -> Axis:
+    return Axis("Share of requests", share_text) if reading.is_share else LatencyAxis()
 
 
 class TimeAxis(Axis):

@@ -5,12 +5,12 @@ from msgspec.structs import replace
 from fleetfit.planning.results import Candidate, PlanResult, Schedule
 from fleetfit.report import bill as sentences
 from fleetfit.report import phrases
+from fleetfit.report.alternatives import routing_lines
 from fleetfit.report.html import blocks, limits, words
 from fleetfit.report.html.axes import Axis, TimeAxis
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.chart import Chart
 from fleetfit.report.html.markup import Content, Html
-from fleetfit.report.routing import routing_lines
 from fleetfit.simulation.results import ReplayResult, ScalingFigures
 from fleetfit.units import format_number
 
@@ -82,7 +82,7 @@ def scaling_section(result: ReplayResult, start_s: float, run_s: float) -> Secti
         shown = (*counts, counts[-1])
         chart.line("Paid for", times_s, [count.paid for count in shown], color="series-2", steps=True)
         chart.line("Serving", times_s, [count.serving for count in shown], steps=True)
-        cards.append(chart.card("Replicas" if name == "colocated" else f"{name.capitalize()} replicas"))
+        cards.append(chart.card(f"{phrases.replica(name).capitalize()}s"))
     finding = " ".join(sentences.scaling_lines(result, scaling))
     return Section("Scaling", "Replicas over time", finding, [cards, _missed_card(scaling)])
 

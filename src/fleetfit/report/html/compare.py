@@ -39,9 +39,12 @@ def compare_report(comparison: CompareResult, recordings: Sequence[Recording], *
     show_comparison(transcript, comparison, ticks=ticks)
     listed = " against ".join(values) if len(values) < 4 else f"{len(values)} values"
     title = f"{words.capital(key.replace('_', '-'))}: {listed}"
+    context = limits.context(results[0])
+    if len({(phrases.server(result.scenario), repr(result.scenario.workload)) for result in results}) > 1:
+        context = f"With {names[0]}: {context}"
     answer = [
-        blocks.answer(title, _trade(comparison, names), limits.context(results[0])),
-        blocks.tiles(map(_tile, names[:MAX_CHARTED], results), limits.model_tile(results[0])),
+        blocks.answer(title, _trade(comparison, names), context),
+        blocks.tiles(map(_tile, names[:MAX_CHARTED], results), limits.model_tile(*results)),
         (
             limits.limits_card(result, f"With {name}")
             for name, result in zip(names[:MAX_CHARTED], results, strict=False)
@@ -49,7 +52,7 @@ def compare_report(comparison: CompareResult, recordings: Sequence[Recording], *
         blocks.warnings(transcript.warnings),
     ]
     same_requests = len({repr(result.scenario.workload) for result in results}) == 1
-    finding = f"{'Every column serves the same requests. ' * same_requests}Changes are from {names[0]}."
+    finding = f"{'Every column is offered the same traffic. ' * same_requests}Changes are from {names[0]}."
     if comparison.seeds > 1:
         finding += f" Figures are means of {comparison.seeds} seeds, and changes have their paired 95% intervals."
     if len(recordings) < len(results):
@@ -67,8 +70,7 @@ def compare_report(comparison: CompareResult, recordings: Sequence[Recording], *
 
 def _tile(name: str, result: ReplayResult) -> Html:
     cost = f", {phrases.dollars(result.cost_per_hour * HOURS_PER_MONTH)} a month" if result.cost_per_hour else ""
-    diverged = result.steady_state and not result.stable
-    value = "Cannot keep up" if diverged else phrases.latency(result.ttft_ms.p99)
+    value = "Cannot keep up" if phrases.has_diverged(result) else phrases.latency(result.ttft_ms.p99)
     return blocks.tile(f"P99 time to first token, {name}", value, f"{fleet_headline(result)}{cost}")
 
 

@@ -74,8 +74,9 @@ def distribution_section(result: ReplayResult, recording: Recording) -> Section 
     return Section(
         "Latency",
         "How latency is distributed",
-        f"Half the requests get their first token within {format_ms(ttft.p50)}, and 99% within {format_ms(ttft.p99)}; "
-        f"the slowest waits {format_ms(ttft.max)}. {TAIL_CAPTION}{first_seed(result)}",
+        f"Half the {words.requests(result)} get their first token within {format_ms(ttft.p50)}, "
+        f"and 99% within {format_ms(ttft.p99)}; the slowest waits {format_ms(ttft.max)}. "
+        f"{TAIL_CAPTION}{first_seed(result)}",
         [
             blocks.columns(
                 chart.card(words.capital(words.METRICS[metric])) for metric, chart in charts.items() if chart

@@ -6,7 +6,7 @@ from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
 from fleetfit.report import phrases
 from fleetfit.report.html import blocks, words
 from fleetfit.report.html.markup import Html, tag
-from fleetfit.report.html.readings import Reading
+from fleetfit.report.readings import Reading
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import format_count
 
@@ -26,12 +26,12 @@ def limits_card(result: ReplayResult, title: str = "Against the limits") -> Html
 
 
 def what_binds(result: ReplayResult) -> str:
-    if result.steady_state and not result.stable:
+    if phrases.has_diverged(result):
         return "Capacity binds: requests arrive faster than the fleet can serve them, so the backlog grows without end."
     if not result.all_checks():
         return (
-            f"No limits were set. 99% of requests get their first token within {phrases.latency(result.ttft_ms.p99)}, "
-            f"and end within {phrases.latency(result.e2e_ms.p99)}."
+            f"No limits were set. 99% of {words.requests(result)} get their first token "
+            f"within {phrases.latency(result.ttft_ms.p99)}, and end within {phrases.latency(result.e2e_ms.p99)}."
             if result.requests.measured
             else "No request was served."
         )
@@ -42,7 +42,8 @@ def what_binds(result: ReplayResult) -> str:
     name, limit = words.capital(words.limit(check.name)), Reading.of(check).limit_text
     if isinstance(check, RejectionCheck):
         requests = f"{check.name.rpartition(':')[0]} requests".lstrip()
-        return f"{Reading.of(check).value_text} of {requests} go unserved, against a limit of {limit}."
+        when = f" in the worst {window}" if (window := result.scenario.slo.window) else ""
+        return f"{Reading.of(check).value_text} of {requests} go unserved{when}, against a limit of {limit}."
     if check.share_of_limit == math.inf:
         return f"{name} cannot hold, as the fleet rejects {format_count(result.requests.rejected, 'request')}."
     if check.value_ms is None and check.verdict != "pass":
@@ -52,8 +53,8 @@ def what_binds(result: ReplayResult) -> str:
     return f"{name} {state}, at {share}{' of' * share.endswith('%')} its {limit} limit."
 
 
-def model_tile(result: ReplayResult) -> Html:
-    if (error := phrases.model_error(result)) is None:
+def model_tile(*results: ReplayResult) -> Html:
+    if (error := phrases.model_error(*results)) is None:
         return blocks.tile("Step-time model", "Formula", "An ideal server, not a measured GPU")
     kind, _, detail = error.partition(": ")
     return blocks.tile("Step-time model", kind, words.capital(detail))
@@ -102,7 +103,7 @@ def _limit_row(check: LimitCheck | RejectionCheck, result: ReplayResult) -> Html
         bar.append(tag("span.interval", style=f"left:{low};right:calc(100% - {high})"))
         details.append(tag("span", f"95% interval {reading.interval_text}"))
     worst = result.worst_five_minutes.get(check.name)
-    if worst and result.duration_s > worst.length_s:
+    if worst and result.duration_s > worst.length_s and worst.value_ms != reading.value:
         tone = ".doubtful" * (worst.value_ms > (reading.limit or 0))
         details.append(tag(f"span{tone}", f"Worst five minutes {phrases.latency(worst.value_ms)}"))
     if reading.value is None or not reading.limit or share == math.inf:

@@ -1,16 +1,14 @@
 """The page of a plan."""
 
-import math
-
 from fleetfit.planning.results import Candidate, PlanResult, Schedule
 from fleetfit.planning.surroundings import Surroundings
 from fleetfit.report import phrases
+from fleetfit.report.alternatives import has_given_counts, shortfall, worst_window_remedy
 from fleetfit.report.bill import schedule_headline
 from fleetfit.report.html import bill, blocks, limits, plan_charts, words
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.document import Report
 from fleetfit.report.html.markup import Content, Html
-from fleetfit.report.html.readings import Reading
 from fleetfit.report.html.replay import cache_tile, cost_tile, fleet_headline, replay_sections
 from fleetfit.report.html.reproduce import notes_section
 from fleetfit.simulation.recording import Recording
@@ -66,16 +64,12 @@ def _answer(plan: PlanResult, best: Candidate, title: str) -> Content:
     result = best.result
     sentence = limits.what_binds(result)
     for smaller in [other for other in plan.candidates if other.role == "one-fewer" and other.cause][:1]:
-        sentence += f" With one replica fewer, {_shortfall(smaller)}."
+        sentence += f" With one replica fewer, {shortfall(smaller, words.limit)}."
     warnings = list(plan.warnings)
     if not result.holds_worst_five_minutes():
-        steadier = next((other for other in plan.candidates if other.role == "holds-worst-window"), None)
-        remedy = (
-            f"Holding them takes {fleet_headline(steadier.result)}."
-            if steadier
-            else "No fleet in this search holds them."
+        warnings.append(
+            f"The limits hold over the whole run, but not in its worst five minutes; {worst_window_remedy(plan)}."
         )
-        warnings.append(f"The limits hold over the whole run, but not in its worst five minutes. {remedy}")
     tokens = best.cost_per_million_tokens and blocks.tile(
         "A million tokens",
         phrases.dollars(best.cost_per_million_tokens),
@@ -86,7 +80,9 @@ def _answer(plan: PlanResult, best: Candidate, title: str) -> Content:
             title,
             sentence,
             limits.context(result),
-            status=blocks.badge("pass", "The cheapest fleet that meets every limit"),
+            status=blocks.badge(
+                "pass", f"The cheapest fleet{' of the size given' * has_given_counts(plan)} that meets every limit"
+            ),
         ),
         blocks.tiles(
             cost_tile(result),
@@ -99,20 +95,6 @@ def _answer(plan: PlanResult, best: Candidate, title: str) -> Content:
         limits.limits_card(result),
         blocks.warnings(warnings),
     ]
-
-
-def _shortfall(candidate: Candidate) -> str:
-    result = candidate.result
-    check = result.binding_check()
-    if result.steady_state and not result.stable:
-        return "the fleet cannot keep up"
-    if candidate.cause == "no spare":
-        return "the limits do not survive the loss of a replica"
-    if check.verdict == "pass":
-        return "it has no replica to spare" if result.scenario.slo.spare else "there is too little room to grow"
-    if check is result.rejection_limit or check.share_of_limit == math.inf:
-        return "too many requests are rejected"
-    return f"{words.limit(check.name)} reaches {Reading.of(check).value_text}; the cause is {candidate.cause}"
 
 
 def _no_answer(plan: PlanResult, title: str) -> Content:
@@ -153,13 +135,12 @@ def _headroom_tile(best: Candidate) -> Html:
 def _range_tile(best: Candidate, label: str = "GPUs, with error") -> Html | None:
     if best.calibrated is None:
         return None
-    low, high = best.gpus_range
-    low = low or best.gpus
-    needs = f"{low:,} or more" if high is None else f"{low:,}" if low == high else f"{low:,} to {high:,}"
     detail = (
-        "If real steps are at the slow end, no fleet passes" if high is None else "At either end of the model's error"
+        "At either end of the model's error"
+        if best.gpus_range[1]
+        else "At the slow end, no fleet in this search passes"
     )
-    return blocks.tile(label, needs, detail)
+    return blocks.tile(label, phrases.gpu_range(*best.gpus_range), detail)
 
 
 def _choices_section(plan: PlanResult, around: Surroundings) -> Section | None:
@@ -168,15 +149,14 @@ def _choices_section(plan: PlanResult, around: Surroundings) -> Section | None:
     rows, has_cache = [], any(candidate.result.prefix_hit_rate for candidate in plan.candidates)
     for candidate in plan.candidates:
         result = candidate.result
-        diverged = result.steady_state and not result.stable
         rows.append(
             [
-                _ROLES.get(candidate.role, candidate.role),
+                _ROLES[candidate.role],
                 fleet_headline(result),
                 candidate.router if has_cache else None,
                 words.percent(result.prefix_hit_rate or 0) if has_cache else None,
                 phrases.dollars(candidate.cost_per_month),
-                "cannot keep up" if diverged else limits.tightest(result),
+                "cannot keep up" if phrases.has_diverged(result) else limits.tightest(result),
                 phrases.headroom(candidate),
                 [blocks.badge(candidate.verdict), candidate.cause and f" {candidate.cause}"],
             ]
@@ -188,7 +168,7 @@ def _choices_section(plan: PlanResult, around: Surroundings) -> Section | None:
         caption="Each was confirmed by a full replay. 1x is the planned load.",
     )
     finding = (
-        f"The search tried {format_count(plan.fleets_tried, 'fleet')}. "
+        f"The search tried {format_count(plan.fleets_tried, 'fleet')}, and the chart adds the neighbours below. "
         "The frontier joins those that no cheaper fleet beats on latency; the dashed line is the limit."
     )
     return Section(
@@ -200,7 +180,6 @@ def _launch_section(best: Candidate | None) -> Section | None:
     if best is None or not best.launch:
         return None
     cards = [
-        blocks.card(f"Each {'replica' if name == 'colocated' else name + ' replica'}", blocks.code(command))
-        for name, command in best.launch.items()
+        blocks.card(f"Each {phrases.replica(name)}", blocks.code(command)) for name, command in best.launch.items()
     ]
     return Section("Launch", "Start the fleet", None, cards)

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from fleetfit.planning.results import Candidate, PlanResult, TriedFleet
 from fleetfit.planning.surroundings import Surroundings
 from fleetfit.report import phrases
+from fleetfit.report.alternatives import has_given_counts
 from fleetfit.report.html import blocks, words
-from fleetfit.report.html.axes import Axis
+from fleetfit.report.html.axes import Axis, axis_for
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.chart import Chart
 from fleetfit.report.html.markup import Html, tag
-from fleetfit.report.html.readings import Reading
+from fleetfit.report.readings import Reading
 from fleetfit.units import HOURS_PER_MONTH, format_count
 
 _MARKS = {"pass": ("Passes", "round"), "marginal": ("Marginal", "diamond"), "fail": ("Misses", "cross")}
@@ -76,7 +77,7 @@ def grid_section(plan: PlanResult, around: Surroundings) -> Section | None:
         return None
     cost = "cost a month" if around.grids[0][0].cost_per_hour else "GPUs"
     finding = f"Each cell is a replay: its tightest latency as a share of the limit, and below that its {cost}."
-    if plan.scenario.fleet.replicas or plan.scenario.fleet.prefill or plan.scenario.fleet.decode:
+    if has_given_counts(plan):
         finding += " The search kept to the replica counts that were given; the others are here for comparison."
     if (headroom := plan.scenario.slo.min_headroom) > 1:
         finding += f" Here and in the chart above, fleets are judged at {headroom:g} times the load too."
@@ -96,7 +97,7 @@ def load_section(lead: Candidate, around: Surroundings) -> Section:
         planned, readings = Reading.of(limit), [Reading.of(point.checks[position]) for point in points]
         chart = Chart(
             Axis("Load, as a multiple of the planned one", lambda factor: f"{factor:g}\N{MULTIPLICATION SIGN}"),
-            planned.axis(),
+            axis_for(planned),
         )
         # An interval is that of the whole run, not of its worst window.
         chart.whiskers(factors, [None if lead.result.scenario.slo.window else reading.interval for reading in readings])

@@ -12,18 +12,23 @@ from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.chart import Chart, series_style
 from fleetfit.report.html.document import Report
 from fleetfit.report.html.markup import Content
-from fleetfit.report.html.readings import Reading
 from fleetfit.report.html.replay import fleet_headline
 from fleetfit.report.html.reproduce import notes_section
 from fleetfit.report.html.sweep_lines import SweepLines
 from fleetfit.report.html.transcript import Transcript
+from fleetfit.report.points import (
+    rate_unit,
+    remarks_of_points,
+)
+from fleetfit.report.readings import Reading
 from fleetfit.units import format_count
 
 
 def plan_sweep_report(sweep: SweepResult) -> Report:
     points = [(point.set, point.result) for point in sweep.points if isinstance(point.result, PlanResult)]
-    lines, remarks = SweepLines(points), Transcript()
-    phrases.remarks_of_points(remarks, sweep.points)
+    results = [plan.best.result for _, plan in points if plan.best]
+    lines, remarks = SweepLines(points, rate_unit(results[0]) if results else "requests"), Transcript()
+    remarks_of_points(remarks, sweep.points)
     found = sorted(
         ((label(values), plan.best) for values, plan in points if plan.best),
         key=lambda point: point[1].cost_per_hour or point[1].gpus,
@@ -37,7 +42,7 @@ def plan_sweep_report(sweep: SweepResult) -> Report:
             tiles.append(
                 blocks.tile(f"{name} plan", words.fleet_title(phrases.gpu_count(best.result)), f"{cost}at {where}")
             )
-        tiles.append(limits.model_tile(found[0][1].result))
+        tiles.append(limits.model_tile(*results))
         sentence += f" At {found[-1][0]}: {limits.what_binds(found[-1][1].result)}"
         gpus = _chart(lines, Axis("GPUs", whole=True), lambda best: best.gpus, with_error=True)
         cards.append(
@@ -49,7 +54,7 @@ def plan_sweep_report(sweep: SweepResult) -> Report:
             costs = Axis("Cost a month", lambda dollars: f"${dollars:,.0f}")
             cards.append(_chart(lines, costs, lambda best: best.cost_per_month).card("Cost"))
     answer = [
-        blocks.answer(title, sentence, f"Serving {phrases.server(points[0][1].scenario)}."),
+        blocks.answer(title, sentence, f"Serving {phrases.server(*(plan.scenario for _, plan in points))}."),
         blocks.tiles(tiles) if tiles else None,
         blocks.warnings(
             [*(f"At {label(values)}: {plan.reason}" for values, plan in points if not plan.best), *remarks.warnings]

@@ -14,8 +14,8 @@ from fleetfit.simulation.results import ReplayResult
 
 _CHANCES = {"Erlang-C": "erlang_c_wait_probability", "Halfin-Whitt": "halfin_whitt_wait_probability"}
 _TITLES = {
-    "busy": "Busy",
-    "beta": "Spare servers (beta)",
+    "load": "Load",
+    "beta": "Slack (beta)",
     "wait: sim": "Chance of waiting, simulated",
     "mean wait: sim": "Mean wait, simulated",
     "corrected": "Corrected",

@@ -4,7 +4,7 @@ import shlex
 
 from fleetfit.planning.regions.results import RegionsResult
 from fleetfit.report import phrases
-from fleetfit.report import regions as words
+from fleetfit.report import regions as sentences
 from fleetfit.report.html import blocks, limits, regions_charts
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.document import Report
@@ -25,35 +25,35 @@ def regions_report(plan: RegionsResult) -> Report:
         title = "No placement serves all the demand"
         answer = [
             blocks.answer(
-                title, words.shortfall(plan), f"{words.context(plan)}.", status=blocks.badge("fail", "No plan")
+                title, sentences.shortfall(plan), f"{sentences.context(plan)}.", status=blocks.badge("fail", "No plan")
             ),
             blocks.card("What blocks it", blocks.bullets(plan.blockers)),
         ]
         return Report(_KIND, title, answer, closing)
     sections = [regions_charts.hours_section(plan), _routes_section(plan), _replays_section(plan), *closing]
-    return Report(_KIND, words.headline(plan), _answer(plan), sections)
+    return Report(_KIND, sentences.headline(plan), _answer(plan), sections)
 
 
 def _answer(plan: RegionsResult) -> Content:
     alone = plan.standalone_cost_per_month
-    status = blocks.badge(plan.verdict, "Every replay passes" if plan.verdict == "pass" else "A replay misses")
+    status = blocks.badge(plan.verdict, "Every replay passes" if plan.verdict == "pass" else "Not every replay passes")
     reserved = sum(region.reserved_gpus for region in plan.regions)
     return [
         blocks.answer(
-            words.headline(plan),
-            f"{words.against_standalone(plan)} {plan.reason}",
-            f"{words.context(plan)}.",
+            sentences.headline(plan),
+            f"{sentences.against_standalone(plan)} {plan.reason}",
+            f"{sentences.context(plan)}.",
             status=status,
         ),
         blocks.tiles(
             blocks.tile(
-                "A month",
+                "Cost a month",
                 phrases.dollars(plan.cost_per_month),
                 f"{phrases.dollars(alone)} with each region alone" if alone else None,
             ),
             blocks.tile("GPUs at the peak", f"{plan.peak_gpus:,}", f"{reserved:,} reserved, the rest on demand"),
             _range_tile(plan),
-            limits.model_tile(words.first_replay(plan).result),
+            limits.model_tile(sentences.first_replay(plan).result),
         ),
         _pools_card(plan),
         blocks.warnings(plan.warnings),
@@ -63,11 +63,9 @@ def _answer(plan: RegionsResult) -> Content:
 def _range_tile(plan: RegionsResult) -> Html | None:
     if plan.model_error is None:
         return None
-    (low, high), (least, most) = plan.gpus_range, map(phrases.dollars, plan.cost_range_per_month)
-    if high is None:
-        return blocks.tile("GPUs, allowing for error", f"{low:,} or more", "At the slow end, this routing cannot pass")
-    needs = f"{low:,}" if low == high else f"{low:,} to {high:,}"
-    return blocks.tile("GPUs, allowing for error", needs, f"About {least} to {most} a month")
+    least, most = map(phrases.dollars, plan.cost_range_per_month)
+    detail = f"About {least} to {most} a month" if plan.gpus_range[1] else "At the slow end, this routing cannot pass"
+    return blocks.tile("GPUs, with error", phrases.gpu_range(*plan.gpus_range), detail)
 
 
 def _pools_card(plan: RegionsResult) -> Html:
@@ -75,7 +73,7 @@ def _pools_card(plan: RegionsResult) -> Html:
         [
             region.name,
             ", ".join(f"{pool.gpu} (tp {pool.tp})" for pool in region.pools) or "none",
-            words.gpu_span(region.gpus_by_hour),
+            sentences.gpu_span(region.gpus_by_hour),
             f"{region.reserved_gpus:,}",
             phrases.dollars(region.cost_per_month) if region.pools else "-",
             phrases.dollars(region.standalone_cost_per_month or None),
@@ -90,7 +88,7 @@ def _pools_card(plan: RegionsResult) -> Html:
 def _routes_section(plan: RegionsResult) -> Section:
     hosts = [region.name for region in plan.regions if region.gpus]
     cells = {
-        (route.origin, route.region): words.share_text(route.share)
+        (route.origin, route.region): sentences.share_text(route.share)
         + (f" ({format_ms(route.round_trip_ms)})" if route.round_trip_ms else "")
         for route in plan.routes
     }
@@ -100,7 +98,7 @@ def _routes_section(plan: RegionsResult) -> Section:
     body = [blocks.card("Where users are served", blocks.table(["Users in", *hosts], rows), caption=caption)]
     if plan.failover_routes:
         moves = [
-            [lost, origin, words.served_by(routes, origin)]
+            [lost, origin, sentences.served_by(routes, origin)]
             for lost, routes in plan.failover_routes.items()
             for origin in origins
         ]
@@ -111,16 +109,18 @@ def _routes_section(plan: RegionsResult) -> Section:
         )
     away = sum(sum(route.rates) for route in plan.routes if route.origin != route.region)
     share = away / sum(sum(route.rates) for route in plan.routes)
-    finding = f"{words.share_text(share)} of requests leave their region." if away else "No request leaves its region."
+    finding = (
+        f"{sentences.share_text(share)} of requests leave their region." if away else "No request leaves its region."
+    )
     return Section("Routes", "Where the traffic goes", finding, body)
 
 
 def _replays_section(plan: RegionsResult) -> Section:
     replays = [(region.name, replay) for region in plan.regions for replay in region.replays]
     rows: list[list[Content]] = [
-        [name, *words.replay_cells(replay), blocks.badge(replay.verdict)] for name, replay in replays
+        [name, *sentences.replay_cells(replay), blocks.badge(replay.verdict)] for name, replay in replays
     ]
-    header = ["Region", *(title.capitalize() for title in words.REPLAY_HEADER), "Verdict"]
+    header = ["Region", *(title.capitalize() for title in sentences.REPLAY_HEADER), "Verdict"]
     caption = "The longest round trip that a pool serves in that hour is added to every request's TTFT and total time."
     commands = "\n".join(shlex.join(["fleetfit", "replay", *replay.flags]) for _, replay in replays)
     finding = "Each pool was replayed in its region's busiest hour, and in the hour in which it is fullest."
@@ -130,9 +130,11 @@ def _replays_section(plan: RegionsResult) -> Section:
         blocks.card(None, blocks.table(header, rows, left=(0, 1, 2, 6, 7)), caption=caption),
         blocks.folded("These replays, as commands", blocks.code(commands)),
     ]
-    return Section("Replays", "The replays that confirm it", finding, body)
+    return Section("Replays", "The replays that test it", finding, body)
 
 
 def _launch_section(plan: RegionsResult) -> Section | None:
-    cards = [blocks.card(f"Each {gpu} replica", blocks.code(command)) for gpu, command in words.launches(plan).items()]
+    cards = [
+        blocks.card(f"Each {gpu} replica", blocks.code(command)) for gpu, command in sentences.launches(plan).items()
+    ]
     return Section("Launch", "Start the fleet", None, cards) if cards else None

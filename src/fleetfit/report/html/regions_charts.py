@@ -27,7 +27,7 @@ def hours_section(plan: RegionsResult) -> Section:
         blocks.columns(traffic.card(f"{name}: traffic"), rented.card(f"{name}: GPUs"))
         for name, traffic, rented in charts
     ]
-    finding = "Left: whose requests each region serves, against what its own users send. Right: what it rents."
+    finding = "Whose requests each region serves, against what its own users send; and what it rents."
     return Section("Hours", "Each region, hour by hour", finding, rows)
 
 

@@ -4,31 +4,33 @@ from fleetfit.planning.sweeps.points import label, value_text
 from fleetfit.planning.sweeps.sweep import SweepResult
 from fleetfit.report import phrases
 from fleetfit.report.html import blocks, words
-from fleetfit.report.html.axes import Axis
+from fleetfit.report.html.axes import Axis, axis_for
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.chart import Chart, series_style
 from fleetfit.report.html.document import Report
 from fleetfit.report.html.markup import Content, Html
 from fleetfit.report.html.queueing import queueing_section
-from fleetfit.report.html.readings import Reading
 from fleetfit.report.html.reproduce import notes_section
-from fleetfit.report.html.sweep_answer import has_diverged, rate_text, sweep_answer
+from fleetfit.report.html.sweep_answer import rate_text, sweep_answer
 from fleetfit.report.html.sweep_lines import SweepLines
 from fleetfit.report.html.transcript import Transcript
+from fleetfit.report.points import (
+    figure_names,
+    figure_text,
+    rate_unit,
+    reading_of,
+    remarks_of_points,
+)
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import format_number
 
-_ALWAYS_SHOWN = ("ttft.p99", "tpot.p99", "e2e.p99")
-
 
 def sweep_report(sweep: SweepResult) -> Report:
     points = [(point.set, point.result) for point in sweep.points if isinstance(point.result, ReplayResult)]
-    lines, remarks = SweepLines(points), Transcript()
-    phrases.remarks_of_points(remarks, sweep.points)
-    names = list(
-        dict.fromkeys([*(check.name for _, result in points for check in result.all_checks()), *_ALWAYS_SHOWN])
-    )
+    lines, remarks = SweepLines(points, rate_unit(points[0][1])), Transcript()
+    remarks_of_points(remarks, sweep.points)
+    names = figure_names(points)
     rate_per_unit = _rate_per_unit(lines) if sweep.curves else {}
     charts = [_curve_card(lines, name, sweep, rate_per_unit) for name in names]
     finding = (
@@ -38,7 +40,7 @@ def sweep_report(sweep: SweepResult) -> Report:
         [
             *map(value_text, values.values()),
             _verdict(result),
-            *("-" if has_diverged(result) else _reading(result, name).value_text for name in names),
+            *(figure_text(result, name) for name in names),
             format_number(result.throughput.requests_per_s or 0),
             phrases.dollars(result.cost_per_hour),
         ]
@@ -74,7 +76,7 @@ def sweep_report(sweep: SweepResult) -> Report:
 
 
 def _rate_per_unit(lines: SweepLines[ReplayResult]) -> dict[str, float]:
-    """For each line, the requests a second that one unit of the load setting stands for."""
+    """For each line, the rate that one unit of the load setting stands for."""
     tops = {name: line[-1] for name, line in lines.lines.items()}
     return {name: (Traffic(result.scenario.workload).rate_per_s or 0) / x for name, (x, result) in tops.items()}
 
@@ -82,37 +84,24 @@ def _rate_per_unit(lines: SweepLines[ReplayResult]) -> dict[str, float]:
 def _verdict(result: ReplayResult) -> Content:
     return (
         blocks.badge("fail", "cannot keep up")
-        if has_diverged(result)
+        if phrases.has_diverged(result)
         else result.verdict and blocks.badge(result.verdict)
     )
-
-
-def _reading(result: ReplayResult, name: str) -> Reading:
-    reading = Reading(None, None, None)
-    if name in _ALWAYS_SHOWN:
-        figures = getattr(result, f"{name.partition('.')[0]}_ms")
-        reading = Reading(figures.p99, figures.p99_interval, None)
-    for check in result.all_checks():
-        if check.name == name:
-            reading = Reading.of(check)
-            # An interval is that of the whole run, not of its worst window.
-            reading = reading._replace(interval=None) if result.scenario.slo.window else reading
-    return reading._replace(value=None, interval=None) if has_diverged(result) else reading
 
 
 def _curve_card(
     lines: SweepLines[ReplayResult], name: str, sweep: SweepResult, rate_per_unit: dict[str, float]
 ) -> Html:
-    readings = [_reading(result, name) for line in lines.lines.values() for _, result in line]
-    chart = Chart(lines.axis(), max(readings, key=lambda reading: reading.is_share).axis())
+    readings = [reading_of(result, name) for line in lines.lines.values() for _, result in line]
+    chart = Chart(lines.axis(), axis_for(max(readings, key=lambda reading: reading.is_share)))
     for index, (line_name, line) in enumerate(lines.lines.items()):
         style, xs = series_style(index), [x for x, _ in line]
-        values, intervals, *_ = zip(*(_reading(result, name) for _, result in line), strict=True)
+        values, intervals, *_ = zip(*(reading_of(result, name) for _, result in line), strict=True)
         chart.whiskers(xs, intervals, color=style["color"])
         chart.line(line_name or "Simulated", xs, values, dots=True, **style)
         chart.rug(
             "Cannot keep up" if len(lines.lines) == 1 else "",
-            [x for x, result in line if has_diverged(result)],
+            [x for x, result in line if phrases.has_diverged(result)],
             color="fail" if len(lines.lines) == 1 else style["color"],
         )
         knee = next((curve.knee_rate for curve in sweep.curves if label(curve.set) == line_name), None)
@@ -133,6 +122,6 @@ def _throughput_card(lines: SweepLines[ReplayResult]) -> Html:
         served = [result.throughput.requests_per_s for _, result in line]
         chart.line(name or "Served", [x for x, _ in line], served, dots=True, **series_style(index))
         if len(lines.lines) == 1 and line[0][1].limits:
-            good = [None if has_diverged(result) else result.throughput.goodput_per_s for _, result in line]
+            good = [None if phrases.has_diverged(result) else result.throughput.goodput_per_s for _, result in line]
             chart.line("Served within the limits", [x for x, _ in line], good, dots=True, color="series-2", dash="dash")
     return chart.card("Throughput")

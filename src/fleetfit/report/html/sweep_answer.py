@@ -9,12 +9,14 @@ from fleetfit.report import phrases
 from fleetfit.report.html import blocks, limits
 from fleetfit.report.html.markup import Content, Html
 from fleetfit.report.html.replay import cost_tile, fleet_headline
+from fleetfit.report.points import Points, cheapest_passing, rate_unit
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import format_count, format_ms, format_number
 
 
-def sweep_answer(sweep: SweepResult, points: list[tuple[dict[str, object], ReplayResult]]) -> tuple[str, Content]:
-    first = points[0][1]
+def sweep_answer(sweep: SweepResult, points: Points[ReplayResult]) -> tuple[str, Content]:
+    results = [result for _, result in points]
+    first, unit = results[0], rate_unit(results[0])
     passing = [(values, result) for values, result in points if result.verdict == "pass"]
     title = f"A sweep over {' and '.join(points[0][0])}"
     sentence = (
@@ -22,47 +24,35 @@ def sweep_answer(sweep: SweepResult, points: list[tuple[dict[str, object], Repla
         if first.verdict
         else "No limits were set."
     )
-    one_fleet = len({fleet_headline(result) for _, result in points}) == 1
-    shown, priced = None, first if one_fleet else None
+    shown, priced = None, first if len({result.cost_per_hour for result in results}) == 1 else None
     if len(sweep.curves) == 1 and passing and (rate := sweep.max_slo_rate):
-        reach = "at least" if sweep.curves[0].max_slo_rate_is_lower_bound else "up to"
-        title = f"The limits hold {reach} {format_number(rate)} requests a second".replace("hold at", "hold to at")
+        reach = "to at least" if sweep.curves[0].max_slo_rate_is_lower_bound else "up to"
+        title = f"The limits hold {reach} {format_number(rate)} {unit} a second"
         shown = max(passing, key=lambda point: point[1].throughput.requests_per_s or 0), "the busiest point that passes"
-    elif (
-        passing
-        and not one_fleet
-        and len({(repr(result.scenario.workload), result.scenario.slo) for _, result in points}) == 1
-    ):
-        cheapest = min(
-            passing,
-            key=lambda point: (
-                point[1].cost_per_hour or sum(pool.replicas * pool.tp for pool in point[1].pools.values())
-            ),
-        )
+    elif cheapest := cheapest_passing(points):
         title = f"Cheapest that passes: {fleet_headline(cheapest[1])}"
         shown, priced = (cheapest, "the cheapest point that passes"), cheapest[1]
     elif first.verdict:
-        nearest = min(points, key=lambda point: (has_diverged(point[1]), point[1].binding_check().share_of_limit))
+        nearest = min(
+            points, key=lambda point: (phrases.has_diverged(point[1]), point[1].binding_check().share_of_limit)
+        )
         shown = nearest, "the point with most to spare" if passing else "the point nearest to passing"
     card = None
     if shown:
         (values, result), why = shown
         sentence += f" At {label(values)}: {limits.what_binds(result)}"
         card = limits.limits_card(result, f"At {label(values)}, {why}")
-    fleet = f"{fleet_headline(first)}. " if one_fleet else ""
+    fleet = f"{fleet_headline(first)}. " if len(set(map(fleet_headline, results))) == 1 else ""
+    servers = phrases.server(*(result.scenario for result in results))
     return title, [
-        blocks.answer(
-            title,
-            sentence,
-            f"{fleet}Serving {phrases.server(first.scenario)}. The first point has {limits.traffic(first)}.",
-        ),
+        blocks.answer(title, sentence, f"{fleet}Serving {servers}. The first point has {limits.traffic(first)}."),
         blocks.tiles(
             _landmark_tiles(sweep.curves[0]) if len(sweep.curves) == 1 else None,
             cost_tile(priced) if priced else None,
-            limits.model_tile(first),
+            limits.model_tile(*results),
         ),
         card,
-        _landmarks_card(sweep.curves) if len(sweep.curves) > 1 else None,
+        _landmarks_card(sweep.curves, unit) if len(sweep.curves) > 1 else None,
     ]
 
 
@@ -80,7 +70,7 @@ def _landmark_tiles(curve: RateCurve) -> Iterator[Html]:
         yield blocks.tile("Capacity", rate_text(curve.capacity_rate), "The most it can serve, at any latency")
 
 
-def _landmarks_card(curves: tuple[RateCurve, ...]) -> Html:
+def _landmarks_card(curves: tuple[RateCurve, ...], unit: str) -> Html:
     rows = [
         [
             label(curve.set),
@@ -90,9 +80,6 @@ def _landmarks_card(curves: tuple[RateCurve, ...]) -> Html:
         ]
         for curve in curves
     ]
-    return blocks.card("Requests a second", blocks.table(["", "Limits hold up to", "Knee", "Capacity"], rows))
-
-
-def has_diverged(result: ReplayResult) -> bool:
-    """Its latencies then only say how long the run was."""
-    return result.steady_state and not result.stable
+    return blocks.card(
+        f"{unit.capitalize()} a second", blocks.table(["", "Limits hold up to", "Knee", "Capacity"], rows)
+    )

@@ -1,18 +1,15 @@
 """A sweep's points as lines: along one setting, with a line for each value of the other."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic
 
 from fleetfit.planning.sweeps.points import label, value_text
 from fleetfit.planning.sweeps.rate_curve import LOAD_KEYS
 from fleetfit.report.html.axes import LOG_FROM_RATIO, Axis, NamedAxis
+from fleetfit.report.points import Points, R
 from fleetfit.scenario.variations import Variation
 
-R = TypeVar("R")
-
 _TITLES = {
-    "workload.rate": "Requests offered a second",
     "workload.load_scale": "Load, as a multiple",
     "workload.time_scale": "Speed of arrivals, as a multiple",
     "workload.concurrency": "Concurrent clients",
@@ -23,11 +20,12 @@ _TITLES = {
 
 
 class SweepLines(Generic[R]):
-    def __init__(self, points: Sequence[tuple[dict[str, Any], R]]) -> None:
+    def __init__(self, points: Points[R], rate_unit: str) -> None:
         self.keys = list(points[0][0])
         settings = {key: Variation(key, ()).setting.key for key in self.keys}
         self.along = next((key for key in self.keys if settings[key] in LOAD_KEYS), self.keys[0])
-        self.setting = settings[self.along]
+        titles = _TITLES | {"workload.rate": f"{rate_unit.capitalize()} offered a second"}
+        self._title = titles.get(settings[self.along], self.along)
         self._values = list(dict.fromkeys(values[self.along] for values, _ in points))
         self._is_numeric = all(isinstance(value, int | float) and not isinstance(value, bool) for value in self._values)
         self.lines: dict[str, list[tuple[float, R]]] = {}
@@ -39,12 +37,11 @@ class SweepLines(Generic[R]):
             line.sort(key=lambda point: point[0])
 
     def axis(self) -> Axis:
-        title = _TITLES.get(self.setting, self.along)
-        axis: Axis = NamedAxis(title, {float(x): value_text(value) for x, value in enumerate(self._values)})
+        axis: Axis = NamedAxis(self._title, {float(x): value_text(value) for x, value in enumerate(self._values)})
         if self._is_numeric:
             whole = all(isinstance(value, int) for value in self._values)
             axis = Axis(
-                title,
+                self._title,
                 lambda value: f"{value:,.6g}",
                 from_zero=False,
                 whole=whole,

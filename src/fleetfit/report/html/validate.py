@@ -1,9 +1,16 @@
 """The page of a validation: predictions against measurements."""
 
-import math
 from collections.abc import Sequence
 
 from fleetfit.calibration.results import Comparison, ValidationResult
+from fleetfit.report.calibration import (
+    SCORE_HEADER,
+    SIGN_OF_ERRORS,
+    WORST_HEADER,
+    score_cells,
+    validation_title,
+    worst_rows,
+)
 from fleetfit.report.html import blocks, words
 from fleetfit.report.html.axes import LatencyAxis
 from fleetfit.report.html.blocks import Section
@@ -11,18 +18,14 @@ from fleetfit.report.html.chart import Chart, series_style
 from fleetfit.report.html.document import Report
 from fleetfit.report.html.markup import Html
 from fleetfit.report.html.reproduce import notes_section
-from fleetfit.units import format_count, format_ms
 
-_KINDS = {None: "Formula", True: "Calibrated", False: "Uncalibrated"}
 _SHAPES = ("round", "diamond", "cross", "ring")
 _WORST_SHOWN = 10
 _MAX_WHISKERS = 60
 
 
 def validation_report(result: ValidationResult) -> Report:
-    scores, kind = result.scores, _KINDS[result.calibrated]
-    measurements = format_count(len({comparison.point for comparison in result.comparisons}), "measurement")
-    title = f"{kind} predictions against {measurements}"
+    scores, title = result.scores, validation_title(result)
     by_metric: dict[str, list[Comparison]] = {}
     for comparison in result.comparisons:
         by_metric.setdefault(comparison.metric, []).append(comparison)
@@ -42,10 +45,8 @@ def validation_report(result: ValidationResult) -> Report:
         for name in leads
     ]
     answer = [
-        blocks.answer(
-            title, sentence, "A positive error or bias means that the prediction is slower than the real server."
-        ),
-        blocks.tiles(tiles, blocks.tile("Step-time model", kind)),
+        blocks.answer(title, sentence, SIGN_OF_ERRORS),
+        blocks.tiles(tiles),
         blocks.warnings(result.warnings),
     ]
     sections = [
@@ -55,7 +56,7 @@ def validation_report(result: ValidationResult) -> Report:
             "A perfect prediction lies on the dashed line. Below it, the real server is slower than predicted.",
             blocks.columns(_parity_card(metric, comparisons) for metric, comparisons in by_metric.items()),
         ),
-        Section("Errors", "The errors", None, [_scores_card(result), _worst_card(result.comparisons)]),
+        Section("Errors", "The errors", None, _error_cards(result)),
         notes_section(result.notes),
     ]
     return Report("Validation", title, answer, sections)
@@ -88,35 +89,13 @@ def _parity_card(metric: str, comparisons: Sequence[Comparison]) -> Html:
     return chart.card(words.capital(words.METRICS.get(metric, metric)), caption)
 
 
-def _scores_card(result: ValidationResult) -> Html:
-    rows = [
-        [
-            words.capital(words.limit(name)),
-            f"{score.points:,}",
-            f"{score.median_absolute_percent:.1f}%",
-            f"{score.median_percent:+.1f}%",
-            f"{score.worst_percent:+,.1f}%",
-            "-" if score.coverage is None else f"{score.coverage:.0%}",
-        ]
-        for name, score in result.scores.items()
+def _error_cards(result: ValidationResult) -> list[Html]:
+    scores = ([words.capital(words.limit(name)), *score_cells(score)] for name, score in result.scores.items())
+    worst = worst_rows(result.comparisons, _WORST_SHOWN)
+    return [
+        blocks.card(None, blocks.table(["", *map(words.capital, SCORE_HEADER)], scores)),
+        blocks.card(
+            "Furthest off",
+            blocks.table(["Measurement", "Figure", *map(words.capital, WORST_HEADER)], worst, left=(0, 1)),
+        ),
     ]
-    return blocks.card(
-        None, blocks.table(["", "Points", "Median error", "Bias", "Worst", "Within the stated error"], rows)
-    )
-
-
-def _worst_card(comparisons: Sequence[Comparison]) -> Html:
-    worst = sorted(comparisons, key=lambda item: -abs(math.log(item.predicted_ms / item.measured_ms)))[:_WORST_SHOWN]
-    rows = [
-        [
-            item.point,
-            f"{item.metric}.{item.statistic}",
-            format_ms(item.measured_ms),
-            format_ms(item.predicted_ms),
-            f"{item.error_percent:+,.1f}%",
-        ]
-        for item in worst
-    ]
-    return blocks.card(
-        "Furthest off", blocks.table(["Measurement", "Figure", "Measured", "Predicted", "Error"], rows, left=(0, 1))
-    )

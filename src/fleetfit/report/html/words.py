@@ -3,6 +3,7 @@
 import re
 
 from fleetfit.report import phrases
+from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import format_number
 
 METRICS = {
@@ -29,6 +30,11 @@ def limit(name: str) -> str:
     class_name, metric, statistic = match.groups()
     statistic = {"mean": "mean", "p100": "longest"}.get(statistic, statistic.upper())
     return f"{statistic} {METRICS.get(metric, metric)}{f' ({class_name})' if class_name else ''}"
+
+
+def requests(result: ReplayResult) -> str:
+    """Those that its latencies are of."""
+    return "served requests" if result.requests.rejected else "requests"
 
 
 def percent(share: float) -> str:

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
 from fleetfit.report import phrases
-from fleetfit.report.html.axes import Axis, LatencyAxis
 from fleetfit.units import format_number
 
 
@@ -34,15 +33,14 @@ class Reading(NamedTuple):
     @property
     def interval_text(self) -> str:
         return (
-            " to ".join(map(_share, self.interval)) if self.is_share and self.interval else phrases.span(self.interval)
+            " to ".join(map(share_text, self.interval))
+            if self.is_share and self.interval
+            else phrases.span(self.interval)
         )
 
-    def axis(self) -> Axis:
-        return Axis("Share of requests", _share) if self.is_share else LatencyAxis()
-
     def _text(self, value: float | None) -> str:
-        return _share(value or 0) if self.is_share else phrases.latency(value)
+        return share_text(value or 0) if self.is_share else phrases.latency(value)
 
 
-def _share(share: float) -> str:
+def share_text(share: float) -> str:
     return f"{format_number(100 * share)}%"
