@@ -16,7 +16,7 @@ _SERIES_COLORS = 6
 _MAX_LISTED = 100
 _DASHES = ("solid", "dash", "dot")
 # Plotly's symbol for each shape of a legend's swatch.
-_SYMBOLS = {"round": "circle", "ring": "circle-open", "diamond": "diamond", "cross": "x-thin", "star": "star"}
+_SYMBOLS = {"round": "circle", "ring": "circle-open", "diamond": "diamond", "cross": "x-thin"}
 
 
 def series_style(index: int) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def _landmark_tiles(curve: RateCurve) -> Iterator[Html]:
         f"Where P99 end-to-end time doubles from {format_ms(curve.light_load_p99_ms)}",
     )
     if curve.capacity_rate is not None:
-        yield blocks.tile("Capacity", rate_text(curve.capacity_rate), "The most it can serve, at any latency")
+        yield blocks.tile("Capacity", rate_text(curve.capacity_rate), "What it serves when saturated, at any latency")
 
 
 def _landmarks_card(curves: tuple[RateCurve, ...], unit: str) -> Html:
