@@ -196,6 +196,14 @@ def test_a_burst_that_the_sample_misses_does_not_flatter_the_headroom(trace_file
     assert any("sample" in warning and "as hard as the whole" in warning for warning in plan.warnings)
 
 
+def test_a_sample_that_lacks_a_limited_class_is_not_used(tmp_path):
+    rows = "".join(f"{second},10,1,{'rare' if second == 0 else 'usual'}\n" for second in range(7_200))
+    (path := tmp_path / "trace.csv").write_text(f"arrival_s,prompt_tokens,output_tokens,class\n{rows}")
+    question = {"step_time": "1s", "max_num_seqs": 1, "layout": "colocated", "sample_above": 1_000}
+    assert fleetfit.plan(path, **question, slo="usual:ttft.p99<=2s").sampled_requests
+    assert fleetfit.plan(path, **question, slo="rare:ttft.p99<=2s").sampled_requests is None
+
+
 def test_of_fleets_that_cost_the_same_the_one_with_most_headroom_wins():
     question = {"model": "llama-3.1-70b", "gpu": "h100", "max_num_batched_tokens": 512, "rate": 11, "count": 1_500}
     question |= {"prompt_tokens": "200..3000", "output_tokens": "10..100", "slo": ["ttft.p99<=2s", "tpot.p99<=100ms"]}

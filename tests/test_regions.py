@@ -85,6 +85,15 @@ def test_whole_nodes_and_quotas(regions):
     assert [route["rates"][0] for route in plan["routes"]] == pytest.approx([40, 15], abs=1)
 
 
+def test_a_replica_that_spans_nodes_is_warned_of(regions):
+    server = SERVER.replace('step_time = "100ms"', 'model = "llama-3.1-8b"\ntp = 4').replace(
+        "count = 400", "count = 50"
+    )
+    rented = offer("a", on_demand=1, gpus_per_node=2).replace('"g"', '"h100"')
+    plan = regions("[regions.a]\ndemand = 1\n", rented, server=server).json
+    assert any("4 x h100 spans nodes" in warning for warning in plan["warnings"])
+
+
 def test_surviving_a_loss_keeps_a_full_fleet_in_each_of_two_regions(regions):
     parts = two_regions(12, 12), offer("a", on_demand=1), offer("b", on_demand=2)
     plan = regions(*parts, flags="--json --survive-region-loss").json

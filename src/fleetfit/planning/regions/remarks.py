@@ -7,6 +7,7 @@ from fleetfit.analysis.verdicts import Verdict
 from fleetfit.planning.explanations import unlimited_warnings
 from fleetfit.planning.regions.loads import TRAVELLING
 from fleetfit.planning.regions.market import Market
+from fleetfit.planning.regions.problem import Placement
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import NS_PER_MS, format_count, format_ms
 
@@ -22,10 +23,17 @@ def how_sure(verdict: Verdict, cost: float, bound: float, repairs: int) -> str:
     return f"No placement is over {1 - bound / cost:.1%} cheaper at the simulated capacities, and every replay passes."
 
 
-def warnings(market: Market, replays: Sequence[ReplayResult]) -> Iterator[str]:
+def warnings(market: Market, placement: Placement, replays: Sequence[ReplayResult]) -> Iterator[str]:
     yield from dict.fromkeys(warning for result in replays for warning in result.warnings)
     if not (market.loads.is_sampled or all(result.holds_worst_five_minutes() for result in replays)):
         yield "A replay holds the limits as a whole, but not in its worst five minutes. --slo-window 5m holds them."
+    for pool, running in zip(market.problem.pools, placement.running.T, strict=True):
+        offer, tp = pool.offer, market.curves[pool.offer.gpu].tp
+        if running.any() and 1 < (offer.gpus_per_node or 1) < tp:
+            yield (
+                f"In {offer.region}, a replica of {tp} x {offer.gpu} spans nodes, but is timed as if it were in one. "
+                f"--tp {offer.gpus_per_node} keeps it within one."
+            )
     yield from unlimited_warnings(replays[0])
     if not any(check.metric in TRAVELLING for check in replays[0].limits):
         yield "No limit counts round trips, so traffic may be sent any distance."

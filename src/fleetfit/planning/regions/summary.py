@@ -73,7 +73,7 @@ def summarise(
             for state, lost in enumerate(problem.losses)
             if lost is not None and regions[lost].gpus
         },
-        warnings=tuple(remarks.warnings(market, results)),
+        warnings=tuple(remarks.warnings(market, placement, results)),
         **_common(market, repairs, (*notes, *remarks.left_out(market))),
     )
 

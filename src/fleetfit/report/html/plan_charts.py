@@ -85,6 +85,8 @@ def grid_section(plan: PlanResult, around: Surroundings) -> Section | None:
         finding += f" Each is judged with {format_count(spare, 'replica')} down, as --spare asks."
     if plan.candidates[0].result.steady_state:
         finding += " These replays stop once their verdict is clear, so their figures are rough."
+    if plan.sampled_requests:
+        finding += " Beyond the shortlist, these and the other loads below are estimates from a sample of the trace."
     cards = (_grid_card(grid, around.chosen) for grid in around.grids)
     return Section("Replicas", "With more replicas, or fewer", finding, list(cards))
 
