@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetfit.calibration.commands import calibrate, validate
+from fleetfit import calibrate, validate
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the public measurements are absent")

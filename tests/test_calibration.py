@@ -9,8 +9,7 @@ import pytest
 from test_live import TOKEN_MS, MockServer
 
 import fleetfit
-from fleetfit import InputError
-from fleetfit.calibration.commands import calibrate, validate
+from fleetfit import InputError, calibrate, validate
 from fleetfit.report.calibration import show_calibration, show_validation
 from fleetfit.report.page import Page
 

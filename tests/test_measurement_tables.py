@@ -180,3 +180,9 @@ def test_a_flag_settles_the_decimal_mark_of_a_table(cli, tmp_path):
     command = ("validate", tmp_path / "loads", "--model llama-3.1-8b --gpu h100 --json")
     assert "--decimal-mark" in cli(*command).err
     assert "1250.0" in cli(*command, "--decimal-mark point").out
+
+
+def test_a_prompt_that_slipped_into_a_number_is_not_shown(read):
+    with pytest.raises(InputError, match=r"line 2.*prompt_tokens") as refusal:
+        read(f"{REQUESTS},prompt", "1,swordfish,1,1,1,1")
+    assert "swordfish" not in str(refusal.value)

@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fleetfit.api.commands import compare, generate, inspect, plan, regions, replay, sweep, validate
-    from fleetfit.calibration.commands import calibrate
+    from fleetfit.api.calibration import calibrate, validate
+    from fleetfit.api.commands import compare, generate, inspect, plan, regions, replay, sweep
     from fleetfit.calibration.results import CalibrationResult, ValidationResult
     from fleetfit.errors import InputError
     from fleetfit.planning.regions.results import RegionsResult
@@ -54,7 +54,8 @@ _HOMES = {
     "Scenario": "scenario.settings",
     "SweepResult": "planning.sweeps.sweep",
     "ValidationResult": "calibration.results",
-    "calibrate": "calibration.commands",
+    "calibrate": "api.calibration",
+    "validate": "api.calibration",
 }
 
 

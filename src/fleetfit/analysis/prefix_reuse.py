@@ -14,7 +14,7 @@ class PrefixReuse(Struct, frozen=True, kw_only=True):
     """The share of all prompt tokens, and the column of the trace that shows it."""
 
     share: float
-    source: Literal["prefixes", "cached_tokens"]
+    source: Literal["prefixes", "cached-tokens"]
 
 
 def possible_reuse(trace: Trace) -> PrefixReuse | None:
@@ -24,7 +24,7 @@ def possible_reuse(trace: Trace) -> PrefixReuse | None:
         hits = np.minimum(_seen_tokens(trace.prefixes), trace.prompt_tokens - 1)
         return PrefixReuse(share=int(hits.sum()) / total, source="prefixes")
     if total and trace.cached_tokens is not None:
-        return PrefixReuse(share=int(trace.cached_tokens.sum(dtype=np.int64)) / total, source="cached_tokens")
+        return PrefixReuse(share=int(trace.cached_tokens.sum(dtype=np.int64)) / total, source="cached-tokens")
     return None
 
 

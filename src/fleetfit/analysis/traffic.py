@@ -68,7 +68,7 @@ class TrafficProfile(Struct, frozen=True, kw_only=True):
     # The busiest, up to `MAX_TENANTS`, in falling order.
     tenants: dict[str, int]
     reading: Reading | None
-    suspect: tuple[str, ...]
+    warnings: tuple[str, ...]
     notes: tuple[str, ...]
 
 
@@ -91,7 +91,7 @@ def describe(trace: Trace) -> TrafficProfile:
         classes=_label_counts(trace, "class"),
         tenants=dict(Counter(_label_counts(trace, "tenant")).most_common(MAX_TENANTS)),
         reading=trace.reading,
-        suspect=doubts_about(trace, gaps_ns),
+        warnings=doubts_about(trace, gaps_ns),
         notes=trace.notes,
     )
 

@@ -1,4 +1,4 @@
-"""The commands as functions.
+"""The commands on traffic and fleets, as functions.
 
 Each takes a trace's path or a `Scenario`, then the command line's flags as keyword arguments
 (`max_num_seqs=256`, `slo=["ttft.p99<=2s"]`). Dotted keys reach the rest: `**{"decode_server.max_num_seqs": 64}`.
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import asdict
 
 from fleetfit.analysis.traffic import describe
-from fleetfit.api.outputs import check_outputs, recorded_outputs, vary_text
+from fleetfit.api.outputs import check_csv_name, check_outputs, recorded_outputs, vary_text
 from fleetfit.errors import InputError
 from fleetfit.execution import spreading
 from fleetfit.files import FilePath
@@ -36,8 +36,6 @@ from fleetfit.workload import Trace, finite_trace, write_trace
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-    from fleetfit.calibration.results import ValidationResult
-    from fleetfit.calibration.selection import Files
     from fleetfit.planning.regions.results import RegionsResult
 
 
@@ -201,45 +199,6 @@ def regions(
     return result
 
 
-def validate(
-    files: "Files",
-    /,
-    *,
-    filter: str | Iterable[str] = (),
-    example: str | None = None,
-    config: FilePath | None = None,
-    html: FilePath | None = None,
-    jobs: int | None = None,
-    executor: "Executor | None" = None,
-    cluster: str | None = None,
-    progress: Progress = no_progress,
-    **settings: object,
-) -> "ValidationResult":
-    """Score predictions against measurements: those of `profile=`, or else of the physical model."""
-    from fleetfit.calibration import commands, selection
-
-    paths, conditions = selection.paths_of(files), [filter] if isinstance(filter, str) else list(filter)
-    given = load_scenario(example=example, config=config, settings=settings)
-    check_outputs(given, config, *paths, html=html)
-    outputs = recorded_outputs(
-        "validate", paths or None, {"example": example, "config": config, "filter": conditions}, settings, html
-    )
-    result = commands.validate(
-        paths,
-        filter=conditions,
-        example=example,
-        config=config,
-        jobs=jobs,
-        executor=executor,
-        cluster=cluster,
-        progress=progress,
-        **settings,
-    )
-    if outputs:
-        outputs.write_validation(result, given)
-    return result
-
-
 def generate(
     source: Source = None,
     /,
@@ -252,6 +211,7 @@ def generate(
     """Write the scenario's traffic as a native trace, and describe it."""
     scenario = load_scenario(source, example=example, config=config, settings=settings)
     check_outputs(scenario, config, output=output)
+    check_csv_name("output", output)
     trace = _finite_traffic(scenario)
     write_trace(trace, fspath(output))
     return InspectResult(**asdict(describe(trace)))

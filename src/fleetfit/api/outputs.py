@@ -15,7 +15,6 @@ from fleetfit.scenario.variations import Variation
 if TYPE_CHECKING:
     from fleetfit.report.html.outputs import Outputs
 
-_CSV_FLAGS = ("requests", "csv", "output")
 _OTHER_FORMATS = (".parquet", ".xlsx", ".json", ".jsonl", ".gz", ".zst")
 
 
@@ -31,10 +30,15 @@ def check_outputs(scenario: Scenario, config: FilePath | None, *inputs: str, **o
     for flag, path in outputs.items():
         if path is not None:
             check_output_path(fspath(path), read)
-            if flag in _CSV_FLAGS and fspath(path).lower().endswith(_OTHER_FORMATS):
-                raise InputError(f"cannot write {fspath(path)}: --{flag} writes plain CSV. End its name in .csv.")
+            if flag in ("requests", "csv"):
+                check_csv_name(flag, path)
             if (earlier := flags.setdefault(realpath(path), flag)) != flag:
                 raise InputError(f"--{earlier} and --{flag} are both {fspath(path)}. Give them different names.")
+
+
+def check_csv_name(flag: str, path: FilePath) -> None:
+    if fspath(path).lower().endswith(_OTHER_FORMATS):
+        raise InputError(f"cannot write {fspath(path)}: --{flag} writes plain CSV. End its name in .csv.")
 
 
 def recorded_outputs(

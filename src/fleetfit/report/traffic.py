@@ -11,7 +11,7 @@ _ASCII_BARS = "_.:-=+*#"
 _SHOWN_NAMES = 10
 _REUSE_SOURCES = {
     "prefixes": "repeat the start of an earlier request, so an unlimited cache would hold them",
-    "cached_tokens": "were found in the cache of the logged server",
+    "cached-tokens": "were found in the cache of the logged server",
 }
 
 
@@ -41,9 +41,9 @@ def show_traffic(page: Page, traffic: InspectResult) -> None:
     _show_shares(page, "class", traffic.classes, len(traffic.classes))
     _show_shares(page, "tenant", traffic.tenants, _SHOWN_NAMES)
     _show_shares(page, "model", traffic.reading.models if traffic.reading else {}, _SHOWN_NAMES)
-    if traffic.suspect or traffic.notes:
+    if traffic.warnings or traffic.notes:
         page.line()
-    page.remarks(traffic.suspect, traffic.notes)
+    page.remarks(traffic.warnings, traffic.notes)
 
 
 def _show_reading(page: Page, reading: Reading) -> None:

@@ -10,8 +10,10 @@ from fleetfit.errors import InputError
 from fleetfit.scenario.catalogue import SETTINGS
 from fleetfit.scenario.languages.number_spelling import MARK_FAULT, MARK_REMEDY, plain_number
 from fleetfit.text import quoted
+from fleetfit.workload.reading.privacy import may_show
 
 _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_TEXT_FIELD = re.compile(r"(.*_)?(prompt|input|output|completion|response|messages?|content|texts?)", re.IGNORECASE)
 # Above any count or time, nanosecond clocks included, and far from overflowing a float.
 _MAX_NUMBER = 1e19
 
@@ -37,7 +39,11 @@ class Fields:
         value = self.get(name)
         if value is None:
             return self.refusal(name, f"the value is missing. {remedy}")
-        return self.refusal(name, f"{quoted(value if isinstance(value, str) else json.dumps(value))} {fault}. {remedy}")
+        text = value if isinstance(value, str) else json.dumps(value)
+        # Benchmark tools save prompts and replies beside their figures.
+        beside_prompts = any(isinstance(cell, str) and _TEXT_FIELD.fullmatch(key) for key, cell in self.values.items())
+        shown = quoted(text) if may_show(text, beside_prompts=beside_prompts) else "the value"
+        return self.refusal(name, f"{shown} {fault}. {remedy}")
 
     def refusal(self, name: str, message: str) -> InputError:
         return InputError(f"{self.place}, {self.prefix}{name}: {message}")

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
+from fleetfit.api.outputs import check_outputs, recorded_outputs
 from fleetfit.calibration.calibrating import calibrate_measurements
 from fleetfit.calibration.results import CalibrationResult, ValidationResult
 from fleetfit.calibration.selection import Files, paths_of, read_selected
 from fleetfit.calibration.validating import validate_measurements
 from fleetfit.errors import InputError
 from fleetfit.execution import spreading
-from fleetfit.files import FilePath, check_output_path
+from fleetfit.files import FilePath
 from fleetfit.hardware import load_engine, load_gpu, load_model, read_profile, write_profile
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.settings import Scenario
@@ -52,17 +53,15 @@ def calibrate(
     paths = paths_of(files)
     if not paths and url is None:
         raise InputError("there is nothing to fit. Give a benchmark's result file, or a server's --url.")
-    inputs = [*paths, given.hardware.model, given.hardware.gpu, None if config is None else fspath(config)]
-    if output is not None:
-        check_output_path(fspath(output), inputs)
-    measurements = read_selected(paths, filter, given.workload)
     if url is None and requests is not None:
         raise InputError("--requests keeps the rows that --url measures. Give --url, or leave it out.")
+    rows_path = None if url is None else _rows_path(requests, output)
+    check_outputs(given, config, *paths, output=output, requests=rows_path)
+    measurements = read_selected(paths, filter, given.workload)
     kept: tuple[str, ...] = ()
     if url is not None:
         from fleetfit.calibration.live import measure_server, write_run
 
-        rows_path = _rows_path(requests, output, inputs)
         run = measure_server(
             url,
             served_model=served_model,
@@ -96,6 +95,7 @@ def validate(
     filter: str | Iterable[str] = (),
     example: str | None = None,
     config: FilePath | None = None,
+    html: FilePath | None = None,
     jobs: int | None = None,
     executor: "Executor | None" = None,
     cluster: str | None = None,
@@ -107,8 +107,15 @@ def validate(
     profile = None if given.hardware.profile is None else read_profile(given.hardware.profile)
     if not (paths := paths_of(files)):
         raise InputError("there is nothing to score. Give a benchmark's result file.")
+    check_outputs(given, config, *paths, html=html)
+    conditions = [filter] if isinstance(filter, str) else list(filter)
+    options = {"example": example, "config": config, "filter": conditions}
+    outputs = recorded_outputs("validate", paths, options, settings, html)
     with spreading(progress, jobs, executor, cluster) as progress:
-        return validate_measurements(read_selected(paths, filter, given.workload), given, profile, progress)
+        result = validate_measurements(read_selected(paths, conditions, given.workload), given, profile, progress)
+    if outputs:
+        outputs.write_validation(result, given)
+    return result
 
 
 def _given(example: str | None, config: FilePath | None, settings: dict[str, object]) -> Scenario:
@@ -123,11 +130,9 @@ def _given(example: str | None, config: FilePath | None, settings: dict[str, obj
     return given
 
 
-def _rows_path(requests: FilePath | None, output: FilePath | None, inputs: list[str | None]) -> str | None:
-    if requests is None and (output is None or (Path(output).exists() and not Path(output).is_file())):
+def _rows_path(requests: FilePath | None, output: FilePath | None) -> str | None:
+    if requests is not None:
+        return fspath(requests)
+    if output is None or (Path(output).exists() and not Path(output).is_file()):
         return None
-    path = str(Path(str(output)).with_suffix(".requests.csv")) if requests is None else fspath(requests)
-    check_output_path(path, inputs)
-    if output is not None and Path(path).resolve() == Path(output).resolve():
-        raise InputError(f"--requests and the profile are both {path}. Give them different names.")
-    return path
+    return str(Path(output).with_suffix(".requests.csv"))
