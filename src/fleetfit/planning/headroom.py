@@ -29,13 +29,19 @@ class Headroom(NamedTuple):
 
 
 def find_headroom(
-    simulator: Simulator, spec: FleetSpec, passes_at: float | None, *, roughly: bool = False, guess: float | None = None
+    simulator: Simulator,
+    spec: FleetSpec,
+    passes_at: float | None,
+    *,
+    roughly: bool = False,
+    guess: float | None = None,
+    up_to: float = math.inf,
 ) -> Headroom:
     """`passes_at` is a load factor at which the fleet is known to pass; None if it misses at the planned load.
 
-    With a good `guess`, a fleet that passes takes two replays for a rough figure.
+    With a good `guess`, a fleet that passes takes two replays for a rough figure. No load past `up_to` is tried.
     """
-    most, passes = _most_percent(simulator, spec), partial(_passes, simulator, spec)
+    most, passes = round(min(_most_percent(simulator, spec), up_to * _PERCENT)), partial(_passes, simulator, spec)
     if passes_at is None:
         low, high = (_NEAR_PERCENT, _PERCENT) if passes(_NEAR_PERCENT) else (0, _NEAR_PERCENT)
     else:

@@ -9,7 +9,7 @@ from msgspec import structs
 from fleetfit.planning import explanations
 from fleetfit.planning.headroom import find_headroom, roomiest
 from fleetfit.planning.results import PlanResult, Role
-from fleetfit.planning.sampling import headroom_on, matching_load, sample_of
+from fleetfit.planning.sampling import AGREEMENT, headroom_on, matching_load, sample_of
 from fleetfit.planning.searching.layouts import LEAST_SAVING, Fleet, open_layouts, with_other_routers
 from fleetfit.planning.searching.search import Search
 from fleetfit.planning.searching.sizing import Sizer, first_true
@@ -73,7 +73,9 @@ class LongTracePlanner:
         on_sample, least = headroom_on(self._sample, fleet.spec), self._scenario.slo.min_headroom
         # It misses with one replica fewer, so it has about one replica's worth of room at most.
         guess = min(on_sample.factor or least, least * (1 + 1 / max(1, max(fleet.counts) - 1)))
-        on_whole = find_headroom(self._simulator, fleet.spec, least, roughly=True, guess=guess)
+        # If the sample says no more, and the whole bears it out, looking higher is not worth a replay.
+        up_to = guess if least < (on_sample.factor or 0) <= AGREEMENT * guess else math.inf
+        on_whole = find_headroom(self._simulator, fleet.spec, least, roughly=True, guess=guess, up_to=up_to)
         self._shortlist.headrooms[fleet] = on_whole
         return matching_load(on_sample, on_whole)
 

@@ -22,7 +22,7 @@ _STRETCH_S = (30, 120)
 # Caches and sessions take longer to fill than queues do.
 _SLOW_STRETCH_S = (600, 1_200)
 # Headroom on the whole trace is itself known only to 4%.
-_AGREEMENT = 1.05
+AGREEMENT = 1.05
 
 
 def sample_of(simulator: Simulator, above_requests: int) -> Simulator | None:
@@ -71,4 +71,4 @@ def matching_load(on_sample: Headroom, on_whole: Headroom) -> float:
     if on_whole.at_least or not (on_sample.factor and on_whole.factor):
         return 1.0
     load = round(on_sample.factor / on_whole.factor, 2)
-    return 1.0 if 1 / _AGREEMENT <= load <= _AGREEMENT else max(load, 0.01)
+    return 1.0 if 1 / AGREEMENT <= load <= AGREEMENT else max(load, 0.01)
