@@ -21,6 +21,8 @@ ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests" / "format_1"
 RECORD = FIXTURES / "interface.txt"
 PUBLIC = {name: getattr(fleetfit, name) for name in fleetfit.__all__}
+# A profile must go on opening, but these may change with the cost model.
+COST_MODEL = ("profile.constants", "profile.gpu_figures", "profile.model_shape")
 
 
 def parameters(name, function):
@@ -41,7 +43,8 @@ def field_names(kind):
 def fields(path, kind):
     hints = get_type_hints(kind)
     for name in field_names(kind):
-        yield from shape(f"{path}.{name}", hints[name])
+        if not f"{path}.{name}".endswith(COST_MODEL):
+            yield from shape(f"{path}.{name}", hints[name])
 
 
 def shape(path, hint):

@@ -116,9 +116,9 @@ def test_what_the_user_fixed_is_kept():
     ("cause", "settings"),
     [
         ("queueing", {"step_time": "10ms", "max_num_seqs": 4, "slo": "ttft.p99<=100ms"}),
-        ("KV memory", {"step_time": "10ms", "kv_tokens": 2_500, "slo": "ttft.p99<=100ms"}),
-        ("prefill interference", {"step_time": "base=5ms,prefill_token=0.1ms", "slo": "tpot.p99<=10ms"}),
-        ("decode speed", {"step_time": "base=5ms,decode_token=1ms", "slo": "tpot.p99<=10ms"}),
+        ("kv-memory", {"step_time": "10ms", "kv_tokens": 2_500, "slo": "ttft.p99<=100ms"}),
+        ("prefill-interference", {"step_time": "base=5ms,prefill_token=0.1ms", "slo": "tpot.p99<=10ms"}),
+        ("decode-speed", {"step_time": "base=5ms,decode_token=1ms", "slo": "tpot.p99<=10ms"}),
     ],
 )
 def test_cause_of_the_miss_with_one_replica_fewer(cause, settings):

@@ -65,7 +65,7 @@ def test_opposite_peaks_share_reserved_gpus(regions):
     assert plan["standalone_cost_per_month"] == 730 * (2.5 + 3 + 2 * 3 * 4 / 2)
     assert [region["verdict"] for region in plan["regions"]] == ["pass", "pass"]
     (replay,) = plan["regions"][0]["replays"]
-    assert (replay["rate"], replay["round_trip_ms"], replay["result"]["limits"][0]["limit_ms"]) == (36, 50, 150)
+    assert (replay["rate_per_s"], replay["round_trip_ms"], replay["result"]["limits"][0]["limit_ms"]) == (36, 50, 150)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_whole_nodes_and_quotas(regions):
     offers = offer("a", on_demand=1, gpus_per_node=4, quota=7), offer("b", on_demand=3)
     plan = regions(two_regions(55, 0), *offers).json
     assert (gpus(plan), plan["cost_per_month"], plan["standalone_cost_per_month"]) == ([[4], [2]], 7300, None)
-    assert [route["rates"][0] for route in plan["routes"]] == pytest.approx([40, 15], abs=1)
+    assert [route["rates_per_s"][0] for route in plan["routes"]] == pytest.approx([40, 15], abs=1)
 
 
 def test_a_replica_that_spans_nodes_is_warned_of(regions):
@@ -98,7 +98,7 @@ def test_surviving_a_loss_keeps_a_full_fleet_in_each_of_two_regions(regions):
     parts = two_regions(12, 12), offer("a", on_demand=1), offer("b", on_demand=2)
     plan = regions(*parts, flags="--json --survive-region-loss").json
     assert gpus(plan) == [[3], [3]]
-    assert [(r["lost_region"], r["rate"]) for r in plan["regions"][0]["replays"]] == [(None, 12), ("b", 24)]
+    assert [(r["lost_region"], r["rate_per_s"]) for r in plan["regions"][0]["replays"]] == [(None, 12), ("b", 24)]
     assert {route["region"] for route in plan["failover_routes"]["a"]} == {"b"}
     in_the_file = SERVER.replace("format = 1", "survive_region_loss = true")
     assert gpus(regions(*parts, server=in_the_file).json) == [[3], [3]]
@@ -232,8 +232,8 @@ def test_three_regions_beats_each_alone_and_every_replay_passes(cli):
     prices = {"us-east": (3, 1.9), "eu-west": (3.4, 2.1), "ap-southeast": (3.2, 1.7)}
     bill = 0
     for region in plan["regions"]:
-        sent = sum(np.array(route["rates"]) for route in plan["routes"] if route["origin"] == region["name"])
-        assert sent == pytest.approx(region["demand"], rel=1e-4)
+        sent = sum(np.array(route["rates_per_s"]) for route in plan["routes"] if route["origin"] == region["name"])
+        assert sent == pytest.approx(region["demand_per_s"], rel=1e-4)
         for pool in region["pools"]:
             on_demand, reserved = prices[region["name"]]
             held = pool["reserved_gpus"]
@@ -246,7 +246,7 @@ def test_three_regions_beats_each_alone_and_every_replay_passes(cli):
     assert [route["region"] for route in plan["routes"] if route["origin"] == "eu-west"] == ["eu-west"]
     # A larger pool runs hotter.
     capacity = plan["capacities"][0]
-    assert capacity["rates"][-1] / capacity["replicas"][-1] > 1.2 * capacity["rates"][0]
+    assert capacity["rates_per_s"][-1] / capacity["replicas"][-1] > 1.2 * capacity["rates_per_s"][0]
     replay = plan["regions"][0]["replays"][0]
     assert cli("replay", replay["flags"], "--json").json["ttft_ms"] == replay["result"]["ttft_ms"]
 

@@ -94,7 +94,7 @@ def test_a_price_file_gives_the_bill():
 def test_a_regions_file_gives_the_placement():
     result = fleetfit.regions("regions.toml")
     # One GPU carries everything. The east's is the cheaper, but the west's traffic must stay at home.
-    assert {region.name: (region.demand, region.gpus) for region in result.regions} == {
+    assert {region.name: (region.demand_per_s, region.gpus) for region in result.regions} == {
         "east": ((2, 3), 0),
         "west": ((1, 2), 1),
     }

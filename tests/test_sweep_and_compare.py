@@ -173,9 +173,9 @@ def test_a_varied_setting_keeps_the_flags_beside_it():
 
 def test_an_unstable_column_has_no_latencies(cli):
     figures = cli("compare", MD1, "--rate 150 --replicas 1,3 --json").json["figures"]
-    by_name = {figure["name"]: figure["values"] for figure in figures}
-    assert by_name["mean TTFT"][0] is None
-    assert by_name["requests a second"] == pytest.approx([100, 150], rel=0.02)
+    by_key = {figure["key"]: figure["values"] for figure in figures}
+    assert by_key["ttft_ms.mean"][0] is None
+    assert by_key["throughput.requests_per_s"] == pytest.approx([100, 150], rel=0.02)
 
 
 def test_a_wide_table_breaks_no_word(cli):

@@ -10,12 +10,21 @@ _POINTS = 64
 # Steady growth doubles the backlog when the run doubles; a ramp to a level does not.
 _GROWTH_RATIO = 1.5
 _MIN_GROWING_BACKLOG = 20
+_FINITE_RUN_SIGNIFICANCE = 2.0
 _MAX_SETTLED_CORRELATION = 0.5
 
 
-def ends_with_a_backlog(log: RunLog) -> bool:
-    """A quick look that rules growth out for most runs."""
-    return int(np.count_nonzero(log.end_ns > log.arrival_ns[-1])) >= _MIN_GROWING_BACKLOG
+def backlog_grew(log: RunLog) -> bool:
+    """Throughout a finite run. Most runs end with so little of one that a quick look settles it."""
+    left = int(np.count_nonzero(log.end_ns > log.arrival_ns[-1]))
+    return left >= _MIN_GROWING_BACKLOG and Backlog(log).grows(_FINITE_RUN_SIGNIFICANCE)
+
+
+def waits_grew(log: RunLog, factor: float) -> bool:
+    """From the first quarter to the last. A short run that only fills up has a growing backlog, but not this."""
+    waits_ns = log.latency_ns("ttft")[log.served]
+    quarter = len(waits_ns) // 4
+    return bool(waits_ns[-quarter:].mean() > factor * waits_ns[:quarter].mean())
 
 
 class Backlog:

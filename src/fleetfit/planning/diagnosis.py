@@ -17,15 +17,19 @@ from fleetfit.simulation.target import Outcome
 
 Cause = Literal[
     "queueing",
-    "prefill interference",
-    "decode speed",
-    "KV memory",
-    "prefill speed",
-    "request length",
+    "prefill-interference",
+    "decode-speed",
+    "kv-memory",
+    "prefill-speed",
+    "request-length",
     "rejections",
-    "no spare",
+    "no-spare",
 ]
 Check = TypeVar("Check", bound=LimitCheck | RejectionCheck)
+
+
+def cause_in_words(cause: Cause | None) -> str:
+    return (cause or "").replace("-", " ").replace("kv", "KV")
 
 
 def binding_check(checks: Sequence[Check]) -> Check:
@@ -36,7 +40,7 @@ def diagnose(loads: Sequence[Simulator], spec: FleetSpec, *, length_lowered: boo
     """Under the worst of `loads`. `length_lowered`: memory, not the model or the user, set the length limit."""
     specs = [each for each in loads[0].to_hold(spec) if each is not None]
     if len(specs) < len(loads[0].to_hold(spec)):
-        return "no spare"
+        return "no-spare"
     runs = ((load, each, _judge(load, each)) for load in loads for each in specs)
     simulator, spec, outcome = max(runs, key=lambda run: run[2].share_of_limit)
     check = binding_check(outcome.all_checks)
@@ -44,7 +48,7 @@ def diagnose(loads: Sequence[Simulator], spec: FleetSpec, *, length_lowered: boo
         reasons = rejections(outcome.measurement)
         if reasons.get("too-long", 0) < sum(reasons.values()) / 2:
             return "rejections"
-        return "KV memory" if length_lowered else "request length"
+        return "kv-memory" if length_lowered else "request-length"
     position = outcome.checks.index(check)
 
     def is_cured(lifted: Outcome) -> bool:
@@ -55,13 +59,13 @@ def diagnose(loads: Sequence[Simulator], spec: FleetSpec, *, length_lowered: boo
     if any(pool.blocks < UNLIMITED for pool in spec.pools):
         roomy = replace(spec, pools=tuple(replace(pool, blocks=UNLIMITED, swap=None) for pool in spec.pools))
         if is_cured(_judge(simulator, roomy)):
-            return "KV memory"
+            return "kv-memory"
     if outcome.diverged or check.metric == "ttft" or (check.metric in ("e2e", SESSION) and _mostly_waits(outcome)):
         too_slow_alone = simulator.floor(spec).checks[position].verdict == "fail"
-        return "prefill speed" if too_slow_alone and check.metric == "ttft" else "queueing"
+        return "prefill-speed" if too_slow_alone and check.metric == "ttft" else "queueing"
     if len(spec.pools) == 1 and is_cured(_judge(simulator, with_free_prefill(spec.pools[0]))):
-        return "prefill interference"
-    return "decode speed"
+        return "prefill-interference"
+    return "decode-speed"
 
 
 def _judge(simulator: Simulator, spec: FleetSpec) -> Outcome:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from fleetfit.analysis.verdicts import RejectionCheck
-from fleetfit.planning.diagnosis import binding_check
+from fleetfit.planning.diagnosis import binding_check, cause_in_words
 from fleetfit.planning.results import Candidate
 from fleetfit.planning.searching.layouts import Fleet, Layout
 from fleetfit.planning.searching.search import Search
@@ -64,7 +64,7 @@ def closest_miss(closest: Candidate | None, scenario: Scenario) -> str:
     name = closest.result.binding_check().name
     if closest.verdict == "marginal":
         return f"No fleet {scope} clearly passes. The closest is marginal on {name}."
-    return f"No fleet {scope} meets the SLO. The closest misses {name}, through {closest.cause}."
+    return f"No fleet {scope} meets the SLO. The closest misses {name}, through {cause_in_words(closest.cause)}."
 
 
 def what_binds(best: Candidate, claim: str = "The cheapest fleet that passes") -> str:

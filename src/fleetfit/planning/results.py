@@ -57,7 +57,7 @@ class TriedFleet(Struct, frozen=True, kw_only=True):
     gpu: tuple[str, ...]
     tp: tuple[int, ...]
     replicas: tuple[int, ...]
-    token_budget: int | None
+    max_num_batched_tokens: int | None
     gpus: int
     cost_per_hour: float | None
     verdict: Verdict

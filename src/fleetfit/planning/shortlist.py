@@ -216,7 +216,7 @@ def _tried_fleet(fleet: Fleet, trial: Trial) -> TriedFleet:
         gpu=tuple(gpu for gpu, _ in fleet.layout.shape),
         tp=tuple(tp for _, tp in fleet.layout.shape),
         replicas=fleet.counts,
-        token_budget=setup.pools[0].server.max_num_batched_tokens,
+        max_num_batched_tokens=setup.pools[0].server.max_num_batched_tokens,
         gpus=fleet.gpus,
         cost_per_hour=setup.cost_per_hour and fleet.cost,
         verdict=trial.verdict,

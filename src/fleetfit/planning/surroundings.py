@@ -94,7 +94,7 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
 
 
 def _identity(fleet: TriedFleet) -> tuple[object, ...]:
-    return fleet.gpu, fleet.tp, fleet.replicas, fleet.token_budget
+    return fleet.gpu, fleet.tp, fleet.replicas, fleet.max_num_batched_tokens
 
 
 def _as_tried(candidate: Candidate) -> TriedFleet:
@@ -103,7 +103,7 @@ def _as_tried(candidate: Candidate) -> TriedFleet:
         gpu=tuple(pool.gpu or "" for pool in pools),
         tp=tuple(pool.tp for pool in pools),
         replicas=tuple(pool.replicas for pool in pools),
-        token_budget=(scenario.server if len(pools) == 1 else scenario.prefill_server).max_num_batched_tokens,
+        max_num_batched_tokens=(scenario.server if len(pools) == 1 else scenario.prefill_server).max_num_batched_tokens,
         gpus=candidate.gpus,
         cost_per_hour=candidate.cost_per_hour,
         verdict=candidate.verdict,
@@ -125,7 +125,8 @@ def _layout_of(fleet: TriedFleet, layouts: list[Layout]) -> Layout | None:
     shape = tuple(zip(fleet.gpu, fleet.tp, strict=True))
     alike = (layout for layout in layouts if layout.shape == shape)
     return next(
-        (each for each in alike if each.setup.pools[0].server.max_num_batched_tokens == fleet.token_budget), None
+        (each for each in alike if each.setup.pools[0].server.max_num_batched_tokens == fleet.max_num_batched_tokens),
+        None,
     )
 
 

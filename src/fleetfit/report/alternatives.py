@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from fleetfit.analysis.verdicts import RejectionCheck
+from fleetfit.planning.diagnosis import cause_in_words
 from fleetfit.planning.results import Candidate, PlanResult
 from fleetfit.report import phrases
 from fleetfit.scenario.languages.policy_names import CACHE_AWARE_ROUTERS
@@ -20,7 +21,7 @@ def shortfall(candidate: Candidate, limit_name: Callable[[str], str] = str) -> s
     """Why a candidate with a `cause` does not pass."""
     result = candidate.result
     check = result.binding_check()
-    if candidate.cause == "no spare":
+    if candidate.cause == "no-spare":
         return "it has too few replicas for --spare"
     if check.verdict == "pass":
         what = (
@@ -33,7 +34,7 @@ def shortfall(candidate: Candidate, limit_name: Callable[[str], str] = str) -> s
     else:
         doubt = ", too close to call" * (check.verdict == "marginal")
         what = f"{limit_name(check.name)} is {phrases.latency(check.share_of_limit * check.limit_ms)}{doubt}"
-    return f"{what}. Cause: {candidate.cause}"
+    return f"{what}. Cause: {cause_in_words(candidate.cause)}"
 
 
 def worst_window_remedy(plan: PlanResult) -> str:

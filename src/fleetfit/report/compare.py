@@ -1,6 +1,7 @@
 """A comparison: who gains, and who pays."""
 
-from fleetfit.planning.sweeps.compare import CompareResult, Figure
+from fleetfit.planning.sweeps.changes import Figure
+from fleetfit.planning.sweeps.compare import CompareResult
 from fleetfit.planning.sweeps.points import value_text
 from fleetfit.report import phrases
 from fleetfit.report.page import Page, Part, verdict_part
@@ -46,7 +47,7 @@ def show_comparison(page: Page, comparison: CompareResult, *, ticks: bool) -> No
         max((pool.stock_vllm for pool in result.pools.values()), key=lambda text: (text == "no", text != "yes"))
         for result in results
     ]
-    rows.append(["  runs on stock vLLM", *_spread(list(stock))])
+    rows.append(["  runs on stock vLLM", *_spread([answer.replace("-", " ") for answer in stock])])
     header = ["in ticks" if tick_ms else "", names[0], *(cell for name in names[1:] for cell in (name, "change"))]
     page.table(header, rows)
     page.line()
@@ -91,7 +92,7 @@ def _change(figure: Figure, point: int) -> Part:
     text = f"{percent:+z,.{digits}f}%"
     if bounds is not None and (half_width := round((bounds[1] - bounds[0]) / 2, digits)):
         text += f" +-{half_width:,.{digits}f}"
-    if abs(percent) < _NOTABLE_PERCENT or (bounds and bounds[0] <= 0 <= bounds[1]) or figure.name == "GPU utilization":
+    if abs(percent) < _NOTABLE_PERCENT or (bounds and bounds[0] <= 0 <= bounds[1]) or figure.key == "utilization":
         return text
     higher_is_better = figure.unit in ("per_s", "share")
     return text, "green" if (percent > 0) == higher_is_better else "red"

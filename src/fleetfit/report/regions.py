@@ -129,7 +129,7 @@ def replay_cells(replay: Confirmation) -> list[str]:
         replay.gpu,
         hour,
         f"{replay.replicas:,}",
-        format_number(replay.rate),
+        format_number(replay.rate_per_s),
         format_ms(replay.round_trip_ms),
         tightest,
     ]

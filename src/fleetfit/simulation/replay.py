@@ -6,7 +6,7 @@ from msgspec.structs import asdict, replace
 
 from fleetfit.analysis import summary
 from fleetfit.analysis.run_log import RunLog
-from fleetfit.analysis.stability import Backlog, ends_with_a_backlog
+from fleetfit.analysis.stability import backlog_grew, waits_grew
 from fleetfit.analysis.tenants import tenant_figures
 from fleetfit.analysis.verdicts import Verdict, WorstWindow, worst_verdict, worst_window
 from fleetfit.scenario.languages.slo import Limit
@@ -30,7 +30,6 @@ from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import HOURS_PER_MONTH, NS_PER_S, format_count
 
 _LONG_RUN_LIFETIMES = 20
-_GROWTH_SIGNIFICANCE = 2.0
 _WITHOUT_SLO = (Limit("ttft", 99.0, 0), Limit("tpot", 99.0, 0))
 
 
@@ -130,16 +129,11 @@ def _stressed(setup: FleetSetup, simulator: Simulator) -> Iterator[tuple[str, Ve
 
 
 def _finite_backlog_grows(setup: FleetSetup, outcome: Outcome, simulator: Simulator) -> bool:
-    """A short run only fills up; that is not growth unless requests also wait longer and longer."""
     log = outcome.measurement.log
-    if simulator.traffic.closed_loop or not (ends_with_a_backlog(log) and Backlog(log).grows(_GROWTH_SIGNIFICANCE)):
+    if simulator.traffic.closed_loop or not backlog_grew(log):
         return False
     span_s = int(log.arrival_ns[-1] - log.arrival_ns[0]) / NS_PER_S
-    if span_s > _LONG_RUN_LIFETIMES * typical_lifetime_s(setup.spec, log.trace):
-        return True
-    waits_ns = log.latency_ns("ttft")[log.served]
-    quarter = len(waits_ns) // 4
-    return bool(waits_ns[-quarter:].mean() > 2 * waits_ns[:quarter].mean())
+    return span_s > _LONG_RUN_LIFETIMES * typical_lifetime_s(setup.spec, log.trace) or waits_grew(log, 2)
 
 
 def _pools(setup: FleetSetup, outcome: Outcome) -> dict[str, PoolFigures]:

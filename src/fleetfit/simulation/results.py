@@ -21,6 +21,7 @@ from fleetfit.hardware import ModelError
 from fleetfit.scenario.settings import FORMAT, Scenario
 from fleetfit.simulation.billing import Purchase
 from fleetfit.simulation.prefill_queue import PrefillQueue
+from fleetfit.simulation.resolving.policies import StockVllm
 from fleetfit.units import NS_PER_MS
 from fleetfit.workload import Labels, Trace, write_trace
 from fleetfit.workload.provenance import Reading
@@ -64,7 +65,7 @@ class PoolFigures(Struct, frozen=True, kw_only=True):
     kv_tokens: int | None
     scheduler: str
     # Whether vLLM runs this scheduler and preemption mode as it ships: yes, no, or what it takes.
-    stock_vllm: str
+    stock_vllm: StockVllm
 
 
 class ReplicaCount(Struct, frozen=True, kw_only=True):

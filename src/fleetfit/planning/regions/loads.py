@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fleetfit.analysis.run_log import RunLog
-from fleetfit.analysis.stability import Backlog, ends_with_a_backlog
+from fleetfit.analysis.stability import backlog_grew, waits_grew
 from fleetfit.analysis.verdicts import LimitCheck
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
@@ -31,7 +31,6 @@ _SAMPLE_LIFETIMES = 30
 _WARMUP_SHARE = 0.1
 # A run of a set length is stretched rather than thinned below this.
 _FEWEST_REQUESTS = 200
-_GROWTH_SIGNIFICANCE = 2.0
 
 
 @dataclass(frozen=True)
@@ -118,12 +117,8 @@ def tightened(limits: tuple[str, ...], round_trip_ns: int) -> tuple[str, ...]:
 
 
 def _falls_behind(log: RunLog) -> bool:
-    """A short run that only fills up has a growing backlog too, but its waits do not grow."""
-    if not (ends_with_a_backlog(log) and Backlog(log).grows(_GROWTH_SIGNIFICANCE)):
-        return False
-    waits_ns = log.latency_ns("ttft")[log.served]
-    quarter = len(waits_ns) // 4
-    return bool(waits_ns[-quarter:].mean() > 1.5 * waits_ns[:quarter].mean())
+    """Quicker to say so than a replay is, as a short probe stands for a whole hour."""
+    return backlog_grew(log) and waits_grew(log, 1.5)
 
 
 def _rounded_up(value: float) -> float:

@@ -1,4 +1,4 @@
-"""What `regions` returns. Field names are the JSON keys. Rates are requests a second, and lists of them are by hour."""
+"""What `regions` returns. Field names are the JSON keys. Lists of rates are by hour."""
 
 from msgspec import Struct
 
@@ -18,8 +18,8 @@ class PoolPlan(Struct, frozen=True, kw_only=True):
     cost_per_month: float
     gpus_by_hour: tuple[int, ...]
     replicas_by_hour: tuple[int, ...]
-    load: tuple[float, ...]
-    capacity: tuple[float, ...]
+    load_per_s: tuple[float, ...]
+    capacity_per_s: tuple[float, ...]
     launch: str | None
 
 
@@ -30,7 +30,7 @@ class Confirmation(Struct, frozen=True, kw_only=True):
     hour: int
     lost_region: str | None
     replicas: int
-    rate: float
+    rate_per_s: float
     round_trip_ms: float
     verdict: Verdict
     flags: tuple[str, ...]
@@ -47,7 +47,7 @@ class RegionPlan(Struct, frozen=True, kw_only=True):
     standalone_cost_per_month: float | None
     # The worst of its own replays; without GPUs, of those of the regions that serve its users.
     verdict: Verdict
-    demand: tuple[float, ...]
+    demand_per_s: tuple[float, ...]
     gpus_by_hour: tuple[int, ...]
     pools: tuple[PoolPlan, ...]
     replays: tuple[Confirmation, ...]
@@ -59,7 +59,7 @@ class Route(Struct, frozen=True, kw_only=True):
     origin: str
     region: str
     round_trip_ms: float
-    rates: tuple[float, ...]
+    rates_per_s: tuple[float, ...]
     # Of all that they send.
     share: float
 
@@ -71,7 +71,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     tp: int
     round_trip_ms: float
     replicas: tuple[int, ...]
-    rates: tuple[float, ...]
+    rates_per_s: tuple[float, ...]
 
 
 class RegionsResult(Struct, Result, frozen=True, kw_only=True):

@@ -85,7 +85,7 @@ def _common(market: Market, repairs: int, notes: Sequence[str]) -> dict[str, Any
             tp=curve.tp,
             round_trip_ms=reach_ns / NS_PER_MS,
             replicas=curve.counts,
-            rates=_rates(rates[list(curve.counts)]),
+            rates_per_s=_rates(rates[list(curve.counts)]),
         )
         for gpu, curve in market.curves.items()
         for reach_ns, rates in zip(curve.reaches_ns, curve.capacity, strict=True)
@@ -120,7 +120,7 @@ def _region(
         cost_per_month=round(sum(pool.cost_per_month for pool in pools), 2),
         standalone_cost_per_month=None if alone is None else round(alone.cost_per_month, 2),
         verdict=worst_verdict(replay.verdict for replay in replays),
-        demand=_rates(market.demand[:, region]),
+        demand_per_s=_rates(market.demand[:, region]),
         gpus_by_hour=gpus_by_hour,
         pools=pools,
         replays=tuple(replays) if pools else (),
@@ -141,8 +141,10 @@ def _pool(market: Market, placement: Placement, position: int) -> PoolPlan:
         cost_per_month=round(pool.cost_per_month(reserved, running), 2),
         gpus_by_hour=tuple((running * pool.unit.gpus).tolist()),
         replicas_by_hour=tuple((running * pool.unit.replicas).tolist()),
-        load=_rates(flows.sum(axis=1)),
-        capacity=_rates(np.array([pool.capacity_for(hour)[units] for hour, units in zip(flows, running, strict=True)])),
+        load_per_s=_rates(flows.sum(axis=1)),
+        capacity_per_s=_rates(
+            np.array([pool.capacity_for(hour)[units] for hour, units in zip(flows, running, strict=True)])
+        ),
         launch=launch_commands(scenario, set_up_fleet(scenario, market.loads.traffic)).get("colocated"),
     )
 
@@ -154,7 +156,7 @@ def _confirmation(market: Market, replayed: Replayed) -> Confirmation:
         hour=period.hour,
         lost_region=None if period.lost is None else market.names[period.lost],
         replicas=period.replicas,
-        rate=round(period.rate, 6),
+        rate_per_s=round(period.rate, 6),
         round_trip_ms=period.round_trip_ns / NS_PER_MS,
         verdict="pass" if holds(result) else "fail",
         flags=tuple(as_flags(flatten(scenario))),
@@ -172,7 +174,7 @@ def _routes(market: Market, flows: Floats) -> Iterator[Route]:
                     origin=name,
                     region=host,
                     round_trip_ms=float(market.problem.round_trip_ms[origin, region]),
-                    rates=_rates(rates),
+                    rates_per_s=_rates(rates),
                     share=round(float(rates.sum() / market.demand[:, origin].sum()), 6),
                 )
 

@@ -1,5 +1,6 @@
 """The page of a plan."""
 
+from fleetfit.planning.diagnosis import cause_in_words
 from fleetfit.planning.results import Candidate, PlanResult, Schedule
 from fleetfit.planning.surroundings import Surroundings
 from fleetfit.report import phrases
@@ -158,7 +159,7 @@ def _choices_section(plan: PlanResult, around: Surroundings) -> Section | None:
                 phrases.dollars(candidate.cost_per_month),
                 "cannot keep up" if phrases.has_diverged(result) else limits.tightest(result),
                 phrases.headroom(candidate),
-                [blocks.badge(candidate.verdict), candidate.cause and f" {candidate.cause}"],
+                [blocks.badge(candidate.verdict), candidate.cause and f" {cause_in_words(candidate.cause)}"],
             ]
         )
     header = ["", "Fleet", "Router", "Cached", "A month", "Tightest limit", "Passes up to", "Verdict, and cause"]

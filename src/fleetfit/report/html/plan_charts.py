@@ -131,7 +131,8 @@ def _hardware(fleet: TriedFleet) -> str:
     pools = " + ".join(
         dict.fromkeys(f"{gpu.upper()} at tp {tp}" for gpu, tp in zip(fleet.gpu, fleet.tp, strict=True) if gpu)
     )
-    return ", ".join(filter(None, [pools, f"{fleet.token_budget:,} tokens a step" if fleet.token_budget else None]))
+    budget = fleet.max_num_batched_tokens
+    return f"{pools}, {budget:,} tokens a step" if budget else pools
 
 
 def _grid_card(grid: Sequence[TriedFleet], chosen: TriedFleet | None) -> Html:

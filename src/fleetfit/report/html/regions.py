@@ -107,8 +107,8 @@ def _routes_section(plan: RegionsResult) -> Section:
                 "If a region is lost", blocks.table(["Lost", "Users in", "Are served in"], moves, left=(0, 1, 2))
             )
         )
-    away = sum(sum(route.rates) for route in plan.routes if route.origin != route.region)
-    share = away / sum(sum(route.rates) for route in plan.routes)
+    away = sum(sum(route.rates_per_s) for route in plan.routes if route.origin != route.region)
+    share = away / sum(sum(route.rates_per_s) for route in plan.routes)
     finding = (
         f"{sentences.share_text(share)} of requests leave their region." if away else "No request leaves its region."
     )

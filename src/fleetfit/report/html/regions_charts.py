@@ -37,11 +37,11 @@ def _traffic_chart(plan: RegionsResult, region: RegionPlan, hours: Axis, rates: 
     routes = [route for route in plan.routes if route.region == region.name]
     for route in sorted(routes, key=lambda route: route.origin != region.name):
         color = series_style(names.index(route.origin))["color"]
-        chart.area(f"From {route.origin}", edges, _to_the_end(route.rates), color=color)
+        chart.area(f"From {route.origin}", edges, _to_the_end(route.rates_per_s), color=color)
     if region.pools:
-        capacity = [sum(pool.capacity[hour] for pool in region.pools) for hour in range(plan.hours)]
+        capacity = [sum(pool.capacity_per_s[hour] for pool in region.pools) for hour in range(plan.hours)]
         chart.line("Capacity", edges, _to_the_end(capacity), color="muted", width=1.3, steps=True)
-    chart.line("Own demand", edges, _to_the_end(region.demand), color="ink", dash="dash", width=1.5, steps=True)
+    chart.line("Own demand", edges, _to_the_end(region.demand_per_s), color="ink", dash="dash", width=1.5, steps=True)
     return chart
 
 
@@ -66,7 +66,9 @@ def capacity_section(plan: RegionsResult) -> Section | None:
         title = f"{capacity.gpu} (tp {capacity.tp})"
         chart = charts.setdefault(title, Chart(Axis("Replicas in the pool", whole=True), per_gpu))
         drawn[title] = drawn.get(title, -1) + 1
-        rates = [rate / count / capacity.tp for count, rate in zip(capacity.replicas, capacity.rates, strict=True)]
+        rates = [
+            rate / count / capacity.tp for count, rate in zip(capacity.replicas, capacity.rates_per_s, strict=True)
+        ]
         name = f"Round trips up to {format_ms(capacity.round_trip_ms)}" if capacity.round_trip_ms else "No round trip"
         chart.line(name, capacity.replicas, rates, dots=True, **series_style(drawn[title]))
     if not charts:

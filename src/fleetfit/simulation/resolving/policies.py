@@ -1,7 +1,7 @@
 """Resolves a pool's scheduler and eviction settings."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import structs
 
@@ -23,12 +23,13 @@ _HOST_LINK_EFFICIENCY = 25 / 32
 _NO_DEADLINE_NS = 1 << 59
 
 # How stock vLLM runs each scheduler that it can.
-_IN_STOCK_VLLM = {
+StockVllm = Literal["yes", "with-client-priorities", "no"]
+_IN_STOCK_VLLM: dict[str, StockVllm] = {
     "fcfs": "yes",
     "priority": "yes",
-    "shortest-prompt": "with client-set priorities",
-    "earliest-deadline": "with client-set priorities",
-    "program-las": "with client-set priorities",
+    "shortest-prompt": "with-client-priorities",
+    "earliest-deadline": "with-client-priorities",
+    "program-las": "with-client-priorities",
 }
 
 
@@ -44,8 +45,8 @@ def host_link(gpu: Gpu) -> str:
     return name if name in HOST_LINKS else f"{_HOST_LINK_EFFICIENCY * gpu.host_link_gb_per_s:g}GB/s"
 
 
-def in_stock_vllm(server: Server) -> str:
-    """`yes`, `no`, or what it takes. vLLM has no way to pause a request or to swap."""
+def in_stock_vllm(server: Server) -> StockVllm:
+    """vLLM has no way to pause a request or to swap."""
     is_other = server.preemption_mode != "recompute" or server.prefill_first or server.reserved_output_tokens
     return "no" if is_other else _IN_STOCK_VLLM.get(server.scheduler or "", "no")
 
