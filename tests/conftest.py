@@ -20,6 +20,11 @@ class Ran(NamedTuple):
         return json.loads(self.out)
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Workers must agree on each test's name, and compressed bytes hold the time at which they were made."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path_factory, monkeypatch):
     """Keeps the saved points of long sweeps out of the user's cache folder."""
