@@ -2,7 +2,7 @@
 
     python benchmarks/regions.py path/to/azure_conv_2023.csv
 
-Exits with 1 if the target is missed, or the plan does not pass.
+Exits with 1 if the target is missed, or a plan does not pass.
 """
 
 import argparse
@@ -12,10 +12,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from speed import HERE, dynamo_python, run, write_for_dynamo
+from speed import dynamo_w1
+from speed_bench import HERE, Bench, run_fleetfit
 
 from fleetfit.engine import COMPILED
-from fleetfit.workload import read_trace
 
 TARGET = 12
 REGIONS = 10
@@ -60,7 +60,6 @@ def main() -> int:
     arguments = parser.parse_args()
     if not (COMPILED and arguments.trace.is_file()):
         parser.error("this needs the compiled engine and the trace's path")
-    python = dynamo_python(arguments.dynamo_env)
     print(
         "| Seed | Dynamo's W1 | Plan | Times W1 | A month | Each alone | Lower bound | Repairs |"
         + "\n"
@@ -69,14 +68,13 @@ def main() -> int:
     )
     ratios = []
     with tempfile.TemporaryDirectory() as folder:
-        trace, problem = Path(folder) / "w1.jsonl", Path(folder) / "regions.toml"
-        write_for_dynamo(read_trace(arguments.trace), trace)
+        bench, problem = Bench(arguments.trace, Path(folder), arguments.dynamo_env), Path(folder) / "regions.toml"
         for seed in range(arguments.seeds):
-            theirs = run(python, HERE / "dynamo_replay.py", trace, "colocated").output.splitlines()[-1]
-            theirs_s = json.loads(theirs)["replay_cpu_s"]
+            theirs_s = dynamo_w1(bench)["Dynamo W1"]
             problem.write_text(regions_file(seed))
-            ours = run(sys.executable, "-m", "fleetfit", "regions", problem, "--json")
+            ours = run_fleetfit("regions", problem, "--json")
             plan = json.loads(ours.output)
+            assert plan["verdict"] == "pass", plan["reason"]
             ratios.append(ours.cpu_s / theirs_s)
             costs = (plan[f"{kind}_per_month"] for kind in ("cost", "standalone_cost", "lower_bound"))
             dollars = " | ".join("-" if cost is None else f"${cost:,.0f}" for cost in costs)

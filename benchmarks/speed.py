@@ -218,7 +218,7 @@ def main() -> int:
     measures = dict.fromkeys(measure for part in parts for measure in PARTS[part])
     best: Figures = {}
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(*traces, Path(folder), arguments.dynamo_env)
+        bench = Bench(traces[0], Path(folder), arguments.dynamo_env)
         for measure in [*measures] * arguments.rounds:
             for name, value in measure(bench).items():
                 print(f"{name}: {value:.4g}", file=sys.stderr)

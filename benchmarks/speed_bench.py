@@ -58,9 +58,9 @@ def loaded_replay(trace_path: Path, settings: dict[str, object], runs: int) -> t
 class Bench:
     """Files are made in `work` when first needed."""
 
-    def __init__(self, azure: Path, mooncake: Path, work: Path, dynamo_env: Path) -> None:
+    def __init__(self, azure: Path, work: Path, dynamo_env: Path) -> None:
         self.azure = azure
-        self.mooncake = mooncake
+        self.mooncake = azure.with_name("mooncake_conversation.jsonl")
         self._work = work
         self._dynamo_env = dynamo_env
 
