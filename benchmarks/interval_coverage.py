@@ -27,11 +27,15 @@ def coverage(true_ms: float, settings: dict[str, int]) -> float:
     return sum(low <= true_ms <= high for low, high in intervals) / SEEDS
 
 
-if __name__ == "__main__":
+def main() -> int:
     true_ms = SERVICE_MS * (1 + md1_wait_quantile(LOAD, 0.99))
     print(f"True P99: {true_ms:.2f} ms")
     shares = []
     for name, settings in RUNS.items():
         shares.append(coverage(true_ms, settings))
         print(f"{name}: covered in {shares[-1]:.1%} of {SEEDS} seeds", flush=True)
-    sys.exit(shares[0] < TARGET)
+    return int(shares[0] < TARGET)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
