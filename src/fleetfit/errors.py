@@ -11,6 +11,10 @@ class DoesNotFitError(InputError):
     """A server with these settings could not start on these GPUs."""
 
 
+def unreadable_format(path: object, found: object, known: int) -> InputError:
+    return InputError(f"{path} has format {found!r}, and this fleetfit reads {known}. Upgrade fleetfit.")
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str], remedy: str = "") -> InputError:
     """The error for a name that is not in `known`. It offers the nearest ones, or all of a short list."""
     import difflib

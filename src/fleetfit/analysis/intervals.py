@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from fleetfit.analysis.samples import Floats, Samples, quantile, size
+from fleetfit.analysis.samples import Floats, Samples, quantile
 
 _Z = 1.959964
 # Chosen so that the interval covers the P99 of M/M/1 queues at 50 to 90% load about as often as it claims.
@@ -26,7 +26,7 @@ def interval(samples: Samples, percentile: float | None) -> tuple[float, float] 
 
 def is_trustworthy(samples: Samples, percentile: float | None) -> bool:
     """Whether the run met enough separate spells of slow requests for its interval to hold."""
-    if size(samples) == 0:
+    if samples.count == 0:
         return True
     if len(samples.block_sizes) < 2:
         return False
@@ -50,7 +50,7 @@ def student_t(degrees: int) -> float:
 
 def _mean_interval(samples: Samples) -> tuple[float, float]:
     sums = samples.block_sums()
-    mean = float(sums.sum()) / size(samples)
+    mean = float(sums.sum()) / samples.count
     if mean in (0, math.inf):
         return mean, mean
     # On a log scale, because queueing delays are skewed to the right.
@@ -60,7 +60,7 @@ def _mean_interval(samples: Samples) -> tuple[float, float]:
 
 def _quantile_interval(samples: Samples, share: float) -> tuple[float, float] | None:
     """Woodruff's method: bound the share of values above the percentile, and read the bounds back as values."""
-    value, count = quantile(samples, share), size(samples)
+    value, count = quantile(samples, share), samples.count
     tail = 1 - share
     if tail == 0:
         # Nothing bounds the maximum of another run.

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from fleetfit.analysis.measurement import Measurement
-from fleetfit.analysis.samples import quantile, size
+from fleetfit.analysis.samples import quantile
 from fleetfit.units import NS_PER_MS, NS_PER_S
 
 _POINTS_PER_NINE = 20
@@ -37,9 +37,9 @@ class LatencyWindows(Struct, frozen=True, kw_only=True):
 
 def tail(measurement: Measurement, metric: str, class_name: str | None = None) -> Tail | None:
     samples = measurement.samples(metric, class_name)
-    if size(samples) == 0:
+    if samples.count == 0:
         return None
-    points = math.floor(min(max(math.log10(size(samples)), 1), _MAX_NINES) * _POINTS_PER_NINE)
+    points = math.floor(min(max(math.log10(samples.count), 1), _MAX_NINES) * _POINTS_PER_NINE)
     nines = [point / _POINTS_PER_NINE for point in range(points + 1)]
     return Tail(nines=nines, values_ms=[quantile(samples, 1 - 10**-nine) / NS_PER_MS for nine in nines])
 

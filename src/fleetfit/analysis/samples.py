@@ -26,13 +26,9 @@ class Samples(Protocol):
         """The value with this many before it in sorted order."""
 
 
-def size(samples: Samples) -> int:
-    return samples.count
-
-
 def quantile(samples: Samples, share: float) -> float:
     """Interpolates as NumPy does, and lets infinite values through."""
-    position = share * (size(samples) - 1)
+    position = share * (samples.count - 1)
     below = math.floor(position + 1e-9)
     low = samples.at_rank(below)
     if position - below < 1e-9 or low == math.inf:
@@ -42,10 +38,10 @@ def quantile(samples: Samples, share: float) -> float:
 
 def statistic(samples: Samples, percentile: float | None) -> float | None:
     """A percentile, or the mean; None without samples."""
-    if size(samples) == 0:
+    if samples.count == 0:
         return None
     if percentile is None:
-        return float(samples.block_sums().sum()) / size(samples)
+        return float(samples.block_sums().sum()) / samples.count
     return quantile(samples, percentile / 100)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from fleetfit.errors import InputError
 from fleetfit.execution.batch import Batch, Crew
-from fleetfit.simulation.target import Progress
+from fleetfit.simulation.target import Progress, no_progress
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -33,7 +33,7 @@ class _Runner:
 
 
 def _silent() -> Progress:
-    return lambda _line: None
+    return no_progress
 
 
 _RUNNER: ContextVar[_Runner | None] = ContextVar("runner", default=None)

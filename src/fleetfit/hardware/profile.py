@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct, structs
 
-from fleetfit.errors import InputError
+from fleetfit.errors import InputError, unreadable_format
 from fleetfit.files import replacing
 from fleetfit.hardware.constants import CostConstants, ModelError
 from fleetfit.hardware.stand_ins import UNKNOWN
@@ -81,7 +81,7 @@ def _decode(path: str, content: bytes) -> Profile:
     if not isinstance(document, dict) or "fleetfit_profile" not in document:
         raise InputError(f"{path} is not a profile. Make one from measurements with `fleetfit calibrate`.")
     if (version := document["fleetfit_profile"]) != PROFILE_FORMAT:
-        raise InputError(f"{path} has format {version!r}, and this fleetfit reads {PROFILE_FORMAT}. Upgrade fleetfit.")
+        raise unreadable_format(path, version, PROFILE_FORMAT)
     try:
         profile = msgspec.convert(document, Profile)
     except msgspec.ValidationError as error:

@@ -132,9 +132,7 @@ def assumptions(chosen: Layout, layouts: Sequence[Layout], traffic: Traffic) -> 
     if prices:
         yield f"{setup.pools[0].server.engine} defaults (--engine)"
     rate = traffic.workload.prefix_hit_rate
-    if not setup.spec.pools[0].prefix_caching or (
-        traffic.sample.prefixes is None and traffic.sample.cached_tokens is None
-    ):
+    if not setup.spec.pools[0].prefix_caching or not traffic.sample.tells_of_reuse:
         yield "no prefix reuse"
     elif traffic.sample.prefixes is None:
         yield "the log's own cache hits" if rate is None else f"{rate:.0%} of every prompt cached (--prefix-hit-rate)"

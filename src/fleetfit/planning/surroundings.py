@@ -16,6 +16,7 @@ from fleetfit.planning.sampling import headroom_on, matching_load, sample_of
 from fleetfit.planning.searching.layouts import Fleet, Layout, open_layouts
 from fleetfit.planning.searching.trials import Trial, Trials
 from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
+from fleetfit.simulation.results import has_diverged
 from fleetfit.simulation.running.steady import first_sample_size
 from fleetfit.simulation.simulator import Simulator
 
@@ -69,7 +70,7 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
     known = {_identity(fleet): fleet for fleet in plan.tried} if own_layouts == layouts else {}
     for candidate in plan.candidates:
         # The search's figure may be that of a shorter run, or of one that it abandoned.
-        has_figures = candidate.result.stable or not candidate.result.steady_state
+        has_figures = not has_diverged(candidate.result)
         if candidate.router == lead.router and len(judges) == 1 and not plan.scenario.slo.spare and has_figures:
             known[_identity(_as_tried(candidate))] = _as_tried(candidate)
     chosen = _as_tried(lead)
@@ -167,7 +168,7 @@ def _load_factors(lead: Candidate) -> list[float]:
 def _at_load(simulator: Simulator, lead: Candidate, factor: float) -> LoadPoint | None:
     result = lead.result
     if factor == 1:
-        return LoadPoint(factor, result.all_checks(), result.steady_state and not result.stable)
+        return LoadPoint(factor, result.all_checks(), has_diverged(result))
     try:
         outcome = simulator.at_load(factor).run(set_up_fleet(result.scenario, simulator.traffic).spec)
     except InputError:

@@ -78,11 +78,6 @@ def model_error(*results: ReplayResult) -> str | None:
     return f"{kind}: {error_bounds(reduce(ModelError.widened, errors))}"
 
 
-def has_diverged(result: ReplayResult) -> bool:
-    """Its latencies then only say how long the run was."""
-    return result.steady_state and not result.stable
-
-
 def traffic(result: ReplayResult) -> str:
     workload = result.scenario.workload
     if workload.trace:

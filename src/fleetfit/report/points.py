@@ -5,9 +5,8 @@ from typing import Any, TypeVar
 
 from fleetfit.planning.sweeps.points import Point, label
 from fleetfit.report.page import Page
-from fleetfit.report.phrases import has_diverged
 from fleetfit.report.readings import Reading
-from fleetfit.simulation.results import ReplayResult
+from fleetfit.simulation.results import ReplayResult, has_diverged
 
 R = TypeVar("R")
 Points = Sequence[tuple[dict[str, Any], R]]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from fleetfit.analysis.verdicts import RejectionCheck
+from fleetfit.planning.regions.loads import TRAVELLING
 from fleetfit.planning.regions.results import Confirmation, RegionsResult, Route
 from fleetfit.report import phrases
 from fleetfit.report.page import Page, Part, verdict_part
@@ -121,7 +122,7 @@ def replay_cells(replay: Confirmation) -> list[str]:
     elif isinstance(check, RejectionCheck):
         tightest = f"{check.name} {Reading.of(check).value_text} of {Reading.of(check).limit_text}"
     else:
-        trip_ms = replay.round_trip_ms if check.metric in ("ttft", "e2e") else 0
+        trip_ms = replay.round_trip_ms if check.metric in TRAVELLING else 0
         value = phrases.latency(check.share_of_limit * check.limit_ms + trip_ms)
         tightest = f"{check.name} {value} of {format_ms(check.limit_ms + trip_ms)}"
     hour = f"{replay.hour}{f', {replay.lost_region} lost' if replay.lost_region else ''}"

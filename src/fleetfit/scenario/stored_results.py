@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from fleetfit.errors import InputError
+from fleetfit.errors import InputError, unreadable_format
 from fleetfit.scenario.settings import FORMAT, Scenario
 from fleetfit.text import decode_text
 
@@ -31,7 +31,7 @@ def read_stored_scenario(path: Path) -> Scenario:
             f"{path} is not valid JSON: {error}. Give a scenario in TOML, or what --json printed."
         ) from None
     if (version := document.get("format", FORMAT)) != FORMAT:
-        raise InputError(f"{path} has format {version!r}, and this fleetfit reads {FORMAT}. Upgrade fleetfit.")
+        raise unreadable_format(path, version, FORMAT)
     if "scenario" not in document:
         raise InputError(f"{path} has no scenario. Give the result of a replay or a plan, or that of one point.")
     try:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from fleetfit.errors import InputError, unknown_name
+from fleetfit.errors import InputError, unknown_name, unreadable_format
 from fleetfit.files import PATH_SEPARATOR
 from fleetfit.limits import MAX_NESTING, MAX_SCENARIO_BYTES
 from fleetfit.scenario.catalogue import find_setting
@@ -61,7 +61,7 @@ class TomlFile:
             raise InputError(f"{path} is not valid TOML: {error}. {_TOML_REMEDY}") from None
         self.tables = {key.lower() if key.lower() in ("format", "replay") else key: tables[key] for key in tables}
         if (version := self.tables.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
-            raise InputError(f"{path} has format {version!r}, and this fleetfit reads {FORMAT}. Upgrade fleetfit.")
+            raise unreadable_format(path, version, FORMAT)
 
     def layer(self, tables: dict[str, Any], prefix: str = "") -> Layer:
         """Relative paths start at the file."""

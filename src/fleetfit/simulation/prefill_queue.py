@@ -55,7 +55,7 @@ def prefill_queue(spec: FleetSpec, traffic: Traffic, measurement: Measurement) -
     )
     if pool.max_num_seqs > 1:
         return structs.replace(figures, withheld="a replica batches several prompts, so it is not one server")
-    if log.trace.prefixes is not None or log.trace.cached_tokens is not None:
+    if log.trace.tells_of_reuse:
         return structs.replace(figures, withheld="a prefill's time depends on what is cached")
     if traffic.has_calls or spec.gateway or spec.retry.timeout_ns or pool.scaling:
         return structs.replace(figures, withheld="arrivals or replicas depend on how the fleet does")

@@ -152,7 +152,7 @@ def _policy_notes(setup: FleetSetup, trace: Trace) -> Iterator[str]:
 
 
 def _reuse_notes(scenario: Scenario, setup: FleetSetup, trace: Trace) -> Iterator[str]:
-    shares = trace.prefixes is not None or trace.cached_tokens is not None
+    shares = trace.tells_of_reuse
     first = setup.pools[0].spec
     if not shares and (
         scenario.server.enable_prefix_caching or first.host_cache or first.router in CACHE_AWARE_ROUTERS

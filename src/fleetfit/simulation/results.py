@@ -186,3 +186,8 @@ class ReplayResult(Struct, Result, frozen=True, kw_only=True):
             "reason": Labels(log.reason.astype(np.int32), REASON_NAMES),
         }
         return replace(log.trace, arrival_ns=log.arrival_ns), columns
+
+
+def has_diverged(result: ReplayResult) -> bool:
+    """Its latencies then only say how long the run was."""
+    return result.steady_state and not result.stable

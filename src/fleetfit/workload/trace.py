@@ -70,6 +70,11 @@ class Trace:
     # What the user should know about how the trace was read or changed.
     notes: tuple[str, ...] = ()
 
+    @property
+    def tells_of_reuse(self) -> bool:
+        """Whether it says anything of shared prefixes."""
+        return self.prefixes is not None or self.cached_tokens is not None
+
     def __len__(self) -> int:
         return len(self.arrival_ns)
 

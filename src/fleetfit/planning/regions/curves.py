@@ -23,7 +23,7 @@ class Curve:
 
     @property
     def tp(self) -> int:
-        return self.layout.shape[0][1]
+        return tp_of(self.layout)
 
     def reach_of(self, round_trip_ns: int) -> int | None:
         """None if that is too far."""
@@ -38,6 +38,11 @@ class Curve:
         capacity[reach:, first:stop] = np.minimum(capacity[reach:, first:stop], ceiling)
         # No smaller pool is trusted with more.
         return replace(self, capacity=np.minimum.accumulate(capacity[:, ::-1], axis=1)[:, ::-1])
+
+
+def tp_of(layout: Layout) -> int:
+    """A region's layouts are colocated, so they have one pool."""
+    return layout.shape[0][1]
 
 
 def interpolated(counts: list[int], rates: Floats, most_replicas: int) -> Floats:

@@ -10,7 +10,7 @@ import numpy as np
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
 from fleetfit.errors import DoesNotFitError
 from fleetfit.planning.diagnosis import binding_check
-from fleetfit.planning.regions.curves import Curve, interpolated
+from fleetfit.planning.regions.curves import Curve, interpolated, tp_of
 from fleetfit.planning.regions.loads import LEAST_RATE, Loads
 from fleetfit.planning.regions.rate_search import PRECISION, RateSearch
 from fleetfit.planning.searching.layouts import Fleet, Layout, open_layouts
@@ -60,11 +60,11 @@ def measure(question: GpuQuestion) -> Curve | Refusal:
         layouts = open_layouts(question.scenario, question.loads.traffic)
     except DoesNotFitError as error:
         return Refusal("Memory", str(error).rstrip("."))
-    if (least := min(map(_tp, layouts))) > question.most_gpus:
+    if (least := min(map(tp_of, layouts))) > question.most_gpus:
         return Refusal(
             "Quota", f"a replica takes {format_count(least, 'GPU')}, and no quota is over {question.most_gpus:,}"
         )
-    return _Measurer(question).curve([layout for layout in layouts if _tp(layout) <= question.most_gpus])
+    return _Measurer(question).curve([layout for layout in layouts if tp_of(layout) <= question.most_gpus])
 
 
 class _Measurer:
@@ -82,7 +82,7 @@ class _Measurer:
             return self._why_too_slow()
         spare_ns = self._floor_spare_ns(layout)
         reaches_ns = _reaches([ns for ns in question.round_trips_ns if ns <= spare_ns])
-        most_replicas = question.most_gpus // _tp(layout)
+        most_replicas = question.most_gpus // tp_of(layout)
         counts, rates = [1], [self._capacities(layout, 1, reaches_ns, self._first_rate(layout))]
         is_small = min(most_replicas, question.most_rate / (rates[0][0] or 1e-9)) <= _FEW_REPLICAS
         while counts[-1] < most_replicas and rates[-1][-1] < question.most_rate:
@@ -120,8 +120,8 @@ class _Measurer:
     def _best_layout(self, layouts: Sequence[Layout]) -> Layout | None:
         """The one that carries most on the GPUs of a usual pool. Each is first tried at the rate to beat."""
         best, best_rate, gpus = None, 0.0, 0
-        for tp, group in groupby(sorted(layouts, key=_tp), key=_tp):
-            if best is not None and (tp > gpus or tp > 2 * _tp(best)):
+        for tp, group in groupby(sorted(layouts, key=tp_of), key=tp_of):
+            if best is not None and (tp > gpus or tp > 2 * tp_of(best)):
                 break
             for layout in group:
                 if best is None:
@@ -163,10 +163,6 @@ class _Measurer:
                 f"and the SLO leaves room for at most {format_ms(room_ns / NS_PER_MS)}"
             )
         return Refusal("Latency", reason)
-
-
-def _tp(layout: Layout) -> int:
-    return layout.shape[0][1]
 
 
 def _reaches(round_trips_ns: Sequence[int]) -> tuple[int, ...]:

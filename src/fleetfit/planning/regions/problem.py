@@ -122,9 +122,9 @@ class Placement:
     def carrying(cls, problem: Problem, flows: Floats) -> "Placement":
         """The cheapest for these flows."""
         needed = np.array([problem.units_needed(hour) for hour in flows])
-        pools = list(zip(problem.pools, needed.T, strict=True))
-        cost = sum(pool.cost_per_month(pool.best_reserved(units), units) for pool, units in pools)
-        reserved = np.array([pool.best_reserved(units) for pool, units in pools], np.int64)
+        pools = [(pool, pool.best_reserved(units), units) for pool, units in zip(problem.pools, needed.T, strict=True)]
+        cost = sum(pool.cost_per_month(held, units) for pool, held, units in pools)
+        reserved = np.array([held for _, held, _ in pools], np.int64)
         return cls(reserved, np.maximum(needed, reserved), flows, cost)
 
     def holds(self, problem: Problem, hour: int) -> bool:

@@ -76,5 +76,5 @@ def assumptions(market: Market) -> Iterator[str]:
     for curve in list(market.curves.values())[:1]:
         if curve.layout.setup.calibrated is not None:
             yield f"{curve.layout.setup.pools[0].server.engine} defaults (--engine)"
-    if traffic.sample.prefixes is None and traffic.sample.cached_tokens is None:
+    if not traffic.sample.tells_of_reuse:
         yield "no prefix reuse"

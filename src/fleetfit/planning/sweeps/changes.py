@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from fleetfit.simulation.repeats import mean_interval
-from fleetfit.simulation.results import ReplayResult
+from fleetfit.simulation.results import ReplayResult, has_diverged
 
 Unit = Literal["ms", "per_s", "share", "count", "bytes"]
 _Reader = Callable[[ReplayResult], float | None]
@@ -114,7 +114,7 @@ def _figure(row: _Row, runs: Sequence[Sequence[ReplayResult]]) -> Figure:
     read = row.read or attrgetter(row.key)
     # In a steady-state run that is unstable, whatever adds up over time only says how long the run was.
     adds_up = row.unit in ("ms", "count", "bytes")
-    shown = [[result for result in seeds if result.stable or not (result.steady_state and adds_up)] for seeds in runs]
+    shown = [[result for result in seeds if not (adds_up and has_diverged(result))] for seeds in runs]
     samples = [[value for result in seeds if (value := read(result)) is not None] for seeds in shown]
     means = [fmean(values) if values else None for values in samples]
     changes: list[float | None] = [None] * len(runs)

@@ -18,7 +18,7 @@ from fleetfit.report.html.replay import fleet_headline
 from fleetfit.report.html.reproduce import notes_section
 from fleetfit.report.html.transcript import Transcript
 from fleetfit.simulation.recording import Recording
-from fleetfit.simulation.results import ReplayResult
+from fleetfit.simulation.results import ReplayResult, has_diverged
 from fleetfit.units import HOURS_PER_MONTH, format_ms
 
 # Further points are in the table only.
@@ -70,7 +70,7 @@ def compare_report(comparison: CompareResult, recordings: Sequence[Recording], *
 
 def _tile(name: str, result: ReplayResult) -> Html:
     cost = f", {phrases.dollars(result.cost_per_hour * HOURS_PER_MONTH)} a month" if result.cost_per_hour else ""
-    value = "Cannot keep up" if phrases.has_diverged(result) else phrases.latency(result.ttft_ms.p99)
+    value = "Cannot keep up" if has_diverged(result) else phrases.latency(result.ttft_ms.p99)
     return blocks.tile(f"P99 time to first token, {name}", value, f"{fleet_headline(result)}{cost}")
 
 

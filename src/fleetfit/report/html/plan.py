@@ -13,6 +13,7 @@ from fleetfit.report.html.markup import Content, Html
 from fleetfit.report.html.replay import cache_tile, cost_tile, fleet_headline, replay_sections
 from fleetfit.report.html.reproduce import notes_section
 from fleetfit.simulation.recording import Recording
+from fleetfit.simulation.results import has_diverged
 from fleetfit.units import format_count
 
 _ROLES = {
@@ -157,7 +158,7 @@ def _choices_section(plan: PlanResult, around: Surroundings) -> Section | None:
                 candidate.router if has_cache else None,
                 words.percent(result.prefix_hit_rate or 0) if has_cache else None,
                 phrases.dollars(candidate.cost_per_month),
-                "cannot keep up" if phrases.has_diverged(result) else limits.tightest(result),
+                "cannot keep up" if has_diverged(result) else limits.tightest(result),
                 phrases.headroom(candidate),
                 [blocks.badge(candidate.verdict), candidate.cause and f" {cause_in_words(candidate.cause)}"],
             ]

@@ -21,7 +21,7 @@ from fleetfit.report.points import (
     reading_of,
     remarks_of_points,
 )
-from fleetfit.simulation.results import ReplayResult
+from fleetfit.simulation.results import ReplayResult, has_diverged
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import format_number
 
@@ -84,7 +84,7 @@ def _rate_per_unit(lines: SweepLines[ReplayResult]) -> dict[str, float]:
 def _verdict(result: ReplayResult) -> Content:
     return (
         blocks.badge("fail", "cannot keep up")
-        if phrases.has_diverged(result)
+        if has_diverged(result)
         else result.verdict and blocks.badge(result.verdict)
     )
 
@@ -101,7 +101,7 @@ def _curve_card(
         chart.line(line_name or "Simulated", xs, values, dots=True, **style)
         chart.rug(
             "Cannot keep up" if len(lines.lines) == 1 else "",
-            [x for x, result in line if phrases.has_diverged(result)],
+            [x for x, result in line if has_diverged(result)],
             color="fail" if len(lines.lines) == 1 else style["color"],
         )
         knee = next((curve.knee_rate for curve in sweep.curves if label(curve.set) == line_name), None)
@@ -122,6 +122,6 @@ def _throughput_card(lines: SweepLines[ReplayResult]) -> Html:
         served = [result.throughput.requests_per_s for _, result in line]
         chart.line(name or "Served", [x for x, _ in line], served, dots=True, **series_style(index))
         if len(lines.lines) == 1 and line[0][1].limits:
-            good = [None if phrases.has_diverged(result) else result.throughput.goodput_per_s for _, result in line]
+            good = [None if has_diverged(result) else result.throughput.goodput_per_s for _, result in line]
             chart.line("Served within the limits", [x for x, _ in line], good, dots=True, color="series-2", dash="dash")
     return chart.card("Throughput")

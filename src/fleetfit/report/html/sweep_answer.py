@@ -10,7 +10,7 @@ from fleetfit.report.html import blocks, limits
 from fleetfit.report.html.markup import Content, Html
 from fleetfit.report.html.replay import cost_tile, fleet_headline
 from fleetfit.report.points import Points, cheapest_passing, rate_unit
-from fleetfit.simulation.results import ReplayResult
+from fleetfit.simulation.results import ReplayResult, has_diverged
 from fleetfit.units import format_count, format_ms, format_number
 
 
@@ -33,9 +33,7 @@ def sweep_answer(sweep: SweepResult, points: Points[ReplayResult]) -> tuple[str,
         title = f"Cheapest that passes: {fleet_headline(cheapest[1])}"
         shown, priced = (cheapest, "the cheapest point that passes"), cheapest[1]
     elif first.verdict:
-        nearest = min(
-            points, key=lambda point: (phrases.has_diverged(point[1]), point[1].binding_check().share_of_limit)
-        )
+        nearest = min(points, key=lambda point: (has_diverged(point[1]), point[1].binding_check().share_of_limit))
         shown = nearest, "the point with most to spare" if passing else "the point nearest to passing"
     card = None
     if shown:

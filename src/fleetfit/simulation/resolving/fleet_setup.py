@@ -196,7 +196,7 @@ def _with_policies(pool: PoolSetup, scenario: Scenario, traffic: Traffic) -> Poo
     spec = with_router(with_host_cache(server, spec, pool.swap_hardware, pool.tp), scenario, traffic)
     if pool.name != "prefill":
         server, spec = with_drafts(server, spec)
-    shares = traffic.sample.prefixes is not None or traffic.sample.cached_tokens is not None
+    shares = traffic.sample.tells_of_reuse
     if spec.swap_delay_ns is not None and not (shares or scenario.workload.retries or scenario.scaling.fail):
         # No request ever looks for its blocks again, so naming them at each page-out would only cost time.
         spec = dataclasses.replace(spec, prefix_caching=False)
