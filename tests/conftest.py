@@ -1,13 +1,13 @@
 import csv
 import json
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from paths import DATA
 
 from fleetfit.cli import main
 
-AZURE = Path(__file__).parents[2] / "shared" / "data" / "traces" / "azure_conv_2023.csv"
+AZURE = DATA / "traces" / "azure_conv_2023.csv"
 
 
 class Ran(NamedTuple):

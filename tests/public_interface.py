@@ -9,6 +9,8 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Literal, Union, get_args, get_origin, get_type_hints
 
+from paths import ROOT
+
 import fleetfit
 from fleetfit.cli.commands import COMMANDS
 from fleetfit.cli.parser import _command_parser
@@ -17,7 +19,6 @@ from fleetfit.scenario.languages.policy_names import ROUTERS, SCHEDULERS
 from fleetfit.scenario.prices import Prices
 from fleetfit.scenario.toml_files import example_names
 
-ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests" / "format_1"
 RECORD = FIXTURES / "interface.txt"
 PUBLIC = {name: getattr(fleetfit, name) for name in fleetfit.__all__}

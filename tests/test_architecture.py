@@ -1,11 +1,10 @@
 import ast
-from pathlib import Path
 
 import pytest
+from paths import ROOT
 
 import fleetfit
 
-ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "fleetfit"
 LEAVES = ["errors", "limits", "text", "units", "files", "policy"]
 LAYERS = [

@@ -2,14 +2,14 @@
 
 import importlib
 import sys
-from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
+from paths import ROOT
 
 from fleetfit.scenario.loading import load_scenario
 
-BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+BENCHMARKS = ROOT / "benchmarks"
 SCRIPTS = sorted(path.stem for path in BENCHMARKS.glob("*.py") if '"__main__"' in path.read_text("utf-8"))
 
 

@@ -17,10 +17,10 @@ from unittest.mock import patch
 
 import pytest
 from docs_stand_ins import write_stand_ins
+from paths import ROOT
 
 from fleetfit.cli.parser import parse
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COUNT = 300
 PIECE = re.compile(r"^```(python|toml)\n((?s:.*?))^```|^ *(?:\w+=\S+ )*fleetfit ([a-z]+\b.*|--.*)", re.MULTILINE)

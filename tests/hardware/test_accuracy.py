@@ -1,0 +1,64 @@
+"""A quick sample of docs/accuracy.md, against public measurements. The page itself leaves more out of each fit."""
+
+import csv
+
+import pytest
+from paths import DATA
+
+from fleetfit import calibrate, validate
+
+pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the public measurements are absent")
+
+
+def read(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def write(path, rows):
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def dump_rows(**wanted):
+    """That source draws each length from 0.8 to 1 of the nominal one."""
+    rows = [row for row in read(DATA / "sweeps.csv") if wanted.items() <= row.items()]
+    return [
+        row
+        | {name: f"{0.8 * float(row[name]):.0f}..{float(row[name]):.0f}" for name in ("prompt_tokens", "output_tokens")}
+        for row in rows
+        if row["source"] == "aiconfigurator-dump"
+    ]
+
+
+def errors(result):
+    return tuple(result.scores[name].median_absolute_percent for name in ("tpot.mean", "ttft.mean"))
+
+
+@pytest.mark.parametrize(("group", "tpot_target", "ttft_target"), [("dense", 12, 25), ("moe", 17, 33)])
+def test_uncalibrated(tmp_path, group, tpot_target, ttft_target):
+    tpot, ttft = errors(validate(write(tmp_path / "rows.csv", dump_rows(group=group)[::9])))
+    assert tpot < tpot_target
+    assert ttft < ttft_target
+
+
+def test_calibrated_on_every_fourth_row(tmp_path):
+    rows = dump_rows(group="dense", gpu="h100", tp="4")
+    calibrate(write(tmp_path / "fit.csv", rows[::4]), output=tmp_path / "p.json")
+    del rows[::4]
+    tpot, ttft = errors(validate(write(tmp_path / "rest.csv", rows), profile=tmp_path / "p.json"))
+    assert tpot < 4
+    assert ttft < 10
+
+
+def test_the_first_half_of_a_run_predicts_the_second(tmp_path):
+    rows = read(DATA / "runs" / "rtxpro6000_llama8b.csv")
+    blank = [row | {"ttft_ms": "", "e2e_ms": ""} for row in rows]
+    server = {"engine": "vllm-0.19", "max_num_seqs": 128, "max_num_batched_tokens": 2_048}
+    early = write(tmp_path / "early.csv", rows[:150] + blank[150:])
+    calibrate(early, output=tmp_path / "p.json", model="llama-3.1-8b", gpu="rtx-pro-6000", **server)
+    result = validate(write(tmp_path / "late.csv", blank[:150] + rows[150:]), profile=tmp_path / "p.json")
+    assert len(result.scores) == 9
+    assert all(score.median_absolute_percent < 3 for score in result.scores.values())
