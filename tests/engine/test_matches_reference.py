@@ -22,7 +22,7 @@ from fleetfit.workload.ragged import Ragged
 from fleetfit.workload.trace import Calls, Labels, Trace
 
 SEEDS = range(*map(int, os.environ.get("FLEETFIT_SEEDS", "0:1200").split(":")))
-ROLES = ("only", "prefill", "decode")
+ROLES = ("colocated", "prefill", "decode")
 
 
 def as_ragged(lists, *value_shape):

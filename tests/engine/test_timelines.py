@@ -1,5 +1,7 @@
 """Timelines worked by hand. They pin the reference, and the engine too."""
 
+from dataclasses import replace
+
 import pytest
 from reference import simulate
 from reference.columns import as_columns
@@ -22,6 +24,8 @@ def pool(cost=TEN_MS_STEPS, **settings):
 
 
 def fleet(*pools, **settings):
+    if len(pools) == 2:
+        pools = replace(pools[0], role="prefill"), replace(pools[1], role="decode")
     return FleetSpec(pools=pools, **settings)
 
 

@@ -40,13 +40,13 @@ TIMELINES = {
         {"cached_tokens": [0, 0, 8], "first_token_ns": ms(10, 120, 210)},
     ),
     "a release that does not look for shared prefixes never finds it": (
-        hybrid({"caches_shared_prefixes": False, "caches_every_block": True}),
+        hybrid({"caches_shared_prefixes": False, "caches_every_local_block": True}),
         one_by_one(*[(14, 1, 0, 8)] * 3),
         {"cached_tokens": [0, 0, 0]},
     ),
     "chunks are whole blocks": (hybrid(token_budget=6), [(0, 12, 1)], {"first_token_ns": ms(30)}),
     "a prompt takes a further step if its last state cannot be saved in passing": (
-        hybrid({"caches_within_chunk": False}),
+        hybrid({"caches_state_within_chunk": False}),
         [(0, 6, 1)],
         {"first_token_ns": ms(20)},
     ),
@@ -85,7 +85,7 @@ TIMELINES = {
         {"cached_tokens": [0, 0, 8], "first_token_ns": ms(10, 110, 210)},
     ),
     "older releases keep every block of it": (
-        window({"caches_every_block": True}),
+        window({"caches_every_local_block": True}),
         one_by_one(*[(18, 1, 0, 8)] * 3),
         {"cached_tokens": [0, 8, 8]},
     ),

@@ -18,6 +18,8 @@ def random_case(seed):
     pools = [random_pool(dice) for _ in range(dice.choice((1, 2)))]
     if seed % 4 == 3:
         pools = [as_hybrid(dice, pool) for pool in pools]
+    if len(pools) == 2:
+        pools = [replace(pools[0], role="prefill"), replace(pools[1], role="decode")]
     spec = FleetSpec(pools=tuple(with_scaling(dice, pool, rows) if dice.feature(0.25) else pool for pool in pools))
     if len(pools) == 2:
         spec = replace(spec, transfer=random_link(dice))

@@ -32,12 +32,12 @@ def random_pool(dice):
 
 def as_hybrid(dice, pool):
     """Mostly with the ways of batching under which its windows or states are paged."""
-    flags = ("frees_after_step", "caches_shared_prefixes", "caches_within_chunk", "caches_decode_state")
+    flags = ("frees_windows_after_step", "caches_shared_prefixes", "caches_state_within_chunk", "caches_decode_state")
     hybrid = HybridSpec(
         groups=dice.randint(1, 3),
         window_tokens=dice.choice((0, dice.randint(1, dice.choice((8, dice.longest_tokens))))),
         strands_states=dice.chance(0.5),
-        caches_every_block=dice.chance(0.3),
+        caches_every_local_block=dice.chance(0.3),
         **{flag: dice.chance(0.7) for flag in flags},
     )
     pool = replace(pool, hybrid=hybrid, prefix_caching=pool.prefix_caching or dice.chance(0.8))

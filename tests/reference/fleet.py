@@ -15,10 +15,7 @@ class Fleet:
     def __init__(self, spec, requests):
         self.spec = spec
         self.tally = Counter()
-        roles = ("only",) if len(spec.pools) == 1 else ("prefill", "decode")
-        self.pools = [
-            Pool(pool_spec, role, spec.transfer, self.tally) for pool_spec, role in zip(spec.pools, roles, strict=True)
-        ]
+        self.pools = [Pool(pool_spec, spec.transfer, self.tally) for pool_spec in spec.pools]
         self.scalers = [Scaler(pool) for pool in self.pools if pool.spec.scaling]
         self.gateway = Gateway(spec.gateway, self.pools, self.tally)
         self.clients = Clients(self, requests)

@@ -80,7 +80,7 @@ class HybridMemory(Memory):
     def checkpoint_position(self, sequence, start, end):
         """That of the state which this chunk saves in passing, if any."""
         blocks = (sequence.request.prompt_tokens - 1) // self.size
-        saves = self.is_state and self.hybrid.caches_within_chunk and not sequence.decoding
+        saves = self.is_state and self.hybrid.caches_state_within_chunk and not sequence.decoding
         return blocks - 1 if saves and start % self.size == 0 and start < blocks * self.size < end else None
 
     def growth(self, sequence, have_blocks, start, end):
@@ -141,7 +141,9 @@ class HybridMemory(Memory):
     def is_kept(self, sequence, position):
         prompt_tokens = sequence.request.prompt_tokens
         ends = ((prompt_tokens - 1) // self.size, prompt_tokens // self.size, sequence.junction_blocks)
-        return self.hybrid.caches_every_block or any(position in self.needed_positions(end * self.size) for end in ends)
+        return self.hybrid.caches_every_local_block or any(
+            position in self.needed_positions(end * self.size) for end in ends
+        )
 
     def decode_state_position(self, sequence, tokens):
         position = tokens // self.size - 1
@@ -152,7 +154,9 @@ class HybridMemory(Memory):
         kept = self.decode_state_position(sequence, tokens)
         end = min(self.needed_positions(tokens).start, tokens if kept is None else kept)
         hybrid = self.hybrid
-        strands = self.is_state and hybrid.strands_states and hybrid.frees_after_step and self.spec.async_scheduling
+        strands = (
+            self.is_state and hybrid.strands_states and hybrid.frees_windows_after_step and self.spec.async_scheduling
+        )
         passed = sorted((position for position in sequence.local_blocks if position < end), reverse=True)
         adjoining = [position for count, position in enumerate(passed, 1) if position == end - count]
         given_up = [each for each in passed if not strands or each in (*adjoining, sequence.previous_state)]

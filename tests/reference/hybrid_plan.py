@@ -45,7 +45,7 @@ class HybridPlan(Plan):
         self.grant(sequence, tokens)
 
     def slide(self, sequence):
-        lags = self.spec.async_scheduling and self.hybrid.frees_after_step
+        lags = self.spec.async_scheduling and self.hybrid.frees_windows_after_step
         self.memory.give_up_behind(sequence, sequence.tokens_before_grant if lags else sequence.computed_tokens)
 
     def chunk(self, sequence, start, junction_blocks):
@@ -56,7 +56,7 @@ class HybridPlan(Plan):
         if end < known and (size <= self.spec.token_budget or end // size * size > start):
             end = max(start, end // size * size)
         stops = [junction_blocks * size, self.memory.blocks_for(start) * size]
-        if not self.hybrid.caches_within_chunk:
+        if not self.hybrid.caches_state_within_chunk:
             stops.append((known - 1) // size * size)
         return min([end, *(stop for stop in stops if stop > start)]) - start
 
@@ -156,6 +156,6 @@ class HybridPlan(Plan):
         memory, known = self.memory, sequence.known_tokens
         if memory.is_state:
             return memory.growth(sequence, have, cached, known)
-        steps = 2 if self.spec.async_scheduling and self.hybrid.frees_after_step else 1
+        steps = 2 if self.spec.async_scheduling and self.hybrid.frees_windows_after_step else 1
         most = 1 + memory.blocks_for(min(memory.reach_tokens + steps * self.spec.token_budget, self.spec.max_model_len))
         return memory.blocks_for(known) - have + self.hybrid.groups * max(0, min(memory.blocks_for(known), most) - have)

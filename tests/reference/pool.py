@@ -9,15 +9,15 @@ from reference.routers import Router, is_open
 
 
 class Pool:
-    def __init__(self, spec, role, link, tally):
+    def __init__(self, spec, link, tally):
         self.spec = spec
-        self.role = role
+        self.role = spec.role
         self.link = link
         self.tally = tally
         self.totals = Counter()
         indexes = range(spec.scaling.max_replicas if spec.scaling else spec.replicas)
         self.replicas = [Replica(self, index, "serving" if index < spec.replicas else "off") for index in indexes]
-        self.router = Router(spec, role, tally)
+        self.router = Router(spec, spec.role, tally)
         # In order of joining.
         self.queue = []
         self.is_shared = spec.router == "shared-queue"

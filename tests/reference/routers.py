@@ -18,7 +18,7 @@ class Figures(NamedTuple):
 def prompt_blocks(replica, request):
     size = replica.spec.block_size
     positions = range(0 if replica.role == "prefill" else request.prompt_tokens // size)
-    if replica.role == "only" and replica.spec.prefix_caching:
+    if replica.role == "colocated" and replica.spec.prefix_caching:
         return {block_name(request, position, size) for position in positions}
     return {(position, request.input_row) for position in positions}
 

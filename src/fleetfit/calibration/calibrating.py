@@ -13,8 +13,8 @@ from fleetfit.calibration.case import Case
 from fleetfit.calibration.coefficients import COEFFICIENTS
 from fleetfit.calibration.doubts import lasting_doubts, lockstep_warnings, warnings_about
 from fleetfit.calibration.fitting import Fit, Fitter
+from fleetfit.calibration.formats.measured import Measured, RequestRun
 from fleetfit.calibration.loads import split_for_fit
-from fleetfit.calibration.measurements import Measured, RequestRun
 from fleetfit.calibration.refusals import check_fit, check_measurements
 from fleetfit.calibration.results import CalibrationResult, Comparison, FittedCoefficient
 from fleetfit.calibration.scenarios import scenario_of

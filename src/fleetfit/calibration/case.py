@@ -10,7 +10,7 @@ from msgspec import structs
 from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.samples import Floats
 from fleetfit.calibration.figures import Figure, group_figures, load_figures, run_figures, statistic_of
-from fleetfit.calibration.measurements import LoadPoint, Measured
+from fleetfit.calibration.formats.measured import LoadPoint, Measured
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import CostConstants, Profile, front_end_delay, step_cost

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetfit.analysis.samples import Floats
-from fleetfit.calibration.measurements import LoadPoint, RequestRun
+from fleetfit.calibration.formats.measured import LoadPoint, RequestRun
 from fleetfit.units import NS_PER_S
 
 METRICS = ("ttft", "tpot", "e2e")

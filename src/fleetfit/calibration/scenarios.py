@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 from fleetfit.calibration.deployment_columns import apply_columns
-from fleetfit.calibration.measurements import LoadPoint, Measured, RequestRun
+from fleetfit.calibration.formats.measured import LoadPoint, Measured, RequestRun
 from fleetfit.errors import InputError
 from fleetfit.hardware import Model, Profile, engine_for_version, load_gpu, load_model
 from fleetfit.hardware.hub import is_hub_id

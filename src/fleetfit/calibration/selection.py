@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from os import PathLike, fspath
 
-from fleetfit.calibration.formats.measured import PARALLELISM_COLUMNS
-from fleetfit.calibration.measurements import Measured, read_measurements
+from fleetfit.calibration.formats.measured import PARALLELISM_COLUMNS, Measured
+from fleetfit.calibration.measurements import read_measurements
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.scenario.catalogue import find_setting
 from fleetfit.scenario.settings import TraceReading

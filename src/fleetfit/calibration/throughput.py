@@ -7,7 +7,7 @@ import numpy as np
 
 from fleetfit.analysis.prefix_reuse import reusable_tokens
 from fleetfit.calibration.case import Case
-from fleetfit.calibration.measurements import RequestRun
+from fleetfit.calibration.formats.measured import RequestRun
 from fleetfit.engine import FleetSpec
 from fleetfit.engine.steps.cost import StepTimer
 from fleetfit.units import NS_PER_S

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fleetfit.calibration.case import Case
 from fleetfit.calibration.doubts import lockstep_warnings
-from fleetfit.calibration.measurements import Measured
+from fleetfit.calibration.formats.measured import Measured
 from fleetfit.calibration.results import Comparison, Unpredicted, ValidationResult
 from fleetfit.calibration.scenarios import scenario_of
 from fleetfit.calibration.scoring import compare, scores

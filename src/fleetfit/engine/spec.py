@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any, Final
+from typing import Any, Final, Literal
 
 UNLIMITED: Final = 1 << 40
+
+# A colocated pool both prefills and decodes. A disaggregated fleet has a pool for each.
+Role = Literal["colocated", "prefill", "decode"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,12 +72,17 @@ class HybridSpec:
     # 0 for a recurrent state.
     window_tokens: int = 0
     # The rest have changed from one release of vLLM to the next.
-    frees_after_step: bool = True
+    frees_windows_after_step: bool = True
     strands_states: bool = False
-    caches_every_block: bool = False
+    caches_every_local_block: bool = False
     caches_shared_prefixes: bool = True
-    caches_within_chunk: bool = True
+    caches_state_within_chunk: bool = True
     caches_decode_state: bool = True
+
+    # Until the compiled engine has been rewritten.
+    frees_after_step = property(lambda self: self.frees_windows_after_step)
+    caches_every_block = property(lambda self: self.caches_every_local_block)
+    caches_within_chunk = property(lambda self: self.caches_state_within_chunk)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +132,7 @@ class PoolSpec:
     """
 
     cost: StepCost
+    role: Role = "colocated"
     replicas: int = 1
     router: str = "least-loaded"
     scheduler: str = "fcfs"
@@ -234,3 +243,22 @@ class FleetSpec:
     gateway: GatewaySpec | None = None
     retry: RetrySpec = RetrySpec()
     records_timeline: bool = False
+
+    def __post_init__(self) -> None:
+        roles = [pool.role for pool in self.pools]
+        if roles not in (["colocated"], ["prefill", "decode"]):
+            raise ValueError(f"a fleet has a colocated pool, or a prefill pool and then a decode pool, not {roles}")
+
+    @property
+    def is_disaggregated(self) -> bool:
+        return self.pools[0].role != "colocated"
+
+    @property
+    def prefill_pool(self) -> PoolSpec:
+        """The pool that computes prompts, which may be the colocated one."""
+        return self.pools[0]
+
+    @property
+    def decode_pool(self) -> PoolSpec:
+        """The pool that generates output, which may be the colocated one."""
+        return self.pools[-1]

@@ -54,6 +54,8 @@ _RARE_REQUESTS = 1_500
 
 
 def _fleet(*pools: PoolSpec) -> FleetSpec:
+    if len(pools) == 2:
+        pools = replace(pools[0], role="prefill"), replace(pools[1], role="decode")
     return FleetSpec(pools=pools, transfer=LinkSpec(token_ps=2 * _US_IN_PS), front_end=LinkSpec(latency_ns=_S // 200))
 
 

@@ -5,11 +5,11 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
+from fleetfit.calibration.formats.measured import RequestRun
 from fleetfit.calibration.formats.request_rows import RequestRow, run_of
 from fleetfit.calibration.live.endpoint import Completion, Endpoint, StatusError
 from fleetfit.calibration.live.prompts import PromptWriter
 from fleetfit.calibration.live.stages import STAGES, WARM_UP, Pace, Stage
-from fleetfit.calibration.measurements import RequestRun
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.limits import MAX_SPAN_S
 from fleetfit.units import NS_PER_MS, format_count

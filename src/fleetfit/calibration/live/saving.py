@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fleetfit.calibration.measurements import RequestRun
+from fleetfit.calibration.formats.measured import RequestRun
 from fleetfit.workload import write_trace
 
 

@@ -174,6 +174,11 @@ def set_up_fleet(
         raise InputError(
             f"an {UNKNOWN} model or GPU has no step costs. Name it, or give the --profile that measured it."
         )
+    roles = ("colocated",) if len(pools) == 1 else ("prefill", "decode")
+    pools = tuple(
+        dataclasses.replace(pool, spec=dataclasses.replace(pool.spec, role=role))  # type: ignore[arg-type]
+        for pool, role in zip(pools, roles, strict=True)
+    )
     resolved = _resolved(scenario, pools)
     link = _link(resolved, model) if len(pools) == 2 else LinkSpec()
     spec = FleetSpec(

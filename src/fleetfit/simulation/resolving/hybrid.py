@@ -18,11 +18,11 @@ def hybrid_spec(deployment: Deployment) -> HybridSpec | None:
     return HybridSpec(
         groups=1 if local_layers < 1.5 * full_layers else -(-local_layers // full_layers),
         window_tokens=0 if linear else window.tokens,
-        frees_after_step=engine.frees_windows_after_step,
+        frees_windows_after_step=engine.frees_windows_after_step,
         strands_states=engine.strands_states,
-        caches_every_block=engine.caches_every_local_block,
+        caches_every_local_block=engine.caches_every_local_block,
         caches_shared_prefixes=engine.caches_shared_prefixes,
-        caches_within_chunk=engine.caches_state_within_chunk,
+        caches_state_within_chunk=engine.caches_state_within_chunk,
         caches_decode_state=engine.caches_decode_state,
     )
 

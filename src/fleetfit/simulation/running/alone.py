@@ -48,12 +48,12 @@ def ttft_alone_ns(spec: FleetSpec, prompt_tokens: NDArray[np.int32]) -> NDArray[
 
 def with_free_prefill(pool: PoolSpec) -> FleetSpec:
     """This pool decoding, behind a prefill pool that takes no time."""
-    return FleetSpec(pools=(PoolSpec(cost=StepCost()), pool))
+    return FleetSpec(pools=(PoolSpec(cost=StepCost(), role="prefill"), replace(pool, role="decode")))
 
 
 def with_free_decode(pool: PoolSpec) -> FleetSpec:
     """This pool prefilling, before a decode pool that takes no time."""
-    return FleetSpec(pools=(pool, PoolSpec(cost=StepCost())))
+    return FleetSpec(pools=(replace(pool, role="prefill"), PoolSpec(cost=StepCost(), role="decode")))
 
 
 def typical_lifetimes(spec: FleetSpec, trace: Trace) -> tuple[float, float]:
