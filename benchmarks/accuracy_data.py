@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from fleetfit import InputError
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats
 from fleetfit.calibration.case import Case
 from fleetfit.calibration.figures import load_figures
 from fleetfit.calibration.measurements import LoadPoint, read_measurements

@@ -25,7 +25,7 @@ from fleetfit.hardware import load_model
 from fleetfit.scenario.catalogue import changed
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
-from fleetfit.simulation.running.runner import run_trace
+from fleetfit.simulation.run import run_trace
 from fleetfit.simulation.traffic import Traffic
 
 OTHER_SEEDS = (1_001, 1_002)

@@ -16,7 +16,7 @@ from accuracy_data import DEFAULT_DATA, Row, read_more_rows, read_rows
 from msgspec import convert, structs
 from refit_constants import CONSTANTS_FILE, NOISE, ROWS_A_DEPLOYMENT, central_range, leading, log_errors
 
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats
 from fleetfit.calibration.solver import Objective, descend, measure_slopes
 from fleetfit.hardware import ErrorRange, ModelError, fitted_constants, gpu_names
 from fleetfit.hardware.bias import FAMILY_NAMES, Bias, Correction, FleetKind

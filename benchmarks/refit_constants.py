@@ -13,7 +13,7 @@ import numpy as np
 from accuracy_data import DEFAULT_DATA, Row, read_rows
 from msgspec import structs
 
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats
 from fleetfit.calibration.figures import load_figures
 from fleetfit.calibration.solver import Objective, descend, measure_slopes
 from fleetfit.hardware import CostConstants, ErrorRange, ModelError

@@ -19,7 +19,7 @@ from configs import write_model
 from environments import SERVERS
 
 from fleetfit.engine import FleetSpec, StepCost
-from fleetfit.simulation.running.runner import run_trace
+from fleetfit.simulation.run import run_trace
 from fleetfit.workload.ragged import Ragged
 from fleetfit.workload.trace import Trace
 

@@ -5,7 +5,7 @@ import pytest
 from random_fleets import random_case
 
 from engine.test_matches_reference import as_trace
-from fleetfit.simulation.running import runner
+from fleetfit.simulation import run as runner
 
 COLUMNS = ("status", "replica", "arrival_ns", "started_ns", "first_token_ns", "end_ns", "preemptions", "max_gap_ns")
 

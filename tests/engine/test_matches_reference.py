@@ -63,7 +63,7 @@ def as_trace(rows):
 def engine_columns(spec, rows):
     # Imported here so that the reference's own tests still run when the engine is broken.
     from fleetfit.engine import REASON_NAMES, STATUS_NAMES
-    from fleetfit.simulation.running.runner import run_trace
+    from fleetfit.simulation.run import run_trace
 
     trace = as_trace(rows)
     log = run_trace(spec, trace)

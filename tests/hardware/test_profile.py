@@ -12,7 +12,7 @@ from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.settings import Hardware, Server
 from fleetfit.simulation.resolving.fleet_setup import at_speed, set_up_fleet
 from fleetfit.simulation.resolving.profile_use import with_profile
-from fleetfit.simulation.running.runner import run_trace
+from fleetfit.simulation.run import run_trace
 from fleetfit.simulation.traffic import Traffic
 
 ERROR = ModelError(tpot=ErrorRange(0.97, 1.03), ttft=ErrorRange(0.9, 1.1))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fleetfit
-from fleetfit.analysis.tenants import fair_shares, jain_index
+from fleetfit.analysis.summary import fair_shares, jain_index
 from fleetfit.scenario.languages.policy_names import ROUTERS, SCHEDULERS
 
 

@@ -9,11 +9,10 @@ import pytest
 from engine.test_matches_reference import as_trace
 from random_fleets import random_case
 
-from fleetfit.analysis.phases import stretches_ns
-from fleetfit.analysis.time_series import time_series
+from fleetfit.analysis.time_series import stretches_ns, time_series
 from fleetfit.engine import FleetSpec, PoolSpec, StepCost
 from fleetfit.engine.spec import LinkSpec, RetrySpec
-from fleetfit.simulation.running.runner import run_trace
+from fleetfit.simulation.run import run_trace
 
 MS = 1_000_000
 

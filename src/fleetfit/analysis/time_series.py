@@ -1,17 +1,19 @@
 """A run's timeline in users' units. Field names are the JSON keys."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from fleetfit.analysis.run_log import RunLog
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats, quantile
+from fleetfit.analysis.run_log import Measurement, RunLog
 from fleetfit.engine import UNLIMITED, PoolSpec
 from fleetfit.engine.recording.gauges import BUCKETS
+from fleetfit.engine.recording.phases import DELAY_COLUMNS
 from fleetfit.engine.recording.timeline import FIRST_QUEUE, MOVING, RUNNING, PoolTrack, Timeline
-from fleetfit.units import NS_PER_S
+from fleetfit.units import NS_PER_MS, NS_PER_S
 
 # Memory this full has no room for a further request of any size to speak of.
 SATURATED_SHARE = 0.95
@@ -144,3 +146,139 @@ def _pool(reader: _Reader, track: PoolTrack, spec: PoolSpec) -> PoolSeries:
         swapped_in_tokens=reader.totals(track.swapped_in_tokens),
         load=lanes,
     )
+
+
+_POINTS_PER_NINE = 20
+_MAX_NINES = 4
+# Each divides five minutes, or is a multiple of them.
+_WINDOWS_S = (0.01, 0.1, 0.5, 1, 2, 5, 10, 20, 30, 60, 150, 300, 600, 1800, 3600)
+_MAX_WINDOWS = 80
+_MIN_WINDOWS = 12
+_REQUESTS_PER_WINDOW = 200
+_WINDOW_STATISTICS = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+class Tail(Struct, frozen=True, kw_only=True):
+    """Evenly spaced in nines (P90 is one, P99 two), as far as there are samples."""
+
+    nines: list[float]
+    values_ms: list[float]
+
+
+class LatencyWindows(Struct, frozen=True, kw_only=True):
+    """Measured requests by time of arrival. Window `i` starts `start_s + i * window_s` after the first arrival."""
+
+    start_s: float
+    window_s: float
+    # By metric, then by statistic. None where a window has no sample.
+    values_ms: dict[str, dict[str, list[float | None]]]
+
+
+def tail(measurement: Measurement, metric: str, class_name: str | None = None) -> Tail | None:
+    samples = measurement.samples(metric, class_name)
+    if samples.count == 0:
+        return None
+    points = math.floor(min(max(math.log10(samples.count), 1), _MAX_NINES) * _POINTS_PER_NINE)
+    nines = [point / _POINTS_PER_NINE for point in range(points + 1)]
+    return Tail(nines=nines, values_ms=[quantile(samples, 1 - 10**-nine) / NS_PER_MS for nine in nines])
+
+
+def latency_windows(measurement: Measurement) -> LatencyWindows:
+    log, arrival_ns = measurement.log, measurement.arrival_ns
+    order = np.argsort(arrival_ns, kind="stable")
+    since_first_ns = arrival_ns[order] - arrival_ns.min()
+    wanted = min(max(len(order) / _REQUESTS_PER_WINDOW, _MIN_WINDOWS), _MAX_WINDOWS)
+    shortest_s = int(since_first_ns[-1]) / NS_PER_S / wanted
+    window_s = next((length for length in _WINDOWS_S if length >= shortest_s), math.ceil(shortest_s / 3600) * 3600)
+    window_ns = round(window_s * NS_PER_S)
+    edges = np.searchsorted(since_first_ns, np.arange(window_ns, since_first_ns[-1] + 1, window_ns))
+    values_ms = {}
+    for metric in ("ttft", "tpot", "e2e"):
+        windows = np.split(log.latency_ns(metric, measurement.rows)[order] / NS_PER_MS, edges)
+        rows = [_statistics(window[~np.isnan(window)]) for window in windows]
+        values_ms[metric] = {name: [row[column] for row in rows] for column, name in enumerate(_WINDOW_STATISTICS)}
+    start_s = int(arrival_ns.min() - log.arrival_ns.min()) / NS_PER_S
+    return LatencyWindows(start_s=start_s, window_s=window_s, values_ms=values_ms)
+
+
+def _statistics(values: np.ndarray) -> list[float | None]:
+    if len(values) == 0:
+        return [None] * len(_WINDOW_STATISTICS)
+    return [float(value) for value in np.percentile(values, list(_WINDOW_STATISTICS.values()))]
+
+
+PHASES = ("queue", "prefill", "transfer", "decode", "preempted")
+# A request's life, in order. Its pauses lie anywhere within the stretch before them.
+STRETCHES = {
+    "before_prefill": "queue",
+    "prefill": "prefill",
+    "prefill_paused": "preempted",
+    "before_transfer": "queue",
+    "transfer": "transfer",
+    "before_decode": "queue",
+    "first_step": "decode",
+    "decode": "decode",
+    "decode_paused": "preempted",
+}
+_AFTER_FIRST_TOKEN = ("decode", "decode_paused")
+_SLOWEST_SHARE = 0.01
+_CHUNK_ROWS = 1 << 20
+
+
+class Breakdown(Struct, frozen=True, kw_only=True):
+    """The mean of one latency over some requests, by phase."""
+
+    requests: int
+    phases_ms: dict[str, float]
+
+
+def stretches_ns(log: RunLog, rows: NDArray[np.int64]) -> dict[str, Floats]:
+    """For these served requests, which are in rising order. Together they make up the end-to-end time."""
+    assert log.timeline is not None, "the run was not recorded"
+    delayed = np.array(log.timeline.phases.rows, copy=False)
+    recorded = np.array(log.timeline.phases.delays_ns, copy=False).reshape(-1, len(DELAY_COLUMNS))
+    nearby = np.flatnonzero((delayed >= rows[0]) & (delayed <= rows[-1]))
+    positions = np.searchsorted(rows, delayed[nearby])
+    found = rows[positions] == delayed[nearby]
+    delays = np.zeros((len(rows), len(DELAY_COLUMNS)))
+    delays[positions[found]] = recorded[nearby[found]]
+    spans = dict(zip(DELAY_COLUMNS, delays.T, strict=True))
+    started_ns, first_token_ns = log.started_ns[rows], log.first_token_ns[rows]
+    spans["before_prefill"] = (started_ns - log.arrival_ns[rows]).astype(np.float64)
+    spans["prefill"] = np.maximum(first_token_ns - started_ns - delays.sum(axis=1) + spans["decode_paused"], 0)
+    spans["decode"] = np.maximum(log.end_ns[rows] - first_token_ns - spans["decode_paused"], 0)
+    return {name: spans[name] for name in STRETCHES}
+
+
+def breakdowns(measurement: Measurement) -> dict[str, dict[str, Breakdown]]:
+    """For `ttft` and `e2e`: of `all` the served requests, and of the `slowest` hundredth. Empty if none was served."""
+    log = measurement.log
+    rows = measurement.rows.start + np.flatnonzero(log.served[measurement.rows])
+    if len(rows) == 0:
+        return {}
+    count = math.ceil(_SLOWEST_SHARE * len(rows))
+    everyone = _mean_stretches_ms(log, rows)
+    found = {}
+    for metric in ("ttft", "e2e"):
+        slowest = np.sort(rows[np.argpartition(log.latency_ns(metric, rows), -count)[-count:]])
+        found[metric] = {
+            "slowest": _by_phase(_mean_stretches_ms(log, slowest), count, metric),
+            "all": _by_phase(everyone, len(rows), metric),
+        }
+    return found
+
+
+def _mean_stretches_ms(log: RunLog, rows: NDArray[np.int64]) -> dict[str, float]:
+    means = dict.fromkeys(STRETCHES, 0.0)
+    for start in range(0, len(rows), _CHUNK_ROWS):
+        for name, spans_ns in stretches_ns(log, rows[start : start + _CHUNK_ROWS]).items():
+            means[name] += float(spans_ns.sum()) / len(rows) / NS_PER_MS
+    return means
+
+
+def _by_phase(stretches_ms: dict[str, float], requests: int, metric: str) -> Breakdown:
+    phases_ms = dict.fromkeys(PHASES, 0.0)
+    for name, phase in STRETCHES.items():
+        if metric == "e2e" or name not in _AFTER_FIRST_TOKEN:
+            phases_ms[phase] += stretches_ms[name]
+    return Breakdown(requests=requests, phases_ms=phases_ms)

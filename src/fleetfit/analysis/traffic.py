@@ -1,16 +1,57 @@
 """What a trace looks like, before any server sees it."""
 
 from collections import Counter
+from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from fleetfit.analysis.prefix_reuse import PrefixReuse, possible_reuse
-from fleetfit.analysis.traffic_doubts import doubts_about
-from fleetfit.units import NS_PER_S
+from fleetfit.units import NS_PER_MS, NS_PER_S, format_ms, format_number
 from fleetfit.workload.provenance import Reading
+from fleetfit.workload.ragged import Ragged
 from fleetfit.workload.trace import PIECE_ROWS, Trace, busiest_stretch
+
+
+class PrefixReuse(Struct, frozen=True, kw_only=True):
+    """The share of all prompt tokens, and the column of the trace that shows it."""
+
+    share: float
+    source: Literal["prefixes", "cached-tokens"]
+
+
+def possible_reuse(trace: Trace) -> PrefixReuse | None:
+    total = int(trace.prompt_tokens.sum(dtype=np.int64))
+    if total and trace.prefixes is not None:
+        # The last token of a prompt is always computed.
+        hits = np.minimum(seen_tokens(trace.prefixes), trace.prompt_tokens - 1)
+        return PrefixReuse(share=int(hits.sum()) / total, source="prefixes")
+    if total and trace.cached_tokens is not None:
+        return PrefixReuse(share=int(trace.cached_tokens.sum(dtype=np.int64)) / total, source="cached-tokens")
+    return None
+
+
+def reusable_tokens(trace: Trace) -> NDArray[np.int64]:
+    """The most that each request could find in a cache, even if it is the first with its prefix."""
+    tokens = np.zeros(len(trace), np.int64) if trace.cached_tokens is None else trace.cached_tokens.astype(np.int64)
+    if trace.prefixes is not None:
+        # `at` is many times slower where it has to cast.
+        np.maximum.at(tokens, trace.prefixes.rows, trace.prefixes.values[:, 1].astype(np.int64))
+    return np.minimum(tokens, trace.prompt_tokens - 1, out=tokens)
+
+
+def seen_tokens(prefixes: Ragged) -> NDArray[np.int64]:
+    """How many tokens at the start of each request an earlier one had."""
+    order = np.argsort(prefixes.values[:, 0], kind="stable")
+    runs, ends = prefixes.values[order].T
+    # Lifting each run above those before it lets one running maximum serve them all.
+    floors = np.cumsum(np.diff(runs, prepend=-1) != 0) << 32
+    earlier_ends = np.maximum.accumulate(np.concatenate([[0], floors + ends]))[:-1] - floors
+    seen = np.zeros(len(prefixes.lengths), dtype=np.int64)
+    np.maximum.at(seen, prefixes.rows[order], np.minimum(ends, earlier_ends))
+    return seen
+
 
 MAX_RATE_BINS = 60
 MAX_TENANTS = 1_000
@@ -140,3 +181,47 @@ def _label_counts(trace: Trace, name: str) -> dict[str, int]:
         return {}
     counts = np.bincount(column.codes, minlength=len(column.names))
     return dict(zip(column.names, counts.tolist(), strict=True))
+
+
+# Fewer requests show no pattern.
+_MIN_REQUESTS = 50
+_NOTABLE_SHARE = 0.01
+# A silence is notable where it takes this share of the trace, and this many mean gaps.
+_SILENCE_SHARE, _SILENCE_GAPS = 0.2, 20
+_MAX_LIKELY_RATE_PER_S = 50_000
+
+
+def doubts_about(trace: Trace, gaps_ns: NDArray[np.int64]) -> tuple[str, ...]:
+    if trace.reading is None:
+        return ()
+    return (*_about_times(trace, gaps_ns), *(_about_lengths(trace, gaps_ns) if len(trace) >= _MIN_REQUESTS else ()))
+
+
+def _about_times(trace: Trace, gaps_ns: NDArray[np.int64]) -> Iterator[str]:
+    span_ns = int(gaps_ns.sum())
+    if span_ns == 0:
+        return
+    longest = int(gaps_ns.argmax())
+    if gaps_ns[longest] > span_ns * max(_SILENCE_SHARE, min(0.9, _SILENCE_GAPS / len(gaps_ns))) and len(gaps_ns) > 4:
+        yield (
+            f"Nothing arrives for {format_ms(gaps_ns[longest] / NS_PER_MS)}, {gaps_ns[longest] / span_ns:.0%} of the "
+            "trace. That lowers the mean rate; --busiest, --since and --until choose a part."
+        )
+    if len(trace) >= _MIN_REQUESTS and (rate_per_s := len(gaps_ns) * NS_PER_S / span_ns) > _MAX_LIKELY_RATE_PER_S:
+        yield f"{format_number(rate_per_s)} requests a second is more than most services see. Check --time-unit."
+
+
+def _about_lengths(trace: Trace, gaps_ns: NDArray[np.int64]) -> Iterator[str]:
+    prompt, output = trace.prompt_tokens, trace.output_tokens
+    for name, tokens in (("prompts", prompt), ("outputs", output)):
+        share = np.count_nonzero(tokens == tokens.max()) / len(tokens)
+        if share >= max(_NOTABLE_SHARE, 5 / len(tokens)) and tokens.min() < tokens.max():
+            yield f"{share:.1%} of the {name} have exactly the greatest length, {tokens.max():,}. They may be capped."
+    if (prompt == output).all() and prompt.min() < prompt.max():
+        yield "Every output is as long as its prompt. Check that the two come from different columns."
+    elif (output > prompt).all() and prompt.min() < prompt.max():
+        yield "Every output is longer than its prompt. Check that its column is not the total, or the two swapped."
+    is_tied = gaps_ns <= (trace.reading.spread_s * NS_PER_S if trace.reading else 0)
+    repeats = np.count_nonzero(is_tied & (prompt[1:] == prompt[:-1]) & (output[1:] == output[:-1])) / len(trace)
+    if repeats >= _NOTABLE_SHARE and prompt.min() < prompt.max():
+        yield f"{repeats:.1%} of the requests repeat the time and lengths of the one before. They may be logged twice."

@@ -1,17 +1,15 @@
 """Latencies against their limits."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from fleetfit.analysis.intervals import interval
-from fleetfit.analysis.measurement import Measurement
-from fleetfit.analysis.run_log import RunLog
-from fleetfit.analysis.samples import statistic
+from fleetfit.analysis.intervals import Floats, RequestSamples, interval, statistic
+from fleetfit.analysis.run_log import Measurement, RunLog
 from fleetfit.scenario.languages.slo import SESSION, Limit
 from fleetfit.units import NS_PER_MS, NS_PER_S
 
@@ -120,3 +118,90 @@ def within_limits(log: RunLog, limits: Sequence[Limit]) -> NDArray[np.bool_]:
             over &= log.trace.labels["class"].codes == log.class_names.index(limit.class_name)
         good &= ~over
     return good
+
+
+# For each request: 1 if it counts as lost, 0 if not, NaN if it is not judged.
+Losses = Callable[[Measurement], Floats]
+
+
+def check_rejections(
+    measurement: Measurement, limits: Sequence[Limit], allowed: float, *, steady: bool, window_ns: int | None
+) -> RejectionCheck:
+    """The worst of all requests, and of whatever else a limit is about: else it would hold for a few survivors."""
+    parts = measurement.windows(window_ns) if window_ns else [measurement]
+    checks = [_check(name, losses, measurement, parts, allowed, steady) for name, losses in _groups(limits)]
+    return max(checks, key=lambda check: (BEST_TO_WORST.index(check.verdict), check.value))
+
+
+def _groups(limits: Sequence[Limit]) -> Iterator[tuple[str, Losses]]:
+    groups = dict.fromkeys([(None, False), *((limit.class_name, limit.metric == SESSION) for limit in limits)])
+    for class_name, of_sessions in groups:
+        name = f"{class_name + ':' if class_name else ''}{'broken sessions' if of_sessions else 'rejected'}"
+        yield name, _losses(class_name, of_sessions)
+
+
+def _losses(class_name: str | None, of_sessions: bool) -> Losses:
+    def losses(part: Measurement) -> Floats:
+        lost, judged = part.rejected, part.in_class(class_name)
+        if of_sessions:
+            times_ns, is_first = part.log.session_times
+            lost, judged = np.isinf(times_ns[part.rows]), judged & is_first[part.rows]
+        return np.where(judged, lost, np.nan)
+
+    return losses
+
+
+def _check(
+    name: str, losses: Losses, whole: Measurement, parts: Sequence[Measurement], allowed: float, steady: bool
+) -> RejectionCheck:
+    value = max(statistic(RequestSamples(losses(part), part.edges), None) or 0.0 for part in parts)
+    bounds = interval(RequestSamples(losses(whole), whole.edges), None)
+    bounds = bounds and (bounds[0], min(bounds[1], 1.0))
+    low, high = (bounds or (0, 1)) if steady else (value, value)
+    return RejectionCheck(
+        name=name,
+        limit=allowed,
+        value=value,
+        interval=bounds,
+        verdict=verdict_between(low, high, allowed),
+        share_of_limit=value / allowed if allowed else math.inf if value else 0.0,
+    )
+
+
+class MissedWindow(Struct, frozen=True, kw_only=True):
+    """Its start is on the trace's clock. `name` is the limit missed by most, and a share rejected has no value."""
+
+    start_s: float
+    length_s: float
+    requests: int
+    name: str
+    value_ms: float | None
+
+
+def missed_windows(
+    measurement: Measurement, limits: Sequence[Limit], max_rejected: float | None, window_ns: int
+) -> tuple[MissedWindow, ...]:
+    missed = []
+    first_ns = int(measurement.arrival_ns[0])
+    for window in measurement.windows(window_ns):
+        misses: list[tuple[float, str, float | None]] = []
+        for limit in limits:
+            samples = window.samples(limit.metric, limit.class_name, with_rejected=limit.counts_rejected)
+            if (value_ns := statistic(samples, limit.percentile) or 0) > limit.limit_ns:
+                misses.append((value_ns / limit.limit_ns, limit.name, value_ns / NS_PER_MS))
+        if max_rejected is not None:
+            check = check_rejections(window, limits, max_rejected, steady=False, window_ns=None)
+            misses += [(check.share_of_limit, check.name, None)] * (check.verdict == "fail")
+        if misses:
+            _, name, value_ms = max(misses, key=lambda miss: miss[0])
+            start_ns = int(window.arrival_ns[0]) - (int(window.arrival_ns[0]) - first_ns) % window_ns
+            missed.append(
+                MissedWindow(
+                    start_s=start_ns / NS_PER_S,
+                    length_s=window_ns / NS_PER_S,
+                    requests=len(window.arrival_ns),
+                    name=name,
+                    value_ms=value_ms,
+                )
+            )
+    return tuple(missed)

@@ -6,7 +6,7 @@ from os.path import realpath
 from typing import TYPE_CHECKING, Any
 
 from fleetfit.errors import InputError
-from fleetfit.execution.named_inputs import named_in
+from fleetfit.execution.versions import named_in
 from fleetfit.files import FilePath, check_output_path
 from fleetfit.planning.sweeps.points import value_text
 from fleetfit.scenario.settings import Scenario
@@ -58,7 +58,7 @@ def recorded_outputs(
         return None
     from fleetfit.report.html.outputs import Outputs
     from fleetfit.report.html.reproduce import command_line
-    from fleetfit.simulation.perfetto import parse_window
+    from fleetfit.simulation.recording import parse_window
 
     return Outputs(
         command=command_line(command, source, options, settings),

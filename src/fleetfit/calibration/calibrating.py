@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from msgspec import structs
 
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats
 from fleetfit.calibration.case import Case
 from fleetfit.calibration.coefficients import COEFFICIENTS
 from fleetfit.calibration.doubts import lasting_doubts, lockstep_warnings, warnings_about

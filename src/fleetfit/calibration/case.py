@@ -7,18 +7,18 @@ from functools import cached_property, lru_cache
 import numpy as np
 from msgspec import structs
 
+from fleetfit.analysis.intervals import Floats
 from fleetfit.analysis.run_log import RunLog
-from fleetfit.analysis.samples import Floats
 from fleetfit.calibration.figures import Figure, group_figures, load_figures, run_figures, statistic_of
 from fleetfit.calibration.formats.measured import LoadPoint, Measured
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import CostConstants, Profile, front_end_delay, step_cost
 from fleetfit.scenario.settings import Scenario, Slo
+from fleetfit.simulation.finite import first_measured
 from fleetfit.simulation.resolving.fleet_setup import FleetSetup, set_up_fleet
 from fleetfit.simulation.resolving.pools import PoolSetup
-from fleetfit.simulation.running.finite import first_measured
-from fleetfit.simulation.running.runner import run_trace
+from fleetfit.simulation.run import run_trace
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import NS_PER_MS

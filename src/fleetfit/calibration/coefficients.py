@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats
 from fleetfit.hardware import CostConstants
 
 

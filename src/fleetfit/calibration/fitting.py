@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from msgspec import structs
 
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats
 from fleetfit.calibration.case import Case
 from fleetfit.calibration.coefficients import COEFFICIENTS, IS_TIME, adjusted
 from fleetfit.calibration.hidden_settings import CAPACITIES, EVIDENCE_NEEDED, candidates, kv_refinements, open_settings

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats
 from fleetfit.calibration.case import Case
 from fleetfit.calibration.coefficients import COEFFICIENTS, IS_TIME, log_bounds
 from fleetfit.calibration.figures import Figure

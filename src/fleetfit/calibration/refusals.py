@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats
 from fleetfit.calibration.case import Case
 from fleetfit.calibration.figures import Figure, statistic_of
 from fleetfit.calibration.throughput import implied_throughput

@@ -7,7 +7,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats
 from fleetfit.calibration.figures import METRICS, Figure
 from fleetfit.calibration.results import Comparison, Score
 from fleetfit.hardware import ErrorRange, ModelError

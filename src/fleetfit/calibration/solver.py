@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats
 
 # Log of predicted over measured, for each figure, at these log factors.
 Residuals = Callable[[Floats], Floats]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fleetfit.analysis.prefix_reuse import reusable_tokens
+from fleetfit.analysis.traffic import reusable_tokens
 from fleetfit.calibration.case import Case
 from fleetfit.calibration.formats.measured import RequestRun
 from fleetfit.engine import FleetSpec

@@ -12,9 +12,8 @@ from typing import Any
 
 from fleetfit.errors import InputError
 from fleetfit.execution import shared_traces
-from fleetfit.execution.named_inputs import NamedInput, check_inputs, digests_of, named_in
 from fleetfit.execution.runner import stay_in_this_process
-from fleetfit.execution.versions import check_versions, versions
+from fleetfit.execution.versions import NamedInput, check_inputs, check_versions, digests_of, named_in, versions
 from fleetfit.scenario.settings import Scenario, Workload
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.traffic import Traffic

@@ -3,12 +3,20 @@
 import hashlib
 import os
 import sys
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fleetfit.errors import InputError
+from fleetfit.hardware import Profile, load_gpu, load_model, read_profile
+from fleetfit.scenario.catalogue import flatten
+from fleetfit.scenario.languages.policy_names import is_user_policy
+from fleetfit.scenario.price_file import read_prices
+from fleetfit.scenario.prices import Prices
+from fleetfit.scenario.settings import Scenario
 
 
 @cache
@@ -43,3 +51,61 @@ def _source_digest() -> str:
     for name in sorted(path.relative_to(root).as_posix() for path in paths if path.suffix in (".py", ".toml")):
         digest.update(name.encode() + (root / name).read_bytes().replace(b"\r\n", b"\n"))
     return digest.hexdigest()[:12]
+
+
+_UNREADABLE = "unreadable"
+_LOADERS: dict[str, Callable[[str], Any]] = {
+    "model": load_model,
+    "GPU": load_gpu,
+    "profile": read_profile,
+    "price file": read_prices,
+    "policy": lambda path: Path(path).read_bytes(),
+}
+
+
+class NamedInput(NamedTuple):
+    kind: str
+    name: str
+
+
+def named_in(scenario: Scenario) -> Iterator[NamedInput]:
+    hardware, fleet = scenario.hardware, scenario.fleet
+    for kind, name in (("model", hardware.model), ("profile", hardware.profile), ("price file", scenario.cost.prices)):
+        if name:
+            yield NamedInput(kind, name)
+    for names in filter(None, (hardware.gpu, fleet.prefill_gpu, fleet.decode_gpu)):
+        yield from (NamedInput("GPU", name.strip()) for name in names.split(","))
+    for value in flatten(scenario).values():
+        if isinstance(value, str) and is_user_policy(value):
+            yield NamedInput("policy", value.rpartition(":")[0])
+
+
+def digests_of(named: Iterable[NamedInput]) -> dict[NamedInput, str]:
+    """Of what these hold now, and of whatever they name in turn."""
+    digests: dict[NamedInput, str] = {}
+    waiting = sorted(set(named))
+    while waiting:
+        if (each := waiting.pop()) not in digests:
+            content, digests[each] = _read(each)
+            if isinstance(content, Profile):
+                waiting += named_in(Scenario(hardware=content.hardware, server=content.server))
+            elif isinstance(content, Prices):
+                waiting += (NamedInput("GPU", offer.gpu) for offer in content.offers)
+    return digests
+
+
+def check_inputs(digests: dict[NamedInput, str], who: str) -> None:
+    for each, digest in digests.items():
+        if (found := _read(each)[1]) != digest:
+            problem = "cannot read the" if found == _UNREADABLE else "has a different"
+            raise InputError(
+                f"{who} {problem} {each.kind} {each.name}. Put the same file at one absolute path on every machine."
+            )
+
+
+def _read(each: NamedInput) -> tuple[Any, str]:
+    try:
+        content = _LOADERS[each.kind](each.name)
+    except (InputError, OSError):
+        return None, _UNREADABLE
+    return content, hashlib.sha256(repr(content).encode()).hexdigest()

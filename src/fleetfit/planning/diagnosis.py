@@ -11,9 +11,9 @@ from fleetfit.analysis.summary import rejections
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
 from fleetfit.engine import UNLIMITED, FleetSpec
 from fleetfit.scenario.languages.slo import SESSION
-from fleetfit.simulation.running.alone import with_free_prefill
-from fleetfit.simulation.running.steady import first_sample_size
+from fleetfit.simulation.run import with_free_prefill
 from fleetfit.simulation.simulator import Simulator
+from fleetfit.simulation.steady_state import first_sample_size
 from fleetfit.simulation.target import Outcome
 
 Cause = Literal[

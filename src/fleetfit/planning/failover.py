@@ -3,14 +3,13 @@
 import numpy as np
 from msgspec import Struct
 
-from fleetfit.analysis.verdicts import Verdict
-from fleetfit.analysis.windows import MissedWindow
+from fleetfit.analysis.verdicts import MissedWindow, Verdict
 from fleetfit.scenario.catalogue import changed
 from fleetfit.scenario.languages.scaling_rules import format_time
 from fleetfit.scenario.settings import Scenario
+from fleetfit.simulation.finite import WORST_WINDOW_NS
 from fleetfit.simulation.replay import replay_scenario
 from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
-from fleetfit.simulation.running.finite import WORST_WINDOW_NS
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import NS_PER_S
 

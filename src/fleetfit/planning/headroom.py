@@ -8,8 +8,8 @@ from typing import NamedTuple
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
 from fleetfit.planning.searching.layouts import Fleet
-from fleetfit.simulation.running.steady import first_sample_size
 from fleetfit.simulation.simulator import Simulator
+from fleetfit.simulation.steady_state import first_sample_size
 
 # Loads are tried in whole percent, so that the figure shown is one that was replayed.
 _PERCENT = 100

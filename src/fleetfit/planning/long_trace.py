@@ -18,7 +18,7 @@ from fleetfit.planning.searching.sizing import Sizer, first_true
 from fleetfit.planning.searching.trials import Trials
 from fleetfit.planning.shortlist import Shortlist
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.running.finite import WORST_WINDOW_NS
+from fleetfit.simulation.finite import WORST_WINDOW_NS
 from fleetfit.simulation.simulator import Simulator
 
 # A fleet that the sample passed and the whole trace failed grows by these shares in turn, and at least by a replica.

@@ -27,8 +27,8 @@ from fleetfit.planning.searching.sizing import Sizer
 from fleetfit.planning.searching.trials import Trials
 from fleetfit.planning.shortlist import Shortlist, tried_fleets
 from fleetfit.scenario.settings import Scenario
+from fleetfit.simulation.finite import WORST_WINDOW_NS
 from fleetfit.simulation.resolving.autoscaling import changes_size
-from fleetfit.simulation.running.finite import WORST_WINDOW_NS
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import format_count
 

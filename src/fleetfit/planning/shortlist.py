@@ -22,8 +22,8 @@ from fleetfit.simulation.replay import replay_scenario
 from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
 from fleetfit.simulation.resolving.pricing import api_prices
 from fleetfit.simulation.results import ReplayResult
-from fleetfit.simulation.running.steady import could_pass, first_sample_size
 from fleetfit.simulation.simulator import Simulator, Trial
+from fleetfit.simulation.steady_state import could_pass, first_sample_size
 from fleetfit.units import HOURS_PER_MONTH
 
 # A steady state is replayed for these many times its first sample in turn, while it looks like a pass but is not clear.

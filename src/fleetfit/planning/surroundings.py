@@ -16,8 +16,8 @@ from fleetfit.planning.sampling import headroom_on, matching_load, sample_of
 from fleetfit.planning.searching.layouts import Fleet, Layout, open_layouts
 from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
 from fleetfit.simulation.results import has_diverged
-from fleetfit.simulation.running.steady import first_sample_size
 from fleetfit.simulation.simulator import Simulator, judge
+from fleetfit.simulation.steady_state import first_sample_size
 
 # A point of the load curve runs for this many times a first sample. It has its interval to show how rough it is.
 _CURVE_SAMPLES = 3

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from fleetfit.analysis.windows import MissedWindow
+from fleetfit.analysis.verdicts import MissedWindow
 from fleetfit.planning.break_even import BreakEven
 from fleetfit.planning.failover import Failover
 from fleetfit.planning.results import Candidate, Period, Schedule
 from fleetfit.report import phrases
 from fleetfit.report.limits import limits_table
 from fleetfit.report.page import Page
-from fleetfit.simulation.billing import Purchase
-from fleetfit.simulation.results import ReplayResult, ScalingFigures
+from fleetfit.simulation.billing import Purchase, ScalingFigures
+from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import format_count, format_ms, format_number
 
 _MAX_PERIOD_ROWS = 48

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fleetfit.report.page import Page
-from fleetfit.simulation.prefill_queue import PrefillQueue
+from fleetfit.simulation.queueing import PrefillQueue
 from fleetfit.units import format_ms, format_number
 
 _HEADER = ("load", "beta", "wait: sim", "Erlang-C", "Halfin-Whitt", "mean wait: sim", "M/M/c", "corrected")

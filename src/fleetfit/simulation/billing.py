@@ -7,9 +7,15 @@ from itertools import pairwise
 from msgspec import Struct
 
 from fleetfit.analysis.run_log import RunLog
+from fleetfit.analysis.verdicts import MissedWindow, missed_windows
+from fleetfit.scenario.languages.scaling_rules import format_time
+from fleetfit.simulation.finite import WORST_WINDOW_NS
 from fleetfit.simulation.resolving.fleet_setup import FleetSetup
 from fleetfit.simulation.resolving.pricing import Tariff, gpus_by_tariff
-from fleetfit.units import HOURS_PER_MONTH
+from fleetfit.simulation.simulator import Simulator
+from fleetfit.simulation.target import Outcome
+from fleetfit.simulation.traffic import Traffic
+from fleetfit.units import HOURS_PER_MONTH, NS_PER_S
 
 
 class Purchase(Struct, frozen=True, kw_only=True):
@@ -20,6 +26,23 @@ class Purchase(Struct, frozen=True, kw_only=True):
     reserved_gpus: int
     on_demand_gpu_hours_per_month: float
     cost_per_month: float | None
+
+
+class ReplicaCount(Struct, frozen=True, kw_only=True):
+    """From this time on the trace's clock. Those paid for include any that are starting or draining."""
+
+    time_s: float
+    paid: int
+    serving: int
+
+
+class ScalingFigures(Struct, frozen=True, kw_only=True):
+    """Of a fleet that changes size. Windows are those of the SLO, or five minutes."""
+
+    replicas: dict[str, tuple[ReplicaCount, ...]]
+    windows: int
+    missed_windows: tuple[MissedWindow, ...]
+    purchases: tuple[Purchase, ...]
 
 
 def replica_counts(setup: FleetSetup, log: RunLog) -> list[list[tuple[int, int, int]]]:
@@ -79,3 +102,54 @@ def cheapest_mix(tariff: Tariff, time_at_gpus: Mapping[int, float]) -> Purchase:
 
 def monthly_bill(bought: Sequence[Purchase]) -> float | None:
     return round(sum(purchase.cost_per_month or 0 for purchase in bought), 2) or None
+
+
+_NS_PER_HOUR = 3_600 * NS_PER_S
+
+
+def gpu_hours(setup: FleetSetup, log: RunLog, traffic: Traffic) -> float:
+    start_ns, end_ns = traffic.span_ns or (int(log.arrival_ns[0]), 0)
+    spans = paid_spans(setup, log, start_ns, max(end_ns, log.clock_ns))
+    return sum(sum(gpus) * length_ns for gpus, length_ns in spans) / _NS_PER_HOUR
+
+
+def scaling_figures(setup: FleetSetup, outcome: Outcome, simulator: Simulator) -> ScalingFigures | None:
+    if all(pool.scaling is None for pool in setup.spec.pools):
+        return None
+    target = simulator.target
+    measurement, window_ns = outcome.measurement, target.window_ns or WORST_WINDOW_NS
+    return ScalingFigures(
+        replicas={
+            pool.name: tuple(
+                ReplicaCount(time_s=at_ns / NS_PER_S, paid=paid, serving=serving) for at_ns, paid, serving in counts
+            )
+            for pool, counts in zip(setup.pools, replica_counts(setup, measurement.log), strict=True)
+        },
+        windows=len(measurement.windows(window_ns)),
+        missed_windows=missed_windows(measurement, target.limits, target.max_rejected, window_ns),
+        purchases=purchases(setup, measurement.log, simulator.traffic.span_ns),
+    )
+
+
+def scaling_warnings(setup: FleetSetup, log: RunLog, figures: ScalingFigures | None) -> Iterator[str]:
+    peaks = {purchase.gpu: purchase.peak_gpus for purchase in figures.purchases} if figures else {}
+    for tariff, gpus in gpus_by_tariff(setup.tariffs, (pool.gpus for pool in setup.pools)).items():
+        if tariff.quota is not None and (most := peaks.get(tariff.gpu, gpus)) > tariff.quota:
+            yield f"This takes {most:,} x {tariff.gpu}, over the quota of {tariff.quota:,}."
+    for pool, counts in zip(setup.pools, log.replica_counts, strict=True):
+        if (rules := pool.spec.scaling) is None:
+            continue
+        if rules.tracking and max(paid for _, paid, _ in counts) == rules.max_replicas > rules.tracking.min_replicas:
+            yield f"The {pool.name} pool reached --max-replicas {rules.max_replicas:,}."
+        if len(rules.schedule) > 1 and rules.schedule[-1][0] < log.arrival_ns[0]:
+            yield f"The whole schedule of the {pool.name} pool is before the first arrival, on the trace's clock."
+        for time_ns, replica in rules.failures:
+            if time_ns > log.clock_ns:
+                yield f"Replica {replica} was to fail at {format_time(time_ns)}, after the run had ended."
+            elif time_ns < (first_ns := int(log.arrival_ns[0])):
+                yield (
+                    f"Replica {replica} fails at {format_time(time_ns)} on the trace's clock, "
+                    f"before the first arrival at {first_ns / NS_PER_S:,.0f} s."
+                )
+            elif all(changed_ns != time_ns for changed_ns, _, _ in counts):
+                yield f"Replica {replica} was to fail at {format_time(time_ns)}, but was not running then."

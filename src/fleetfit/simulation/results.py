@@ -9,18 +9,16 @@ import numpy as np
 from msgspec import Struct, structs
 
 from fleetfit.analysis.run_log import RunLog
-from fleetfit.analysis.summary import Latency, RequestCounts, RequestFigures, SessionFigures, Throughput
-from fleetfit.analysis.tenants import TenantFigures
+from fleetfit.analysis.summary import Latency, RequestCounts, RequestFigures, SessionFigures, TenantFigures, Throughput
 from fleetfit.analysis.traffic import TrafficProfile
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, WorstWindow, worst_verdict
-from fleetfit.analysis.windows import MissedWindow
 from fleetfit.engine import REASON_NAMES, STATUS_NAMES
 from fleetfit.errors import InputError
 from fleetfit.files import check_output_path
 from fleetfit.hardware import ModelError
 from fleetfit.scenario.settings import FORMAT, Scenario
-from fleetfit.simulation.billing import Purchase
-from fleetfit.simulation.prefill_queue import PrefillQueue
+from fleetfit.simulation.billing import ScalingFigures
+from fleetfit.simulation.queueing import PrefillQueue
 from fleetfit.simulation.resolving.policies import StockVllm
 from fleetfit.units import NS_PER_MS
 from fleetfit.workload import Labels, Trace, write_trace
@@ -66,23 +64,6 @@ class PoolFigures(Struct, frozen=True, kw_only=True):
     scheduler: str
     # Whether vLLM runs this scheduler and preemption mode as it ships: yes, no, or what it takes.
     stock_vllm: StockVllm
-
-
-class ReplicaCount(Struct, frozen=True, kw_only=True):
-    """From this time on the trace's clock. Those paid for include any that are starting or draining."""
-
-    time_s: float
-    paid: int
-    serving: int
-
-
-class ScalingFigures(Struct, frozen=True, kw_only=True):
-    """Of a fleet that changes size. Windows are those of the SLO, or five minutes."""
-
-    replicas: dict[str, tuple[ReplicaCount, ...]]
-    windows: int
-    missed_windows: tuple[MissedWindow, ...]
-    purchases: tuple[Purchase, ...]
 
 
 class SwapFigures(Struct, frozen=True, kw_only=True):

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fleetfit.analysis.measurement import Measurement
+from fleetfit.analysis.run_log import Measurement
 from fleetfit.analysis.verdicts import Verdict, worst_verdict
 from fleetfit.engine import UNLIMITED, FleetSpec
 from fleetfit.scenario.languages.scaling_rules import format_time
 from fleetfit.scenario.languages.slo import SESSION, Limit
 from fleetfit.scenario.settings import Scenario, Workload
+from fleetfit.simulation.finite import cell_edges, first_measured, run_finite
 from fleetfit.simulation.resolving.autoscaling import short_of
-from fleetfit.simulation.running.alone import run_alone
-from fleetfit.simulation.running.finite import cell_edges, first_measured, run_finite
-from fleetfit.simulation.running.steady import SteadyRun
+from fleetfit.simulation.run import run_alone
+from fleetfit.simulation.steady_state import SteadyRun
 from fleetfit.simulation.target import CLEAR_MISS, Outcome, Progress, Target, no_progress, read_target
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.workload import Trace

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from fleetfit.analysis.measurement import Measurement
-from fleetfit.analysis.rejections import check_rejections
-from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, check_limit, worst_verdict
+from fleetfit.analysis.run_log import Measurement
+from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, check_limit, check_rejections, worst_verdict
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.scenario.languages.slo import SESSION, Limit, parse_limit
 from fleetfit.scenario.settings import Slo

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats
 from fleetfit.planning.regions.market import Market
 from fleetfit.planning.regions.problem import TOLERANCE, Problem, Unit
 from fleetfit.planning.regions.routing import route

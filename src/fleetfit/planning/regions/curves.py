@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats
 from fleetfit.planning.searching.layouts import Layout
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats
 from fleetfit.planning.regions.linear import Programme, Terms, minus
 from fleetfit.planning.regions.problem import TOLERANCE, Pool, Problem
 

@@ -9,11 +9,10 @@ from fleetfit.errors import InputError
 from fleetfit.scenario.catalogue import changed
 from fleetfit.scenario.languages.slo import parse_limit
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.long_run import for_the_long_run
-from fleetfit.simulation.running.alone import typical_lifetimes
+from fleetfit.simulation.run import typical_lifetimes
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Outcome
-from fleetfit.simulation.traffic import Traffic
+from fleetfit.simulation.traffic import Traffic, for_the_long_run
 from fleetfit.units import NS_PER_MS
 
 # The latencies that a round trip adds to.

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats
 from fleetfit.execution import run_each
 from fleetfit.planning.regions.curves import Curve
 from fleetfit.planning.regions.loads import Loads

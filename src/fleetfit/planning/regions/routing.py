@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats
 from fleetfit.planning.regions.formulation import Supply, add_flows, read_flows
 from fleetfit.planning.regions.linear import Programme
 from fleetfit.planning.regions.problem import Ints, Problem

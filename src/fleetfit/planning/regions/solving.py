@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats
 from fleetfit.planning.regions.formulation import FlowVariables, add_flows, add_size, read_flows
 from fleetfit.planning.regions.linear import Programme, Terms
 from fleetfit.planning.regions.problem import Ints, Placement, Problem

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fleetfit.analysis.samples import Floats
+from fleetfit.analysis.intervals import Floats
 from fleetfit.analysis.verdicts import worst_verdict
 from fleetfit.deploy import launch_commands
 from fleetfit.planning.regions import remarks

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import structs
 
 from fleetfit.analysis.run_log import RunLog
-from fleetfit.analysis.windows import MissedWindow, missed_windows
+from fleetfit.analysis.verdicts import MissedWindow, missed_windows
 from fleetfit.errors import InputError
 from fleetfit.planning import explanations
 from fleetfit.planning.break_even import break_even

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fleetfit.analysis.windows import MissedWindow
+from fleetfit.analysis.verdicts import MissedWindow
 from fleetfit.planning.searching.layouts import Counts, Fleet, Layout
 from fleetfit.scenario.languages.scaling_rules import format_schedule
 from fleetfit.units import NS_PER_S

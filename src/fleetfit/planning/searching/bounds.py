@@ -6,10 +6,10 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetfit.analysis.prefix_reuse import reusable_tokens
 from fleetfit.analysis.run_log import RunLog
+from fleetfit.analysis.traffic import reusable_tokens
 from fleetfit.engine import FleetSpec, PoolSpec
-from fleetfit.simulation.running.finite import first_measured
+from fleetfit.simulation.finite import first_measured
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import PS_PER_NS
 from fleetfit.workload.sessions import parent_rows

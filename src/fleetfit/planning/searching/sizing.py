@@ -14,7 +14,7 @@ from fleetfit.engine import FleetSpec, PoolSpec
 from fleetfit.planning.searching.bounds import fewest_replicas
 from fleetfit.planning.searching.layouts import LEAST_SAVING, Counts, Fleet, Layout
 from fleetfit.planning.searching.trials import Trials
-from fleetfit.simulation.running.alone import with_free_decode, with_free_prefill
+from fleetfit.simulation.run import with_free_decode, with_free_prefill
 from fleetfit.simulation.simulator import Trial
 
 _GROWTH = 1.5

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from fleetfit.simulation.repeats import mean_interval
+from fleetfit.simulation.replay import mean_interval
 from fleetfit.simulation.results import ReplayResult, has_diverged
 
 Unit = Literal["ms", "per_s", "share", "count", "bytes"]

@@ -13,8 +13,7 @@ from fleetfit.planning.sweeps.sweep_table import write_points
 from fleetfit.scenario.languages.timings import parse_step_time
 from fleetfit.scenario.settings import FORMAT, Scenario
 from fleetfit.scenario.variations import Loader, Variation
-from fleetfit.simulation.repeats import combined
-from fleetfit.simulation.replay import replay_each_seed
+from fleetfit.simulation.replay import combined, replay_each_seed
 from fleetfit.simulation.results import ReplayResult, Result
 from fleetfit.simulation.target import Progress
 from fleetfit.units import NS_PER_MS, PS_PER_NS

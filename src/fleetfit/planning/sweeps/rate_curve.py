@@ -9,19 +9,19 @@ from typing import Any
 
 from msgspec import Struct
 
-from fleetfit.analysis.samples import statistic
+from fleetfit.analysis.intervals import statistic
 from fleetfit.engine import UNLIMITED, FleetSpec, RetrySpec
 from fleetfit.execution import run_each
 from fleetfit.planning.sweeps.points import Job
 from fleetfit.scenario.languages.slo import Limit
-from fleetfit.simulation.long_run import has_worst_case, is_lasting
 from fleetfit.simulation.resolving.autoscaling import changes_size
 from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
 from fleetfit.simulation.results import ReplayResult
-from fleetfit.simulation.running.runner import run_trace
-from fleetfit.simulation.running.steady import first_sample_size
+from fleetfit.simulation.run import run_trace
 from fleetfit.simulation.simulator import Simulator
+from fleetfit.simulation.steady_state import first_sample_size
 from fleetfit.simulation.target import Target
+from fleetfit.simulation.traffic import has_worst_case, is_lasting
 from fleetfit.units import NS_PER_MS, NS_PER_S
 
 LOAD_KEYS = ("workload.rate", "workload.load_scale", "workload.time_scale")

@@ -14,8 +14,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from fleetfit.execution.named_inputs import digests_of, named_in
-from fleetfit.execution.versions import versions
+from fleetfit.execution.versions import digests_of, named_in, versions
 from fleetfit.planning.sweeps.exact_json import from_data, to_data
 from fleetfit.planning.sweeps.points import Job, PointResult
 

@@ -11,7 +11,8 @@ from fleetfit.report.html.axes import Axis, TimeAxis
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.chart import Chart
 from fleetfit.report.html.markup import Content, Html
-from fleetfit.simulation.results import ReplayResult, ScalingFigures
+from fleetfit.simulation.billing import ScalingFigures
+from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import format_number
 
 _MAX_WINDOW_ROWS = 100

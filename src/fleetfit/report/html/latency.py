@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from fleetfit.analysis.latency_curves import tail
-from fleetfit.analysis.measurement import Measurement
+from fleetfit.analysis.run_log import Measurement
 from fleetfit.analysis.summary import Latency
+from fleetfit.analysis.time_series import tail
 from fleetfit.report import phrases
 from fleetfit.report.html import blocks, words
 from fleetfit.report.html.axes import LatencyAxis, NamedAxis, TimeAxis

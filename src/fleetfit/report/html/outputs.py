@@ -21,8 +21,7 @@ from fleetfit.report.html.reproduce import reproduce_section
 from fleetfit.report.html.sweep import sweep_report
 from fleetfit.report.html.validate import validation_report
 from fleetfit.scenario.settings import FORMAT, Scenario
-from fleetfit.simulation.perfetto import Window, perfetto_trace
-from fleetfit.simulation.recording import Recording, on_one_axis, record
+from fleetfit.simulation.recording import Recording, Window, on_one_axis, perfetto_trace, record
 from fleetfit.simulation.results import ReplayResult, plain
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Progress

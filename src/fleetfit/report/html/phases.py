@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fleetfit.analysis.phases import PHASES, Breakdown
+from fleetfit.analysis.time_series import PHASES, Breakdown
 from fleetfit.report.html import blocks, words
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.markup import Html, tag

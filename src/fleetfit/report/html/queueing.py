@@ -9,7 +9,7 @@ from fleetfit.report.html.chart import Chart, series_style
 from fleetfit.report.html.markup import Html
 from fleetfit.report.html.transcript import Transcript
 from fleetfit.report.queueing import show_queues
-from fleetfit.simulation.prefill_queue import PrefillQueue
+from fleetfit.simulation.queueing import PrefillQueue
 from fleetfit.simulation.results import ReplayResult
 
 _CHANCES = {"Erlang-C": "erlang_c_wait_probability", "Halfin-Whitt": "halfin_whitt_wait_probability"}

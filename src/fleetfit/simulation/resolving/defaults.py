@@ -2,8 +2,8 @@
 
 from fleetfit.scenario.loading import with_defaults
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.long_run import for_the_long_run
 from fleetfit.simulation.resolving.profile_use import with_profile
+from fleetfit.simulation.traffic import for_the_long_run
 
 
 def completed(scenario: Scenario, *, planning: bool) -> tuple[Scenario, list[str]]:

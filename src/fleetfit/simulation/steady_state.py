@@ -7,17 +7,14 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
-from fleetfit.analysis.intervals import interval, is_trustworthy
-from fleetfit.analysis.measurement import Measurement
-from fleetfit.analysis.run_log import RunLog
-from fleetfit.analysis.samples import Samples, statistic
+from fleetfit.analysis.intervals import Samples, interval, is_trustworthy, statistic
+from fleetfit.analysis.run_log import Measurement, RunLog
 from fleetfit.analysis.stability import Backlog, added_wait_share, loses_its_cache
 from fleetfit.analysis.verdicts import LimitCheck
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
 from fleetfit.scenario.languages.slo import Limit
-from fleetfit.simulation.running.alone import typical_lifetimes
-from fleetfit.simulation.running.runner import Run, growing_cells
+from fleetfit.simulation.run import Run, growing_cells, typical_lifetimes
 from fleetfit.simulation.target import CLEAR_MISS, Outcome, Progress, Target
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import NS_PER_S

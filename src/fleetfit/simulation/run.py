@@ -8,13 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetfit.analysis.run_log import PENDING, GapLog, RunLog
-from fleetfit.engine import Engine, FleetSpec
+from fleetfit.engine import UNLIMITED, Engine, FleetSpec, PoolSpec, StepCost
 from fleetfit.engine.recording.gaps import BUCKETS_PER_OCTAVE, GapHistograms
 from fleetfit.errors import InputError
-from fleetfit.simulation.running.feeding import engine_chunks
-from fleetfit.units import PS_PER_NS
+from fleetfit.units import NS_PER_S, PS_PER_NS
 from fleetfit.workload import Trace, concatenate
-from fleetfit.workload.sessions import session_by_session
+from fleetfit.workload.sessions import earliest_arrivals_ns, parent_rows, session_by_session, session_codes
 
 _CHUNK_REQUESTS = 8_192
 # Progress, Ctrl-C and stopping rules get their turn this often.
@@ -164,3 +163,96 @@ def run_trace(spec: FleetSpec, trace: Trace, cell_edges: NDArray[np.int64] | Non
 
 def _array(values: Any, kind: type) -> NDArray[Any]:
     return np.frombuffer(values, kind) if len(values) else np.empty(0, kind)
+
+
+def engine_chunks(trace: Trace, requests: int) -> Iterator[dict[str, NDArray[np.int64]]]:
+    """Of about this many requests. A session's calls, which must lie together, stay in one chunk."""
+    sessions = session_codes(trace)
+    edges = np.arange(0, len(trace), requests)
+    if trace.calls is not None and sessions is not None:
+        starts = np.flatnonzero(np.diff(sessions, prepend=-1))
+        edges = np.unique(starts[np.searchsorted(starts, edges, side="right") - 1])
+    for start, stop in zip(edges.tolist(), [*edges[1:].tolist(), len(trace)], strict=False):
+        columns = _columns(trace.take(slice(start, stop)), None if sessions is None else sessions[start:stop])
+        yield {name: np.ascontiguousarray(column, np.int64) for name, column in columns.items() if column is not None}
+
+
+def _columns(chunk: Trace, sessions: NDArray[np.int64] | None) -> dict[str, NDArray[Any] | None]:
+    labels = {name: column.codes for name, column in chunk.labels.items()}
+    columns: dict[str, NDArray[Any] | None] = {
+        "arrival_ns": chunk.arrival_ns,
+        "prompt_tokens": chunk.prompt_tokens,
+        "output_tokens": chunk.output_tokens,
+        "priority": chunk.priority,
+        "class_index": labels.get("class"),
+        "tenant": labels.get("tenant"),
+        "session": sessions,
+        "cached_tokens": chunk.cached_tokens,
+    }
+    if chunk.prefixes is not None:
+        columns |= {"run_offsets": 2 * chunk.prefixes.offsets, "runs": chunk.prefixes.values.ravel()}
+    if chunk.calls is not None and sessions is not None:
+        starts = np.flatnonzero(np.diff(sessions, prepend=-1))
+        sizes = np.diff(starts, append=len(chunk))
+        parents = parent_rows(chunk, chunk.calls)
+        columns |= {
+            "arrival_ns": np.repeat(np.minimum.reduceat(chunk.arrival_ns, starts), sizes),
+            "think_ns": chunk.calls.think_ns,
+            "parent_offsets": parents.offsets,
+            "parents": parents.values - np.repeat(starts, sizes)[parents.values],
+        }
+    return columns
+
+
+_PILOT_REQUESTS = 200
+_TIMED_LENGTHS = 48
+
+
+def run_alone(spec: FleetSpec, trace: Trace, cell_edges: NDArray[np.int64] | None = None) -> RunLog:
+    """Serves the requests one after another, then moves each back to when it would have arrived."""
+    # Enough replicas would keep every shared prefix somewhere.
+    pools = tuple(
+        replace(pool, replicas=1, scaling=None, blocks=pool.blocks if trace.prefixes is None else UNLIMITED)
+        for pool in spec.pools
+    )
+    alone = FleetSpec(pools=pools, transfer=spec.transfer, front_end=spec.front_end, max_in_flight=1, closed_loop=True)
+    if trace.calls is not None:
+        trace = session_by_session(trace, trace.calls)
+    log = run_trace(alone, replace(trace, calls=None), cell_edges)
+    arrival_ns = trace.arrival_ns
+    if trace.calls is not None:
+        arrival_ns = earliest_arrivals_ns(trace, (log.end_ns - log.arrival_ns) * log.served)
+    shift_ns = np.where(log.served, arrival_ns - log.arrival_ns, 0)
+    times = {name: getattr(log, name) + shift_ns for name in ("started_ns", "first_token_ns", "end_ns")}
+    log = replace(log, arrival_ns=arrival_ns, **times)
+    return log if trace.calls is None else log.reordered(np.argsort(arrival_ns, kind="stable"))
+
+
+def ttft_alone_ns(spec: FleetSpec, prompt_tokens: NDArray[np.int32]) -> NDArray[np.float64]:
+    """With nothing cached. A few lengths are replayed, and the others interpolated."""
+    longest = min(int(prompt_tokens.max()), *(pool.max_model_len - 1 for pool in spec.pools))
+    lengths = np.unique(np.geomspace(1, max(longest, 1), _TIMED_LENGTHS).round().astype(np.int32))
+    trace = Trace(
+        arrival_ns=np.zeros(len(lengths), np.int64), prompt_tokens=lengths, output_tokens=np.ones_like(lengths)
+    )
+    return np.interp(prompt_tokens, lengths, run_alone(spec, trace).latency_ns("ttft"))
+
+
+def with_free_prefill(pool: PoolSpec) -> FleetSpec:
+    """This pool decoding, behind a prefill pool that takes no time."""
+    return FleetSpec(pools=(PoolSpec(cost=StepCost(), role="prefill"), replace(pool, role="decode")))
+
+
+def with_free_decode(pool: PoolSpec) -> FleetSpec:
+    """This pool prefilling, before a decode pool that takes no time."""
+    return FleetSpec(pools=(replace(pool, role="prefill"), PoolSpec(cost=StepCost(), role="decode")))
+
+
+def typical_lifetimes(spec: FleetSpec, trace: Trace) -> tuple[float, float]:
+    """The mean seconds of the first requests, and of their sessions, each alone. A rejected one takes none."""
+    pilot = run_alone(spec, trace.take(slice(_PILOT_REQUESTS)))
+    request_s = float(np.nansum(pilot.latency_ns("e2e"))) / len(pilot) / NS_PER_S
+    if trace.calls is None:
+        return request_s, request_s
+    times_ns, is_first = pilot.session_times
+    return request_s, float(np.nan_to_num(times_ns[is_first], posinf=0).mean()) / NS_PER_S

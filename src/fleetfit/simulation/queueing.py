@@ -1,16 +1,17 @@
 """Queueing theory for a prefill pool, beside what the simulation found."""
 
+import math
 from dataclasses import replace
+from statistics import NormalDist
 
 import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from fleetfit.analysis import queueing
-from fleetfit.analysis.measurement import Measurement
+from fleetfit.analysis.run_log import Measurement
 from fleetfit.engine import UNLIMITED, FleetSpec, PoolSpec
 from fleetfit.scenario.settings import Workload
-from fleetfit.simulation.running.alone import run_alone, with_free_decode
+from fleetfit.simulation.run import run_alone, with_free_decode
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import NS_PER_MS, PS_PER_NS
 from fleetfit.workload import Trace
@@ -75,15 +76,15 @@ def prefill_queue(spec: FleetSpec, traffic: Traffic, measurement: Measurement) -
     )
     if figures.withheld:
         return figures
-    beta = queueing.spare_beta(pool.replicas, load)
+    beta = spare_beta(pool.replicas, load)
     return structs.replace(
         figures,
-        erlang_c_wait_probability=queueing.erlang_c(pool.replicas, load),
-        erlang_c_mean_wait_ms=queueing.mean_wait(pool.replicas, load, service_ms),
-        corrected_mean_wait_ms=queueing.mean_wait(pool.replicas, load, service_ms, scv),
+        erlang_c_wait_probability=erlang_c(pool.replicas, load),
+        erlang_c_mean_wait_ms=mean_wait(pool.replicas, load, service_ms),
+        corrected_mean_wait_ms=mean_wait(pool.replicas, load, service_ms, scv),
         beta=beta,
-        halfin_whitt_wait_probability=queueing.halfin_whitt(beta),
-        staffing={str(times): queueing.square_root_staffing(times * load, beta) for times in _STAFFING_LOADS},
+        halfin_whitt_wait_probability=halfin_whitt(beta),
+        staffing={str(times): square_root_staffing(times * load, beta) for times in _STAFFING_LOADS},
     )
 
 
@@ -114,3 +115,35 @@ def _broken_assumption(spec: FleetSpec, workload: Workload, load: float, longest
     if pool.blocks < UNLIMITED and pool.blocks * pool.block_size < 2 * longest_prompt:
         return "a prompt waiting for its transfer can keep the next one out of memory"
     return None
+
+
+def erlang_c(servers: int, load: float) -> float:
+    """The chance of waiting in M/M/c. The load is below the number of servers."""
+    blocking = 1.0
+    # Erlang B by recurrence, which has no factorials to overflow.
+    for count in range(1, servers + 1):
+        blocking = load * blocking / (count + load * blocking)
+    return blocking / (1 - load / servers * (1 - blocking))
+
+
+def mean_wait(servers: int, load: float, service_time: float, service_scv: float = 1.0) -> float:
+    """M/M/c's, scaled for the service time's squared coefficient of variation (Allen-Cunneen).
+
+    Exact for one server or exponential service. In the unit of `service_time`.
+    """
+    return erlang_c(servers, load) * service_time / (servers - load) * (1 + service_scv) / 2
+
+
+def spare_beta(servers: int, load: float) -> float:
+    """The spare servers, in units of the load's square root."""
+    return (servers - load) / math.sqrt(load)
+
+
+def halfin_whitt(beta: float) -> float:
+    """The chance of waiting that large pools with this beta tend to."""
+    normal = NormalDist()
+    return normal.pdf(beta) / (normal.pdf(beta) + beta * normal.cdf(beta))
+
+
+def square_root_staffing(load: float, beta: float) -> int:
+    return math.ceil(load + beta * math.sqrt(load) - 1e-9)

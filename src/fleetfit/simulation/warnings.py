@@ -13,8 +13,8 @@ from fleetfit.simulation.resolving.fleet_setup import FleetSetup
 from fleetfit.simulation.resolving.policies import in_stock_vllm
 from fleetfit.simulation.resolving.pools import PoolSetup
 from fleetfit.simulation.resolving.user_policies import user_policy_notes
-from fleetfit.simulation.running.steady import PRECISION
 from fleetfit.simulation.simulator import SURGE, Trial
+from fleetfit.simulation.steady_state import PRECISION
 from fleetfit.simulation.target import Outcome
 from fleetfit.simulation.traffic import SESSIONS_A_USER, Traffic
 from fleetfit.units import NS_PER_MS, format_count, format_ms

@@ -5,7 +5,7 @@ import pytest
 from queue_formulas import md1_wait_quantile, mmc_wait_probability, pollaczek_khinchine_wait
 
 import fleetfit
-from fleetfit.analysis import queueing
+from fleetfit.simulation import queueing
 
 ONE_AT_A_TIME = {"max_num_seqs": 1, "output_tokens": 1, "step_time": "prefill_token=1ms"}
 

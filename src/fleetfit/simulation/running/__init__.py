@@ -1,1 +1,0 @@
-"""Feeds the engine, and decides when a run has gone on long enough."""
