@@ -20,8 +20,7 @@ from environments import SERVERS
 
 from fleetfit.engine import FleetSpec, StepCost
 from fleetfit.simulation.run import run_trace
-from fleetfit.workload.ragged import Ragged
-from fleetfit.workload.trace import Trace
+from fleetfit.workload.trace import Ragged, Trace
 
 _STEP_NS, _TOKEN_NS = 10_000_000, 40_000
 _REQUESTS, _CONVERSATIONS_PER_S = 200, 1.6

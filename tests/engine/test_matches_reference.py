@@ -18,8 +18,7 @@ from random_fleets.scaling import METRICS
 from reference import Row, simulate
 from reference.columns import COLUMNS, POOL_TOTALS, as_columns
 
-from fleetfit.workload.ragged import Ragged
-from fleetfit.workload.trace import Calls, Labels, Trace
+from fleetfit.workload.trace import Calls, Labels, Ragged, Trace
 
 SEEDS = range(*map(int, os.environ.get("FLEETFIT_SEEDS", "0:1200").split(":")))
 ROLES = ("colocated", "prefill", "decode")

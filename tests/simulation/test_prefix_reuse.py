@@ -7,9 +7,8 @@ from conftest import AZURE
 import fleetfit
 from fleetfit.scenario.settings import Workload
 from fleetfit.workload import Labels, Trace
-from fleetfit.workload.ragged import Ragged
-from fleetfit.workload.reuse import with_reuse
-from fleetfit.workload.trace import Calls
+from fleetfit.workload.sessions import with_reuse
+from fleetfit.workload.trace import Calls, Ragged
 
 MOONCAKE = AZURE.with_name("mooncake_conversation.jsonl")
 needs_mooncake = pytest.mark.skipif(not MOONCAKE.is_file(), reason="the shared data folder is absent")

@@ -235,9 +235,9 @@ def sparse_workbook():
     ids=lambda value: value if isinstance(value, str) and len(value) < 50 else "",
 )
 def test_limits(read, monkeypatch, limit, content, message):
-    monkeypatch.setattr("fleetfit.workload.reading.text_blocks.CHUNK_BYTES", 256)
+    monkeypatch.setattr("fleetfit.workload.read.inputs.CHUNK_BYTES", 256)
     if limit:
-        monkeypatch.setattr(f"fleetfit.workload.reading.{limit}", 1_000)
+        monkeypatch.setattr(f"fleetfit.workload.read.{limit}", 1_000)
     with pytest.raises(InputError, match=message):
         read(content)
 

@@ -9,9 +9,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from fleetfit.units import NS_PER_MS, NS_PER_S, format_ms, format_number
-from fleetfit.workload.provenance import Reading
-from fleetfit.workload.ragged import Ragged
-from fleetfit.workload.trace import PIECE_ROWS, Trace, busiest_stretch
+from fleetfit.workload.trace import PIECE_ROWS, Ragged, Reading, Trace, busiest_stretch
 
 
 class PrefixReuse(Struct, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """Requests in, timestamps out. No I/O, no global state, and no import from the rest of fleetfit."""
 
+from fleetfit.engine import fleet
 from fleetfit.engine.fleet import Engine
 from fleetfit.engine.request import REASON_NAMES, STATUS_NAMES
 from fleetfit.engine.spec import (

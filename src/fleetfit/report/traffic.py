@@ -4,7 +4,7 @@ from fleetfit.report import phrases
 from fleetfit.report.page import Page
 from fleetfit.simulation.results import InspectResult
 from fleetfit.units import format_count, format_ms, format_number
-from fleetfit.workload.provenance import Reading
+from fleetfit.workload.trace import Reading
 
 _BARS = "".join(map(chr, range(0x2581, 0x2589)))
 _ASCII_BARS = "_.:-=+*#"

@@ -22,8 +22,8 @@ from fleetfit.simulation.queueing import PrefillQueue
 from fleetfit.simulation.resolving.policies import StockVllm
 from fleetfit.units import NS_PER_MS
 from fleetfit.workload import Labels, Trace, write_trace
-from fleetfit.workload.provenance import Reading
-from fleetfit.workload.writer import as_frame
+from fleetfit.workload.trace import Reading
+from fleetfit.workload.write import as_frame
 
 if TYPE_CHECKING:
     import polars as pl

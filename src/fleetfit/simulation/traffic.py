@@ -17,10 +17,15 @@ from fleetfit.scenario.languages.slo import parse_limit
 from fleetfit.scenario.settings import Scenario, Slo, Workload
 from fleetfit.units import NS_PER_S, format_count, parse_duration_ns
 from fleetfit.workload import Trace, TrafficGenerator, base_trace, finite_trace, scale_trace
-from fleetfit.workload.arrivals import ArrivalClock
-from fleetfit.workload.reuse import with_reuse
-from fleetfit.workload.scaling import scaled_clients
-from fleetfit.workload.sessions import earliest_arrivals_ns, session_by_session, session_starts_ns, with_calls
+from fleetfit.workload.generate import ArrivalClock
+from fleetfit.workload.scale import scaled_clients
+from fleetfit.workload.sessions import (
+    earliest_arrivals_ns,
+    session_by_session,
+    session_starts_ns,
+    with_calls,
+    with_reuse,
+)
 from fleetfit.workload.streams import Stream, random_stream
 
 _SAMPLE_REQUESTS = 20_000

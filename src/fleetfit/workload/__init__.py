@@ -1,11 +1,10 @@
 """Traffic as columns: read from a file or generated, then cut and scaled."""
 
-from fleetfit.workload.generator import TrafficGenerator
-from fleetfit.workload.reader import read_trace
-from fleetfit.workload.scaling import scale_trace
-from fleetfit.workload.sources import base_trace, finite_trace
+from fleetfit.workload.generate import TrafficGenerator
+from fleetfit.workload.scale import scale_trace
+from fleetfit.workload.sources import base_trace, finite_trace, read_trace
 from fleetfit.workload.trace import Labels, Trace, concatenate
-from fleetfit.workload.writer import write_trace
+from fleetfit.workload.write import write_trace
 
 __all__ = [
     "Labels",

@@ -5,12 +5,11 @@ from msgspec.structs import replace
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUESTS
-from fleetfit.scenario.settings import Workload
+from fleetfit.scenario.languages.trace_names import TraceSource, trace_name
+from fleetfit.scenario.settings import TraceReading, Workload
 from fleetfit.units import NS_PER_S, parse_duration_ns
-from fleetfit.workload.arrivals import ArrivalClock
-from fleetfit.workload.generator import TrafficGenerator
-from fleetfit.workload.reader import read_trace
-from fleetfit.workload.scaling import scale_trace, scaled_count
+from fleetfit.workload.generate import ArrivalClock, TrafficGenerator
+from fleetfit.workload.scale import scale_trace, scaled_count
 from fleetfit.workload.trace import Trace
 
 _SYNTHETIC_ONLY = (
@@ -84,3 +83,16 @@ def _count_arrivals(clock: ArrivalClock, end_ns: int, limit: int) -> int:
         if in_time < _ARRIVALS_PER_COUNT:
             break
     return min(count, limit)
+
+
+def read_trace(source: TraceSource, settings: TraceReading | None = None) -> Trace:
+    """Every row is a request, is counted in `Trace.reading`, or raises `InputError`."""
+    from fleetfit.workload.read.small_files import read_small_clean
+
+    name, settings = trace_name(source), settings or TraceReading()
+    if (trace := read_small_clean(name, settings)) is not None:
+        return trace
+    from fleetfit.workload.read.assembling import Assembly
+    from fleetfit.workload.read.logs import Logs
+
+    return Assembly(Logs(name, settings)).trace()

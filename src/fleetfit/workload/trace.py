@@ -4,10 +4,83 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
-from fleetfit.workload.provenance import Reading
-from fleetfit.workload.ragged import Ragged
+
+@dataclass(frozen=True)
+class Ragged:
+    """Row `i` is `values[offsets[i]:offsets[i + 1]]`. The offsets start at 0; a value may have several fields."""
+
+    offsets: NDArray[np.int64]
+    values: NDArray[np.int64]
+
+    @classmethod
+    def of_lengths(cls, lengths: NDArray[np.integer], values: NDArray[np.int64]) -> "Ragged":
+        return cls(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]), values)
+
+    @classmethod
+    def joined(cls, columns: Sequence["Ragged"]) -> "Ragged":
+        lengths = np.concatenate([column.lengths for column in columns])
+        return cls.of_lengths(lengths, np.concatenate([column.values for column in columns]))
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.offsets)
+
+    @property
+    def rows(self) -> NDArray[np.int64]:
+        """The row of each value."""
+        return np.repeat(np.arange(len(self.offsets) - 1), self.lengths)
+
+    def take(self, rows: slice | NDArray[np.int64]) -> "Ragged":
+        if isinstance(rows, slice):
+            start, stop, _ = rows.indices(len(self.offsets) - 1)
+            offsets = self.offsets[start : max(start, stop) + 1]
+            return Ragged(offsets - offsets[0], self.values[offsets[0] : offsets[-1]])
+        starts = self.offsets[rows]
+        lengths = self.offsets[rows + 1] - starts
+        positions = np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
+        return Ragged.of_lengths(lengths, self.values[positions])
+
+
+class Reading(Struct, frozen=True, kw_only=True):
+    """`rows` is `requests` plus `bad_rows` plus all of `left_out`. Later cuts and scaling do not change it."""
+
+    files: int
+    # Such as "CSV, gzip".
+    formats: tuple[str, ...]
+    layouts: tuple[str, ...]
+    # By field: the columns that gave it.
+    columns: dict[str, str]
+    # By field: the unit of its columns, and how that was known.
+    units: dict[str, str]
+    # The date and time of arrival 0, if the log has dates.
+    start: str | None
+    rows: int
+    requests: int
+    # Skipped under --skip-bad-rows.
+    bad_rows: int
+    # By the keys of `LEFT_OUT`.
+    left_out: dict[str, int]
+    # Requests by model.
+    models: dict[str, int]
+    # Each arrival was moved later by a random part of this.
+    spread_s: float = 0.0
+
+
+LEFT_OUT = {
+    "not_model_calls": "other than model calls",
+    "not_generating": "generating nothing, such as embeddings",
+    "cached_replies": "answered from a cache",
+    "warm_up": "of a benchmark's warm-up",
+    "failed": "failed or with no output tokens",
+    "no_token_counts": "without token counts",
+    "filtered": "not selected by --filter",
+    "repeated": "logged twice",
+    "outside_time": "outside the chosen time",
+}
+
 
 # Working through a long trace in pieces of this size needs no copies of its columns.
 PIECE_ROWS = 1 << 16

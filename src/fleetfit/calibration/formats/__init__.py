@@ -2,6 +2,22 @@
 
 from typing import Protocol
 
+from fleetfit.calibration.formats import (
+    aiperf_requests,
+    aiperf_summary,
+    bench_printed,
+    genai_bench,
+    guidellm,
+    guidellm_csv,
+    inference_perf_requests,
+    inference_perf_stage,
+    llmperf,
+    request_table,
+    sglang_bench,
+    sweep_table,
+    vllm_bench,
+    vllm_spans,
+)
 from fleetfit.calibration.formats.document import Document
 from fleetfit.calibration.formats.measured import Measured
 from fleetfit.errors import InputError

@@ -12,13 +12,12 @@ from fleetfit.limits import MAX_MEASUREMENT_BYTES
 from fleetfit.scenario.languages.number_spelling import MARKS, decimal_mark_of
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.units import format_binary_size
-from fleetfit.workload.reading.inputs import Input
-from fleetfit.workload.reading.names import column_key
-from fleetfit.workload.reading.text_blocks import Text
+from fleetfit.workload.read.inputs import Input, Text
+from fleetfit.workload.read.names import column_key
 
 if TYPE_CHECKING:
-    from fleetfit.workload.reading.containers.delimited import DelimitedTable
-    from fleetfit.workload.reading.containers.frames import FrameTable
+    from fleetfit.workload.read.csv_table import DelimitedTable
+    from fleetfit.workload.read.formats import FrameTable
 
 _BINARY_MARKS = (b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _SPACE = re.compile(r"\s*")
@@ -123,10 +122,9 @@ class Document:
 
 
 def _table(source: Input, settings: TraceReading) -> "DelimitedTable | FrameTable | None":
-    from fleetfit.workload.reading.containers import open_table
-    from fleetfit.workload.reading.containers.delimited import DelimitedTable
-    from fleetfit.workload.reading.containers.frames import FrameTable
-    from fleetfit.workload.reading.table import Wanted
+    from fleetfit.workload.read.csv_table import DelimitedTable
+    from fleetfit.workload.read.formats import FrameTable, open_table
+    from fleetfit.workload.read.table import Wanted
 
     table = open_table(source, Wanted(settings, _is_header))
     return table if isinstance(table, DelimitedTable | FrameTable) else None

@@ -10,7 +10,7 @@ from fleetfit.errors import InputError
 from fleetfit.scenario.catalogue import SETTINGS
 from fleetfit.scenario.languages.number_spelling import MARK_FAULT, MARK_REMEDY, plain_number
 from fleetfit.text import quoted
-from fleetfit.workload.reading.privacy import may_show
+from fleetfit.workload.read.names import may_show
 
 _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _TEXT_FIELD = re.compile(r"(.*_)?(prompt|input|output|completion|response|messages?|content|texts?)", re.IGNORECASE)

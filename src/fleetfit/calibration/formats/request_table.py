@@ -12,14 +12,14 @@ from fleetfit.limits import MAX_SPAN_S
 from fleetfit.scenario.settings.trace_reading import TABLE_SETTINGS, TraceReading
 from fleetfit.units import format_count
 from fleetfit.workload import Trace, read_trace
-from fleetfit.workload.reading.names import column_key
+from fleetfit.workload.read.names import column_key
 
 _COLUMNS = ("ttft_ms", "e2e_ms", "status", "replica")
 _STATUSES_WITH_WHOLE_OUTPUT = ("", "completed", "ok", "success", "200")
 
 
 def matches(document: Document) -> bool:
-    from fleetfit.workload.reading.mapping import is_trace_header
+    from fleetfit.workload.read.columns import is_trace_header
 
     is_timed = document.has("ttft_ms") or document.has("e2e_ms")
     return document.has("arrival_s") or (is_timed and is_trace_header(document.names, TraceReading()))
@@ -60,7 +60,7 @@ def read(document: Document) -> list[Measured]:
 
 
 def _trace(document: Document) -> Trace:
-    from fleetfit.workload.reading.sieve import SKIPPING_HINT
+    from fleetfit.workload.read.cells import SKIPPING_HINT
 
     stated = {name: getattr(document.settings, name) for name in TABLE_SETTINGS}
     try:

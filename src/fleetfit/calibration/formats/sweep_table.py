@@ -12,7 +12,7 @@ from fleetfit.limits import MAX_REQUEST_TOKENS
 from fleetfit.scenario.catalogue import NAMED_SETTINGS, POOL_SECTIONS, SETTINGS
 from fleetfit.scenario.languages.number_spelling import plain_number
 from fleetfit.scenario.settings.trace_reading import FILE_SETTINGS
-from fleetfit.workload.reading.names import column_key
+from fleetfit.workload.read.names import column_key
 
 REQUESTS_PER_CLIENT = 10
 

@@ -11,7 +11,7 @@ from fleetfit.planning.results import PlanResult
 from fleetfit.planning.sweeps.points import Point
 from fleetfit.scenario.languages.slo import METRICS
 from fleetfit.simulation.results import ReplayResult
-from fleetfit.workload.escaping import escape_formulas
+from fleetfit.workload.write import escape_formulas
 
 _PLAN_FIELDS = (
     "gpus",

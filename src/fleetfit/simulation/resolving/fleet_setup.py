@@ -41,7 +41,7 @@ from fleetfit.simulation.resolving.speculation import with_drafts
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import PS_PER_S, parse_duration_ns
 from fleetfit.workload import Trace
-from fleetfit.workload.generator import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS
+from fleetfit.workload.generate import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS
 
 DEFAULT_GPU = "h100"
 # One 400 Gbit/s network port.

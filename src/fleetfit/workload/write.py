@@ -1,0 +1,114 @@
+"""A trace as native CSV, or as a data frame."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetfit.files import replacing
+from fleetfit.units import NS_PER_S
+from fleetfit.workload.sessions import parent_rows
+from fleetfit.workload.trace import Labels, Ragged, Trace
+
+if TYPE_CHECKING:
+    import polars as pl
+
+# Bounds the text held in memory, and lets Ctrl-C through between writes.
+_ROWS_PER_WRITE = 250_000
+_TIMES = ("arrival_s", "think_s")
+
+Extra = Mapping[str, NDArray[Any] | Labels] | None
+AsText = Callable[["pl.Series"], "pl.Series"]
+
+
+def write_trace(trace: Trace, path: str | Path, extra: Extra = None) -> None:
+    """Write the requests in input order, so that they read back identically.
+
+    `extra` columns are aligned with the trace's rows. NaN is written blank, and floats to nine decimals.
+    """
+    import polars as pl
+
+    frame = _frame(trace, extra, escape_formulas)
+    seconds = {
+        name: pl.format("{}.{}", pl.col(name) // NS_PER_S, (pl.col(name) % NS_PER_S).cast(pl.String).str.zfill(9))
+        for name in _TIMES
+        if name in frame
+    }
+    with replacing(path) as handle:
+        for start in range(0, max(1, len(trace)), _ROWS_PER_WRITE):
+            rows = frame.slice(start, _ROWS_PER_WRITE).with_columns(**seconds)
+            handle.write(rows.write_csv(include_header=start == 0, float_scientific=False).encode())
+
+
+def as_frame(trace: Trace, extra: Extra = None) -> "pl.DataFrame":
+    """The same rows and columns, with text as it is."""
+    import polars as pl
+
+    frame = _frame(trace, extra, lambda text: text)
+    return frame.with_columns(pl.col(name) / NS_PER_S for name in _TIMES if name in frame)
+
+
+def _frame(trace: Trace, extra: Extra, as_text: AsText) -> "pl.DataFrame":
+    """Its times are still in nanoseconds."""
+    import polars as pl
+
+    columns: dict[str, NDArray[Any] | Labels | pl.Series] = {
+        "arrival_s": trace.arrival_ns,
+        "prompt_tokens": trace.prompt_tokens,
+        "output_tokens": trace.output_tokens,
+        **trace.labels,
+    }
+    if trace.priority is not None:
+        columns["priority"] = trace.priority
+    if trace.cached_tokens is not None:
+        columns["cached_tokens"] = trace.cached_tokens
+    if trace.prefixes is not None:
+        columns["prefix"] = _listed(trace.prefixes)
+    if trace.calls is not None:
+        # A cut may have taken a parent away, and reading refuses one that is unknown.
+        present = parent_rows(trace, trace.calls)
+        parents = _listed(Ragged(present.offsets, trace.calls.number[present.values].astype(np.int64)))
+        columns |= {"call": trace.calls.number, "parents": parents, "think_s": trace.calls.think_ns}
+    columns.update(extra or {})
+    frame = pl.DataFrame({name: _series(column, as_text) for name, column in columns.items()})
+    return frame if trace.input_row is None else frame[np.argsort(trace.input_row, kind="stable")]
+
+
+def _listed(column: Ragged) -> "pl.Series":
+    """Each row's values between spaces, and a value's fields between colons."""
+    import polars as pl
+
+    fields = pl.DataFrame(column.values if column.values.ndim > 1 else column.values[:, None], orient="row")
+    items = fields.select(text=pl.concat_str(pl.all(), separator=":"), row=pl.Series(column.rows))
+    joined = items.group_by("row", maintain_order=True).agg(pl.col("text").str.join(" "))
+    cells = pl.repeat(None, len(column.lengths), dtype=pl.String, eager=True)
+    return cells.scatter(joined["row"], joined["text"]) if joined.height else cells
+
+
+def _series(column: "NDArray[Any] | Labels | pl.Series", as_text: AsText) -> "pl.Series":
+    import polars as pl
+
+    if isinstance(column, Labels):
+        names = pl.Series([name or None for name in column.names], dtype=pl.String)
+        return as_text(names).gather(column.codes)
+    series = pl.Series(column)
+    if series.dtype.is_float():
+        return series.fill_nan(None).round(9)
+    return as_text(series) if series.dtype == pl.String else series
+
+
+if TYPE_CHECKING:
+    import polars as pl
+
+# Labels that already look escaped are escaped again, so that the two directions are exact inverses.
+_FORMULA = r"('*[=+\-@\t\r])"
+
+
+def escape_formulas(labels: "pl.Series") -> "pl.Series":
+    return labels.str.replace(f"^{_FORMULA}", "'${1}")
+
+
+def unescape_formulas(labels: "pl.Series") -> "pl.Series":
+    return labels.str.replace(f"^'{_FORMULA}", "${1}")
