@@ -4,8 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fleetfit.api.calibration import calibrate, validate
-    from fleetfit.api.commands import compare, generate, inspect, plan, regions, replay, sweep
+    from fleetfit.api import calibrate, compare, generate, inspect, plan, regions, replay, sweep, validate
     from fleetfit.calibration.results import CalibrationResult, ValidationResult
     from fleetfit.errors import InputError
     from fleetfit.planning.regions.results import RegionsResult
@@ -54,15 +53,13 @@ _HOMES = {
     "Scenario": "scenario.settings",
     "SweepResult": "planning.sweeps.sweep",
     "ValidationResult": "calibration.results",
-    "calibrate": "api.calibration",
-    "validate": "api.calibration",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'fleetfit' has no attribute {name!r}")
-    return getattr(import_module(f"fleetfit.{_HOMES.get(name, 'api.commands')}"), name)
+    return getattr(import_module(f"fleetfit.{_HOMES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

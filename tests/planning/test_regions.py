@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from report.test_html import HOSTILE, page, report, rows, tile, traces  # noqa: F401
+from report.browser import HOSTILE, page, report, rows, tile, traces  # noqa: F401
 
 import fleetfit
 from fleetfit.engine import COMPILED

@@ -8,23 +8,29 @@ Each takes a trace's path or a `Scenario`, then the command line's flags as keyw
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from os import fspath
-from typing import TYPE_CHECKING
+from os.path import realpath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from msgspec import structs
 from msgspec.structs import asdict
 
 from fleetfit.analysis.traffic import describe
-from fleetfit.api.outputs import check_csv_name, check_outputs, recorded_outputs, vary_text
 from fleetfit.errors import InputError
 from fleetfit.execution import spreading
-from fleetfit.files import FilePath
+from fleetfit.execution.named_inputs import named_in
+from fleetfit.files import FilePath, check_output_path
+from fleetfit.hardware import load_engine, load_gpu, load_model, read_profile, write_profile
 from fleetfit.planning.plan import plan_scenario
 from fleetfit.planning.results import PlanResult
 from fleetfit.planning.sweeps.compare import CompareResult, compare_scenario
+from fleetfit.planning.sweeps.points import value_text
 from fleetfit.planning.sweeps.sweep import SweepResult, sweep_scenario
 from fleetfit.scenario.loading import Source, load_scenario
 from fleetfit.scenario.settings import Scenario
-from fleetfit.scenario.variations import Loader, pick_compared, read_vary
+from fleetfit.scenario.variations import Loader, Variation, pick_compared, read_vary
 from fleetfit.simulation.replay import replay_scenario
 from fleetfit.simulation.resolving.defaults import completed
 from fleetfit.simulation.results import InspectResult, ReplayResult
@@ -36,6 +42,8 @@ from fleetfit.workload import Trace, finite_trace, write_trace
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+    from fleetfit.calibration.results import CalibrationResult, ValidationResult
+    from fleetfit.calibration.selection import Files
     from fleetfit.planning.regions.results import RegionsResult
 
 
@@ -264,3 +272,192 @@ def _finite_traffic(scenario: Scenario) -> Trace:
     if workload.trace and (workload.think_time or workload.prefix_source or workload.prefix_hit_rate is not None):
         return Traffic(workload).trace
     return finite_trace(workload)
+
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+
+def calibrate(
+    files: "Files" = (),
+    /,
+    *,
+    output: FilePath | None = None,
+    filter: str | Iterable[str] = (),
+    url: str | None = None,
+    served_model: str | None = None,
+    api_key: str | None = None,
+    budget_seconds: float = 300.0,
+    budget_requests: int = 2_000,
+    requests: FilePath | None = None,
+    example: str | None = None,
+    config: FilePath | None = None,
+    progress: Progress = no_progress,
+    **settings: object,
+) -> "CalibrationResult":
+    """Fit step costs to measurements of one deployment, and write them to `output` as a profile.
+
+    With `url`, that server is measured too, within the budgets. Its rows are kept in `requests`, or beside `output`.
+    After Ctrl-C, the message of the `KeyboardInterrupt` says where.
+    """
+    from fleetfit.calibration.calibrating import calibrate_measurements
+    from fleetfit.calibration.selection import paths_of, read_selected
+
+    given = _given(example, config, settings)
+    if given.hardware.step_time or given.hardware.profile:
+        raise InputError("calibrate finds the step costs itself. Leave out --step-time and --profile.")
+    paths = paths_of(files)
+    if not paths and url is None:
+        raise InputError("there is nothing to fit. Give a benchmark's result file, or a server's --url.")
+    if url is None and requests is not None:
+        raise InputError("--requests keeps the rows that --url measures. Give --url, or leave it out.")
+    rows_path = None if url is None else _rows_path(requests, output)
+    check_outputs(given, config, *paths, output=output, requests=rows_path)
+    measurements = read_selected(paths, filter, given.workload)
+    kept: tuple[str, ...] = ()
+    if url is not None:
+        from fleetfit.calibration.live import measure_server, write_run
+
+        run = measure_server(
+            url,
+            served_model=served_model,
+            max_seconds=budget_seconds,
+            max_requests=budget_requests,
+            api_key=api_key,
+            progress=progress,
+        )
+        if rows_path is not None:
+            write_run(run, rows_path)
+            kept = (f"The measured requests are in {rows_path}.",)
+        if run.tags.get("stopped") == "interrupted":
+            raise KeyboardInterrupt(*kept)
+        if run.tags.get("stopped") == "failed" and run.tags["most_clients"] == "1":
+            raise InputError(" ".join((run.notes[-1], "No batch was measured, so there is no profile.", *kept)))
+        measurements.append(replace(run, notes=(*run.notes, *kept)))
+    try:
+        result = calibrate_measurements(measurements, given, progress)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(*kept) from None
+    except InputError as error:
+        raise InputError(" ".join((str(error), *kept))) from None
+    if output is None:
+        return result
+    write_profile(result.profile, fspath(output))
+    return structs.replace(result, output=fspath(output))
+
+
+def validate(
+    files: "Files",
+    /,
+    *,
+    filter: str | Iterable[str] = (),
+    example: str | None = None,
+    config: FilePath | None = None,
+    html: FilePath | None = None,
+    jobs: int | None = None,
+    executor: "Executor | None" = None,
+    cluster: str | None = None,
+    progress: Progress = no_progress,
+    **settings: object,
+) -> "ValidationResult":
+    """Score predictions against measurements: those of `profile=`, or else of the physical model."""
+    from fleetfit.calibration.selection import paths_of, read_selected
+    from fleetfit.calibration.validating import validate_measurements
+
+    given = _given(example, config, settings)
+    profile = None if given.hardware.profile is None else read_profile(given.hardware.profile)
+    if not (paths := paths_of(files)):
+        raise InputError("there is nothing to score. Give a benchmark's result file.")
+    check_outputs(given, config, *paths, html=html)
+    conditions = [filter] if isinstance(filter, str) else list(filter)
+    options = {"example": example, "config": config, "filter": conditions}
+    outputs = recorded_outputs("validate", paths, options, settings, html)
+    with spreading(progress, jobs, executor, cluster) as progress:
+        result = validate_measurements(read_selected(paths, conditions, given.workload), given, profile, progress)
+    if outputs:
+        outputs.write_validation(result, given)
+    return result
+
+
+def _given(example: str | None, config: FilePath | None, settings: dict[str, object]) -> Scenario:
+    """Names are checked now: a misspelt one must not cost a whole measurement."""
+    given = load_scenario(example=example, config=config, settings=settings)
+    if given.hardware.model:
+        load_model(given.hardware.model, given.hardware.quantization)
+    if given.hardware.gpu:
+        load_gpu(given.hardware.gpu)
+    if given.server.engine:
+        load_engine(given.server.engine)
+    return given
+
+
+def _rows_path(requests: FilePath | None, output: FilePath | None) -> str | None:
+    if requests is not None:
+        return fspath(requests)
+    if output is None or (Path(output).exists() and not Path(output).is_file()):
+        return None
+    return str(Path(output).with_suffix(".requests.csv"))
+
+
+if TYPE_CHECKING:
+    from fleetfit.report.html.outputs import Outputs
+
+_OTHER_FORMATS = (".parquet", ".xlsx", ".json", ".jsonl", ".gz", ".zst")
+
+
+def check_outputs(scenario: Scenario, config: FilePath | None, *inputs: str, **outputs: FilePath | None) -> None:
+    """Before any work is done. `outputs` are by the names of their flags."""
+    read = [
+        *inputs,
+        scenario.workload.trace,
+        *(named.name for named in named_in(scenario)),
+        None if config is None else fspath(config),
+    ]
+    flags: dict[str, str] = {}
+    for flag, path in outputs.items():
+        if path is not None:
+            check_output_path(fspath(path), read)
+            if flag in ("requests", "csv"):
+                check_csv_name(flag, path)
+            if (earlier := flags.setdefault(realpath(path), flag)) != flag:
+                raise InputError(f"--{earlier} and --{flag} are both {fspath(path)}. Give them different names.")
+
+
+def check_csv_name(flag: str, path: FilePath) -> None:
+    if fspath(path).lower().endswith(_OTHER_FORMATS):
+        raise InputError(f"cannot write {fspath(path)}: --{flag} writes plain CSV. End its name in .csv.")
+
+
+def recorded_outputs(
+    command: str,
+    source: object,
+    options: dict[str, Any],
+    settings: Mapping[str, object],
+    html: FilePath | None,
+    timeline: FilePath | None = None,
+    perfetto: FilePath | None = None,
+    perfetto_window: str | None = None,
+) -> "Outputs | None":
+    """None if there are none, which spares importing the report."""
+    if perfetto_window is not None and perfetto is None:
+        raise InputError("--perfetto-window chooses the requests of a trace. Give --perfetto FILE too.")
+    if html is None and timeline is None and perfetto is None:
+        return None
+    from fleetfit.report.html.outputs import Outputs
+    from fleetfit.report.html.reproduce import command_line
+    from fleetfit.simulation.perfetto import parse_window
+
+    return Outputs(
+        command=command_line(command, source, options, settings),
+        html=html,
+        timeline=timeline,
+        perfetto=perfetto,
+        perfetto_window=None if perfetto_window is None else parse_window(perfetto_window),
+    )
+
+
+def vary_text(variation: Variation) -> str:
+    texts = [value_text(value) for value in variation.values]
+    # A semicolon anywhere makes it the separator, so a lone value with commas ends in one.
+    listed = ";".join(texts) + ";" * (len(texts) == 1) if any("," in text for text in texts) else ",".join(texts)
+    return f"{variation.key}={listed}"

@@ -1,0 +1,1 @@
+from report.browser import page, report  # noqa: F401
