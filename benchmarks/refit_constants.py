@@ -114,7 +114,7 @@ def _constants(point: Floats) -> CostConstants:
 
 
 def write_constants(constants: CostConstants, left_out: dict[Row, CostConstants]) -> None:
-    lines = ["# Written by benchmarks/refit_constants.py. hardware/constants.py explains each.", "", "[constants]"]
+    lines = ["# Written by benchmarks/refit_constants.py. hardware/roofline.py explains each.", "", "[constants]"]
     lines += [f"{name} = {getattr(constants, name)!r}" for name in _NAMES]
     lines += ["", "# Measured over predicted, with each model and GPU pair left out of the fit in turn.", "[error]"]
     for group in FITTED_GROUPS:

@@ -163,7 +163,7 @@ def _simulated(setup: FleetSetup, pool: PoolSetup, rank: int, settings: dict) ->
         "tp": pool.tp,
         "nodes": -(-pool.tp // 8),
         "node_rank": rank,
-        "expert_parallel": pool.deployment.expert_parallel,
+        "expert_parallel": pool.deployment.parallelism.ep,
         "value_bytes": model.value_bytes,
         "is_quantized": model.quantization is not None,
         "fp8_kv_cache": pool.deployment.kv_cache_dtype == "fp8" or model.fp8_kv_cache,

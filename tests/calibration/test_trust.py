@@ -18,7 +18,7 @@ from fleetfit.calibration.case import Case
 from fleetfit.calibration.measurements import read_measurements
 from fleetfit.calibration.refusals import check_fit, check_measurements
 from fleetfit.calibration.scenarios import scenario_of
-from fleetfit.hardware import hub, read_profile, write_profile
+from fleetfit.hardware import model_loader, read_profile, write_profile
 from fleetfit.scenario.catalogue import unflatten
 from fleetfit.scenario.settings import Hardware, Scenario
 from fleetfit.simulation.resolving.profile_use import check_can_plan, error_at
@@ -197,9 +197,9 @@ def fetched(monkeypatch):
 
     def fetch_config(name):
         names.append(name)
-        raise hub.HubError("a mock")
+        raise model_loader.HubError("a mock")
 
-    monkeypatch.setattr(hub, "fetch_config", fetch_config)
+    monkeypatch.setattr(model_loader, "fetch_config", fetch_config)
     return names
 
 

@@ -1,7 +1,16 @@
 import pytest
 
 from fleetfit.errors import InputError
-from fleetfit.hardware import Deployment, gpu_names, load_engine, load_gpu, load_model, rentable_gpu_names, step_cost
+from fleetfit.hardware import (
+    Deployment,
+    Parallelism,
+    gpu_names,
+    load_engine,
+    load_gpu,
+    load_model,
+    rentable_gpu_names,
+    step_cost,
+)
 from fleetfit.hardware.gpus import GENERATIONS
 
 FIELDS = {
@@ -41,7 +50,9 @@ def test_a_gpu_from_a_file_can_be_loaded_again_by_its_name(load_with):
     gpu = load_with(pcie_generation="5")
     assert (gpu.memory_gb_per_s, gpu.host_link_gb_per_s) == (1_792, 64)
     assert load_gpu(gpu.name) == gpu
-    assert step_cost(Deployment(model=load_model("qwen3-8b", "fp8"), gpu=gpu, tp=2, engine=load_engine("vllm")))
+    assert step_cost(
+        Deployment(model=load_model("qwen3-8b", "fp8"), gpu=gpu, parallelism=Parallelism(2), engine=load_engine("vllm"))
+    )
 
 
 @pytest.mark.parametrize(

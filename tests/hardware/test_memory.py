@@ -8,7 +8,9 @@ from paths import DATA
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import (
     Deployment,
+    Parallelism,
     check_memory,
+    check_parallelism,
     load_engine,
     load_gpu,
     load_model,
@@ -22,14 +24,16 @@ GIB = 1 << 30
 
 
 def deploy(model, tp=1, gpu="h100", engine="vllm", quantization=None, kv_cache_dtype="auto", role="colocated"):
-    return Deployment(
+    deployment = Deployment(
         model=load_model(model, quantization),
         gpu=load_gpu(gpu),
-        tp=tp,
+        parallelism=Parallelism(tp),
         engine=load_engine(engine),
         kv_cache_dtype=kv_cache_dtype,
         role=role,
     )
+    check_parallelism(deployment)
+    return deployment
 
 
 def layout(deployment, **settings):
@@ -200,7 +204,7 @@ def test_a_latent_cache_is_not_split(tp):
 
 def test_experts_stay_whole_where_they_cannot_be_sliced():
     # 1,536 columns make 12 FP8 blocks.
-    assert [deploy("minimax-m2.5", tp).expert_parallel for tp in (4, 8)] == [False, True]
+    assert [deploy("minimax-m2.5", tp).parallelism.ep for tp in (4, 8)] == [False, True]
     with pytest.raises(InputError, match="no experts"):
         replace(deploy("llama-3.1-8b"), expert_parallel=True)
 

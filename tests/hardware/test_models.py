@@ -8,7 +8,7 @@ import pytest
 from paths import DATA
 
 from fleetfit.errors import InputError
-from fleetfit.hardware import hub, load_model, model_names
+from fleetfit.hardware import load_model, model_loader, model_names
 
 CONFIGS = DATA / "models"
 needs_configs = pytest.mark.skipif(not CONFIGS.is_dir(), reason="the published configs are absent")
@@ -181,7 +181,7 @@ def fake_hub(tmp_path, monkeypatch):
         return str(tmp_path / file)
 
     monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(errors=errors, hf_hub_download=download))
-    hub.fetch_config.cache_clear()
+    model_loader.fetch_config.cache_clear()
 
 
 @pytest.mark.usefixtures("fake_hub")

@@ -5,6 +5,8 @@ import pytest
 from fleetfit.hardware import (
     CostConstants,
     Deployment,
+    Parallelism,
+    check_parallelism,
     gpu_names,
     load_engine,
     load_gpu,
@@ -27,11 +29,11 @@ def cost_of(model, gpu="h100", tp=1, quantization=None, kv_cache_dtype="auto", e
     deployment = Deployment(
         model=load_model(model, quantization),
         gpu=load_gpu(gpu),
-        tp=tp,
+        parallelism=Parallelism(tp, ep=expert_parallel),
         engine=load_engine("vllm"),
         kv_cache_dtype=kv_cache_dtype,
-        expert_parallel=expert_parallel,
     )
+    check_parallelism(deployment)
     return step_cost(deployment, CostConstants(**constants))
 
 
@@ -161,7 +163,9 @@ def test_a_step_beyond_the_largest_cuda_graph_waits_for_its_launches():
 
 @pytest.mark.parametrize("gpu", ["h100", "b200"])
 def test_the_fitted_constants_beat_no_datasheet(gpu):
-    deployment = Deployment(model=load_model("llama-3.1-8b"), gpu=load_gpu(gpu), tp=1, engine=load_engine("vllm"))
+    deployment = Deployment(
+        model=load_model("llama-3.1-8b"), gpu=load_gpu(gpu), parallelism=Parallelism(), engine=load_engine("vllm")
+    )
     cost, peak = step_cost(deployment), load_gpu(gpu)
     assert curve_ps(cost, 1) > 15e9 / peak.memory_gb_per_s * 1e3
     assert curve_ps(cost, 8_192) > 8_192 * 14e9 / peak.bf16_tflops

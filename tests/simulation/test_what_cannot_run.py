@@ -7,7 +7,15 @@ import pytest
 
 import fleetfit
 from fleetfit.errors import DoesNotFitError, InputError
-from fleetfit.hardware import Deployment, load_engine, load_gpu, load_model, step_cost, tensor_parallel_sizes
+from fleetfit.hardware import (
+    Deployment,
+    Parallelism,
+    load_engine,
+    load_gpu,
+    load_model,
+    step_cost,
+    tensor_parallel_sizes,
+)
 
 REPLAY = "replay --rate 1 --count 3 --json"
 LOAD = {"rate": 1, "count": 3}
@@ -60,7 +68,10 @@ def test_groups_in_attention_count_too(tmp_path):
 
 def test_experts_whose_groups_do_not_divide_stay_whole():
     def is_whole(model, tp):
-        return Deployment(model=model, gpu=load_gpu("h100"), tp=tp, engine=load_engine("vllm")).expert_parallel
+        deployment = Deployment(
+            model=model, gpu=load_gpu("h100"), parallelism=Parallelism(tp), engine=load_engine("vllm")
+        )
+        return deployment.parallelism.ep
 
     # 768 columns are 6 groups. MXFP4's kernels pad each slice instead.
     assert [is_whole(load_model("qwen3-30b-a3b", "gptq"), tp) for tp in (2, 4)] == [False, True]
@@ -169,7 +180,10 @@ def test_a_measured_server_ran_whatever_the_tables_say(tmp_path):
 def test_blackwell_captures_a_short_prefill_as_a_graph_from_0_35():
     def step_ps(gpu, engine):
         deployment = Deployment(
-            model=load_model("qwen3-8b", "fp8"), gpu=load_gpu(gpu), tp=4, engine=load_engine(engine)
+            model=load_model("qwen3-8b", "fp8"),
+            gpu=load_gpu(gpu),
+            parallelism=Parallelism(4),
+            engine=load_engine(engine),
         )
         return dict(step_cost(deployment).token_curve)[2048]
 

@@ -11,7 +11,7 @@ from fleetfit.calibration.formats.fields import Fields
 from fleetfit.calibration.formats.measured import DEPLOYMENT_COLUMNS, PARALLELISM_COLUMNS, LoadPoint, Measured
 from fleetfit.errors import InputError
 from fleetfit.hardware import Model
-from fleetfit.hardware.weight_formats import FORMAT_ALIASES
+from fleetfit.hardware.quantization import FORMAT_ALIASES
 from fleetfit.scenario.languages.lengths import parse_lengths
 from fleetfit.scenario.languages.policy_names import ROUTERS
 from fleetfit.scenario.layers import is_split

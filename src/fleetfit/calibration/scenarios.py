@@ -7,7 +7,7 @@ from fleetfit.calibration.deployment_columns import apply_columns
 from fleetfit.calibration.formats.measured import LoadPoint, Measured, RequestRun
 from fleetfit.errors import InputError
 from fleetfit.hardware import Model, Profile, engine_for_version, load_gpu, load_model
-from fleetfit.hardware.hub import is_hub_id
+from fleetfit.hardware.model_loader import is_hub_id
 from fleetfit.scenario.catalogue import find_setting, flatten, unflatten
 from fleetfit.scenario.layers import Given, is_split, merge
 from fleetfit.scenario.settings import Scenario

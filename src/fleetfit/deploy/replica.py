@@ -11,8 +11,8 @@ from msgspec.structs import asdict, replace
 from fleetfit.deploy.command import Command
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import EngineDefaults, Gpu, Model, memory_layout
-from fleetfit.hardware.drafter import known_drafter
 from fleetfit.hardware.gpus import GPUS_PER_NODE
+from fleetfit.hardware.memory import known_drafter
 from fleetfit.scenario.catalogue import NAMED_SETTINGS, as_flags
 from fleetfit.scenario.settings import Scenario, Server
 from fleetfit.scenario.settings.server_flags import Flag, NoFlag
@@ -178,7 +178,7 @@ class Replica:
             "dtype": converted.get("--dtype", hardware.dtype),
             "tp": self.pool.tp,
             "kv_cache_dtype": kv_cache_dtype,
-            "enable_expert_parallel": deployment is not None and deployment.expert_parallel,
+            "enable_expert_parallel": deployment is not None and deployment.parallelism.ep,
         }
         return {name: value for name, value in values.items() if value}
 

@@ -6,7 +6,7 @@ from typing import Any
 from fleetfit.deploy.command import HEAD_IP, NODE_IP, Command, Unquoted
 from fleetfit.deploy.replica import PORTS, Replica, Translation
 from fleetfit.errors import DoesNotFitError, InputError
-from fleetfit.hardware.drafter import drafter_size, known_drafter
+from fleetfit.hardware.memory import drafter_size, known_drafter
 from fleetfit.scenario.languages.timings import parse_swap_space
 from fleetfit.units import GIB
 

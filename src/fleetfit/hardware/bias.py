@@ -7,10 +7,9 @@ from msgspec import Struct, convert
 
 from fleetfit.engine.spec import StepCost
 from fleetfit.hardware.catalogue import read_catalogue
-from fleetfit.hardware.constants import ErrorRange, ModelError
 from fleetfit.hardware.deployment import Deployment
-from fleetfit.hardware.engines import USUAL_GRAPH_TOKENS
 from fleetfit.hardware.gpus import GPUS_PER_NODE, Gpu, load_gpu
+from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS
 
 FAMILY_NAMES = {
     "hopper": "Hopper",
@@ -24,6 +23,30 @@ FAMILY_NAMES = {
 _WELL_MEASURED_DEPLOYMENTS = 10
 # GPUs of one generation speak for each other if their peaks are within this factor, as the H100's and H200's are.
 _ALIKE_FACTOR = 1.5
+
+
+class ErrorRange(Struct, frozen=True, forbid_unknown_fields=True):
+    """Most loads left out of the fit lay between simulations whose times were `low` and `high` times as long."""
+
+    low: float
+    high: float
+
+
+class ModelError(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How far real step times may be from simulated ones, as each latency shows it. TPOT is the mean step itself."""
+
+    tpot: ErrorRange
+    ttft: ErrorRange
+
+    def of(self, metric: str) -> ErrorRange:
+        return self.ttft if metric == "ttft" else self.tpot
+
+    def widened(self, other: "ModelError") -> "ModelError":
+        tpot, ttft = (
+            ErrorRange(min(mine.low, theirs.low), max(mine.high, theirs.high))
+            for mine, theirs in ((self.tpot, other.tpot), (self.ttft, other.ttft))
+        )
+        return ModelError(tpot=tpot, ttft=ttft)
 
 
 class FleetKind(Struct, frozen=True):
@@ -106,7 +129,9 @@ def evidence_for(deployment: Deployment, *, is_disaggregated: bool) -> Evidence:
         unmeasured = measured_bias(FleetKind("other", kind.has_experts, is_disaggregated))
         bias = Bias(correction=bias.correction, error=bias.error.widened(unmeasured.error), deployments={})
     # No measured replica of vLLM spans nodes.
-    is_well_measured = _deployments_like(gpu, kind) >= _WELL_MEASURED_DEPLOYMENTS and deployment.tp <= GPUS_PER_NODE
+    is_well_measured = (
+        _deployments_like(gpu, kind) >= _WELL_MEASURED_DEPLOYMENTS and deployment.parallelism.tp <= GPUS_PER_NODE
+    )
     return Evidence(kind=kind, bias=bias, is_well_measured=is_well_measured)
 
 

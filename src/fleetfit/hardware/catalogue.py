@@ -21,3 +21,16 @@ def find_row(table: str, name: str) -> Row | None:
         if name.strip().lower() in map(str.lower, spellings):
             return {"name": row_name} | {key: value for key, value in row.items() if key != "aliases"}
     return None
+
+
+UNKNOWN = "unknown"
+STAND_IN_MODEL = "llama-3.1-8b"
+STAND_IN_GPU = "h100"
+# No price, and memory that limits nothing: a profile has the size of the cache where the measurements showed it.
+STAND_IN_GPU_CHANGES: dict[str, Any] = {
+    "name": UNKNOWN,
+    "description": "the measured server",
+    "rentable": False,
+    "price_per_hour": 0.0,
+    "memory_gib": 4_096,
+}

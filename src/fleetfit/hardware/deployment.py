@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.hardware.engines import EngineDefaults
 from fleetfit.hardware.gpus import GPUS_PER_NODE, Gpu
 from fleetfit.hardware.model import KV_CACHE_DTYPES, Model
-from fleetfit.hardware.startup import sizes_that_start
+from fleetfit.hardware.parallelism import Parallelism
+from fleetfit.hardware.servers import EngineDefaults
 
 _VOCAB_PADDING = 64
 _SIZES = (1, 2, 4, 8, 16, 32, 64)
@@ -16,13 +16,13 @@ _SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
+    """Pass a new one to `check_parallelism`. Expert parallelism is switched on where experts cannot be sharded."""
+
     model: Model
     gpu: Gpu
-    tp: int
+    parallelism: Parallelism
     engine: EngineDefaults
     kv_cache_dtype: str = "auto"
-    # Each GPU holds some experts whole, in place of a slice of each. It is switched on where slices are impossible.
-    expert_parallel: bool = False
     # Its pool: colocated, prefill or decode.
     role: str = "colocated"
     # For advice: the flags that chose the size, this pool's own first, and the one that chose the GPU.
@@ -32,42 +32,37 @@ class Deployment:
     def __post_init__(self) -> None:
         if self.kv_cache_dtype not in KV_CACHE_DTYPES:
             raise unknown_name("KV cache format", self.kv_cache_dtype, KV_CACHE_DTYPES)
-        if obstacle := _obstacle_to_split(self.model, self.tp):
-            raise InputError(
-                f"{self.model.name} cannot run at {self.tp_flags[0]} {self.tp}: {obstacle}. {sizes_that_start(self)}"
-            )
+        if (self.parallelism.dp, self.parallelism.pp) != (1, 1):
+            raise InputError("data and pipeline parallelism are not modelled. Use tensor and expert parallelism.")
         experts = self.model.experts
-        if self.expert_parallel and experts is None:
-            raise InputError(f"{self.model.name} has no experts. Leave out expert parallelism.")
-        if self.expert_parallel and experts and experts.count < self.tp:
-            raise InputError(
-                f"{self.model.name} has {experts.count} experts, too few for {self.tp_flags[0]} {self.tp}. "
-                "Leave out expert parallelism."
-            )
-        if experts and not _splits(self.model, "experts", experts.mlp_size, self.tp):
-            object.__setattr__(self, "expert_parallel", True)
+        if (
+            experts
+            and self.parallelism.tp > 0
+            and not _splits(self.model, "experts", experts.mlp_size, self.parallelism.tp)
+        ):
+            object.__setattr__(self, "parallelism", replace(self.parallelism, ep=True))
 
     def at_each_size(self, quantization: str | None = None, gpu: Gpu | None = None) -> list["Deployment"]:
         """At each tensor parallel size that vLLM accepts, over several nodes too, whether or not the weights fit."""
         model = replace(self.model, quantization=self.model.quantization or quantization)
-        sizes = [tp for tp in _SIZES if not _obstacle_to_split(model, tp)]
-        return [replace(self, model=model, gpu=gpu or self.gpu, tp=tp, expert_parallel=False) for tp in sizes]
+        sizes = [tp for tp in _SIZES if not obstacle_to_split(model, tp)]
+        return [replace(self, model=model, gpu=gpu or self.gpu, parallelism=Parallelism(tp)) for tp in sizes]
 
     @cached_property
     def weight_bytes_per_gpu(self) -> int:
-        return self.model.weight_bytes(self.tp, expert_parallel=self.expert_parallel)
+        return self.model.weight_bytes(self.parallelism.tp, expert_parallel=self.parallelism.ep)
 
     @property
     def kv_bytes_per_token_per_gpu(self) -> int:
-        return self.model.kv_bytes_per_token(self.kv_cache_dtype, self.tp)
+        return self.model.kv_bytes_per_token(self.kv_cache_dtype, self.parallelism.tp)
 
 
 def tensor_parallel_sizes(model: Model) -> tuple[int, ...]:
     """The sizes within one node that vLLM accepts for this shape, whether or not the weights fit."""
-    return tuple(tp for tp in _SIZES if tp <= GPUS_PER_NODE and not _obstacle_to_split(model, tp))
+    return tuple(tp for tp in _SIZES if tp <= GPUS_PER_NODE and not obstacle_to_split(model, tp))
 
 
-def _obstacle_to_split(model: Model, tp: int) -> str | None:
+def obstacle_to_split(model: Model, tp: int) -> str | None:
     if tp < 1:
         return "a replica needs at least one GPU"
     if tp == 1:

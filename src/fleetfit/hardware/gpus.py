@@ -5,8 +5,7 @@ from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.hardware.catalogue import Row, find_row, read_catalogue
-from fleetfit.hardware.stand_ins import STAND_IN_GPU, STAND_IN_GPU_CHANGES, UNKNOWN
+from fleetfit.hardware.catalogue import STAND_IN_GPU, STAND_IN_GPU_CHANGES, UNKNOWN, Row, find_row, read_catalogue
 from fleetfit.units import GIB
 
 GPUS_PER_NODE = 8

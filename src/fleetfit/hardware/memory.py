@@ -1,21 +1,21 @@
 """How each server divides a GPU's memory, and what that leaves for the KV cache. docs/hardware.md has the rules."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from os.path import expanduser, isdir
+from typing import NamedTuple
 
 from msgspec import structs
 
-from fleetfit.hardware.drafter import drafter_size
-from fleetfit.hardware.engines import USUAL_GRAPH_TOKENS
+from fleetfit.errors import InputError
+from fleetfit.hardware.catalogue import find_row
+from fleetfit.hardware.deployment import Deployment
 from fleetfit.hardware.model import Model
+from fleetfit.hardware.model_loader import load_model
+from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS
+from fleetfit.scenario.settings import Server
 from fleetfit.units import GIB
-
-if TYPE_CHECKING:
-    from fleetfit.hardware.deployment import Deployment
-    from fleetfit.scenario.settings import Server
 
 _MIB = 1 << 20
 # Read off vLLM 0.19's start-up logs on H100.
@@ -110,8 +110,10 @@ def _vllm_layout(deployment: Deployment, server: Server) -> MemoryLayout:
 
 def _vllm_layout_at(deployment: Deployment, server: Server, max_num_seqs: int | None) -> MemoryLayout:
     engine, model, gpu = deployment.engine, _as_vllm_holds(deployment, server), deployment.gpu
-    drafter = drafter_size(model, server, deployment.kv_cache_dtype, deployment.tp)
-    token_bytes = model.kv_bytes_per_token(deployment.kv_cache_dtype, deployment.tp) + drafter.kv_bytes_per_token
+    drafter = drafter_size(model, server, deployment.kv_cache_dtype, deployment.parallelism.tp)
+    token_bytes = (
+        model.kv_bytes_per_token(deployment.kv_cache_dtype, deployment.parallelism.tp) + drafter.kv_bytes_per_token
+    )
     prefix_caching = _caches_prefixes(deployment, server)
     block_size = _vllm_block_size(deployment, model, server)
     budget = _token_budget(deployment, server)
@@ -174,8 +176,8 @@ def _vllm_block_size(deployment: Deployment, model: Model, server: Server) -> in
         is_fp8 = deployment.kv_cache_dtype == "fp8" or model.fp8_kv_cache
         block_size = max(block_size, {"blackwell": 32, "hopper": 64 * is_fp8}.get(deployment.gpu.generation, 0))
     if linear := model.linear_attention:
-        state_bytes = linear.state_bytes(deployment.tp, model.value_bytes)
-        state_tokens = -(-state_bytes // model.layer_kv_bytes(deployment.kv_cache_dtype, deployment.tp))
+        state_bytes = linear.state_bytes(deployment.parallelism.tp, model.value_bytes)
+        state_tokens = -(-state_bytes // model.layer_kv_bytes(deployment.kv_cache_dtype, deployment.parallelism.tp))
         if not deployment.engine.is_at_least("0.20"):
             return max(block_size, _rounded_up(state_tokens, 16))
         return _rounded_up(state_tokens, block_size)
@@ -217,7 +219,9 @@ def _vllm_request_room(
 def _resident_bytes(deployment: Deployment, token_budget: int) -> float:
     """What one GPU holds for good, besides weights and cache."""
     model = deployment.model
-    total_bytes = _LIBRARY_BYTES + _position_table_bytes(model) + (deployment.tp > 1) * _COLLECTIVE_BUFFER_BYTES
+    total_bytes = (
+        _LIBRARY_BYTES + _position_table_bytes(model) + (deployment.parallelism.tp > 1) * _COLLECTIVE_BUFFER_BYTES
+    )
     if deployment.engine.reserves_cuda_graphs:
         linear_layers = model.layers - model.attention_layers
         total_bytes += model.attention_layers * _GRAPH_BYTES_PER_LAYER + linear_layers * _GRAPH_BYTES_PER_LINEAR_LAYER
@@ -242,7 +246,7 @@ def _peak_activation_bytes(deployment: Deployment, token_budget: int, max_num_se
 
 def _layer_activation_bytes(deployment: Deployment, tokens: int) -> int:
     model = deployment.model
-    return tokens * (4 * model.hidden_size + 3 * model.mlp_size // deployment.tp) * model.value_bytes
+    return tokens * (4 * model.hidden_size + 3 * model.mlp_size // deployment.parallelism.tp) * model.value_bytes
 
 
 def _expert_workspace_bytes_per_token(deployment: Deployment) -> int:
@@ -250,7 +254,7 @@ def _expert_workspace_bytes_per_token(deployment: Deployment) -> int:
     model = deployment.model
     if model.experts is None:
         return 0
-    width = model.experts.mlp_size // (1 if deployment.expert_parallel else deployment.tp)
+    width = model.experts.mlp_size // (1 if deployment.parallelism.ep else deployment.parallelism.tp)
     row_values = max(2 * width, model.hidden_size) + max(width, model.hidden_size)
     return model.experts.per_token * row_values * model.value_bytes
 
@@ -273,17 +277,17 @@ def _sglang_layout(deployment: Deployment, server: Server) -> MemoryLayout:
     told = structs.replace(server, max_num_seqs=budget) if is_told else server
     chunk_tokens = 16_384 if server.enable_chunked_prefill is False else budget
     fraction = server.gpu_memory_utilization or _sglang_default_fraction(deployment, told, chunk_tokens)
-    free_bytes = gpu.memory_bytes - _CUDA_CONTEXT_BYTES - (deployment.tp > 1) * _COLLECTIVE_BUFFER_BYTES
+    free_bytes = gpu.memory_bytes - _CUDA_CONTEXT_BYTES - (deployment.parallelism.tp > 1) * _COLLECTIVE_BUFFER_BYTES
     allowed_bytes = free_bytes * fraction
     if gpu.is_amd and not model.latent and (server.max_model_len or model.max_position_tokens) > 8192:
         # AITER's attention kernels keep a workspace outside the share.
         allowed_bytes *= 0.85
-    drafter = drafter_size(model, server, deployment.kv_cache_dtype, deployment.tp)
+    drafter = drafter_size(model, server, deployment.kv_cache_dtype, deployment.parallelism.tp)
     working_bytes = _position_table_bytes(model) + drafter.weight_bytes
     cache_bytes = allowed_bytes - working_bytes - deployment.weight_bytes_per_gpu
 
     max_num_seqs = server.max_num_seqs or min(deployment.engine.max_num_seqs(gpu), budget)
-    if state_bytes := model.state_bytes(deployment.tp):
+    if state_bytes := model.state_bytes(deployment.parallelism.tp):
         # Recurrent state has a pool of its own, where the prefix cache takes several slots for each request.
         slots = max(0, int(cache_bytes * _STATE_PER_KV_BYTE / (1 + _STATE_PER_KV_BYTE) / state_bytes) - 1)
         slots_per_request = (3 if server.async_scheduling is False else 5) if prefix_caching else 1
@@ -314,9 +318,9 @@ def _sglang_default_fraction(deployment: Deployment, server: Server, chunk_token
     """Its --mem-fraction-static: all but a reserve for a step's activations and for CUDA graphs."""
     model, role, memory_gib = deployment.model, deployment.role, deployment.gpu.memory_gib
     narrow, wide = (8, 8) if memory_gib < 20 else (128, 160) if memory_gib < 60 else (256, 512)
-    graph_seqs = server.max_num_seqs or (narrow if deployment.tp < 4 and memory_gib < 160 else wide)
+    graph_seqs = server.max_num_seqs or (narrow if deployment.parallelism.tp < 4 and memory_gib < 160 else wide)
     step_tokens = graph_seqs * (1 + (server.draft_tokens or 0)) if role == "decode" else chunk_tokens
-    reserve_mib = 512 + 1.5 * max(step_tokens, 2048) + 128 * deployment.tp
+    reserve_mib = 512 + 1.5 * max(step_tokens, 2048) + 128 * deployment.parallelism.tp
     if role != "prefill":
         reserve_mib += 2 * graph_seqs
     if role != "decode":
@@ -345,4 +349,38 @@ def _sglang_token_bytes(deployment: Deployment) -> float:
     if not model.fixed_window.layers:
         # Requests shorter than a wide window fill that smaller pool first.
         layers /= _WINDOW_PER_FULL_TOKEN
-    return layers * model.layer_kv_bytes(deployment.kv_cache_dtype, deployment.tp)
+    return layers * model.layer_kv_bytes(deployment.kv_cache_dtype, deployment.parallelism.tp)
+
+
+# An EAGLE head is a dense layer and a projection, in squares of the hidden size, and an output head of its own.
+_HEAD_SQUARES, _HEAD_VOCAB_SIZE = 16, 32_000
+
+
+class DrafterSize(NamedTuple):
+    """Of one GPU."""
+
+    weight_bytes: int
+    kv_bytes_per_token: int
+
+
+def known_drafter(name: str | None) -> Model | None:
+    """A catalogue model, or a folder that we can read. The network is not asked."""
+    if name and (find_row("models", name) or isdir(expanduser(name))):  # noqa: PTH111, PTH112
+        with suppress(InputError):
+            return load_model(name)
+    return None
+
+
+def drafter_size(model: Model, server: Server, kv_cache_dtype: str, tp: int) -> DrafterSize:
+    """A drafter whose shape is not at hand is taken to be one layer, as MTP and EAGLE are."""
+    if not server.draft_tokens:
+        return DrafterSize(0, 0)
+    name = server.draft_model
+    if whole := known_drafter(name):
+        return DrafterSize(whole.weight_bytes(tp), whole.kv_bytes_per_token(kv_cache_dtype, tp))
+    if model.drafts_itself and name is None:
+        weight_bytes = model.weight_bytes(tp) // model.layers
+    else:
+        parameters = model.hidden_size * (_HEAD_SQUARES * model.hidden_size + _HEAD_VOCAB_SIZE)
+        weight_bytes = parameters * model.value_bytes // tp
+    return DrafterSize(weight_bytes, model.layer_kv_bytes(kv_cache_dtype, tp))

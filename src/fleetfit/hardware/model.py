@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fleetfit.errors import unknown_name
 from fleetfit.hardware.layers import Experts, LatentAttention, LinearAttention, SparseIndex, Window
-from fleetfit.hardware.weight_formats import WEIGHT_FORMATS, WHOLE_ROW
+from fleetfit.hardware.quantization import WEIGHT_FORMATS, WHOLE_ROW
 
 KV_CACHE_DTYPES = ("auto", "fp8")
 # A request holds min(length, window) tokens in a sliding layer. We charge the whole window up to this width,

@@ -8,8 +8,9 @@ from msgspec import Struct, structs
 
 from fleetfit.errors import InputError, unreadable_format
 from fleetfit.files import replacing
-from fleetfit.hardware.constants import CostConstants, ModelError
-from fleetfit.hardware.stand_ins import UNKNOWN
+from fleetfit.hardware.bias import ModelError
+from fleetfit.hardware.catalogue import UNKNOWN
+from fleetfit.hardware.roofline import CostConstants
 from fleetfit.scenario.catalogue import flatten
 from fleetfit.scenario.layers import read_layer
 from fleetfit.scenario.settings import Hardware, Scenario, Server

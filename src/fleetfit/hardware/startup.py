@@ -1,24 +1,35 @@
 """Whether a server would start. If not, the error says why, and offers only changes that pass these same checks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from msgspec import structs
 
-from fleetfit.errors import DoesNotFitError
+from fleetfit.errors import DoesNotFitError, InputError
+from fleetfit.hardware.catalogue import UNKNOWN, read_catalogue
+from fleetfit.hardware.deployment import Deployment, obstacle_to_split
 from fleetfit.hardware.gpus import GPUS_PER_NODE, load_gpu, rentable_gpu_names
-from fleetfit.hardware.kernels import missing_kernel
 from fleetfit.hardware.memory import MemoryLayout, kernel_block_size, memory_layout
-from fleetfit.hardware.stand_ins import UNKNOWN
+from fleetfit.hardware.servers import parse_release
 from fleetfit.scenario.settings import Server
 
-if TYPE_CHECKING:
-    from fleetfit.hardware.deployment import Deployment
-
 _OFFERED_GPUS = 3
+
+
+def check_parallelism(deployment: Deployment) -> None:
+    """Refuses a layout that cuts the model unevenly. No memory size or step cost means anything until this passes."""
+    model, tp, flag = deployment.model, deployment.parallelism.tp, deployment.tp_flags[0]
+    if obstacle := obstacle_to_split(model, tp):
+        raise InputError(f"{model.name} cannot run at {flag} {tp}: {obstacle}. {sizes_that_start(deployment)}")
+    if deployment.parallelism.ep:
+        if model.experts is None:
+            raise InputError(f"{model.name} has no experts. Leave out expert parallelism.")
+        if model.experts.count < tp:
+            raise InputError(
+                f"{model.name} has {model.experts.count} experts, too few for {flag} {tp}. "
+                "Leave out expert parallelism."
+            )
 
 
 def check_kernels(deployment: Deployment, server: Server) -> None:
@@ -87,7 +98,7 @@ def check_memory(deployment: Deployment, server: Server, layout: MemoryLayout) -
     if _fits(deployment, server, layout):
         return
     needs = (
-        f"{deployment.model.name} does not fit on {deployment.gpu.name} at {deployment.tp_flags[0]} {deployment.tp}: "
+        f"{deployment.model.name} does not fit on {deployment.gpu.name} at {deployment.tp_flags[0]} {deployment.parallelism.tp}: "
         f"each GPU needs {_gb(deployment.weight_bytes_per_gpu)} for weights"
     )
     remedy = _least_that_starts(deployment, lambda option: _fits(option, server))
@@ -110,7 +121,7 @@ def check_memory(deployment: Deployment, server: Server, layout: MemoryLayout) -
 def sizes_that_start(deployment: Deployment) -> str:
     """Advice on tensor parallelism: the sizes at which this model starts on this GPU, with the engine's defaults."""
     gpu, server = deployment.gpu, Server()
-    sizes = [option.tp for option in deployment.at_each_size() if _fits(option, server)]
+    sizes = [option.parallelism.tp for option in deployment.at_each_size() if _fits(option, server)]
     gap = missing_kernel(deployment, server)
     if not sizes or (gap and gap.since is None):
         gpus = list(_other_gpus(deployment, server))[:_OFFERED_GPUS]
@@ -136,14 +147,14 @@ def _other_gpus(deployment: Deployment, server: Server) -> Iterator[str]:
         next((option for option in deployment.at_each_size(gpu=load_gpu(name)) if _runs(option, server)), None)
         for name in rentable_gpu_names()
     )
-    for option in sorted(filter(None, least), key=lambda option: (option.tp, option.gpu.price_per_hour)):
-        yield f"{deployment.gpu_flag} {option.gpu.name} {_size(deployment, option.tp)}"
+    for option in sorted(filter(None, least), key=lambda option: (option.parallelism.tp, option.gpu.price_per_hour)):
+        yield f"{deployment.gpu_flag} {option.gpu.name} {_size(deployment, option.parallelism.tp)}"
 
 
 def _least_that_starts(deployment: Deployment, fits: Callable[[Deployment], bool]) -> str:
     """The smallest tensor parallelism that fits, as the weights are and in FP8."""
     tp, fp8_tp = (
-        next((option.tp for option in deployment.at_each_size(quantization) if fits(option)), None)
+        next((option.parallelism.tp for option in deployment.at_each_size(quantization) if fits(option)), None)
         for quantization in (None, "fp8")
     )
     options = [] if tp is None else [_size(deployment, tp)]
@@ -162,3 +173,45 @@ def _size(deployment: Deployment, tp: int) -> str:
 
 def _gb(size_bytes: float) -> str:
     return f"{size_bytes / 1e9:,.1f} GB"
+
+
+_NEVER = "never"
+
+
+class Gap(NamedTuple):
+    what: str
+    # The first release of vLLM that lacks nothing that this deployment needs. None if there is none.
+    since: str | None
+
+
+def missing_kernel(deployment: Deployment, server: Server) -> Gap | None:
+    """The need that is met last, if this release does not meet it."""
+    model, gpu, engine = deployment.model, deployment.gpu, deployment.engine
+    if UNKNOWN in (model.name, gpu.name):
+        return None
+    gaps = [] if engine.is_sglang else [Gap(f"{engine.name} does not have its architecture", model.vllm_since)]
+    for need in _needs(deployment, server):
+        row = read_catalogue("kernels")[need]
+        releases = row.get(engine.kind, {})
+        if since := releases.get(gpu.generation, releases.get("any")):
+            gap = Gap(f"{engine.name} has no {row['what']} on {gpu.name}", None if since == _NEVER else since)
+            if gap.since is None:
+                return gap
+            gaps.append(gap)
+    unmet = [gap for gap in gaps if not engine.is_at_least(str(gap.since))]
+    return max(unmet, key=lambda gap: parse_release(str(gap.since)), default=None)
+
+
+def _needs(deployment: Deployment, server: Server) -> Iterator[str]:
+    model = deployment.model
+    has_fp8_cache = deployment.kv_cache_dtype == "fp8" or model.fp8_kv_cache
+    needs = {
+        "sparse-attention": model.sparse_index,
+        "fp8-cache": has_fp8_cache,
+        "latent-fp8-cache": model.latent and has_fp8_cache,
+        "sinks-fp8-cache": model.attention_sinks and has_fp8_cache,
+        "int8-activations": model.quantization == "int8" and not model.weight_only,
+        "nvfp4": model.quantization == "nvfp4",
+        "state-prefix-cache": model.linear_attention and server.enable_prefix_caching,
+    }
+    return (name for name, is_needed in needs.items() if is_needed)

@@ -7,7 +7,7 @@ from fleetfit.calibration.formats.document import Document
 from fleetfit.calibration.formats.fields import Fields
 from fleetfit.calibration.formats.measured import SERVER_SPELLINGS, Measured
 from fleetfit.calibration.formats.summaries import Statistics
-from fleetfit.hardware.weight_formats import FORMAT_ALIASES
+from fleetfit.hardware.quantization import FORMAT_ALIASES
 
 _PARALLELISM = ("dp_size", "pp_size", "ep_size")
 _LIMITS = {

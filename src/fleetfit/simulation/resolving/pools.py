@@ -14,15 +14,17 @@ from fleetfit.hardware import (
     Gpu,
     MemoryLayout,
     Model,
+    Parallelism,
     Profile,
     check_kernels,
     check_memory,
+    check_parallelism,
     check_settings,
     load_engine,
     memory_layout,
     step_cost,
 )
-from fleetfit.hardware.engines import USUAL_GRAPH_TOKENS
+from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS
 from fleetfit.scenario.languages.timings import parse_step_time
 from fleetfit.scenario.settings import Hardware, Server
 from fleetfit.simulation.resolving.hybrid import hybrid_spec
@@ -112,14 +114,14 @@ def gpu_pool(
     deployment = Deployment(
         model=model,
         gpu=gpu,
-        tp=tp,
+        parallelism=Parallelism(tp=tp, ep=bool(hardware.enable_expert_parallel)),
         engine=engine.in_its_container() if has_run else engine,
         kv_cache_dtype=hardware.kv_cache_dtype,
-        expert_parallel=bool(hardware.enable_expert_parallel),
         role=name,
         tp_flags=tp_flags,
         gpu_flag=gpu_flag,
     )
+    check_parallelism(deployment)
     given = server
     unlike_profile = () if profile is None else tuple(differences(profile, deployment))
     if profile is not None:

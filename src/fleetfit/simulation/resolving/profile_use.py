@@ -19,7 +19,9 @@ from fleetfit.hardware import (
     Gpu,
     Model,
     ModelError,
+    Parallelism,
     Profile,
+    check_parallelism,
     load_engine,
     load_gpu,
     load_model,
@@ -27,7 +29,7 @@ from fleetfit.hardware import (
     step_cost,
 )
 from fleetfit.hardware.catalogue import find_row
-from fleetfit.hardware.hub import is_hub_id
+from fleetfit.hardware.model_loader import is_hub_id
 from fleetfit.scenario.settings import Hardware, Scenario, Server
 from fleetfit.units import PS_PER_S
 from fleetfit.workload import Trace
@@ -116,14 +118,15 @@ def _needs_fetching(hardware: Hardware) -> bool:
 
 def measured_deployment(profile: Profile) -> Deployment:
     hardware = profile.hardware
-    return Deployment(
+    deployment = Deployment(
         model=_model_at_hand(hardware) or load_model(str(hardware.model), hardware.quantization),
         gpu=load_gpu(str(hardware.gpu)),
-        tp=hardware.tp or 1,
+        parallelism=Parallelism(tp=hardware.tp or 1, ep=bool(hardware.enable_expert_parallel)),
         engine=load_engine(profile.server.engine or "vllm"),
         kv_cache_dtype=hardware.kv_cache_dtype,
-        expert_parallel=bool(hardware.enable_expert_parallel),
     )
+    check_parallelism(deployment)
+    return deployment
 
 
 def with_fingerprints(profile: Profile) -> Profile:
@@ -138,11 +141,11 @@ def check_can_follow(profile: Profile, model: Model, gpu: Gpu, tp: int, hardware
     asked = Deployment(
         model=model,
         gpu=gpu,
-        tp=tp,
+        parallelism=Parallelism(tp=tp, ep=bool(hardware.enable_expert_parallel)),
         engine=load_engine(profile.server.engine or "vllm"),
         kv_cache_dtype=hardware.kv_cache_dtype,
-        expert_parallel=bool(hardware.enable_expert_parallel),
     )
+    check_parallelism(asked)
     is_known = {"GPU": profile.hardware.gpu != UNKNOWN, "--tp": True}
     if changed := [
         name for name in differences(profile, asked) if is_known.get(name, profile.hardware.model != UNKNOWN)
@@ -237,10 +240,10 @@ def differences(profile: Profile, deployment: Deployment) -> list[str]:
             (deployment.model.name == UNKNOWN, _shape(deployment.model)),
         ),
         "GPU": (profile.gpu_figures or _figures(measured.gpu), _figures(deployment.gpu)),
-        "--tp": (measured.tp, deployment.tp),
+        "--tp": (measured.parallelism.tp, deployment.parallelism.tp),
         "weight format": (measured.model.quantization, deployment.model.quantization),
         "KV format": (measured.kv_cache_dtype, deployment.kv_cache_dtype),
-        "expert parallelism": (measured.expert_parallel, deployment.expert_parallel),
+        "expert parallelism": (measured.parallelism.ep, deployment.parallelism.ep),
     }
     return [name for name, (was, now) in aspects.items() if was != now]
 

@@ -1,17 +1,83 @@
-"""The cost of a step, from the model's shape and the GPU's datasheet. docs/hardware.md has the formulas."""
+"""What neither a model's shape nor a GPU's datasheet says, and how far the result is from real servers."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
+
+from msgspec import Struct, convert
 
 from fleetfit.engine.spec import LinkSpec, StepCost
-from fleetfit.hardware.constants import CostConstants, fitted_constants
+from fleetfit.hardware.catalogue import read_catalogue
 from fleetfit.hardware.deployment import Deployment
-from fleetfit.hardware.engines import USUAL_GRAPH_TOKENS
 from fleetfit.hardware.gpus import GPUS_PER_NODE
 from fleetfit.hardware.layers import Experts
-from fleetfit.hardware.weight_formats import WEIGHT_FORMATS
+from fleetfit.hardware.quantization import WEIGHT_FORMATS
+from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS
 from fleetfit.units import NS_PER_S, PS_PER_S
+
+
+class CostConstants(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One set serves every model. These defaults are where a refit starts; `fitted_constants` is what it found."""
+
+    # Shares of the datasheet's peak that real kernels reach.
+    memory_efficiency: float = 0.88
+    kv_read_efficiency: float = 0.85
+    matmul_efficiency: float = 0.70
+    attention_efficiency: float = 0.55
+    link_efficiency: float = 0.65
+    # Multiply `matmul_efficiency`: on 8-bit units, on 4-bit units, and where weights are first widened to 16 bits.
+    eight_bit_efficiency: float = 0.90
+    four_bit_efficiency: float = 0.70
+    widening_efficiency: float = 0.80
+    # And again where FP8 weights are scaled block by block.
+    block_scaling_efficiency: float = 0.80
+    # Multiply the memory, matmul and link efficiencies on Blackwell data-centre GPUs.
+    blackwell_memory_efficiency: float = 0.90
+    blackwell_matmul_efficiency: float = 0.90
+    blackwell_link_efficiency: float = 0.90
+    # Multiply `memory_efficiency` and `matmul_efficiency` for the many small products of experts.
+    expert_memory_efficiency: float = 0.85
+    expert_matmul_efficiency: float = 0.60
+    # Blackwell has its own kernels for experts, so this replaces both of the memory factors above.
+    blackwell_expert_memory_efficiency: float = 0.85
+    # Tokens favour the same experts: n of them touch as many as n ** this would by uniform chance.
+    routing_diversity: float = 0.85
+    # Under expert parallelism, the busiest GPU's tokens over the mean.
+    expert_imbalance: float = 1.2
+    # Memory and compute time combine as a p-norm: 1 adds them, infinity takes the longer.
+    knee_sharpness: float = 2.5
+    # A layer's small kernels, and the extra when prefill rules out one CUDA graph for the whole step.
+    layer_s: float = 35e-6
+    prefill_layer_s: float = 30e-6
+    # More small kernels: to route tokens among experts, to quantise activations, and to scale them block by block.
+    expert_layer_s: float = 30e-6
+    quantizing_layer_s: float = 10e-6
+    block_scaling_layer_s: float = 20e-6
+    # A step too large for any CUDA graph lasts at least as long as the CPU takes to launch its kernels.
+    eager_layer_s: float = 300e-6
+    eager_expert_layer_s: float = 300e-6
+    eager_quantizing_layer_s: float = 300e-6
+    # Latency of an all-reduce, for each doubling of the GPUs in it.
+    nvlink_latency_s: float = 6e-6
+    pcie_latency_s: float = 15e-6
+    # Between nodes: added latency of an all-reduce, and one 400 Gbit/s port a GPU.
+    network_latency_s: float = 25e-6
+    network_bytes_per_s: float = 50e9
+    # Memory traffic of sampling.
+    sampler_bytes_per_logit: float = 32
+    # Scheduling, preparing inputs and handling outputs on the CPU.
+    host_step_s: float = 0.8e-3
+    host_sequence_s: float = 20e-6
+    # HTTP and tokenising.
+    front_end_s: float = 10e-3
+    front_end_token_s: float = 3e-6
+
+
+@cache
+def fitted_constants() -> CostConstants:
+    return convert(read_catalogue("cost")["constants"], CostConstants)
+
 
 # The curve is straight from this multiple of the batch at which it bends last.
 _STRAIGHT_BEYOND = 16
@@ -30,7 +96,7 @@ def front_end_delay(constants: CostConstants) -> LinkSpec:
 def step_cost(deployment: Deployment, constants: CostConstants | None = None) -> StepCost:
     """The GPUs of a replica work in parallel, so each term is the time of one GPU's share."""
     constants = constants or fitted_constants()
-    model, gpu, tp = deployment.model, deployment.gpu, deployment.tp
+    model, gpu, tp = deployment.model, deployment.gpu, deployment.parallelism.tp
     peak_bytes_per_s = gpu.memory_gb_per_s * 1e9
     bytes_per_s = _memory_bytes_per_s(deployment, constants)
     unquantized_flops = _unquantized_flops(deployment)
@@ -76,14 +142,16 @@ def _small_kernels_s(deployment: Deployment, constants: CostConstants) -> float:
 def _attention(deployment: Deployment, flops: float, bytes_per_s: float) -> StepCost:
     """The terms that grow with the context: over all of it, or over a window."""
     model = deployment.model
-    heads = model.heads // deployment.tp
+    heads = model.heads // deployment.parallelism.tp
     # A multiply and an add, for the score and again for the value.
     prefill_flops = decode_flops = 4 * heads * model.head_size
     if latent := model.latent:
         # Prefill expands keys and values. Decode works on the compressed vector, and may be bound by arithmetic.
         prefill_flops = 2 * heads * (model.head_size + latent.rope_size + latent.value_size)
         decode_flops = 2 * heads * (latent.cached_values + latent.kv_rank)
-    token_s = max(model.layer_kv_bytes(deployment.kv_cache_dtype, deployment.tp) / bytes_per_s, decode_flops / flops)
+    token_s = max(
+        model.layer_kv_bytes(deployment.kv_cache_dtype, deployment.parallelism.tp) / bytes_per_s, decode_flops / flops
+    )
     if index := model.sparse_index:
         # The index scores every token, in FP8. Attention over the chosen ones takes the compressed form throughout.
         index_flops = flops * deployment.gpu.peak_flops("fp8") / _unquantized_flops(deployment)
@@ -131,7 +199,7 @@ def _token_curve(deployment: Deployment, constants: CostConstants, traffic_s: fl
 
 def _matrix_products(deployment: Deployment, constants: CostConstants) -> tuple[Callable[[int], float], float]:
     """Their time for a number of tokens, and the batch at which the arithmetic takes as long as reading weights."""
-    model, tp, sharpness = deployment.model, deployment.tp, constants.knee_sharpness
+    model, tp, sharpness = deployment.model, deployment.parallelism.tp, constants.knee_sharpness
     bytes_per_s = _memory_bytes_per_s(deployment, constants)
     matrices = model.matrices(tp).items()
     # The input embedding is looked up, not read whole.
@@ -142,7 +210,7 @@ def _matrix_products(deployment: Deployment, constants: CostConstants) -> tuple[
     if experts is None:
         return lambda tokens: _norm(read_s, tokens * token_s, sharpness), read_s / token_s
 
-    holders, slices = (tp, 1) if deployment.expert_parallel else (1, tp)
+    holders, slices = (tp, 1) if deployment.parallelism.ep else (1, tp)
     parameters = model.padded_expert_parameters(slices)
     expert_read_s = parameters * model.bytes_per_weight("experts") / _expert_bytes_per_s(deployment, constants)
     expert_flops = _matmul_flops(deployment, "experts", constants) * constants.expert_matmul_efficiency
@@ -215,7 +283,7 @@ def _matmul_flops(deployment: Deployment, part: str, constants: CostConstants) -
 
 def _elementwise_bytes_per_token(deployment: Deployment) -> int:
     """Two norms read and write the state and the residual on every GPU; the MLP's gate is split."""
-    model, tp = deployment.model, deployment.tp
+    model, tp = deployment.model, deployment.parallelism.tp
     values = model.layers * 8 * model.hidden_size + model.dense_mlp_layers * 3 * model.mlp_size // tp
     if experts := model.experts:
         gates = 3 * (experts.per_token * experts.mlp_size + experts.shared_mlp_size) // tp
@@ -226,7 +294,7 @@ def _elementwise_bytes_per_token(deployment: Deployment) -> int:
 
 def _all_reduce_s(deployment: Deployment, constants: CostConstants) -> tuple[float, float]:
     """The latency of one all-reduce, and its time for each byte reduced."""
-    gpu, tp = deployment.gpu, deployment.tp
+    gpu, tp = deployment.gpu, deployment.parallelism.tp
     doublings = (tp - 1).bit_length()
     latency_s = doublings * (constants.nvlink_latency_s if gpu.nvlink else constants.pcie_latency_s)
     s_per_byte = _ring_traffic(min(tp, GPUS_PER_NODE)) / gpu.link_bytes_per_s(min(tp, GPUS_PER_NODE))

@@ -1,18 +1,19 @@
 """Finds a model by name, path or Hugging Face id, and sets its weight format."""
 
 import os
+import re
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.hardware import hub
-from fleetfit.hardware.catalogue import Row, find_row, read_catalogue
+from fleetfit.hardware.catalogue import STAND_IN_MODEL, UNKNOWN, Row, find_row, read_catalogue
 from fleetfit.hardware.gpus import GPUS_PER_NODE
-from fleetfit.hardware.hf_config import read_model
+from fleetfit.hardware.hf_config import read_json_fields, read_shape, split_config
+from fleetfit.hardware.hf_quantization import SIDE_FILE, with_stored_quantization
 from fleetfit.hardware.layers import Experts, LatentAttention, LinearAttention, SparseIndex, Window
 from fleetfit.hardware.model import Model
-from fleetfit.hardware.stand_ins import STAND_IN_MODEL, UNKNOWN
-from fleetfit.hardware.weight_formats import FORMAT_ALIASES, WEIGHT_FORMATS
+from fleetfit.hardware.quantization import FORMAT_ALIASES, WEIGHT_FORMATS
 
 _DTYPES = {"bf16": ("bfloat16", 2), "fp16": ("float16", 2), "fp32": ("float32", 4)}
 _NESTED_FIELDS = {
@@ -54,12 +55,19 @@ def _find_model(name: str) -> Model:
     if name.endswith(".json") or name.startswith(("/", ".", "~")):
         raise InputError(f"{name}: no such file or folder. Give the path of a config.json or its folder.")
     remedy = "For another model, give its Hugging Face id or the path of its config.json."
-    if hub.is_hub_id(name):
+    if is_hub_id(name):
         try:
-            return replace(read_model(hub.fetch_config(name)), name=name, serve_id=name)
-        except hub.HubError as error:
+            return replace(read_model(fetch_config(name)), name=name, serve_id=name)
+        except HubError as error:
             remedy = f"It is not a path, and Hugging Face gave no config ({error}). A local config.json also works."
     raise unknown_name("model", name, model_names(), remedy)
+
+
+def read_model(path: Path) -> Model:
+    """`path` is a config.json or its folder."""
+    whole = read_json_fields(path / "config.json" if path.is_dir() else path)
+    config, _ = split_config(whole)
+    return with_stored_quantization(read_shape(whole), config if config.get("quantization_config") else whole)
 
 
 def _from_row(row: Row, name: str) -> Model:
@@ -111,3 +119,54 @@ def _parts_left_unquantized(model: Model, name: str) -> tuple[str, ...]:
     widths = {"mlp": model.mlp_size, "shared_expert": model.experts.shared_mlp_size}
     uneven = (part for part, width in widths.items() if width % (GPUS_PER_NODE * stored.group_size))
     return ("attention", "linear_attention", *uneven)
+
+
+class HubError(Exception):
+    """Says in a few words why there is no config."""
+
+
+def is_hub_id(name: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", name, re.ASCII) is not None
+
+
+@cache
+def fetch_config(hub_id: str) -> Path:
+    """The config.json in the Hub's own cache, beside the model's quantisation file if it has one."""
+    try:
+        from huggingface_hub import errors, hf_hub_download
+    except ImportError:
+        raise HubError("the huggingface_hub package is not installed") from None
+    try:
+        path = hf_hub_download(hub_id, "config.json")
+    except errors.GatedRepoError:
+        raise HubError("it is gated: accept its terms and set HF_TOKEN") from None
+    except errors.RepositoryNotFoundError:
+        raise HubError("there is no such model, or it is private") from None
+    except errors.LocalEntryNotFoundError:
+        raise HubError("the Hub cannot be reached, or refused the request") from None
+    except errors.EntryNotFoundError:
+        raise HubError("it has no config.json") from None
+    # The library lets through the errors of whichever HTTP client its version uses.
+    except Exception as error:
+        raise HubError(f"the request failed with {type(error).__name__}") from None
+    _fetch_side_file(hub_id, Path(path).parent)
+    return Path(path)
+
+
+def _fetch_side_file(hub_id: str, folder: Path) -> None:
+    """Only "no such file" means that there is none. Without it, a quantised model would pass for a 16-bit one."""
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        hf_hub_download(hub_id, SIDE_FILE)
+    except Exception as error:
+        # The library raises a kind of EntryNotFoundError for a Hub that does not answer, too.
+        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+            return
+        from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+
+        if try_to_load_from_cache(hub_id, SIDE_FILE) is not _CACHED_NO_EXIST:
+            raise InputError(
+                f"{hub_id}: Hugging Face did not say whether it has {SIDE_FILE}, which gives the weight format "
+                f"({type(error.__cause__ or error).__name__}). Try again, or if it has none, give --model {folder}."
+            ) from None

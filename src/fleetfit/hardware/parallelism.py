@@ -1,0 +1,22 @@
+"""How one replica's model is spread over its GPUs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    """The parallel layout of a replica, in vLLM's terms."""
+
+    # Tensor parallelism: every matrix is cut into this many shards, one per GPU.
+    tp: int = 1
+    # Data parallelism: this many ranks each attend to their own requests.
+    dp: int = 1
+    # Pipeline parallelism: the layers are divided into this many stages.
+    pp: int = 1
+    # Expert parallelism: each GPU holds some experts whole, in place of a shard of each. It takes no more GPUs.
+    ep: bool = False
+
+    @property
+    def gpus(self) -> int:
+        """The GPUs per replica."""
+        return self.tp * self.dp * self.pp
