@@ -20,7 +20,7 @@ from msgspec.structs import asdict
 from fleetfit.analysis.traffic import describe
 from fleetfit.errors import InputError
 from fleetfit.execution import spreading
-from fleetfit.execution.named_inputs import named_in
+from fleetfit.execution.versions import named_in
 from fleetfit.files import FilePath, check_output_path
 from fleetfit.hardware import load_engine, load_gpu, load_model, read_profile, write_profile
 from fleetfit.planning.plan import plan_scenario
@@ -445,7 +445,7 @@ def recorded_outputs(
         return None
     from fleetfit.report.html.outputs import Outputs
     from fleetfit.report.html.reproduce import command_line
-    from fleetfit.simulation.perfetto import parse_window
+    from fleetfit.simulation.recording import parse_window
 
     return Outputs(
         command=command_line(command, source, options, settings),

@@ -23,11 +23,13 @@ needs_logs = pytest.mark.skipif(not DATA.is_dir(), reason="the public start-up l
 GIB = 1 << 30
 
 
-def deploy(model, tp=1, gpu="h100", engine="vllm", quantization=None, kv_cache_dtype="auto", role="colocated"):
+def deploy(
+    model, tp=1, gpu="h100", engine="vllm", quantization=None, kv_cache_dtype="auto", role="colocated", ep=False
+):
     deployment = Deployment(
         model=load_model(model, quantization),
         gpu=load_gpu(gpu),
-        parallelism=Parallelism(tp),
+        parallelism=Parallelism(tp, ep=ep),
         engine=load_engine(engine),
         kv_cache_dtype=kv_cache_dtype,
         role=role,
@@ -206,7 +208,7 @@ def test_experts_stay_whole_where_they_cannot_be_sliced():
     # 1,536 columns make 12 FP8 blocks.
     assert [deploy("minimax-m2.5", tp).parallelism.ep for tp in (4, 8)] == [False, True]
     with pytest.raises(InputError, match="no experts"):
-        replace(deploy("llama-3.1-8b"), expert_parallel=True)
+        deploy("llama-3.1-8b", ep=True)
 
 
 @pytest.mark.parametrize(("tp", "tokens"), [(4, 131_072), (8, 262_144), (16, 262_144)])

@@ -321,9 +321,9 @@ _FAMILIES_WITH_CODE = ("deepseek_v2", "deepseek_v3", "kimi_k2", "kimi_k25", "min
 
 def read_shape(whole: JsonFields) -> Model:
     config, vision = split_config(whole)
-    for field in ("dtype", "torch_dtype"):
-        if config.text(field) not in _STORED_DTYPES:
-            raise config.error(field, "bfloat16, float16 or float32")
+    for key in ("dtype", "torch_dtype"):
+        if config.text(key) not in _STORED_DTYPES:
+            raise config.error(key, "bfloat16, float16 or float32")
 
     layers = config.count("num_hidden_layers", MAX_LAYERS)
     check_layer_types(config, layers)
@@ -340,7 +340,7 @@ def read_shape(whole: JsonFields) -> Model:
     folder = config.path.absolute().parent
     # A server reads only config.json, which beside a file of another name is another model's.
     is_checkpoint = config.path.name == "config.json"
-    model = Model(
+    return Model(
         name=folder.name if is_checkpoint else config.path.stem,
         serve_id=str(folder) if is_checkpoint else f"YOUR-CHECKPOINT-OF-{config.path.stem}",
         remote_code=bool(whole.get("auto_map")) and whole.text("model_type") in _FAMILIES_WITH_CODE,
@@ -370,7 +370,6 @@ def read_shape(whole: JsonFields) -> Model:
         linear_attention=read_linear_attention(config, layers),
         vision_parameters=read_vision_parameters(vision, hidden_size),
     )
-    return model
 
 
 def _position_tokens(config: JsonFields) -> tuple[int, int | None]:

@@ -98,7 +98,8 @@ def check_memory(deployment: Deployment, server: Server, layout: MemoryLayout) -
     if _fits(deployment, server, layout):
         return
     needs = (
-        f"{deployment.model.name} does not fit on {deployment.gpu.name} at {deployment.tp_flags[0]} {deployment.parallelism.tp}: "
+        f"{deployment.model.name} does not fit on {deployment.gpu.name} "
+        f"at {deployment.tp_flags[0]} {deployment.parallelism.tp}: "
         f"each GPU needs {_gb(deployment.weight_bytes_per_gpu)} for weights"
     )
     remedy = _least_that_starts(deployment, lambda option: _fits(option, server))
