@@ -11,9 +11,9 @@ import numpy as np
 
 from fleetfit import InputError
 from fleetfit.analysis.intervals import Floats
-from fleetfit.calibration.case import Case
-from fleetfit.calibration.figures import load_figures
-from fleetfit.calibration.measurements import LoadPoint, read_measurements
+from fleetfit.calibration.case import Case, load_figures
+from fleetfit.calibration.formats import read_measurements
+from fleetfit.calibration.measurements import LoadPoint
 from fleetfit.calibration.scenarios import scenario_of
 from fleetfit.hardware import CostConstants, load_gpu, load_model
 from fleetfit.hardware.bias import Correction, FleetKind, gpu_family

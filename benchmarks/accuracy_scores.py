@@ -13,10 +13,11 @@ from refit_bias import KINDS, BiasFit
 from refit_constants import FITTED_GROUPS, model_error
 
 from fleetfit import InputError
-from fleetfit.calibration.calibrating import calibrate_measurements
-from fleetfit.calibration.figures import Figure, load_figures
-from fleetfit.calibration.measurements import RequestRun, read_measurements
-from fleetfit.calibration.validating import validate_measurements
+from fleetfit.calibration.calibrate import calibrate_measurements
+from fleetfit.calibration.case import Figure, load_figures
+from fleetfit.calibration.formats import read_measurements
+from fleetfit.calibration.measurements import RequestRun
+from fleetfit.calibration.validate import validate_measurements
 from fleetfit.hardware import CostConstants, ModelError, fitted_constants
 from fleetfit.hardware.bias import Correction, FleetKind, measured_bias
 from fleetfit.scenario.loading import load_scenario

@@ -14,7 +14,7 @@ from accuracy_data import DEFAULT_DATA, Row, read_rows
 from msgspec import structs
 
 from fleetfit.analysis.intervals import Floats
-from fleetfit.calibration.figures import load_figures
+from fleetfit.calibration.case import load_figures
 from fleetfit.calibration.solver import Objective, descend, measure_slopes
 from fleetfit.hardware import CostConstants, ErrorRange, ModelError
 from fleetfit.hardware.bias import Correction

@@ -42,8 +42,8 @@ from fleetfit.workload import Trace, finite_trace, write_trace
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+    from fleetfit.calibration.formats import Files
     from fleetfit.calibration.results import CalibrationResult, ValidationResult
-    from fleetfit.calibration.selection import Files
     from fleetfit.planning.regions.results import RegionsResult
 
 
@@ -300,8 +300,8 @@ def calibrate(
     With `url`, that server is measured too, within the budgets. Its rows are kept in `requests`, or beside `output`.
     After Ctrl-C, the message of the `KeyboardInterrupt` says where.
     """
-    from fleetfit.calibration.calibrating import calibrate_measurements
-    from fleetfit.calibration.selection import paths_of, read_selected
+    from fleetfit.calibration.calibrate import calibrate_measurements
+    from fleetfit.calibration.formats import paths_of, read_selected
 
     given = _given(example, config, settings)
     if given.hardware.step_time or given.hardware.profile:
@@ -361,8 +361,8 @@ def validate(
     **settings: object,
 ) -> "ValidationResult":
     """Score predictions against measurements: those of `profile=`, or else of the physical model."""
-    from fleetfit.calibration.selection import paths_of, read_selected
-    from fleetfit.calibration.validating import validate_measurements
+    from fleetfit.calibration.formats import paths_of, read_selected
+    from fleetfit.calibration.validate import validate_measurements
 
     given = _given(example, config, settings)
     profile = None if given.hardware.profile is None else read_profile(given.hardware.profile)

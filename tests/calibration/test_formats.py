@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from paths import DATA
 
-from fleetfit.calibration.measurements import read_measurements
+from fleetfit.calibration.formats import read_measurements
 from fleetfit.calibration.scenarios import scenario_of
 from fleetfit.errors import InputError
 from fleetfit.scenario.catalogue import unflatten

@@ -16,10 +16,9 @@ import numpy as np
 import pytest
 
 import fleetfit
-from fleetfit.calibration.formats.request_rows import RequestRow
-from fleetfit.calibration.live import measure_server, write_run
-from fleetfit.calibration.live.stages import STAGES, Pace
-from fleetfit.calibration.measurements import read_measurements
+from fleetfit.calibration.formats import read_measurements
+from fleetfit.calibration.formats.records import RequestRow
+from fleetfit.calibration.live import STAGES, Pace, measure_server, write_run
 from fleetfit.errors import InputError
 
 PREFILL_MS = 20

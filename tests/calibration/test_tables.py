@@ -7,8 +7,8 @@ import pytest
 from paths import DATA
 
 import fleetfit
-from fleetfit.calibration.formats.length_mixes import mix_of_mean, mix_of_spread
-from fleetfit.calibration.measurements import read_measurements
+from fleetfit.calibration.formats import read_measurements
+from fleetfit.calibration.formats.records import mix_of_mean, mix_of_spread
 from fleetfit.errors import InputError
 from fleetfit.scenario.catalogue import unflatten
 from fleetfit.scenario.languages.lengths import parse_lengths

@@ -15,8 +15,8 @@ import fleetfit
 from calibration.test_fit import H100, write_table
 from fleetfit import InputError, calibrate, validate
 from fleetfit.calibration.case import Case
-from fleetfit.calibration.measurements import read_measurements
-from fleetfit.calibration.refusals import check_fit, check_measurements
+from fleetfit.calibration.checks import check_fit, check_measurements
+from fleetfit.calibration.formats import read_measurements
 from fleetfit.calibration.scenarios import scenario_of
 from fleetfit.hardware import model_loader, read_profile, write_profile
 from fleetfit.scenario.catalogue import unflatten

@@ -16,7 +16,7 @@ import pytest
 import zstandard
 
 from fleetfit.analysis.traffic import describe
-from fleetfit.calibration.measurements import read_measurements
+from fleetfit.calibration.formats import read_measurements
 from fleetfit.errors import InputError
 from fleetfit.scenario.languages.lengths import parse_lengths
 from fleetfit.scenario.languages.slo import parse_limit

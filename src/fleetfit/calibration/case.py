@@ -1,16 +1,19 @@
 """One measurement, and what the simulator predicts for it."""
 
+import math
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import structs
+from numpy.typing import NDArray
 
 from fleetfit.analysis.intervals import Floats
 from fleetfit.analysis.run_log import RunLog
-from fleetfit.calibration.figures import Figure, group_figures, load_figures, run_figures, statistic_of
-from fleetfit.calibration.formats.measured import LoadPoint, Measured
+from fleetfit.calibration.measurements import LoadPoint, Measured, RequestRun
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import CostConstants, Profile, front_end_delay, step_cost
@@ -21,7 +24,96 @@ from fleetfit.simulation.resolving.pools import PoolSetup
 from fleetfit.simulation.run import run_trace
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.traffic import Traffic
-from fleetfit.units import NS_PER_MS
+from fleetfit.units import NS_PER_MS, NS_PER_S
+
+METRICS = ("ttft", "tpot", "e2e")
+_RUN_STATISTICS = ("mean", "p50", "p99")
+# Single requests are noisy: where an arrival falls within a step is chance. Means of a few are not.
+_GROUP_REQUESTS = 4
+_MAX_PERIODS, _MAX_LENGTH_BINS = 15, 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figure:
+    # The load, or the group of a run's requests, that it is a figure of.
+    point: str
+    metric: str
+    statistic: str
+    measured_ms: float
+    # The requests that it covers, in a run.
+    rows: NDArray[np.int64] | None = None
+    # Figures of one period share their queue, so they are left out of a fit together.
+    period: int = 0
+    # Whether it stands for its metric at this point: the mean, or else the median.
+    leads: bool = True
+
+
+def statistic_of(values: Floats, statistic: str) -> float:
+    """NaN values have no say. With none left, it is NaN too."""
+    values = values[~np.isnan(values)]
+    if not len(values):
+        return float("nan")
+    return float(values.mean() if statistic == "mean" else np.percentile(values, float(statistic[1:])))
+
+
+def load_figures(load: LoadPoint) -> list[Figure]:
+    """Mean ITL differs from mean TPOT only in its weights, so it stands in. Its percentiles do not."""
+    latencies_ms = dict(load.latencies_ms)
+    if ("itl", "mean") in latencies_ms:
+        latencies_ms.setdefault(("tpot", "mean"), latencies_ms["itl", "mean"])
+    return [
+        Figure(
+            point=load.origin,
+            metric=metric,
+            statistic=statistic,
+            measured_ms=value_ms,
+            leads=statistic == ("mean" if (metric, "mean") in latencies_ms else "p50"),
+        )
+        for (metric, statistic), value_ms in latencies_ms.items()
+        if metric in METRICS
+    ]
+
+
+def run_figures(run: RequestRun, first_row: int) -> list[Figure]:
+    """Of all the measured requests."""
+    rows = np.arange(first_row, len(run.trace))
+    return [figure for statistic in _RUN_STATISTICS for figure in _of_rows(run, rows, run.origin, statistic, 0)]
+
+
+def group_figures(run: RequestRun, first_row: int) -> list[Figure]:
+    """Means over requests of like arrival time and prompt length, which is what tells the costs apart."""
+    rows = first_row + np.flatnonzero(~(np.isnan(run.ttft_ms) & np.isnan(run.e2e_ms))[first_row:])
+    groups = max(1, len(rows) // _GROUP_REQUESTS)
+    bins = min(_MAX_LENGTH_BINS, max(1, groups // 4))
+    figures = []
+    for period, together in enumerate(np.array_split(rows, min(_MAX_PERIODS, groups // bins)) if len(rows) else ()):
+        start_s, end_s = run.trace.arrival_ns[together[[0, -1]]] / NS_PER_S
+        by_length = together[np.argsort(run.trace.prompt_tokens[together], kind="stable")]
+        for group in np.array_split(by_length, bins):
+            shortest, longest = run.trace.prompt_tokens[group[[0, -1]]]
+            point = f"{run.origin}, {start_s:.4g} to {end_s:.4g} s, prompts of {shortest:,} to {longest:,}"
+            figures += _of_rows(run, group, point, "mean", period)
+    return figures
+
+
+def _of_rows(run: RequestRun, rows: NDArray[np.int64], point: str, statistic: str, period: int) -> list[Figure]:
+    gaps = run.trace.output_tokens[rows] - 1
+    ttft_ms, e2e_ms = run.ttft_ms[rows], run.e2e_ms[rows]
+    tpot_ms = np.where(gaps > 0, (e2e_ms - ttft_ms) / np.maximum(gaps, 1), np.nan)
+    return [
+        Figure(
+            point=point,
+            metric=metric,
+            statistic=statistic,
+            measured_ms=value_ms,
+            rows=rows[~np.isnan(values_ms)],
+            period=period,
+            leads=statistic == "mean",
+        )
+        for metric, values_ms in zip(METRICS, (ttft_ms, tpot_ms, e2e_ms), strict=True)
+        if (value_ms := statistic_of(values_ms, statistic)) > 0
+    ]
+
 
 # A summary does not say which lengths were drawn, so short runs are averaged over several draws.
 _ENOUGH_REQUESTS, _MAX_DRAWS = 320, 6
@@ -145,3 +237,67 @@ class Case:
         if not (values_ms > 0).all():
             raise InputError("it gives a TPOT, which outputs of one token do not have. Correct output_tokens.")
         return values_ms
+
+
+MAX_FITTED_CASES = 48
+# Repeats of a benchmark report slightly different mean lengths and rates.
+_REPEAT_TOLERANCE = 0.02
+
+
+class _Load(NamedTuple):
+    setting: object
+    # The mixes as written; None for a run.
+    mixes: object
+    rate_per_s: float
+    mean_tokens: tuple[float, ...]
+
+
+def load_numbers(cases: Sequence[Case]) -> list[int]:
+    """For each case, the index of the first with the same load. Predicting a repeat is no test of a fit."""
+    firsts: dict[int, _Load] = {}
+    numbers = []
+    for index, load in enumerate(map(_load, cases)):
+        number = next((number for number, first in firsts.items() if _repeats(load, first)), index)
+        firsts.setdefault(number, load)
+        numbers.append(number)
+    return numbers
+
+
+def split_for_fit(cases: Sequence[Case]) -> tuple[list[Case], list[Case]]:
+    """Those to fit, from the lightest load to the heaviest; and those at other loads, to test on."""
+    if len(cases) <= MAX_FITTED_CASES:
+        return list(cases), []
+    numbers, indexes = load_numbers(cases), range(len(cases))
+    order = sorted(indexes, key=lambda index: (_weight(cases[numbers[index]]), numbers[index]))
+    chosen = {order[round(place)] for place in np.linspace(0, len(order) - 1, MAX_FITTED_CASES - 1)}
+    # Or the fit could infer a cache too small for it.
+    chosen.add(max(indexes, key=lambda index: cases[index].traffic.longest_request_tokens))
+    fitted_loads = {numbers[index] for index in chosen}
+    return [cases[i] for i in sorted(chosen)], [cases[i] for i in indexes if numbers[i] not in fitted_loads]
+
+
+def _load(case: Case) -> _Load:
+    scenario, traffic = case.scenario, case.traffic
+    workload, trace = scenario.workload, traffic.trace
+    return _Load(
+        setting=(traffic.clients, workload.arrival, workload.burstiness, scenario.fleet, scenario.server),
+        mixes=None if workload.trace else (workload.prompt_tokens, workload.output_tokens, workload.classes),
+        rate_per_s=traffic.rate_per_s or 0.0,
+        mean_tokens=(float(trace.prompt_tokens.mean()), float(trace.output_tokens.mean())),
+    )
+
+
+def _repeats(load: _Load, first: _Load) -> bool:
+    if load.setting != first.setting or not _is_near(load.rate_per_s, first.rate_per_s):
+        return False
+    is_same_mix = load.mixes is not None and load.mixes == first.mixes
+    return is_same_mix or all(map(_is_near, load.mean_tokens, first.mean_tokens))
+
+
+def _is_near(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=_REPEAT_TOLERANCE)
+
+
+def _weight(case: Case) -> tuple[float, ...]:
+    load = _load(case)
+    return load.rate_per_s, case.traffic.clients or 0, *load.mean_tokens

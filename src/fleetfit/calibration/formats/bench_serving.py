@@ -2,20 +2,28 @@
 
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
-from fleetfit.calibration.formats import summaries
-from fleetfit.calibration.formats.fields import Fields
-from fleetfit.calibration.formats.measured import DEPLOYMENT_COLUMNS, SERVER_SPELLINGS, LoadPoint, Measured
-from fleetfit.calibration.formats.request_rows import (
+from fleetfit.calibration.formats.document import Document, Fields
+from fleetfit.calibration.formats.records import (
+    MS_PER_S,
     RequestRow,
+    Statistics,
     checked_row,
+    completed_count,
+    failure_notes,
+    latency_table,
+    length_settings,
     output_length,
     point_of,
     prompt_length,
+    request_count,
     run_of,
 )
-from fleetfit.calibration.formats.summaries import MS_PER_S, Statistics
+from fleetfit.calibration.measurements import DEPLOYMENT_COLUMNS, SERVER_SPELLINGS, LoadPoint, Measured
+from fleetfit.errors import InputError
+from fleetfit.hardware.quantization import FORMAT_ALIASES
 from fleetfit.units import NS_PER_S
 
 _LATENCY = re.compile(r"(mean|median|p\d\d?(?:\.\d+)?)_(ttft|tpot|itl|e2el|e2e_latency)_ms")
@@ -44,7 +52,7 @@ def read_result(
             *notes,
             "The file lacks the times of the trace, so its requests are taken to arrive at their mean rate.",
         ]
-    completed = summaries.completed_count(result, "completed")
+    completed = completed_count(result, "completed")
     if "ttfts" in result:
         rows, failed = _rows(result)
         if "start_times" in result:
@@ -58,17 +66,17 @@ def read_result(
             notes=notes,
         )
 
-    failed = max(summaries.request_count(result, "failed"), summaries.request_count(result, "num_prompts") - completed)
+    failed = max(request_count(result, "failed"), request_count(result, "num_prompts") - completed)
     prompts = prompt_bounds | {"mean": result.number("total_input_tokens") / completed}
     outputs = output_bounds | {"mean": result.number("total_output_tokens") / completed}
     if not prompt_bounds:
         notes = [*notes, "The file has only mean lengths, so every request is taken to have them."]
     return LoadPoint(
-        settings=settings | _load(result, completed + failed) | summaries.lengths(result.place, prompts, outputs),
+        settings=settings | _load(result, completed + failed) | length_settings(result.place, prompts, outputs),
         latencies_ms=_latencies_ms(result),
         tags=tags,
         origin=result.place,
-        notes=(*summaries.failure_notes(failed, completed + failed), *notes),
+        notes=(*failure_notes(failed, completed + failed), *notes),
     )
 
 
@@ -94,7 +102,7 @@ def _latencies_ms(result: Fields) -> dict[tuple[str, str], float]:
         if name in result and (match := _LATENCY.fullmatch(name)):
             metric = "e2e" if match[2].startswith("e2e") else match[2]
             by_metric.setdefault(metric, {})[match[1].replace("median", "p50")] = result.number(name)
-    return summaries.latency_table(result.place, **by_metric)
+    return latency_table(result.place, **by_metric)
 
 
 def _load(result: Fields, count: int) -> dict[str, Any]:
@@ -153,3 +161,164 @@ def _rows(result: Fields) -> tuple[list[RequestRow], int]:
     has_silent_failures = len(rows) > result.integer("completed")
     kept = [row for row, output_tokens in rows if output_tokens or not has_silent_failures]
     return kept, len(indexes) - len(kept)
+
+
+def is_vllm(document: Document) -> bool:
+    return document.has("completed", "total_input_tokens", "request_rate")
+
+
+def read_vllm(document: Document) -> list[Measured]:
+    return [
+        read_result(
+            result,
+            settings=result.setting("model_id", "hardware.model"),
+            tags={"source": "vllm bench serve"},
+            notes=[],
+            prompt_bounds={},
+            output_bounds={},
+        )
+        for result in document.records
+    ]
+
+
+_PARALLELISM = ("dp_size", "pp_size", "ep_size")
+_LIMITS = {
+    "max_total_num_tokens": "kv_tokens",
+    "chunked_prefill_size": "max_num_batched_tokens",
+    "max_running_requests": "max_num_seqs",
+}
+_SHARED_PREFIX = {
+    "gsp_system_prompt_len": "shared_prefix_tokens",
+    "gsp_num_groups": "prefix_groups",
+    "gsp_prompts_per_group": "prompts_per_group",
+}
+
+
+def is_sglang(document: Document) -> bool:
+    return document.has("completed", "total_output_tokens_retokenized")
+
+
+def read_sglang(document: Document) -> list[Measured]:
+    return [_measured(result) for result in document.records]
+
+
+def _measured(result: Fields) -> Measured:
+    server = result.section("server_info")
+    # Behind a router, it lists the workers of each pool.
+    pools = {pool: server.sections(pool) for pool in ("prefill", "decode") if server.get(pool)}
+    workers = [worker for pool in pools.values() for worker in pool] or [server]
+    settings, tags = _server(workers[-1], "decode_server" if pools else "server")
+    for pool, members in pools.items():
+        settings |= {f"fleet.{pool}": len(members)} | members[0].setting("tp_size", f"fleet.{pool}_tp")
+        tags |= _stated(members[0], {name: f"{pool}_{SERVER_SPELLINGS[name]}" for name in _PARALLELISM})
+    if result.text("backend").startswith("sglang") or "backend" not in result:
+        tags["engine"] = "sglang"
+    if result.text("dataset_name") == "generated-shared-prefix":
+        tags |= _stated(result, _SHARED_PREFIX)
+    elif cached := (report := result.section("cache_report")).optional_number("total_cached_tokens"):
+        hit_rate = cached / report.number("total_prompt_tokens", cached)
+        settings |= report.checked_setting("total_cached_tokens", "workload.prefix_hit_rate", hit_rate)
+    notes = []
+    if "errors" not in result:
+        notes.append("Without --output-details, SGLang does not say whether any request failed.")
+    return read_result(
+        result,
+        settings=settings,
+        tags=tags | {"source": "SGLang bench_serving"},
+        notes=notes,
+        prompt_bounds=_bounds(result, "random_input_len"),
+        output_bounds=_bounds(result, "random_output_len"),
+    )
+
+
+def _server(server: Fields, section: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """The settings and the tags that a server's own report of its arguments gives."""
+    settings = server.setting("model_path", "hardware.model") | server.setting("tp_size", "hardware.tp")
+    for name, ours in _LIMITS.items():
+        # -1 turns a limit off.
+        if server.get(name) != -1:
+            settings |= server.setting(name, f"{section}.{ours}")
+    if server.get("disable_radix_cache"):
+        settings[f"{section}.enable_prefix_caching"] = False
+    if server.text("quantization") in FORMAT_ALIASES:
+        settings |= server.setting("quantization", "hardware.quantization")
+    if server.text("kv_cache_dtype").startswith("fp8"):
+        settings["hardware.kv_cache_dtype"] = "fp8"
+    names = [*_PARALLELISM, "version", "enable_dp_attention", "speculative_algorithm"]
+    names += ["speculative_num_steps"] * ("speculative_algorithm" in server)
+    return settings, _stated(server, {name: SERVER_SPELLINGS.get(name, name) for name in names})
+
+
+def _stated(fields: Fields, columns: dict[str, str]) -> dict[str, str]:
+    return {column: fields.text(name) for name, column in columns.items() if fields.get(name)}
+
+
+def _bounds(result: Fields, name: str) -> Statistics:
+    # The lengths are written for every dataset, but only these use them.
+    if result.text("dataset_name") not in ("random", "random-ids"):
+        return {}
+    # Unlike vLLM's ratio, this one is the shortest length over the longest: 1 means fixed.
+    longest = result.integer(name, 1)
+    return {"min": int(longest * result.number("random_range_ratio", 0, 1)), "max": longest}
+
+
+_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+_TITLE = re.compile(r"=\sServing\sBenchmark\sResult\s=")
+_END = "=" * 20
+# JSON results may quote the title in a generated text.
+_JSON_START = re.compile(r"\s*\[?\s*\{")
+# By the label of a line: the key that the tool gives the figure in JSON.
+_KEYS = {
+    "Backend": "backend",
+    "Traffic request rate": "request_rate",
+    "Request rate configured (RPS)": "request_rate",
+    "Burstiness factor": "burstiness",
+    "Traffic ramp-up strategy": "ramp_up_strategy",
+    "Maximum request concurrency": "max_concurrency",
+    "Max request concurrency": "max_concurrency",
+    "Successful requests": "completed",
+    "Failed requests": "failed",
+    "Benchmark duration (s)": "duration",
+    "Total input tokens": "total_input_tokens",
+    "Total generated tokens": "total_output_tokens",
+    "Accept length": "accept_length",
+    "Acceptance length": "spec_decode_acceptance_length",
+    "Drafts": "spec_decode_num_drafts",
+    "Draft tokens": "spec_decode_draft_tokens",
+}
+_FIGURE = re.compile(rf"\b({'|'.join(map(re.escape, _KEYS))}):\s+(?!None|not set)(\S+)")
+_PRINTED_LATENCY = re.compile(r"\b(Mean|Median|P[\d.]+) (TTFT|TPOT|ITL|E2EL|E2E Latency) \(ms\):\s+(\S+)")
+
+
+def is_printed(document: Document) -> bool:
+    return bool(_TITLE.search(document.text) and not _JSON_START.match(document.text))
+
+
+def read_printed(document: Document) -> list[Measured]:
+    return [
+        read_result(result, settings={}, tags={"source": "printed"}, notes=[], prompt_bounds={}, output_bounds={})
+        for result in _results(document)
+    ]
+
+
+def _results(document: Document) -> Iterator[Fields]:
+    """vLLM prints the load as a run starts, so the lines above a title count too."""
+    place, values = "", dict[str, str]()
+    for number, line in enumerate(
+        _COLOUR.sub("", document.text).replace("\N{NO-BREAK SPACE}", " ").split("\n"), start=1
+    ):
+        if _TITLE.search(line):
+            if place:
+                break
+            place = f"{document.path}, line {number}"
+        elif place and _END in line:
+            # A rate is left out only if there is no limit to it. Early versions print neither.
+            unlimited = {"request_rate": "inf"} if "max_concurrency" in values else {}
+            yield Fields(place, unlimited | values, "")
+            place, values = "", {}
+        elif figure := _FIGURE.search(line):
+            values[_KEYS[figure[1]]] = figure[2]
+        elif latency := _PRINTED_LATENCY.search(line):
+            values[f"{latency[1]} {latency[2]} ms".lower().replace(" ", "_")] = latency[3]
+    if place:
+        raise InputError(f"{place}: the result is cut short. Copy all of it, down to the line of = that ends it.")

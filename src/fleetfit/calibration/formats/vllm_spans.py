@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 
-from fleetfit.calibration.formats.document import Document
-from fleetfit.calibration.formats.fields import Fields
-from fleetfit.calibration.formats.measured import Measured, RequestRun
-from fleetfit.calibration.formats.request_rows import RequestRow, checked_row, output_length, prompt_length, run_of
-from fleetfit.calibration.formats.summaries import MS_PER_S
+from fleetfit.calibration.formats.document import Document, Fields
+from fleetfit.calibration.formats.records import MS_PER_S, RequestRow, checked_row, output_length, prompt_length, run_of
+from fleetfit.calibration.measurements import Measured, RequestRun
 from fleetfit.errors import InputError
 from fleetfit.units import format_count
 
@@ -14,11 +12,11 @@ _SERVER_ATTRIBUTES = ("service.name", "service.instance.id", "host.name", "k8s.p
 _ERROR_CODES = (2, "STATUS_CODE_ERROR")
 
 
-def matches(document: Document) -> bool:
+def is_spans(document: Document) -> bool:
     return document.has("resourceSpans")
 
 
-def read(document: Document) -> list[Measured]:
+def read_spans(document: Document) -> list[Measured]:
     """One run a server, as each had its own queue."""
     servers: dict[str, list[Fields]] = {}
     for server, span in _request_spans(document):

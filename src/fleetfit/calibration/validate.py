@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fleetfit.calibration.calibrate import lockstep_warnings
 from fleetfit.calibration.case import Case
-from fleetfit.calibration.doubts import lockstep_warnings
-from fleetfit.calibration.formats.measured import Measured
-from fleetfit.calibration.results import Comparison, Unpredicted, ValidationResult
+from fleetfit.calibration.measurements import Measured
+from fleetfit.calibration.results import Comparison, Unpredicted, ValidationResult, compare, scores
 from fleetfit.calibration.scenarios import scenario_of
-from fleetfit.calibration.scoring import compare, scores
 from fleetfit.errors import InputError
 from fleetfit.execution import run_each
 from fleetfit.hardware import ModelError, Profile

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from typing import TYPE_CHECKING, Any
 
-from fleetfit.calibration.formats.fields import Fields
-from fleetfit.calibration.formats.request_rows import output_length, prompt_length
+from fleetfit.calibration.formats.document import Fields
+from fleetfit.calibration.formats.records import output_length, prompt_length
 from fleetfit.errors import InputError
 from fleetfit.text import quoted
 

@@ -2,21 +2,32 @@
 
 from typing import Any
 
-from fleetfit.calibration.formats import summaries
-from fleetfit.calibration.formats.document import Document
-from fleetfit.calibration.formats.fields import Fields
-from fleetfit.calibration.formats.measured import LoadPoint, Measured
-from fleetfit.calibration.formats.summaries import Statistics
+from fleetfit.calibration.formats.document import Document, Fields
+from fleetfit.calibration.formats.records import (
+    RequestRow,
+    Statistics,
+    checked_row,
+    completed_count,
+    failure_notes,
+    latency_table,
+    length_settings,
+    output_length,
+    prompt_length,
+    request_count,
+    run_of,
+    statistics_of,
+)
+from fleetfit.calibration.measurements import LoadPoint, Measured
 
 _MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
 _REMEDY = "Give the run's profile_export.jsonl instead."
 
 
-def matches(document: Document) -> bool:
+def is_summary(document: Document) -> bool:
     return document.has("request_latency", "request_count", "input_sequence_length")
 
 
-def read(document: Document) -> list[Measured]:
+def read_summary(document: Document) -> list[Measured]:
     return [_point(summary) for summary in document.records]
 
 
@@ -28,23 +39,21 @@ def ms_per_unit(metric: Fields) -> float:
 
 def _point(summary: Fields) -> LoadPoint:
     def statistics(name: str, scale: float = 1) -> Statistics:
-        return summaries.statistics_of(summary.section(name), {"mean": "avg"}, scale=scale)
+        return statistics_of(summary.section(name), {"mean": "avg"}, scale=scale)
 
     def statistics_ms(name: str) -> Statistics:
         return statistics(name, ms_per_unit(summary.section(name))) if name in summary else {}
 
-    failed = summaries.request_count(summary.section("error_request_count"), "avg")
-    count = summaries.completed_count(summary.section("request_count"), "avg") + failed
+    failed = request_count(summary.section("error_request_count"), "avg")
+    count = completed_count(summary.section("request_count"), "avg") + failed
     config = summary.section("input_config")
     load = _phase_load(config) if "phases" in config else _loadgen_load(config)
     model = config.section("endpoint").array("model_names").setting("[0]", "hardware.model")
     model |= config.section("models").array("items").section("[0]").setting("name", "hardware.model")
-    lengths = summaries.lengths(
-        summary.place, statistics("input_sequence_length"), statistics("output_sequence_length")
-    )
+    lengths = length_settings(summary.place, statistics("input_sequence_length"), statistics("output_sequence_length"))
     return LoadPoint(
         settings=model | load | {"workload.count": count} | lengths,
-        latencies_ms=summaries.latency_table(
+        latencies_ms=latency_table(
             summary.place,
             ttft=statistics_ms("time_to_first_token"),
             tpot=statistics_ms("inter_token_latency"),
@@ -53,7 +62,7 @@ def _point(summary: Fields) -> LoadPoint:
         ),
         tags={"source": "AIPerf"},
         origin=summary.place,
-        notes=tuple(summaries.failure_notes(failed, count)),
+        notes=tuple(failure_notes(failed, count)),
     )
 
 
@@ -95,3 +104,35 @@ def _load(options: Fields, rate: str, pattern: str, smoothness: str) -> dict[str
     if arrival == "gamma":
         load |= {"workload.burstiness": 1.0} | options.setting(smoothness, "workload.burstiness")
     return load | options.setting(rate, "workload.rate") | {"workload.arrival": arrival}
+
+
+def is_requests(document: Document) -> bool:
+    return document.table is None and document.has("metadata", "metrics")
+
+
+def read_requests(document: Document) -> list[Measured]:
+    records = document.records
+    rows = [
+        _row(record)
+        for record in records
+        if "error" not in record and not record.section("metadata").get("was_cancelled")
+    ]
+    return [run_of(rows, failed=len(records) - len(rows), settings={}, tags={"source": "AIPerf"}, origin=document.path)]
+
+
+def _row(record: Fields) -> RequestRow:
+    metadata, metrics = record.section("metadata"), record.section("metrics")
+    row = RequestRow(
+        metadata.integer("request_start_ns"),
+        prompt_length(metrics.section("input_sequence_length"), "value"),
+        output_length(metrics.section("output_sequence_length"), "value"),
+    )
+    if metadata.text("benchmark_phase") != "warmup":
+        row = row._replace(e2e_ms=_value_ms(metrics.section("request_latency")))
+        if "time_to_first_token" in metrics:  # Only a streamed request has it.
+            row = row._replace(ttft_ms=_value_ms(metrics.section("time_to_first_token")))
+    return checked_row(row, metrics, "request_latency")
+
+
+def _value_ms(metric: Fields) -> float:
+    return metric.number("value") * ms_per_unit(metric)

@@ -1,4 +1,4 @@
-"""Fits the coefficients of one deployment, and predicts each measurement from the others."""
+"""What a calibration minimises: how far each figure is trusted, and how far each factor may stray."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,16 +8,114 @@ import numpy as np
 from msgspec import structs
 
 from fleetfit.analysis.intervals import Floats
-from fleetfit.calibration.case import Case
-from fleetfit.calibration.coefficients import COEFFICIENTS, IS_TIME, adjusted
-from fleetfit.calibration.hidden_settings import CAPACITIES, EVIDENCE_NEEDED, candidates, kv_refinements, open_settings
-from fleetfit.calibration.loads import load_numbers
-from fleetfit.calibration.objective import LOOSE_SHARED_DEVIATION, blurred, log_factors_at, objective_for
+from fleetfit.calibration.case import Case, Figure, load_numbers
+from fleetfit.calibration.coefficients import COEFFICIENTS, IS_TIME, adjusted, log_bounds
 from fleetfit.calibration.solver import Objective, descend, leap, measure_slopes
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
-from fleetfit.hardware import Profile
+from fleetfit.hardware import UNKNOWN, Profile
+from fleetfit.simulation.resolving.profile_use import running_requests
 from fleetfit.simulation.target import Progress
+
+_NOISE = {"ttft": 0.05, "tpot": 0.015, "e2e": 0.015}
+_TAIL_NOISE_FACTOR, _LESSER_FIGURES_WEIGHT = 2.0, 0.6
+# The first factor is on every time at once: most errors are shared.
+_SHARED_DEVIATION = 0.2
+LOOSE_SHARED_DEVIATION, _LOOSE_EXTRA_DEVIATION = 3.0, 0.7
+
+
+def blurred(objective: Objective, factor: float) -> Objective:
+    return replace(objective, noise=objective.noise * factor)
+
+
+def log_factors_at(point: Floats) -> Floats:
+    log_factors: Floats = point[1:] + point[0] * IS_TIME
+    return log_factors
+
+
+def objective_for(cases: Sequence[Case], start: Profile, *, loose: bool) -> Objective:
+    deviations = np.array([coefficient.deviation for coefficient in COEFFICIENTS.values()])
+    shared = _SHARED_DEVIATION
+    if loose:
+        shared, deviations = LOOSE_SHARED_DEVIATION, deviations + _LOOSE_EXTRA_DEVIATION * IS_TIME
+    lowest, highest = log_bounds(start.constants)
+    figures = [figure for case in cases for figure in case.figures]
+    return Objective(
+        noise=np.array([_noise(figure) for figure in figures]),
+        weights=np.concatenate([_weights(case.figures) for case in cases]),
+        prior_deviations=np.array([shared, *deviations]),
+        lowest=np.array([lowest[0] / 2, *np.where(IS_TIME, lowest / 2, lowest)]),
+        highest=np.array([highest[0] / 2, *np.where(IS_TIME, highest / 2, highest)]),
+    )
+
+
+def _noise(figure: Figure) -> float:
+    return _NOISE[figure.metric] * (1 if figure.statistic in ("mean", "p50") else _TAIL_NOISE_FACTOR)
+
+
+def _weights(figures: Sequence[Figure]) -> Floats:
+    """A point's other statistics of a metric share one small weight. End-to-end time adds nothing to TTFT and TPOT."""
+    has_parts = {"ttft", "tpot"} <= {figure.metric for figure in figures}
+    lesser = [figure.metric for figure in figures if not figure.leads]
+    weights = [1.0 if f.leads else _LESSER_FIGURES_WEIGHT / lesser.count(f.metric) for f in figures]
+    return np.array([0.0 if has_parts and f.metric == "e2e" else w for f, w in zip(figures, weights, strict=True)])
+
+
+# How much a value must lower the loss to be believed. The cache is the likeliest to differ from our estimate.
+EVIDENCE_NEEDED = {"kv_tokens": 3.0, "max_num_batched_tokens": 3.0, "max_num_seqs": 4.0}
+# These hold requests back when they are reached, and do nothing before.
+CAPACITIES = ("kv_tokens", "max_num_seqs")
+
+_TOKEN_BUDGETS = (2_048, 4_096, 8_192, 16_384)
+# Servers on hardware that we do not know, such as CPUs, often take less.
+_SMALL_TOKEN_BUDGET = 512
+_KV_GRID_STEP, _KV_GRID_POINTS = 1.25, 14
+_KV_REFINEMENTS = (0.88, 0.92, 0.96, 1.04, 1.08, 1.13)
+_BLOCK_MULTIPLE = 64
+
+
+def open_settings(cases: Sequence[Case]) -> list[str]:
+    servers = [case.scenario.server for case in cases]
+    return [name for name in EVIDENCE_NEEDED if all(getattr(server, name) is None for server in servers)]
+
+
+def candidates(name: str, cases: Sequence[Case], fleets: Sequence[FleetSpec], *, is_inferred: bool) -> list[int]:
+    """Values worth trying, given the fleets as now predicted."""
+    if name == "max_num_batched_tokens":
+        return [*_TOKEN_BUDGETS, *[_SMALL_TOKEN_BUDGET] * (cases[0].scenario.hardware.gpu == UNKNOWN)]
+    demands = [(case, _most_in_flight(case, fleet)) for case, fleet in zip(cases, fleets, strict=True)]
+    if name == "max_num_seqs":
+        doublings = int(max(requests for _, requests in demands)).bit_length()
+        return [1 << doubling for doubling in range(max(0, doublings - 5), doublings + 1)]
+    most_tokens = max(requests * _mean_tokens(case) for case, requests in demands)
+    sizes = [most_tokens / _KV_GRID_STEP**step for step in range(_KV_GRID_POINTS)]
+    hardware, pool = cases[0].scenario.hardware, fleets[0].pools[-1]
+    if hardware.gpu != UNKNOWN and hardware.kv_cache_dtype == "auto" and not is_inferred:
+        # A cache well over our estimate is most likely in FP8. This comes first, to win ties.
+        sizes.insert(0, 2 * pool.blocks * pool.block_size)
+    return _usable_kv(sizes, cases)
+
+
+def kv_refinements(kv_tokens: int, cases: Sequence[Case]) -> list[int]:
+    return _usable_kv([kv_tokens * factor for factor in _KV_REFINEMENTS], cases)
+
+
+def _usable_kv(sizes: list[float], cases: Sequence[Case]) -> list[int]:
+    longest_tokens = max(case.traffic.longest_request_tokens for case in cases)
+    whole = (int(size) // _BLOCK_MULTIPLE * _BLOCK_MULTIPLE for size in sizes)
+    return [tokens for tokens in whole if tokens >= longest_tokens]
+
+
+def _most_in_flight(case: Case, fleet: FleetSpec) -> float:
+    if clients := case.traffic.clients:
+        return clients / fleet.pools[-1].replicas
+    return float(running_requests(case.run(fleet)).max())
+
+
+def _mean_tokens(case: Case) -> float:
+    trace = case.traffic.trace
+    return float(np.mean(trace.prompt_tokens) + np.mean(trace.output_tokens))
+
 
 # The noise is overstated at first, so that figures far from the start are not taken for outliers.
 _NOISE_INFLATIONS = (5.0, 2.0, 1.0)
