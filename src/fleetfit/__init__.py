@@ -7,10 +7,10 @@ if TYPE_CHECKING:
     from fleetfit.api import calibrate, compare, generate, inspect, plan, regions, replay, sweep, validate
     from fleetfit.calibration.results import CalibrationResult, ValidationResult
     from fleetfit.errors import InputError
+    from fleetfit.planning.compare import CompareResult
     from fleetfit.planning.regions.results import RegionsResult
     from fleetfit.planning.results import PlanResult
-    from fleetfit.planning.sweeps.compare import CompareResult
-    from fleetfit.planning.sweeps.sweep import SweepResult
+    from fleetfit.planning.sweep import SweepResult
     from fleetfit.policy import BacklogView, ReplicaView, RequestView
     from fleetfit.scenario.settings import Scenario
     from fleetfit.simulation.results import InspectResult, ReplayResult
@@ -44,14 +44,14 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("BacklogView", "ReplicaView", "RequestView"), "policy"),
     "CalibrationResult": "calibration.results",
-    "CompareResult": "planning.sweeps.compare",
+    "CompareResult": "planning.compare",
     "InputError": "errors",
     "InspectResult": "simulation.results",
     "PlanResult": "planning.results",
     "RegionsResult": "planning.regions.results",
     "ReplayResult": "simulation.results",
     "Scenario": "scenario.settings",
-    "SweepResult": "planning.sweeps.sweep",
+    "SweepResult": "planning.sweep",
     "ValidationResult": "calibration.results",
 }
 

@@ -23,11 +23,11 @@ from fleetfit.execution import spreading
 from fleetfit.execution.versions import named_in
 from fleetfit.files import FilePath, check_output_path
 from fleetfit.hardware import load_engine, load_gpu, load_model, read_profile, write_profile
+from fleetfit.planning.compare import CompareResult, compare_scenario
 from fleetfit.planning.plan import plan_scenario
+from fleetfit.planning.points import value_text
 from fleetfit.planning.results import PlanResult
-from fleetfit.planning.sweeps.compare import CompareResult, compare_scenario
-from fleetfit.planning.sweeps.points import value_text
-from fleetfit.planning.sweeps.sweep import SweepResult, sweep_scenario
+from fleetfit.planning.sweep import SweepResult, sweep_scenario
 from fleetfit.scenario.loading import Source, load_scenario
 from fleetfit.scenario.settings import Scenario
 from fleetfit.scenario.variations import Loader, Variation, pick_compared, read_vary
@@ -191,8 +191,8 @@ def regions(
     **settings: object,
 ) -> "RegionsResult":
     """The cheapest placement across the regions of the file `source`. docs/regions.md describes it."""
-    from fleetfit.planning.regions.planner import plan_regions
-    from fleetfit.planning.regions.question import read_question
+    from fleetfit.planning.regions.market import read_question
+    from fleetfit.planning.regions.plan import plan_regions
 
     question = read_question(source, example, survive_region_loss, settings)
     check_outputs(question.scenario, question.path, html=html)

@@ -8,12 +8,10 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 
-from fleetfit.planning.regions import solving
-from fleetfit.planning.regions.blockers import worst_shortfall
-from fleetfit.planning.regions.curves import interpolated
-from fleetfit.planning.regions.one_region import cheapest_by_table
-from fleetfit.planning.regions.problem import Pool, Problem, Unit
-from fleetfit.planning.regions.routing import route
+from fleetfit.planning.regions import placement as solving
+from fleetfit.planning.regions.capacity import interpolated
+from fleetfit.planning.regions.market import worst_shortfall
+from fleetfit.planning.regions.placement import Pool, Problem, Unit, cheapest_by_table, route
 from fleetfit.scenario.prices import Offer
 
 

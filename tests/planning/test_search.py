@@ -4,9 +4,8 @@ import pytest
 from brute_force import candidates, cheapest_cost
 
 import fleetfit
-from fleetfit.planning import headroom
-from fleetfit.planning.searching import search
-from fleetfit.planning.searching.sizing import fewest_passing, first_true
+from fleetfit.planning import bisect, search
+from fleetfit.planning.sizing import fewest_passing, first_true
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.simulation.simulator import Trial
 
@@ -65,7 +64,7 @@ def least_cost_shown(plan):
 def test_cost_equals_that_of_trying_every_candidate(seed, monkeypatch):
     gpus, settings = small_problem(seed)
     # Following a loose SLO to a thousand times the load takes longer than the search.
-    monkeypatch.setattr(headroom, "_MAX_REQUESTS", 0)
+    monkeypatch.setattr(bisect, "_MAX_REQUESTS", 0)
     expected = cheapest_cost(load_scenario(settings=settings), candidates(settings["max_gpus"], gpus))
     assert least_cost_shown(fleetfit.plan(**settings)) == expected
     # Large problems get the pruned search alone, so that must be right by itself.

@@ -5,10 +5,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fleetfit.analysis.verdicts import Verdict
-from fleetfit.planning.break_even import BreakEven
-from fleetfit.planning.diagnosis import Cause
-from fleetfit.planning.failover import Failover
+from fleetfit.analysis.verdicts import MissedWindow, Verdict
 from fleetfit.scenario.settings import FORMAT, Scenario
 from fleetfit.simulation.billing import Purchase
 from fleetfit.simulation.results import ReplayResult, Result
@@ -25,6 +22,35 @@ Role = Literal[
     "holds-worst-window",
     "other-router",
 ]
+Cause = Literal[
+    "queueing",
+    "prefill-interference",
+    "decode-speed",
+    "kv-memory",
+    "prefill-speed",
+    "request-length",
+    "rejections",
+    "no-spare",
+]
+
+
+class BreakEven(Struct, frozen=True, kw_only=True):
+    """Above `load_scale` times the planned load, the fleet is the cheaper."""
+
+    api_cost_per_month: float
+    load_scale: float | None
+    requests_per_s: float | None
+    # Whether the fleet still meets the SLO at that load.
+    within_headroom: bool
+
+
+class Failover(Struct, frozen=True, kw_only=True):
+    """A replay in which the spare replicas of one pool die at the busiest time, and are not replaced."""
+
+    pool: str
+    time_s: float
+    verdict: Verdict
+    missed_windows: tuple[MissedWindow, ...]
 
 
 class Candidate(Struct, frozen=True, kw_only=True):

@@ -4,27 +4,30 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from fleetfit.deploy import launch_commands
 from fleetfit.execution import run_each
 from fleetfit.hardware import ModelError
-from fleetfit.planning import explanations
-from fleetfit.planning.break_even import break_even
-from fleetfit.planning.diagnosis import Cause, diagnose
-from fleetfit.planning.error_range import ErrorEnds
-from fleetfit.planning.failover import failovers
-from fleetfit.planning.headroom import Headroom, confirmed_headroom, find_headroom
-from fleetfit.planning.results import Candidate, PlanResult, Role, TriedFleet
-from fleetfit.planning.searching.layouts import Fleet, Layout
-from fleetfit.planning.searching.sizing import Sizer
+from fleetfit.planning import explain
+from fleetfit.planning.bisect import Headroom, confirmed_headroom, find_headroom
+from fleetfit.planning.candidates import Fleet, Layout
+from fleetfit.planning.explain import diagnose
+from fleetfit.planning.results import BreakEven, Candidate, Cause, Failover, PlanResult, Role, TriedFleet
+from fleetfit.planning.search import ErrorEnds
+from fleetfit.planning.sizing import Sizer
 from fleetfit.scenario.catalogue import as_flags, changed, flatten
+from fleetfit.scenario.languages.scaling_rules import format_time
+from fleetfit.scenario.prices import ApiPrices
 from fleetfit.scenario.settings import Scenario
+from fleetfit.simulation.finite import WORST_WINDOW_NS
 from fleetfit.simulation.replay import replay_scenario
 from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
 from fleetfit.simulation.resolving.pricing import api_prices
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.simulator import Simulator, Trial
 from fleetfit.simulation.steady_state import could_pass, first_sample_size
-from fleetfit.units import HOURS_PER_MONTH
+from fleetfit.units import HOURS_PER_MONTH, NS_PER_S
 
 # A steady state is replayed for these many times its first sample in turn, while it looks like a pass but is not clear.
 _REPLAY_SAMPLES = (2, 8, 32)
@@ -186,14 +189,14 @@ class Shortlist:
             claim += ", with kinds that have few measurements taken at their slow end"
         return PlanResult(
             best=lead,
-            reason=explanations.what_binds(lead, claim),
+            reason=explain.what_binds(lead, claim),
             candidates=tuple(candidates),
             fleets_tried=len(self.sizer.tried),
             tried=tried_fleets(self.sizer),
             failovers=failovers(changed(self._scenario, best.settings), self._simulator, list(lead.result.pools)),
-            warnings=tuple(explanations.plan_warnings(lead)),
-            assumptions=tuple(explanations.assumptions(best.layout, self._layouts, self._simulator.traffic)),
-            notes=(*lead.result.notes, *explanations.gpus_without_fleet(self._layouts, candidates)),
+            warnings=tuple(explain.plan_warnings(lead)),
+            assumptions=tuple(explain.assumptions(best.layout, self._layouts, self._simulator.traffic)),
+            notes=(*lead.result.notes, *explain.gpus_without_fleet(self._layouts, candidates)),
             scenario=self._scenario,
         )
 
@@ -328,3 +331,54 @@ def _tried_fleet(fleet: Fleet, trial: Trial) -> TriedFleet:
 
 def _per_million(cost_per_hour: float | None, tokens_per_s: float | None) -> float | None:
     return cost_per_hour / 3_600 / tokens_per_s * 1e6 if cost_per_hour and tokens_per_s else None
+
+
+def break_even(api: ApiPrices | None, result: ReplayResult, headroom: float | None) -> BreakEven | None:
+    rates = result.throughput
+    if api is None or not (result.cost_per_hour and rates.requests_per_s):
+        return None
+    cached_price = api.prompt if api.cached_prompt is None else api.cached_prompt
+    prompt_price = api.prompt + (cached_price - api.prompt) * (result.prefix_hit_rate or 0)
+    per_hour = (
+        ((rates.prompt_tokens_per_s or 0) * prompt_price + (rates.output_tokens_per_s or 0) * api.output) * 3_600 / 1e6
+    )
+    per_hour *= result.active_share
+    scale = result.cost_per_hour / per_hour if per_hour else None
+    return BreakEven(
+        api_cost_per_month=round(per_hour * HOURS_PER_MONTH, 2),
+        load_scale=scale,
+        requests_per_s=scale and scale * rates.requests_per_s * result.active_share,
+        within_headroom=scale is not None and scale <= (headroom or 0),
+    )
+
+
+# A steady state has no busiest moment, so a run of this length stands in for it.
+_STEADY_DURATION = "15m"
+
+
+def failovers(scenario: Scenario, simulator: Simulator, pools: list[str]) -> tuple[Failover, ...]:
+    spare, traffic = scenario.slo.spare, simulator.traffic
+    if not spare:
+        return ()
+    scenario = changed(scenario, {"slo.spare": 0, "slo.min_headroom": 1.0})
+    if traffic.steady:
+        scenario, traffic = (
+            changed(scenario, {"workload.duration": _STEADY_DURATION}),
+            traffic.varied(duration=_STEADY_DURATION),
+        )
+    simulator = Simulator.of(scenario, simulator.progress, traffic)
+    arrival_ns = simulator.run(set_up_fleet(scenario, traffic).spec).measurement.arrival_ns
+    ahead = np.searchsorted(arrival_ns, arrival_ns + WORST_WINDOW_NS) - np.arange(len(arrival_ns))
+    first = int(ahead.argmax())
+    time_ns = int(arrival_ns[first + ahead[first] // 2])
+    results = []
+    for pool in pools:
+        failures = tuple(
+            f"{format_time(time_ns)}{':prefill' * (pool == 'prefill')}:{replica}" for replica in range(spare)
+        )
+        result = replay_scenario(changed(scenario, {"scaling.fail": failures}), simulator)
+        missed = result.scaling.missed_windows if result.scaling else ()
+        results.append(
+            Failover(pool=pool, time_s=time_ns / NS_PER_S, verdict=result.verdict or "pass", missed_windows=missed)
+        )
+    return tuple(results)

@@ -1,10 +1,10 @@
 """Results, as a person reads them in a terminal."""
 
 from fleetfit.calibration.results import CalibrationResult, ValidationResult
+from fleetfit.planning.compare import CompareResult
 from fleetfit.planning.regions.results import RegionsResult
 from fleetfit.planning.results import PlanResult
-from fleetfit.planning.sweeps.compare import CompareResult
-from fleetfit.planning.sweeps.sweep import SweepResult
+from fleetfit.planning.sweep import SweepResult
 from fleetfit.report.calibration import show_calibration, show_validation
 from fleetfit.report.compare import show_comparison
 from fleetfit.report.page import Page

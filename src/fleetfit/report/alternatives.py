@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from fleetfit.analysis.verdicts import RejectionCheck
-from fleetfit.planning.diagnosis import cause_in_words
+from fleetfit.planning.explain import cause_in_words
 from fleetfit.planning.results import Candidate, PlanResult
 from fleetfit.report import phrases
 from fleetfit.scenario.languages.policy_names import CACHE_AWARE_ROUTERS

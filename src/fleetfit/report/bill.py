@@ -4,9 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from fleetfit.analysis.verdicts import MissedWindow
-from fleetfit.planning.break_even import BreakEven
-from fleetfit.planning.failover import Failover
-from fleetfit.planning.results import Candidate, Period, Schedule
+from fleetfit.planning.results import BreakEven, Candidate, Failover, Period, Schedule
 from fleetfit.report import phrases
 from fleetfit.report.limits import limits_table
 from fleetfit.report.page import Page

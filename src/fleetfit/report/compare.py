@@ -1,8 +1,7 @@
 """A comparison: who gains, and who pays."""
 
-from fleetfit.planning.sweeps.changes import Figure
-from fleetfit.planning.sweeps.compare import CompareResult
-from fleetfit.planning.sweeps.points import value_text
+from fleetfit.planning.compare import CompareResult, Figure
+from fleetfit.planning.points import value_text
 from fleetfit.report import phrases
 from fleetfit.report.page import Page, Part, verdict_part
 from fleetfit.report.points import (

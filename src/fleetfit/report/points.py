@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from fleetfit.planning.sweeps.points import Point, label
+from fleetfit.planning.points import Point, label
 from fleetfit.report.page import Page
 from fleetfit.report.readings import Reading
 from fleetfit.simulation.results import ReplayResult, has_diverged

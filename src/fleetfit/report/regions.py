@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from fleetfit.analysis.verdicts import RejectionCheck
 from fleetfit.deploy import by_title
-from fleetfit.planning.regions.loads import TRAVELLING
+from fleetfit.planning.regions.capacity import TRAVELLING
 from fleetfit.planning.regions.results import Confirmation, RegionsResult, Route
 from fleetfit.report import phrases
 from fleetfit.report.launch import show_commands

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
+from fleetfit.planning.points import label, value_text
 from fleetfit.planning.results import PlanResult
-from fleetfit.planning.sweeps.points import label, value_text
-from fleetfit.planning.sweeps.rate_curve import RateCurve
-from fleetfit.planning.sweeps.sweep import SweepResult
+from fleetfit.planning.sweep import RateCurve, SweepResult
 from fleetfit.report import phrases
 from fleetfit.report.page import Page, Part, verdict_part
 from fleetfit.report.plot import plot

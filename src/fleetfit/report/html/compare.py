@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from fleetfit.planning.sweeps.compare import CompareResult
-from fleetfit.planning.sweeps.points import value_text
+from fleetfit.planning.compare import CompareResult
+from fleetfit.planning.points import value_text
 from fleetfit.report import phrases
 from fleetfit.report.compare import show_comparison
 from fleetfit.report.html import blocks, limits, words

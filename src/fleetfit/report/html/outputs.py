@@ -6,11 +6,11 @@ from os import fspath
 
 from fleetfit.calibration.results import ValidationResult
 from fleetfit.files import FilePath, replacing
+from fleetfit.planning.compare import CompareResult
+from fleetfit.planning.neighbours import survey
 from fleetfit.planning.regions.results import RegionsResult
 from fleetfit.planning.results import PlanResult
-from fleetfit.planning.surroundings import survey
-from fleetfit.planning.sweeps.compare import CompareResult
-from fleetfit.planning.sweeps.sweep import SweepResult
+from fleetfit.planning.sweep import SweepResult
 from fleetfit.report.html.compare import MAX_CHARTED, compare_report
 from fleetfit.report.html.document import Report, render
 from fleetfit.report.html.plan import plan_report, schedule_report

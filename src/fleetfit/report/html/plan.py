@@ -1,9 +1,9 @@
 """The page of a plan."""
 
 from fleetfit.deploy import by_title
-from fleetfit.planning.diagnosis import cause_in_words
+from fleetfit.planning.explain import cause_in_words
+from fleetfit.planning.neighbours import Surroundings
 from fleetfit.planning.results import Candidate, PlanResult, Schedule
-from fleetfit.planning.surroundings import Surroundings
 from fleetfit.report import phrases
 from fleetfit.report.alternatives import WORTH_MEASURING, has_given_counts, shortfall, worst_window_remedy
 from fleetfit.report.bill import schedule_headline

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from fleetfit.planning.neighbours import Surroundings
 from fleetfit.planning.results import Candidate, PlanResult, TriedFleet
-from fleetfit.planning.surroundings import Surroundings
 from fleetfit.report import phrases
 from fleetfit.report.alternatives import has_given_counts
 from fleetfit.report.html import blocks, words

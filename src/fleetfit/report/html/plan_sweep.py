@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from fleetfit.planning.points import label, value_text
 from fleetfit.planning.results import Candidate, PlanResult
-from fleetfit.planning.sweeps.points import label, value_text
-from fleetfit.planning.sweeps.sweep import SweepResult
+from fleetfit.planning.sweep import SweepResult
 from fleetfit.report import phrases
 from fleetfit.report.html import blocks, limits, words
 from fleetfit.report.html.axes import Axis

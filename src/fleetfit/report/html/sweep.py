@@ -1,7 +1,7 @@
 """The page of a sweep of replays."""
 
-from fleetfit.planning.sweeps.points import label, value_text
-from fleetfit.planning.sweeps.sweep import SweepResult
+from fleetfit.planning.points import label, value_text
+from fleetfit.planning.sweep import SweepResult
 from fleetfit.report import phrases
 from fleetfit.report.html import blocks, words
 from fleetfit.report.html.axes import Axis, axis_for

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from fleetfit.planning.sweeps.points import label
-from fleetfit.planning.sweeps.rate_curve import RateCurve
-from fleetfit.planning.sweeps.sweep import SweepResult
+from fleetfit.planning.points import label
+from fleetfit.planning.sweep import RateCurve, SweepResult
 from fleetfit.report import phrases
 from fleetfit.report.html import blocks, limits
 from fleetfit.report.html.markup import Content, Html

@@ -3,8 +3,8 @@
 import math
 from typing import Generic
 
-from fleetfit.planning.sweeps.points import label, value_text
-from fleetfit.planning.sweeps.rate_curve import LOAD_KEYS
+from fleetfit.planning.points import label, value_text
+from fleetfit.planning.sweep import LOAD_KEYS
 from fleetfit.report.html.axes import LOG_FROM_RATIO, Axis, NamedAxis
 from fleetfit.report.points import Points, R
 from fleetfit.scenario.variations import Variation

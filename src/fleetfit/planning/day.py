@@ -1,33 +1,29 @@
-"""A fleet that follows the load: a size for each period, against one fleet sized for the peak."""
+"""A long run's traffic, cut into periods that can be sized one by one."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import Any
 
 import numpy as np
 from msgspec import structs
+from numpy.typing import NDArray
 
 from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.verdicts import MissedWindow, missed_windows
 from fleetfit.errors import InputError
-from fleetfit.planning import explanations
-from fleetfit.planning.break_even import break_even
-from fleetfit.planning.choosing import choose
-from fleetfit.planning.error_range import ErrorEnds
-from fleetfit.planning.headroom import find_headroom
+from fleetfit.planning import explain
+from fleetfit.planning.bisect import find_headroom
+from fleetfit.planning.candidates import LEAST_SAVING, Counts, Fleet, Layout
 from fleetfit.planning.results import Candidate, Period, PlanResult, Schedule
-from fleetfit.planning.schedules.periods import cut_into_periods
-from fleetfit.planning.schedules.timetable import Timetable
-from fleetfit.planning.searching.layouts import LEAST_SAVING, Fleet, Layout
-from fleetfit.planning.searching.search import Search
-from fleetfit.planning.searching.sizing import Sizer
-from fleetfit.planning.searching.trials import Trials
-from fleetfit.planning.shortlist import Shortlist, tried_fleets
+from fleetfit.planning.search import ErrorEnds, Search, choose
+from fleetfit.planning.shortlist import Shortlist, break_even, tried_fleets
+from fleetfit.planning.sizing import Sizer, Trials
 from fleetfit.scenario.catalogue import as_flags, changed, flatten
-from fleetfit.scenario.languages.scaling_rules import format_time
+from fleetfit.scenario.languages.scaling_rules import format_schedule, format_time
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.billing import cheapest_mix, monthly_bill
 from fleetfit.simulation.replay import replay_scenario
@@ -35,6 +31,121 @@ from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
 from fleetfit.simulation.resolving.pricing import api_prices
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import NS_PER_S, parse_duration_ns
+from fleetfit.workload import Trace
+from fleetfit.workload.sessions import session_starts_ns
+
+MAX_PERIODS = 2_000
+_LEAD_IN_NS = 300 * NS_PER_S
+
+
+@dataclass(frozen=True)
+class PeriodTraffic:
+    start_ns: int
+    # Less than the others' where the traffic ends part of the way through.
+    length_ns: int
+    requests: int
+    tokens: int
+    # Replays the period after a lead-in that fills queues and caches. None if nothing arrives in it.
+    simulator: Simulator | None
+
+
+def cut_into_periods(simulator: Simulator, period_ns: int) -> list[PeriodTraffic]:
+    """Periods start at multiples of their length. A session whose calls wait belongs to the one in which it starts."""
+    trace = simulator.traffic.trace
+    start_ns = session_starts_ns(trace)
+    from_ns, until_ns = simulator.traffic.span_ns or (int(start_ns.min()), int(start_ns.max()) + 1)
+    first, last = from_ns // period_ns, (until_ns - 1) // period_ns
+    if last - first >= MAX_PERIODS:
+        raise InputError(f"--by makes {last - first + 1:,} periods; the limit is {MAX_PERIODS:,}. Lengthen it.")
+    order = np.argsort(start_ns, kind="stable")
+    sorted_ns = start_ns[order]
+    periods = []
+    for begin_ns in range(first * period_ns, (last + 1) * period_ns, period_ns):
+        edges_ns = [begin_ns - _LEAD_IN_NS, begin_ns, begin_ns + period_ns]
+        lead, begin, end = np.searchsorted(sorted_ns, edges_ns).tolist()
+        length_ns = min(period_ns, until_ns - begin_ns)
+        if begin == end:
+            periods.append(PeriodTraffic(begin_ns, length_ns, 0, 0, None))
+            continue
+        own = trace.take(np.sort(order[begin:end]))
+        lead_rows = _thinned(trace, order[lead:begin], (end - begin) * _LEAD_IN_NS / length_ns)
+        part = trace.take(np.sort(np.concatenate([lead_rows, order[begin:end]])))
+        tokens = int(own.prompt_tokens.sum(dtype=np.int64) + own.output_tokens.sum(dtype=np.int64))
+        # A period of generated traffic may be too short to fill the fleet, or to show that it falls behind.
+        excerpt = replace(simulator.on_excerpt(part, own), lasting=simulator.long_run((begin_ns, begin_ns + length_ns)))
+        periods.append(PeriodTraffic(begin_ns, length_ns, len(own), tokens, excerpt))
+    return periods
+
+
+def _thinned(trace: Trace, rows: NDArray[np.int64], most: float) -> NDArray[np.int64]:
+    """A busier period before this one has more replicas, so it leaves no backlog of the size that it would here."""
+    if len(rows) <= most:
+        return rows
+    units = np.arange(len(rows))
+    if trace.calls is not None:
+        _, units = np.unique(trace.labels["session"].codes[rows], return_inverse=True)
+    share = most / len(rows)
+    kept: NDArray[np.bool_] = np.floor((units + 1) * share) > np.floor(units * share)
+    return rows[kept]
+
+
+@dataclass(frozen=True)
+class Timetable:
+    layout: Layout
+    start_ns: int
+    period_ns: int
+    end_ns: int
+    counts: tuple[Counts, ...]
+
+    @property
+    def peak(self) -> Fleet:
+        return Fleet(self.layout, tuple(map(max, zip(*self.counts, strict=True))))
+
+    def settings(self, cold_start_ns: int) -> dict[str, Any]:
+        """Replicas are ordered a cold start before their period, and given up when the next one begins.
+
+        The run is taken to repeat, so it ends by ordering what the first period needs.
+        """
+        lookahead = -(-cold_start_ns // self.period_ns)
+        again_ns = max(self.end_ns - cold_start_ns, self.start_ns)
+        starts_ns = [self.start_ns + index * self.period_ns for index in range(len(self.counts))]
+        moments_ns = {
+            max(start_ns - early_ns, self.start_ns) for start_ns in starts_ns for early_ns in (0, cold_start_ns)
+        }
+        moments_ns |= {again_ns} - {self.end_ns}
+        first, schedules = [], []
+        for sizes in zip(*self.counts, strict=True):
+            orders: list[tuple[int, int]] = []
+            for time_ns in sorted(moments_ns):
+                index = (time_ns - self.start_ns) // self.period_ns
+                soon = range(index, min(index + lookahead + 1, len(sizes)))
+                wanted = max(sizes[other] for other in soon if starts_ns[other] <= time_ns + cold_start_ns)
+                wanted = max(wanted, sizes[0] if time_ns >= again_ns else 0)
+                if not orders or wanted != orders[-1][1]:
+                    orders.append((time_ns, wanted))
+            first.append(orders[0][1])
+            schedules.append(format_schedule(orders[1:]))
+        keys = ("scaling.prefill_schedule", "scaling.schedule")[-len(schedules) :]
+        return Fleet(self.layout, tuple(first)).settings | dict(zip(keys, schedules, strict=True))
+
+    def mended(self, missed: Sequence[MissedWindow], *, broadly: bool) -> "Timetable":
+        """One more replica in each period that missed, in the likelier pool; `broadly`, in both, and nearby too."""
+        growth: set[tuple[int, int]] = set()
+        pools = len(self.counts[0])
+        for window in missed:
+            middle_ns = round((window.start_s + window.length_s / 2) * NS_PER_S)
+            index = min(max((middle_ns - self.start_ns) // self.period_ns, 0), len(self.counts) - 1)
+            reach_ns = round(window.length_s * NS_PER_S)
+            near = [(middle_ns + shift_ns - self.start_ns) // self.period_ns for shift_ns in (-reach_ns, reach_ns // 2)]
+            indexes = range(max(near[0], 0), min(near[1], len(self.counts) - 1) + 1) if broadly else ()
+            positions = range(pools) if broadly else [0 if "ttft." in window.name else pools - 1]
+            growth |= {(each, position) for each in (index, *indexes) for position in positions}
+        counts = tuple(
+            tuple(count + ((index, position) in growth) for position, count in enumerate(sizes))
+            for index, sizes in enumerate(self.counts)
+        )
+        return replace(self, counts=counts)
+
 
 _WINDOW = "5m"
 _MAX_MENDINGS = 12
@@ -192,10 +303,10 @@ class _DayPlanner:
         shortlist.headrooms[fixed] = find_headroom(whole, fixed.spec, self._scenario.slo.min_headroom, roughly=True)
         best = shortlist.candidate(fixed, "best")
         schedule = self._schedule(table, best)
-        warnings = dict.fromkeys([*explanations.plan_warnings(best), *schedule.result.warnings])
+        warnings = dict.fromkeys([*explain.plan_warnings(best), *schedule.result.warnings])
         return PlanResult(
             best=best,
-            reason=explanations.what_binds(best, "A fixed fleet of the schedule's layout"),
+            reason=explain.what_binds(best, "A fixed fleet of the schedule's layout"),
             candidates=(best,),
             fleets_tried=self._fleets_tried(),
             tried=tried_fleets(self._whole),
@@ -204,7 +315,7 @@ class _DayPlanner:
             assumptions=(
                 "every month is like this traffic, to which the schedule is fitted (--min-headroom adds a margin)",
                 f"a cold start of {self._scenario.scaling.cold_start} (--cold-start)",
-                *explanations.assumptions(table.layout, self._layouts, self._simulator.traffic),
+                *explain.assumptions(table.layout, self._layouts, self._simulator.traffic),
             ),
             notes=best.result.notes,
             scenario=self._scenario,
@@ -244,14 +355,14 @@ class _DayPlanner:
 
     def _no_plan(self, *, sized: bool) -> PlanResult:
         sizer, start = self._sizers[self._hardest], format_time(self._periods[self._hardest].start_ns)
-        why = explanations.out_of_reach(self._layouts, sizer.trials) or explanations.over_quota(
+        why = explain.out_of_reach(self._layouts, sizer.trials) or explain.over_quota(
             self._layouts, Sizer(sizer.trials, sizer.max_gpus)
         )
         reason = f"In the period from {start}, each {self._scenario.slo.window} window counts. "
         reason += why or f"No fleet of up to {sizer.max_gpus:,} GPUs (--max-gpus) holds them all."
         if sized:
             reason = "Each period can be served alone, but no schedule within the limits on GPUs held in one replay."
-        plan = explanations.no_plan(self._scenario, self._simulator.traffic, self._layouts, self._notes, reason)
+        plan = explain.no_plan(self._scenario, self._simulator.traffic, self._layouts, self._notes, reason)
         return structs.replace(plan, fleets_tried=self._fleets_tried())
 
     def _fleets_tried(self) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
-from fleetfit.planning.searching.layouts import Fleet
+from fleetfit.planning.candidates import Fleet
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.steady_state import first_sample_size
 

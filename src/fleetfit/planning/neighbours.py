@@ -10,10 +10,10 @@ from msgspec import structs
 
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
 from fleetfit.errors import InputError
-from fleetfit.planning.headroom import Headroom
+from fleetfit.planning.bisect import Headroom
+from fleetfit.planning.candidates import Fleet, Layout, open_layouts
+from fleetfit.planning.plan import headroom_on, matching_load, sample_of
 from fleetfit.planning.results import Candidate, PlanResult, TriedFleet
-from fleetfit.planning.sampling import headroom_on, matching_load, sample_of
-from fleetfit.planning.searching.layouts import Fleet, Layout, open_layouts
 from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
 from fleetfit.simulation.results import has_diverged
 from fleetfit.simulation.simulator import Simulator, judge

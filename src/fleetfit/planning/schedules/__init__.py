@@ -1,1 +1,0 @@
-"""Fleets that change size with the load."""

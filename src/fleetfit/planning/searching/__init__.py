@@ -1,1 +1,0 @@
-"""Which fleets there are, and the cheapest of them that passes."""

@@ -1,1 +1,0 @@
-"""The same question at several values of a setting."""
