@@ -40,9 +40,9 @@ def pretend_numpy_is(version):
 
 
 def traces_held():
-    from fleetfit.execution.shared_traces import PINNED
+    from fleetfit.execution.tasks import PINNED_TRACES
 
-    return len(PINNED)
+    return len(PINNED_TRACES)
 
 
 # One test, so that a parallel test run starts one cluster.

@@ -18,7 +18,8 @@ import pytest
 import fleetfit
 from execution.parallel_cases import COMMANDS, HARDWARE, Cases, text_of
 from fleetfit import InputError
-from fleetfit.execution import batch, pool, run_each, shared_traces, spreading
+from fleetfit.execution import batch, run_each, spreading, tasks, workers
+from fleetfit.simulation.simulator import Simulator
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="it sends POSIX signals")
 
@@ -32,16 +33,17 @@ def cases(tmp_path, monkeypatch):
 @pytest.fixture
 def eager(monkeypatch):
     """Arguments under which any work gets a pool, and this process dawdles until the worker has a task."""
-    monkeypatch.setattr(batch, "WORTH_A_POOL_S", -1)
-    monkeypatch.setattr(batch, "_LEAST_EVIDENCE_S", 0)
-    monkeypatch.setattr(pool, "_WORK_FOR_A_WORKER_S", 1e-12)
-    start = pool.Pool._start_worker
+    monkeypatch.setattr(batch, "WORTH_A_POOL_S", 0)
+    has_room = workers.LocalPool.has_room
 
-    def start_and_wait(self):
-        start(self)
-        self._workers[-1].started.result(60)
+    def wait_for_the_start(pool, waiting):
+        if pool not in started:
+            wait_for(lambda: has_room(pool, waiting))
+            started.add(pool)
+        return has_room(pool, waiting)
 
-    monkeypatch.setattr(pool.Pool, "_start_worker", start_and_wait)
+    started = set()
+    monkeypatch.setattr(workers.LocalPool, "has_room", wait_for_the_start)
     lines = []
     return {"jobs": 2, "progress": lines.append}
 
@@ -57,7 +59,7 @@ class Remote(Executor):
         order = self._before(replace(order, trace_files=dict.fromkeys(order.trace_files, "/not/here")))
         future = Future()
         with self._monkeypatch.context() as patch:
-            patch.setattr(shared_traces, "PINNED", {})
+            patch.setattr(tasks, "PINNED_TRACES", {})
             future.set_result(pickle.loads(pickle.dumps(function(order))))
         return future
 
@@ -67,6 +69,18 @@ def test_a_pool_gives_the_json_of_one_process(cases, eager, command):
     run = getattr(cases, command)
     assert text_of(run(**eager)) == text_of(run(jobs=1))
     assert any("on 2 cores" in line for line in eager["progress"].__self__)
+
+
+def test_a_worker_holds_a_fleet_to_the_long_run_too():
+    """A plan's run with an end has a steady state beside it, which must travel with each task."""
+    scenario = fleetfit.replay(step_time="10ms", rate=5, count=20, output_tokens=2).scenario
+    simulator = Simulator.of(scenario).for_plan().estimating()
+    with ThreadPoolExecutor(1) as threads, spreading(len, executor=threads):
+        assert run_each(long_run_of, [simulator], "tasks") == [(True, True)]
+
+
+def long_run_of(simulator):
+    return simulator.lasting.traffic.steady, simulator.estimates
 
 
 def test_threads_and_spawned_processes_give_it_too(cases):
@@ -80,13 +94,13 @@ def test_threads_and_spawned_processes_give_it_too(cases):
         (cases.folder / "kill-one").touch()
         assert text_of(cases.witnessed(executor=processes)) == expected
     assert (cases.folder / "killed").exists()
-    assert not shared_traces.PINNED
+    assert not tasks.PINNED_TRACES
 
 
 def test_short_work_starts_no_worker_and_neither_does_one_job(cases, monkeypatch):
-    monkeypatch.setattr(pool, "Pool", lambda jobs: pytest.fail("a pool was started"))
+    monkeypatch.setattr(workers.LocalPool, "start", lambda *_: pytest.fail("a pool was started"))
     fleetfit.sweep(step_time="10ms", rate=5, count=20, output_tokens="2", vary="replicas=1..4", jobs=8)
-    monkeypatch.setattr(batch, "WORTH_A_POOL_S", -1)
+    monkeypatch.setattr(batch, "WORTH_A_POOL_S", 0)
     assert len(cases.witnessed(jobs=1).points) == 12
 
 

@@ -11,26 +11,25 @@ from typing import Any
 from distributed import Client, KilledWorker, WorkerPlugin
 
 from fleetfit.errors import InputError
-from fleetfit.execution import shared_traces
-from fleetfit.execution.orders import Order, Reply
+from fleetfit.execution.tasks import PINNED_TRACES, PackedTask, Reply
 from fleetfit.execution.versions import check_versions, versions
-from fleetfit.execution.workers import Sent, Workers, submitted
+from fleetfit.execution.workers import Replies, Workers
 from fleetfit.simulation.target import Progress
 from fleetfit.units import format_count
 from fleetfit.workload import Trace
 
 _CONNECT_TIMEOUT_S = 10
 _RECOUNT_S = 2.0
-_SENT_FOR_A_THREAD = 2
+_TASKS_PER_THREAD = 2
 # Dask gives up on a task that several workers died holding, though it may only have been in their queues.
-_MOST_SENDINGS = 2
+_MAX_SENDINGS = 2
 
 
 class Cluster(Workers):
     def __init__(self, client: Any, executor: Executor, progress: Progress) -> None:
-        super().__init__()
-        self._client, self._executor = client, executor
-        # What `at` opened.
+        super().__init__(executor)
+        self._client = client
+        # This closes the connection, if it was opened by `at` and not by the caller.
         self._own = ExitStack()
         self._address = client.scheduler.address
         self._threads: dict[str, int] = {}
@@ -58,21 +57,22 @@ class Cluster(Workers):
             return f"waiting for a `dask worker` to join {self._address}"
         return f"on {format_count(len(self._threads), 'Dask worker')}"
 
-    def expect(self, tasks: int, in_sight_s: float, task_s: float) -> None:
+    def has_room(self, waiting: int) -> bool:
+        return len(self._sent) < _TASKS_PER_THREAD * sum(self._threads.values())
+
+    def replies(self, timeout_s: float) -> Replies:
         if time.monotonic() >= self._recount_s:
             self._count_workers()
+        return super().replies(timeout_s)
 
     def _count_workers(self) -> None:
-        """They may come and go at any time."""
+        """Workers may come and go at any time, and each new one must run the same code."""
         with self._connected():
             threads = self._client.nthreads()
             if new := sorted(threads.keys() - self._threads.keys()):
                 for worker, found in self._client.run(_version_probe(), workers=new, on_error="ignore").items():
                     check_versions(versions(), found, f"the worker at {worker}")
         self._threads, self._recount_s = threads, time.monotonic() + _RECOUNT_S
-
-    def has_room(self) -> bool:
-        return len(self._sent) < _SENT_FOR_A_THREAD * sum(self._threads.values())
 
     def close(self) -> None:
         with self._own:
@@ -84,24 +84,24 @@ class Cluster(Workers):
         with self._connected():
             self._client.register_plugin(_TracePlugin(key, trace), name=_plugin_name(key))
 
-    def _submit(self, order: Order) -> Future[Reply]:
+    def _submit(self, position: int, task: PackedTask) -> Future[Reply]:
         with self._connected():
-            return submitted(self._executor, order)
+            return super()._submit(position, task)
 
-    def _settle(self, future: Future[Reply], sent: Sent) -> Iterator[tuple[int, Reply | None]]:
+    def _read(self, future: Future[Reply], position: int, task: PackedTask) -> Replies:
         error = CancelledError() if future.cancelled() else future.exception()
         if error is None and not future.result().lacks_traces:
-            yield sent.position, future.result()
+            yield position, future.result()
         elif error is not None and not isinstance(error, KilledWorker | CancelledError):
-            yield sent.position, Reply(error=error)
+            yield position, Reply(error=error)
         else:
             self._recount_s = 0
-            self._given_up[sent.order.call] += 1
+            self._given_up[task.call] += 1
             hopeless = InputError(
                 f"the cluster at {self._address} keeps losing one task. If its workers run out of memory, "
                 "raise `dask worker --memory-limit`."
             )
-            yield sent.position, Reply(error=hopeless) if self._given_up[sent.order.call] >= _MOST_SENDINGS else None
+            yield position, Reply(error=hopeless) if self._given_up[task.call] >= _MAX_SENDINGS else None
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
@@ -123,10 +123,10 @@ class _TracePlugin(WorkerPlugin):
         self._key, self._trace = key, trace
 
     def setup(self, worker: object) -> None:
-        shared_traces.PINNED[self._key] = self._trace
+        PINNED_TRACES[self._key] = self._trace
 
     def teardown(self, worker: object) -> None:
-        shared_traces.PINNED.pop(self._key, None)
+        PINNED_TRACES.pop(self._key, None)
 
 
 def _connect(address: str) -> Any:

@@ -1,4 +1,7 @@
-"""The code that decides a result, apart from the scenario."""
+"""What decides a result besides the scenario: the code, and the files that the scenario names.
+
+A worker, or a sweep that resumes, must find both unchanged.
+"""
 
 import hashlib
 import os
@@ -69,6 +72,7 @@ class NamedInput(NamedTuple):
 
 
 def named_in(scenario: Scenario) -> Iterator[NamedInput]:
+    """List the model, GPUs, profile, prices and policies of a scenario. Its trace is not among them."""
     hardware, fleet = scenario.hardware, scenario.fleet
     for kind, name in (("model", hardware.model), ("profile", hardware.profile), ("price file", scenario.cost.prices)):
         if name:
@@ -81,7 +85,7 @@ def named_in(scenario: Scenario) -> Iterator[NamedInput]:
 
 
 def digests_of(named: Iterable[NamedInput]) -> dict[NamedInput, str]:
-    """Of what these hold now, and of whatever they name in turn."""
+    """Digest what these inputs hold now, and whatever they name in turn."""
     digests: dict[NamedInput, str] = {}
     waiting = sorted(set(named))
     while waiting:
