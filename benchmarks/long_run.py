@@ -22,9 +22,9 @@ import numpy as np
 import fleetfit
 from fleetfit.errors import DoesNotFitError
 from fleetfit.hardware import load_model
-from fleetfit.scenario.catalogue import changed
+from fleetfit.scenario.keys import changed
 from fleetfit.scenario.loading import load_scenario
-from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
+from fleetfit.simulation.resolve import set_up_fleet
 from fleetfit.simulation.run import run_trace
 from fleetfit.simulation.traffic import Traffic
 

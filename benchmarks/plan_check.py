@@ -5,8 +5,8 @@ from pathlib import Path
 
 import fleetfit
 from fleetfit.errors import DoesNotFitError
-from fleetfit.scenario.catalogue import changed
-from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
+from fleetfit.scenario.keys import changed
+from fleetfit.simulation.resolve import set_up_fleet
 from fleetfit.simulation.simulator import Simulator
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))

@@ -4,11 +4,11 @@ import re
 from itertools import groupby
 from pathlib import Path
 
-from fleetfit.scenario.catalogue import CLASS_PREFIX, CLASS_SETTINGS, POOL_SECTIONS, SETTINGS, TRACE_KEY
+from fleetfit.scenario.keys import CLASS_PREFIX, CLASS_SETTINGS, POOL_SECTIONS, SETTINGS, TRACE_KEY
 
 PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """\
-<!-- Written by `make generated`. Edit the fields in src/fleetfit/scenario/settings/, not this page. -->
+<!-- Written by `make generated`. Edit the fields in src/fleetfit/scenario/settings.py, not this page. -->
 
 # Settings
 

@@ -3,8 +3,8 @@
 from itertools import product
 
 from fleetfit.errors import DoesNotFitError
-from fleetfit.scenario.catalogue import changed
-from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
+from fleetfit.scenario.keys import changed
+from fleetfit.simulation.resolve import set_up_fleet
 from fleetfit.simulation.simulator import Simulator
 
 BUDGETS = (512, 1024, 2048, 4096, 8192, 16384)

@@ -14,10 +14,10 @@ from paths import ROOT
 import fleetfit
 from fleetfit.cli.commands import COMMANDS
 from fleetfit.cli.parser import _command_parser
-from fleetfit.scenario.catalogue import CLASS_PREFIX, CLASS_SETTINGS, SETTINGS
-from fleetfit.scenario.languages.policy_names import ROUTERS, SCHEDULERS
+from fleetfit.scenario.keys import CLASS_PREFIX, CLASS_SETTINGS, SETTINGS
+from fleetfit.scenario.loading import example_names
+from fleetfit.scenario.parsing import ROUTERS, SCHEDULERS
 from fleetfit.scenario.prices import Prices
-from fleetfit.scenario.toml_files import example_names
 
 FIXTURES = ROOT / "tests" / "format_1"
 RECORD = FIXTURES / "interface.txt"

@@ -18,14 +18,14 @@ from pathlib import Path
 from configs import write_drafter, write_model
 from environments import SERVERS, python_of
 
-from fleetfit.deploy import check_launchable, launch_commands
+from fleetfit.deploy.launch import check_launchable, launch_commands
 from fleetfit.errors import InputError
 from fleetfit.hardware import Gpu, load_engine, load_gpu, load_model, model_names
 from fleetfit.hardware.catalogue import read_catalogue
-from fleetfit.scenario.languages.timings import parse_swap_space
 from fleetfit.scenario.loading import load_scenario
-from fleetfit.simulation.resolving.fleet_setup import FleetSetup, set_up_fleet
-from fleetfit.simulation.resolving.pools import PoolSetup
+from fleetfit.scenario.parsing import parse_swap_space
+from fleetfit.simulation.pools import PoolSetup
+from fleetfit.simulation.resolve import FleetSetup, set_up_fleet
 from fleetfit.simulation.traffic import Traffic
 
 _CAPABILITIES = {"ampere": (8, 0), "ada": (8, 9), "hopper": (9, 0), "blackwell": (10, 0), "blackwell-rtx": (12, 0)}

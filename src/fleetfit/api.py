@@ -32,7 +32,7 @@ from fleetfit.scenario.loading import Source, load_scenario
 from fleetfit.scenario.settings import Scenario
 from fleetfit.scenario.variations import Loader, Variation, pick_compared, read_vary
 from fleetfit.simulation.replay import replay_scenario
-from fleetfit.simulation.resolving.defaults import completed
+from fleetfit.simulation.resolve import completed
 from fleetfit.simulation.results import InspectResult, ReplayResult
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Progress, no_progress

@@ -8,7 +8,7 @@ from reference import simulate
 import fleetfit
 from fleetfit.analysis.intervals import student_t
 from fleetfit.scenario.loading import load_scenario
-from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
+from fleetfit.simulation.resolve import set_up_fleet
 from fleetfit.simulation.traffic import Traffic
 
 MD1 = {"step_time": "10ms", "max_num_seqs": 1, "output_tokens": 1}

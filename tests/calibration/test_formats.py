@@ -14,7 +14,7 @@ from paths import DATA
 from fleetfit.calibration.formats import read_measurements
 from fleetfit.calibration.scenarios import scenario_of
 from fleetfit.errors import InputError
-from fleetfit.scenario.catalogue import unflatten
+from fleetfit.scenario.keys import unflatten
 from fleetfit.scenario.settings import Scenario
 
 SAMPLES = DATA / "formats"

@@ -10,8 +10,8 @@ import fleetfit
 from fleetfit.calibration.formats import read_measurements
 from fleetfit.calibration.formats.records import mix_of_mean, mix_of_spread
 from fleetfit.errors import InputError
-from fleetfit.scenario.catalogue import unflatten
-from fleetfit.scenario.languages.lengths import parse_lengths
+from fleetfit.scenario.keys import unflatten
+from fleetfit.scenario.parsing import parse_lengths
 
 REQUESTS = "arrival_s,prompt_tokens,output_tokens,ttft_ms,e2e_ms"
 LOADS = "concurrency,prompt_tokens,ttft_mean_ms"

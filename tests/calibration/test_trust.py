@@ -19,9 +19,9 @@ from fleetfit.calibration.checks import check_fit, check_measurements
 from fleetfit.calibration.formats import read_measurements
 from fleetfit.calibration.scenarios import scenario_of
 from fleetfit.hardware import model_loader, read_profile, write_profile
-from fleetfit.scenario.catalogue import unflatten
+from fleetfit.scenario.keys import unflatten
 from fleetfit.scenario.settings import Hardware, Scenario
-from fleetfit.simulation.resolving.profile_use import check_can_plan, error_at
+from fleetfit.simulation.profiles import check_can_plan, error_at
 
 SWEEPS = DATA / "sweeps.csv"
 LENGTHS = {"prompt_tokens": "1800..2200", "output_tokens": "20..40"}

@@ -10,9 +10,8 @@ import pytest
 
 import fleetfit
 from fleetfit.engine import COMPILED
-from fleetfit.scenario.catalogue import as_flags, flatten
-from fleetfit.scenario.loading import load_scenario
-from fleetfit.scenario.toml_files import example_names
+from fleetfit.scenario.keys import as_flags, flatten
+from fleetfit.scenario.loading import example_names, load_scenario
 
 SMALL = "--step-time 10ms --count 3"
 LATENCY_KEYS = {"mean", "p50", "p90", "p95", "p99", "max", "p99_interval"}

@@ -8,12 +8,12 @@ import subprocess
 import pytest
 
 import fleetfit
-from fleetfit.deploy import by_title, check_launchable, launch_commands, preparations
+from fleetfit.deploy.launch import by_title, check_launchable, launch_commands, preparations
 from fleetfit.errors import InputError
-from fleetfit.scenario.catalogue import SETTINGS
+from fleetfit.scenario.keys import SETTINGS
 from fleetfit.scenario.loading import load_scenario
-from fleetfit.scenario.settings.server_flags import Flag
-from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
+from fleetfit.scenario.settings import Flag
+from fleetfit.simulation.resolve import set_up_fleet
 from fleetfit.simulation.traffic import Traffic
 
 SERVED = [s for key, s in SETTINGS.items() if key.startswith(("hardware.", "server.", "admission."))]

@@ -13,7 +13,7 @@ from fleetfit.hardware import ErrorRange, ModelError, Profile, Seen, fitted_cons
 from fleetfit.hardware.bias import FAMILY_NAMES, Correction, FleetKind, measured_bias
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.settings import Hardware, Server
-from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
+from fleetfit.simulation.resolve import set_up_fleet
 from fleetfit.simulation.traffic import Traffic
 
 SPLIT = {"prefill": 1, "decode": 1}

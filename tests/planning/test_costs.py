@@ -6,7 +6,7 @@ import pytest
 
 import fleetfit
 from fleetfit.simulation.billing import cheapest_mix
-from fleetfit.simulation.resolving.pricing import Tariff
+from fleetfit.simulation.pricing import Tariff
 
 # Each replica serves exactly 10 of these a second.
 TEN_A_SECOND = {

@@ -5,7 +5,7 @@ import pytest
 
 import fleetfit
 from fleetfit.analysis.summary import fair_shares, jain_index
-from fleetfit.scenario.languages.policy_names import ROUTERS, SCHEDULERS
+from fleetfit.scenario.parsing import ROUTERS, SCHEDULERS
 
 
 @pytest.mark.parametrize("fleet", [{}, {"router": "shared-queue"}, {"prefill": 1, "decode": 1, "rate": 80}])

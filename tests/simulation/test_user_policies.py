@@ -7,9 +7,9 @@ from paths import ROOT
 
 import fleetfit
 from fleetfit.scenario.loading import load_scenario
-from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
-from fleetfit.simulation.resolving.user_policies import user_policy_notes
+from fleetfit.simulation.resolve import set_up_fleet
 from fleetfit.simulation.traffic import Traffic
+from fleetfit.simulation.user_policies import user_policy_notes
 
 PAGE = (ROOT / "docs" / "policies.md").read_text(encoding="utf-8")
 BUSY = {"example": "agents-h100", "count": 300, "kv_tokens": 60_000}

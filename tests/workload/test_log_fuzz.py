@@ -18,10 +18,8 @@ import zstandard
 from fleetfit.analysis.traffic import describe
 from fleetfit.calibration.formats import read_measurements
 from fleetfit.errors import InputError
-from fleetfit.scenario.languages.lengths import parse_lengths
-from fleetfit.scenario.languages.slo import parse_limit
-from fleetfit.scenario.loading import load_scenario
-from fleetfit.scenario.toml_files import example_path
+from fleetfit.scenario.loading import example_path, load_scenario
+from fleetfit.scenario.parsing import parse_lengths, parse_limit
 from fleetfit.scenario.variations import read_variation
 from fleetfit.units import parse_duration_ns
 from workload.log_files import HEADER, S, json_lines, reader_in, rows, table

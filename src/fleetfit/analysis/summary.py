@@ -10,7 +10,7 @@ from fleetfit.analysis.intervals import Floats, RequestSamples, Samples, interva
 from fleetfit.analysis.run_log import REJECTED, TRUNCATED, Measurement
 from fleetfit.analysis.verdicts import within_limits
 from fleetfit.engine import REASON_NAMES
-from fleetfit.scenario.languages.slo import METRICS, SESSION, Limit
+from fleetfit.scenario.parsing import METRICS, SESSION, Limit
 from fleetfit.units import NS_PER_MS, NS_PER_S
 
 

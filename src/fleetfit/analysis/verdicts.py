@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fleetfit.analysis.intervals import Floats, RequestSamples, interval, statistic
 from fleetfit.analysis.run_log import Measurement, RunLog
-from fleetfit.scenario.languages.slo import SESSION, Limit
+from fleetfit.scenario.parsing import SESSION, Limit
 from fleetfit.units import NS_PER_MS, NS_PER_S
 
 Verdict = Literal["pass", "marginal", "fail"]

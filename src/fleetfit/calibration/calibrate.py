@@ -26,15 +26,10 @@ from fleetfit.calibration.results import (
 from fleetfit.calibration.scenarios import scenario_of
 from fleetfit.errors import InputError
 from fleetfit.hardware import UNKNOWN, CostConstants, Profile, Seen, fitted_constants
-from fleetfit.scenario.catalogue import as_flags
+from fleetfit.scenario.keys import as_flags
 from fleetfit.scenario.settings import Hardware, Scenario, Server
-from fleetfit.simulation.resolving.fleet_setup import at_speed
-from fleetfit.simulation.resolving.profile_use import (
-    beyond_peak,
-    requests_in_flight,
-    running_requests,
-    with_fingerprints,
-)
+from fleetfit.simulation.profiles import beyond_peak, requests_in_flight, running_requests, with_fingerprints
+from fleetfit.simulation.resolve import at_speed
 from fleetfit.simulation.target import Progress, no_progress
 
 # A coefficient is pinned down when the measurements leave this share of its uncertainty, and this much at most.

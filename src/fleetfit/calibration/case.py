@@ -19,8 +19,8 @@ from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import CostConstants, Profile, front_end_delay, step_cost
 from fleetfit.scenario.settings import Scenario, Slo
 from fleetfit.simulation.finite import first_measured
-from fleetfit.simulation.resolving.fleet_setup import FleetSetup, set_up_fleet
-from fleetfit.simulation.resolving.pools import PoolSetup
+from fleetfit.simulation.pools import PoolSetup
+from fleetfit.simulation.resolve import FleetSetup, set_up_fleet
 from fleetfit.simulation.run import run_trace
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.traffic import Traffic

@@ -17,7 +17,7 @@ from fleetfit.engine import FleetSpec
 from fleetfit.engine.steps.cost import StepTimer
 from fleetfit.errors import InputError
 from fleetfit.hardware import CostConstants, Profile
-from fleetfit.simulation.resolving.profile_use import SHORTEST_STEP_MS, impossible_speed
+from fleetfit.simulation.profiles import SHORTEST_STEP_MS, impossible_speed
 from fleetfit.units import NS_PER_S, format_ms
 from fleetfit.workload import Trace
 from fleetfit.workload.sessions import Integers

@@ -14,7 +14,7 @@ from fleetfit.calibration.solver import Objective, descend, leap, measure_slopes
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
 from fleetfit.hardware import UNKNOWN, Profile
-from fleetfit.simulation.resolving.profile_use import running_requests
+from fleetfit.simulation.profiles import running_requests
 from fleetfit.simulation.target import Progress
 
 _NOISE = {"ttft": 0.05, "tpot": 0.015, "e2e": 0.015}

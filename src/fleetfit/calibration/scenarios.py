@@ -14,13 +14,12 @@ from fleetfit.errors import InputError
 from fleetfit.hardware import Model, Profile, engine_for_version, load_gpu, load_model
 from fleetfit.hardware.model_loader import is_hub_id
 from fleetfit.hardware.quantization import FORMAT_ALIASES
-from fleetfit.scenario.catalogue import find_setting, flatten, unflatten
-from fleetfit.scenario.languages.lengths import parse_lengths
-from fleetfit.scenario.languages.policy_names import ROUTERS
-from fleetfit.scenario.layers import Given, is_split, merge
+from fleetfit.scenario.keys import find_setting, flatten, unflatten
+from fleetfit.scenario.overrides import Given, is_split, merge
+from fleetfit.scenario.parsing import ROUTERS, parse_lengths
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.resolving.profile_use import local_model
-from fleetfit.simulation.resolving.speculation import tokens_a_step
+from fleetfit.simulation.pools import tokens_a_step
+from fleetfit.simulation.profiles import local_model
 from fleetfit.units import format_count
 
 # Long enough for a percentile, where a summary gives a rate and no end.

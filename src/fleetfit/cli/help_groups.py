@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fleetfit.cli.commands import Command
-from fleetfit.scenario.catalogue import NAMED_SETTINGS, Setting
-from fleetfit.scenario.settings.trace_reading import FILE_SETTINGS, TABLE_SETTINGS
+from fleetfit.scenario.keys import NAMED_SETTINGS, Setting
+from fleetfit.scenario.settings import FILE_SETTINGS, TABLE_SETTINGS
 
 _SECTION_TITLES = {
     "slo": "more on the target",

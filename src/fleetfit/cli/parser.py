@@ -10,7 +10,7 @@ from fleetfit.errors import InputError, unknown_name
 
 if TYPE_CHECKING:
     from fleetfit.cli.help_groups import Group
-    from fleetfit.scenario.catalogue import Setting
+    from fleetfit.scenario.keys import Setting
 
 _NOT_KEYWORDS = ("command", "source", "settings", "set", "json", "jobs")
 
@@ -47,7 +47,7 @@ class _Record(argparse.Action):
         flag: str | None = None,
     ) -> None:
         if self.dest == "set":
-            from fleetfit.scenario.catalogue import find_setting
+            from fleetfit.scenario.keys import find_setting
 
             key, equals, text = value.partition("=")
             if not equals:
@@ -123,7 +123,7 @@ def _join_negatives(words: Sequence[str]) -> list[str]:
 
 def _command_parser(name: str) -> argparse.ArgumentParser:
     from fleetfit.cli.help_groups import common_group, other_groups
-    from fleetfit.scenario.catalogue import NAMED_SETTINGS
+    from fleetfit.scenario.keys import NAMED_SETTINGS
 
     command = COMMANDS[name]
     files = "FILE" if command.reads_regions else "FILE ..." if command.reads_measurements else "TRACE ..."
@@ -180,7 +180,7 @@ def _add_group(parser: argparse.ArgumentParser, settings: "Group", command: Comm
 
 
 def _add_setting(group: argparse._ArgumentGroup, setting: "Setting", *, listed: bool) -> None:
-    from fleetfit.scenario.catalogue import VLLM_NAMES
+    from fleetfit.scenario.keys import VLLM_NAMES
 
     text = setting.description
     if setting.choices:
@@ -208,7 +208,7 @@ def _add_setting(group: argparse._ArgumentGroup, setting: "Setting", *, listed: 
 
 def keyword_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
     """For the command's function. A repeated flag replaces its earlier value, except for limits and in `compare`."""
-    from fleetfit.scenario.catalogue import find_setting
+    from fleetfit.scenario.keys import find_setting
 
     given: dict[str, list[Any]] = {}
     for name, value in arguments.settings:

@@ -1,9 +1,8 @@
 """`sglang serve`."""
 
-from fleetfit.deploy.command import HEAD_IP, NODE_IP, Command, Unquoted
-from fleetfit.deploy.replica import PORTS, Replica, Translation
+from fleetfit.deploy.server import HEAD_IP, NODE_IP, PORTS, Command, Replica, Translation, Unquoted
 from fleetfit.errors import DoesNotFitError, InputError
-from fleetfit.scenario.languages.timings import parse_swap_space
+from fleetfit.scenario.parsing import parse_swap_space
 
 _RENDEZVOUS_PORT = 20000
 _ALGORITHMS = {"mtp": "EAGLE", "eagle": "EAGLE", "eagle3": "EAGLE3", "draft_model": "STANDALONE"}

@@ -3,11 +3,10 @@
 import json
 from typing import Any
 
-from fleetfit.deploy.command import HEAD_IP, NODE_IP, Command, Unquoted
-from fleetfit.deploy.replica import PORTS, Replica, Translation
+from fleetfit.deploy.server import HEAD_IP, NODE_IP, PORTS, Command, Replica, Translation, Unquoted
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware.memory import drafter_size, known_drafter
-from fleetfit.scenario.languages.timings import parse_swap_space
+from fleetfit.scenario.parsing import parse_swap_space
 from fleetfit.units import GIB
 
 _ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}

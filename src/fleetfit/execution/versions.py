@@ -15,10 +15,9 @@ import numpy as np
 
 from fleetfit.errors import InputError
 from fleetfit.hardware import Profile, load_gpu, load_model, read_profile
-from fleetfit.scenario.catalogue import flatten
-from fleetfit.scenario.languages.policy_names import is_user_policy
-from fleetfit.scenario.price_file import read_prices
-from fleetfit.scenario.prices import Prices
+from fleetfit.scenario.keys import flatten
+from fleetfit.scenario.parsing import is_user_policy
+from fleetfit.scenario.prices import Prices, read_prices
 from fleetfit.scenario.settings import Scenario
 
 

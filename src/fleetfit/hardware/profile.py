@@ -11,8 +11,8 @@ from fleetfit.files import replacing
 from fleetfit.hardware.bias import ModelError
 from fleetfit.hardware.catalogue import UNKNOWN
 from fleetfit.hardware.roofline import CostConstants
-from fleetfit.scenario.catalogue import flatten
-from fleetfit.scenario.layers import read_layer
+from fleetfit.scenario.keys import flatten
+from fleetfit.scenario.overrides import read_layer
 from fleetfit.scenario.settings import Hardware, Scenario, Server
 
 PROFILE_FORMAT = 1

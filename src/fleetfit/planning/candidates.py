@@ -6,25 +6,17 @@ from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
-from fleetfit.deploy import check_launchable
+from fleetfit.deploy.launch import check_launchable
 from fleetfit.engine import UNLIMITED, FleetSpec
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import load_engine, load_gpu, load_model, read_profile, rentable_gpu_names, tensor_parallel_sizes
-from fleetfit.scenario.catalogue import changed
-from fleetfit.scenario.languages.policy_names import CACHE_AWARE_ROUTERS
+from fleetfit.scenario.keys import changed
+from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS
 from fleetfit.scenario.settings import Scenario, Server
-from fleetfit.simulation.resolving.fleet_setup import (
-    DEFAULT_GPU,
-    FleetSetup,
-    at_speed,
-    pool_server,
-    set_up_fleet,
-    wants_split,
-)
-from fleetfit.simulation.resolving.front_door import DEFAULT_ROUTER
-from fleetfit.simulation.resolving.pools import DEFAULT_ENGINE
-from fleetfit.simulation.resolving.pricing import Tariff, gpus_by_tariff, listed_offers, region_names
-from fleetfit.simulation.resolving.profile_use import check_can_plan
+from fleetfit.simulation.pools import DEFAULT_ENGINE, DEFAULT_ROUTER
+from fleetfit.simulation.pricing import Tariff, gpus_by_tariff, listed_offers, region_names
+from fleetfit.simulation.profiles import check_can_plan
+from fleetfit.simulation.resolve import DEFAULT_GPU, FleetSetup, at_speed, pool_server, set_up_fleet, wants_split
 from fleetfit.simulation.traffic import Traffic
 
 KV_TOKENS_ARE_MEASURED = "--kv-tokens is true only of the model, GPU type and tensor parallelism that logged it."

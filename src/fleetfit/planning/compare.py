@@ -12,7 +12,7 @@ from msgspec import Struct
 from fleetfit.errors import InputError
 from fleetfit.execution import run_each
 from fleetfit.planning.points import Job, Point, jobs_for, write_points
-from fleetfit.scenario.languages.timings import parse_step_time
+from fleetfit.scenario.parsing import parse_step_time
 from fleetfit.scenario.settings import FORMAT, Scenario
 from fleetfit.scenario.variations import Loader, Variation
 from fleetfit.simulation.replay import combined, mean_interval, replay_each_seed

@@ -22,13 +22,13 @@ from fleetfit.planning.results import Candidate, Period, PlanResult, Schedule
 from fleetfit.planning.search import ErrorEnds, Search, choose
 from fleetfit.planning.shortlist import Shortlist, break_even, tried_fleets
 from fleetfit.planning.sizing import Sizer, Trials
-from fleetfit.scenario.catalogue import as_flags, changed, flatten
-from fleetfit.scenario.languages.scaling_rules import format_schedule, format_time
+from fleetfit.scenario.keys import as_flags, changed, flatten
+from fleetfit.scenario.parsing import format_schedule, format_time
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.billing import cheapest_mix, monthly_bill
+from fleetfit.simulation.pricing import api_prices
 from fleetfit.simulation.replay import replay_scenario
-from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
-from fleetfit.simulation.resolving.pricing import api_prices
+from fleetfit.simulation.resolve import set_up_fleet
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import NS_PER_S, parse_duration_ns
 from fleetfit.workload import Trace

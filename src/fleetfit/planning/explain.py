@@ -9,13 +9,13 @@ import numpy as np
 
 from fleetfit.analysis.summary import rejections
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
-from fleetfit.deploy import launch_warnings
+from fleetfit.deploy.launch import launch_warnings
 from fleetfit.engine import UNLIMITED, FleetSpec
 from fleetfit.planning.candidates import Fleet, Layout
 from fleetfit.planning.results import Candidate, Cause, PlanResult
 from fleetfit.planning.search import Search
 from fleetfit.planning.sizing import Sizer, Trials
-from fleetfit.scenario.languages.slo import SESSION
+from fleetfit.scenario.parsing import SESSION
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.run import with_free_prefill

@@ -14,7 +14,7 @@ from fleetfit.planning.bisect import Headroom
 from fleetfit.planning.candidates import Fleet, Layout, open_layouts
 from fleetfit.planning.plan import headroom_on, matching_load, sample_of
 from fleetfit.planning.results import Candidate, PlanResult, TriedFleet
-from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
+from fleetfit.simulation.resolve import set_up_fleet
 from fleetfit.simulation.results import has_diverged
 from fleetfit.simulation.simulator import Simulator, judge
 from fleetfit.simulation.steady_state import first_sample_size

@@ -13,12 +13,11 @@ from fleetfit.errors import InputError
 from fleetfit.files import replacing
 from fleetfit.planning.candidates import KV_TOKENS_ARE_MEASURED
 from fleetfit.planning.results import PlanResult
-from fleetfit.scenario.catalogue import flatten
-from fleetfit.scenario.languages.slo import METRICS
+from fleetfit.scenario.keys import flatten
+from fleetfit.scenario.parsing import METRICS
 from fleetfit.scenario.settings import Scenario, TraceReading
 from fleetfit.scenario.variations import Loader, Variation, varied_scenario
-from fleetfit.simulation.resolving.defaults import completed
-from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
+from fleetfit.simulation.resolve import completed, set_up_fleet
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Progress

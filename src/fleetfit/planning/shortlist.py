@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fleetfit.deploy import launch_commands
+from fleetfit.deploy.launch import launch_commands
 from fleetfit.execution import run_each
 from fleetfit.hardware import ModelError
 from fleetfit.planning import explain
@@ -16,14 +16,14 @@ from fleetfit.planning.explain import diagnose
 from fleetfit.planning.results import BreakEven, Candidate, Cause, Failover, PlanResult, Role, TriedFleet
 from fleetfit.planning.search import ErrorEnds
 from fleetfit.planning.sizing import Sizer
-from fleetfit.scenario.catalogue import as_flags, changed, flatten
-from fleetfit.scenario.languages.scaling_rules import format_time
+from fleetfit.scenario.keys import as_flags, changed, flatten
+from fleetfit.scenario.parsing import format_time
 from fleetfit.scenario.prices import ApiPrices
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.finite import WORST_WINDOW_NS
+from fleetfit.simulation.pricing import api_prices
 from fleetfit.simulation.replay import replay_scenario
-from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
-from fleetfit.simulation.resolving.pricing import api_prices
+from fleetfit.simulation.resolve import set_up_fleet
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.simulator import Simulator, Trial
 from fleetfit.simulation.steady_state import could_pass, first_sample_size

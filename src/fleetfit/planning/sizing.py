@@ -11,9 +11,9 @@ from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict
 from fleetfit.engine import FleetSpec, PoolSpec
 from fleetfit.planning.bounds import fewest_replicas, most_useful_replicas
 from fleetfit.planning.candidates import LEAST_SAVING, Counts, Fleet, Layout
-from fleetfit.scenario.languages.policy_names import CACHE_FOLLOWING_ROUTERS
-from fleetfit.simulation.resolving.fleet_setup import at_speed
-from fleetfit.simulation.resolving.front_door import DEFAULT_ROUTER
+from fleetfit.scenario.parsing import CACHE_FOLLOWING_ROUTERS
+from fleetfit.simulation.pools import DEFAULT_ROUTER
+from fleetfit.simulation.resolve import at_speed
 from fleetfit.simulation.run import with_free_decode, with_free_prefill
 from fleetfit.simulation.simulator import Simulator, Trial, judge, worst_trial
 

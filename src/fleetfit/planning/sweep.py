@@ -16,12 +16,12 @@ from fleetfit.execution import run_each
 from fleetfit.planning.plan import plan_scenario
 from fleetfit.planning.points import Job, Point, PointResult, jobs_for, write_points
 from fleetfit.planning.results import PlanResult
-from fleetfit.scenario.languages.slo import Limit
+from fleetfit.scenario.parsing import Limit
 from fleetfit.scenario.settings import FORMAT
 from fleetfit.scenario.variations import Loader, Variation
+from fleetfit.simulation.pools import changes_size
 from fleetfit.simulation.replay import replay_scenario
-from fleetfit.simulation.resolving.autoscaling import changes_size
-from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
+from fleetfit.simulation.resolve import set_up_fleet
 from fleetfit.simulation.results import ReplayResult, Result
 from fleetfit.simulation.run import run_trace
 from fleetfit.simulation.simulator import Simulator

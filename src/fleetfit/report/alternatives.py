@@ -7,7 +7,7 @@ from fleetfit.analysis.verdicts import RejectionCheck
 from fleetfit.planning.explain import cause_in_words
 from fleetfit.planning.results import Candidate, PlanResult
 from fleetfit.report import phrases
-from fleetfit.scenario.languages.policy_names import CACHE_AWARE_ROUTERS
+from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS
 from fleetfit.units import format_count
 
 WORTH_MEASURING = (

@@ -1,6 +1,6 @@
 """Launch commands, in the terminal."""
 
-from fleetfit.deploy import preparations
+from fleetfit.deploy.launch import preparations
 from fleetfit.report.page import Page
 
 

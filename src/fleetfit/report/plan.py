@@ -1,6 +1,6 @@
 """A plan, on one screen."""
 
-from fleetfit.deploy import by_title
+from fleetfit.deploy.launch import by_title
 from fleetfit.planning.results import Candidate, PlanResult
 from fleetfit.report import bill, phrases
 from fleetfit.report.alternatives import (

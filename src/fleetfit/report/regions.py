@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from fleetfit.analysis.verdicts import RejectionCheck
-from fleetfit.deploy import by_title
+from fleetfit.deploy.launch import by_title
 from fleetfit.planning.regions.capacity import TRAVELLING
 from fleetfit.planning.regions.results import Confirmation, RegionsResult, Route
 from fleetfit.report import phrases

@@ -5,7 +5,7 @@ from fleetfit.report import bill, phrases
 from fleetfit.report.limits import limits_table, window
 from fleetfit.report.page import Page, Part, verdict_part
 from fleetfit.report.queueing import show_queues
-from fleetfit.scenario.languages.slo import METRICS
+from fleetfit.scenario.parsing import METRICS
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import format_bytes, format_count, format_number
 

@@ -1,8 +1,16 @@
 """A user's price list. docs/costs.md describes the file."""
 
-from typing import Annotated
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
+
+from fleetfit.errors import InputError, unknown_name
+from fleetfit.scenario.loading import TomlFile
+from fleetfit.scenario.parsing import plain_number
 
 Dollars = Annotated[float, Meta(ge=1e-4, le=1e6)]
 TokenPrice = Annotated[float, Meta(ge=0, le=1e6)]
@@ -40,3 +48,59 @@ class ApiPrices(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 class Prices(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     offers: tuple[Offer, ...] = ()
     api: ApiPrices | None = None
+
+
+_RATE_REMEDY = "Give dollars for one GPU for an hour, above zero, such as 2.5."
+_OFFER_REMEDIES = {
+    "gpu": 'Name a GPU type, as in gpu = "h100".',
+    "region": "Name a region, in quotes.",
+    "on_demand": _RATE_REMEDY,
+    "reserved": _RATE_REMEDY,
+    "quota": "Give a whole number of GPUs, or leave it out for no limit.",
+    "gpus_per_node": "Give a whole number from 1 to 1,024.",
+}
+
+
+def read_prices(path: str) -> Prices:
+    file = TomlFile(Path(path))
+    if isinstance(rows := file.tables.get("offers"), list):
+        file.tables["offers"] = [read_offer(file, row, number) for number, row in enumerate(rows, start=1)]
+    if isinstance(api := file.tables.get("api"), dict):
+        file.tables["api"] = _with_numbers(api, ApiPrices.__struct_fields__)
+    if file.tables in ({}, {"offers": []}):
+        raise InputError(f"{path} has no prices. Add an [[offers]] table with gpu and on_demand, as in docs/costs.md.")
+    try:
+        return msgspec.convert(file.tables, Prices)
+    except msgspec.ValidationError as error:
+        problem, _, key = str(error).replace("`", "").partition(" - at $.")
+        raise InputError(f"{file.place(key) if key else path}: {problem}. docs/costs.md lists the fields.") from None
+
+
+def read_offer(file: TomlFile, row: Any, number: int) -> Offer:
+    table = f"offers[{number}]"
+    if not isinstance(row, dict):
+        raise InputError(f"{file.place(table)}: it is not a table. Start each offer with [[offers]].")
+    for field in row.keys() - Offer.__struct_fields__:
+        with file.at(table, field):
+            raise unknown_name("field", field, Offer.__struct_fields__)
+    try:
+        return msgspec.convert(_with_numbers(row, ("on_demand", "reserved", "quota", "gpus_per_node")), Offer)
+    except msgspec.ValidationError as error:
+        field = str(error).partition("`$.")[2].rstrip("`")
+    if field:
+        raise InputError(f"{file.place(table, field)}: {row[field]!r} will not do. {_OFFER_REMEDIES[field]}")
+    if "gpu" not in row:
+        raise InputError(f"{file.place(table)}: it has no gpu. {_OFFER_REMEDIES['gpu']}")
+    raise InputError(f"{file.place(table)}: it has no price. Give on_demand, reserved or both.")
+
+
+def _with_numbers(table: dict[str, Any], fields: tuple[str, ...]) -> dict[str, Any]:
+    """Those of `fields` that are typed as text, such as "$3.25" or "3,25", as numbers. Others stay as they are."""
+    numbers = {}
+    for field in fields:
+        if isinstance(text := table.get(field), str):
+            bare = re.sub(r"^(?:US)?\$|^USD|USD$", "", text.strip(), flags=re.IGNORECASE).strip()
+            with suppress(ValueError):
+                number = float(plain_number(bare, None if "," in bare else ".") or "")
+                numbers[field] = int(number) if number.is_integer() else number
+    return table | numbers

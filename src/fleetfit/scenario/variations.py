@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_POINTS
-from fleetfit.scenario.catalogue import TRACE_KEY, Setting, changed, find_setting
-from fleetfit.scenario.languages.slo import METRICS, SESSION, parse_limit
+from fleetfit.scenario.keys import TRACE_KEY, Setting, changed, find_setting
+from fleetfit.scenario.parsing import METRICS, SESSION, parse_limit
 from fleetfit.scenario.settings import Scenario
 
 _NUMBER = r"(\d{1,15}(?:\.\d{1,15})?|\.\d{1,15})"

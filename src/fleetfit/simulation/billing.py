@@ -8,10 +8,10 @@ from msgspec import Struct
 
 from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.verdicts import MissedWindow, missed_windows
-from fleetfit.scenario.languages.scaling_rules import format_time
+from fleetfit.scenario.parsing import format_time
 from fleetfit.simulation.finite import WORST_WINDOW_NS
-from fleetfit.simulation.resolving.fleet_setup import FleetSetup
-from fleetfit.simulation.resolving.pricing import Tariff, gpus_by_tariff
+from fleetfit.simulation.pricing import Tariff, gpus_by_tariff
+from fleetfit.simulation.resolve import FleetSetup
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Outcome
 from fleetfit.simulation.traffic import Traffic

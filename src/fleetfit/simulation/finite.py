@@ -13,7 +13,7 @@ from fleetfit.analysis.stability import ends_behind, keeps_slowing, piles_up
 from fleetfit.engine import UNLIMITED, FleetSpec
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUESTS
-from fleetfit.scenario.languages.slo import SESSION, Limit
+from fleetfit.scenario.parsing import SESSION, Limit
 from fleetfit.simulation.run import Run, growing_cells, ttft_alone_ns
 from fleetfit.simulation.target import CLEAR_MISS, Outcome, Progress, Target
 from fleetfit.simulation.traffic import Traffic

@@ -21,7 +21,7 @@ from fleetfit.analysis.time_series import (
 )
 from fleetfit.engine import PoolSpec
 from fleetfit.errors import InputError
-from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
+from fleetfit.simulation.resolve import set_up_fleet
 from fleetfit.simulation.results import ReplayResult, plain
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import NS_PER_MS, NS_PER_S, parse_duration_ns

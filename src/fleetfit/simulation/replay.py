@@ -15,17 +15,15 @@ from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.summary import Latency, tenant_figures
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, WorstWindow, worst_verdict, worst_window
 from fleetfit.hardware import ModelError
-from fleetfit.scenario.languages.slo import Limit
 from fleetfit.scenario.loading import DEFAULT_MODEL_NOTE
+from fleetfit.scenario.parsing import Limit
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.billing import ScalingFigures, gpu_hours, monthly_bill, scaling_figures, scaling_warnings
 from fleetfit.simulation.finite import WORST_WINDOW_NS
+from fleetfit.simulation.pools import in_stock_vllm, short_of, tenant_weights
+from fleetfit.simulation.profiles import error_at
 from fleetfit.simulation.queueing import prefill_queue
-from fleetfit.simulation.resolving.autoscaling import short_of
-from fleetfit.simulation.resolving.fleet_setup import FleetSetup, kv_bytes_per_token, set_up_fleet
-from fleetfit.simulation.resolving.front_door import tenant_weights
-from fleetfit.simulation.resolving.policies import in_stock_vllm
-from fleetfit.simulation.resolving.profile_use import error_at
+from fleetfit.simulation.resolve import FleetSetup, kv_bytes_per_token, set_up_fleet
 from fleetfit.simulation.results import PoolFigures, ReplayResult, SwapFigures
 from fleetfit.simulation.simulator import Simulator, Trial, judge
 from fleetfit.simulation.target import Outcome

@@ -18,8 +18,8 @@ from fleetfit.files import check_output_path
 from fleetfit.hardware import ModelError
 from fleetfit.scenario.settings import FORMAT, Scenario
 from fleetfit.simulation.billing import ScalingFigures
+from fleetfit.simulation.pools import StockVllm
 from fleetfit.simulation.queueing import PrefillQueue
-from fleetfit.simulation.resolving.policies import StockVllm
 from fleetfit.units import NS_PER_MS
 from fleetfit.workload import Labels, Trace, write_trace
 from fleetfit.workload.trace import Reading

@@ -11,11 +11,10 @@ import numpy as np
 from fleetfit.analysis.run_log import Measurement
 from fleetfit.analysis.verdicts import Verdict, worst_verdict
 from fleetfit.engine import UNLIMITED, FleetSpec
-from fleetfit.scenario.languages.scaling_rules import format_time
-from fleetfit.scenario.languages.slo import SESSION, Limit
+from fleetfit.scenario.parsing import SESSION, Limit, format_time
 from fleetfit.scenario.settings import Scenario, Workload
 from fleetfit.simulation.finite import cell_edges, first_measured, run_finite
-from fleetfit.simulation.resolving.autoscaling import short_of
+from fleetfit.simulation.pools import short_of
 from fleetfit.simulation.run import run_alone
 from fleetfit.simulation.steady_state import SteadyRun
 from fleetfit.simulation.target import CLEAR_MISS, Outcome, Progress, Target, no_progress, read_target

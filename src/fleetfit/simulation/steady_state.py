@@ -13,7 +13,7 @@ from fleetfit.analysis.stability import Backlog, added_wait_share, loses_its_cac
 from fleetfit.analysis.verdicts import LimitCheck
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
-from fleetfit.scenario.languages.slo import Limit
+from fleetfit.scenario.parsing import Limit
 from fleetfit.simulation.run import Run, growing_cells, typical_lifetimes
 from fleetfit.simulation.target import CLEAR_MISS, Outcome, Progress, Target
 from fleetfit.simulation.traffic import Traffic

@@ -8,7 +8,7 @@ from msgspec import structs
 from fleetfit.analysis.run_log import Measurement
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, check_limit, check_rejections, worst_verdict
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.scenario.languages.slo import SESSION, Limit, parse_limit
+from fleetfit.scenario.parsing import SESSION, Limit, parse_limit
 from fleetfit.scenario.settings import Slo
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import parse_duration_ns

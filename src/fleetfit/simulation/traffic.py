@@ -11,9 +11,8 @@ from msgspec.structs import replace
 from fleetfit.analysis.traffic import seen_tokens
 from fleetfit.engine import UNLIMITED, FleetSpec
 from fleetfit.errors import InputError
-from fleetfit.scenario.catalogue import changed
-from fleetfit.scenario.languages.scaling_rules import format_time, parse_hourly_rates
-from fleetfit.scenario.languages.slo import parse_limit
+from fleetfit.scenario.keys import changed
+from fleetfit.scenario.parsing import format_time, parse_hourly_rates, parse_limit
 from fleetfit.scenario.settings import Scenario, Slo, Workload
 from fleetfit.units import NS_PER_S, format_count, parse_duration_ns
 from fleetfit.workload import Trace, TrafficGenerator, base_trace, finite_trace, scale_trace

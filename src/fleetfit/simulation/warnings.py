@@ -6,17 +6,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from fleetfit.analysis import summary
-from fleetfit.scenario.catalogue import flatten
-from fleetfit.scenario.languages.policy_names import CACHE_AWARE_ROUTERS
+from fleetfit.scenario.keys import flatten
+from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS
 from fleetfit.scenario.settings import Scenario, Workload
-from fleetfit.simulation.resolving.fleet_setup import FleetSetup
-from fleetfit.simulation.resolving.policies import in_stock_vllm
-from fleetfit.simulation.resolving.pools import PoolSetup
-from fleetfit.simulation.resolving.user_policies import user_policy_notes
+from fleetfit.simulation.pools import PoolSetup, in_stock_vllm
+from fleetfit.simulation.resolve import FleetSetup
 from fleetfit.simulation.simulator import SURGE, Trial
 from fleetfit.simulation.steady_state import PRECISION
 from fleetfit.simulation.target import Outcome
 from fleetfit.simulation.traffic import SESSIONS_A_USER, Traffic
+from fleetfit.simulation.user_policies import user_policy_notes
 from fleetfit.units import NS_PER_MS, format_count, format_ms
 from fleetfit.workload import Trace
 

@@ -8,11 +8,14 @@ from numpy.typing import NDArray
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_CLASSES, MAX_REQUEST_TOKENS, MAX_REQUESTS, MAX_SPAN_S
-from fleetfit.scenario.languages.lengths import LengthRange, parse_lengths, with_long_fraction
-from fleetfit.scenario.languages.scaling_rules import parse_hourly_rates
-from fleetfit.scenario.languages.timings import parse_think_time
-from fleetfit.scenario.settings import RequestClass, Workload
-from fleetfit.scenario.settings.sessions import MAX_SYSTEM_PROMPTS
+from fleetfit.scenario.parsing import (
+    LengthRange,
+    parse_hourly_rates,
+    parse_lengths,
+    parse_think_time,
+    with_long_fraction,
+)
+from fleetfit.scenario.settings import MAX_SYSTEM_PROMPTS, RequestClass, Workload
 from fleetfit.units import NS_PER_S
 from fleetfit.workload.sessions import Integers, with_reuse
 from fleetfit.workload.streams import Stream, random_stream

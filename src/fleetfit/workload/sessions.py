@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetfit.errors import InputError
-from fleetfit.scenario.languages.timings import RECORDED_THINK_TIME, parse_think_time
-from fleetfit.scenario.settings import Workload
-from fleetfit.scenario.settings.sessions import NO_THINKING_NOTE, THINK_TIME_REMEDY
+from fleetfit.scenario.parsing import RECORDED_THINK_TIME, parse_think_time
+from fleetfit.scenario.settings import NO_THINKING_NOTE, THINK_TIME_REMEDY, Workload
 from fleetfit.workload.streams import Stream, random_stream
 from fleetfit.workload.trace import Calls, Labels, Ragged, Trace
 

@@ -8,7 +8,7 @@ from fleetfit.calibration.formats import aiperf, bench_serving, guidellm, infere
 from fleetfit.calibration.formats.document import Document
 from fleetfit.calibration.measurements import PARALLELISM_COLUMNS, Measured
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.scenario.catalogue import find_setting
+from fleetfit.scenario.keys import find_setting
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.text import quoted
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_MEASUREMENT_BYTES
-from fleetfit.scenario.catalogue import SETTINGS
-from fleetfit.scenario.languages.number_spelling import MARK_FAULT, MARK_REMEDY, MARKS, decimal_mark_of, plain_number
+from fleetfit.scenario.keys import SETTINGS
+from fleetfit.scenario.parsing import MARK_FAULT, MARK_REMEDY, MARKS, decimal_mark_of, plain_number
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.text import quoted
 from fleetfit.units import format_binary_size

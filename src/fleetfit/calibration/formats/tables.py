@@ -11,9 +11,9 @@ from fleetfit.calibration.formats.records import mix_of_mean, mix_of_spread
 from fleetfit.calibration.measurements import DEPLOYMENT_COLUMNS, SERVER_SPELLINGS, LoadPoint, Measured, RequestRun
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_SPAN_S
-from fleetfit.scenario.catalogue import NAMED_SETTINGS, POOL_SECTIONS, SETTINGS
-from fleetfit.scenario.languages.number_spelling import plain_number
-from fleetfit.scenario.settings.trace_reading import FILE_SETTINGS, TABLE_SETTINGS, TraceReading
+from fleetfit.scenario.keys import NAMED_SETTINGS, POOL_SECTIONS, SETTINGS
+from fleetfit.scenario.parsing import plain_number
+from fleetfit.scenario.settings import FILE_SETTINGS, TABLE_SETTINGS, TraceReading
 from fleetfit.units import format_count
 from fleetfit.workload import Trace, read_trace
 from fleetfit.workload.read.names import column_key

@@ -14,8 +14,8 @@ from fleetfit.engine import FleetSpec
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.planning.candidates import Fleet, Layout, open_layouts
 from fleetfit.planning.explain import binding_check
-from fleetfit.scenario.catalogue import changed
-from fleetfit.scenario.languages.slo import parse_limit
+from fleetfit.scenario.keys import changed
+from fleetfit.scenario.parsing import parse_limit
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.run import typical_lifetimes
 from fleetfit.simulation.simulator import Simulator

@@ -18,15 +18,14 @@ from fleetfit.hardware import load_gpu
 from fleetfit.planning.candidates import KV_TOKENS_ARE_MEASURED, Fleet
 from fleetfit.planning.regions.capacity import Curve, GpuQuestion, Loads, RateSearch, Refusal, measure, on_gpu
 from fleetfit.planning.regions.placement import TOLERANCE, Placement, Pool, Problem, Unit, route, solve
-from fleetfit.scenario.catalogue import changed
-from fleetfit.scenario.languages.slo import SESSION, parse_limit
-from fleetfit.scenario.layers import is_split
+from fleetfit.scenario.keys import changed
+from fleetfit.scenario.overrides import is_split
+from fleetfit.scenario.parsing import SESSION, parse_limit
 from fleetfit.scenario.prices import Offer
-from fleetfit.scenario.regions import Geography
-from fleetfit.scenario.regions_file import RegionsFile, regions_example_path
+from fleetfit.scenario.regions import Geography, RegionsFile, regions_example_path
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.resolving.defaults import completed
-from fleetfit.simulation.resolving.profile_use import with_profile
+from fleetfit.simulation.profiles import with_profile
+from fleetfit.simulation.resolve import completed
 from fleetfit.simulation.target import Progress
 from fleetfit.units import NS_PER_MS, format_count, format_ms, format_number
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fleetfit.analysis.intervals import Floats
 from fleetfit.analysis.verdicts import Verdict, worst_verdict
-from fleetfit.deploy import launch_commands
+from fleetfit.deploy.launch import launch_commands
 from fleetfit.execution import run_each
 from fleetfit.planning.candidates import Fleet
 from fleetfit.planning.explain import unlimited_warnings
@@ -25,10 +25,10 @@ from fleetfit.planning.regions.market import (
 from fleetfit.planning.regions.placement import Placement, Problem, Solved, cheapest_by_table, route, solve
 from fleetfit.planning.regions.results import Capacity, Confirmation, PoolPlan, RegionPlan, RegionsResult, Route
 from fleetfit.planning.shortlist import as_replayed, confirming_replay
-from fleetfit.scenario.catalogue import as_flags, changed, flatten
+from fleetfit.scenario.keys import as_flags, changed, flatten
 from fleetfit.scenario.regions import Geography
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.resolving.fleet_setup import set_up_fleet
+from fleetfit.simulation.resolve import set_up_fleet
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.target import Progress
 from fleetfit.units import NS_PER_MS, format_count, format_ms

@@ -12,7 +12,7 @@ from fleetfit.report.html.axes import LatencyAxis, NamedAxis, TimeAxis
 from fleetfit.report.html.blocks import Section
 from fleetfit.report.html.chart import Chart, series_style
 from fleetfit.report.html.markup import Html
-from fleetfit.scenario.languages.slo import METRICS, SESSION, parse_limit
+from fleetfit.scenario.parsing import METRICS, SESSION, parse_limit
 from fleetfit.simulation.recording import Recording
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import NS_PER_MS, format_ms

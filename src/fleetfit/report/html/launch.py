@@ -1,6 +1,6 @@
 """Launch commands, on a page."""
 
-from fleetfit.deploy import preparations
+from fleetfit.deploy.launch import preparations
 from fleetfit.report.html import blocks
 from fleetfit.report.html.blocks import Section
 

@@ -1,6 +1,6 @@
 """The page of a plan."""
 
-from fleetfit.deploy import by_title
+from fleetfit.deploy.launch import by_title
 from fleetfit.planning.explain import cause_in_words
 from fleetfit.planning.neighbours import Surroundings
 from fleetfit.planning.results import Candidate, PlanResult, Schedule

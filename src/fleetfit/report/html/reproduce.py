@@ -10,9 +10,9 @@ from typing import Any, cast
 from fleetfit.files import PATH_SEPARATOR
 from fleetfit.report.html import blocks
 from fleetfit.report.html.blocks import Section
-from fleetfit.scenario.catalogue import CLASS_PREFIX, as_flags, find_setting, flatten
-from fleetfit.scenario.languages.trace_names import trace_name
+from fleetfit.scenario.keys import CLASS_PREFIX, as_flags, find_setting, flatten
 from fleetfit.scenario.settings import FORMAT, Scenario
+from fleetfit.scenario.trace_source import trace_name
 
 
 def command_line(command: str, source: object, options: Mapping[str, Any], settings: Mapping[str, object]) -> str:

@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import chain, islice
 
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.scenario.languages.selections import FIELDS, parse_column
+from fleetfit.scenario.parsing import FIELDS, parse_column
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.text import quoted
 from fleetfit.workload.read.layouts import ANY_TABLE, LAYOUTS, OPTIONAL_FIELDS, Layout

@@ -3,7 +3,7 @@
 import polars as pl
 
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.scenario.languages.selections import Filter, parse_filter
+from fleetfit.scenario.parsing import Filter, parse_filter
 from fleetfit.workload.read.cells import mask
 from fleetfit.workload.read.fields import Fields
 from fleetfit.workload.read.labels import as_seen, comparable, label_text

@@ -5,9 +5,9 @@ from functools import partial
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_ROWS
-from fleetfit.scenario.languages.selections import parse_column
-from fleetfit.scenario.languages.trace_names import named_frame
+from fleetfit.scenario.parsing import parse_column
 from fleetfit.scenario.settings import TraceReading
+from fleetfit.scenario.trace_source import named_frame
 from fleetfit.workload.read.cells import Tally
 from fleetfit.workload.read.clocks import Clock
 from fleetfit.workload.read.columns import LENGTHS, is_trace_header, mapped

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fleetfit.scenario.languages.number_spelling import (
+from fleetfit.scenario.parsing import (
     AMBIGUOUS,
     GROUPED_BY_SPACES,
     MARK_FAULT,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_SPAN_S
-from fleetfit.scenario.languages.selections import parse_column
+from fleetfit.scenario.parsing import parse_column
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.units import NS_PER_S
 from fleetfit.workload.read.cells import Mask, Sieve, Tally, mask, text_of

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_SPAN_S
-from fleetfit.scenario.languages.selections import parse_moment
+from fleetfit.scenario.parsing import parse_moment
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.units import NS_PER_S, parse_duration_ns
 from fleetfit.workload.read.clocks import EPOCH, Clock, moment_text

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fleetfit.limits import MAX_SPAN_S
-from fleetfit.scenario.settings.trace_reading import FILE_SETTINGS, TraceReading
+from fleetfit.scenario.settings import FILE_SETTINGS, TraceReading
 from fleetfit.units import NS_PER_S
 from fleetfit.workload.read.clocks import (
     MAX_EXACT_FLOAT_S,

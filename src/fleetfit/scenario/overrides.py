@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from fleetfit.errors import InputError
-from fleetfit.scenario.catalogue import CLASS_PREFIX, POOL_SECTIONS, SETTINGS, find_setting
+from fleetfit.scenario.keys import CLASS_PREFIX, POOL_SECTIONS, SETTINGS, find_setting
 
 
 class Given(NamedTuple):

@@ -18,7 +18,7 @@ from fleetfit.engine import UNLIMITED, FleetSpec
 from fleetfit.engine.user_policies import BacklogFacts, ReplicaFacts, RequestFacts
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.policy import BacklogView, ReplicaView, RequestView
-from fleetfit.scenario.languages.policy_names import split_user_policy
+from fleetfit.scenario.parsing import split_user_policy
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import NS_PER_S
 from fleetfit.workload import Trace

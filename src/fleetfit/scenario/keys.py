@@ -10,9 +10,8 @@ import msgspec
 
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.files import PATH_SEPARATOR
-from fleetfit.scenario.languages.trace_names import trace_name
-from fleetfit.scenario.settings import RequestClass, Scenario
-from fleetfit.scenario.settings.server_flags import ServerFlags
+from fleetfit.scenario.settings import RequestClass, Scenario, ServerFlags
+from fleetfit.scenario.trace_source import trace_name
 from fleetfit.units import GIB
 
 TRACE_KEY = "workload.trace"

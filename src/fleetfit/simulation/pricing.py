@@ -9,8 +9,7 @@ from msgspec import structs
 from fleetfit.errors import DoesNotFitError, InputError, unknown_name
 from fleetfit.hardware import Gpu, load_gpu
 from fleetfit.hardware.gpus import GPUS_PER_NODE
-from fleetfit.scenario.price_file import read_prices
-from fleetfit.scenario.prices import ApiPrices, Offer
+from fleetfit.scenario.prices import ApiPrices, Offer, read_prices
 from fleetfit.scenario.settings import Scenario
 
 

@@ -1,5 +1,6 @@
-"""One replica as it was simulated, and which of its settings a command has to spell out."""
+"""A line for the shell, in which only our own variables and patterns expand."""
 
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,19 +9,48 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from fleetfit.deploy.command import Command
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import EngineDefaults, Gpu, Model, memory_layout
 from fleetfit.hardware.gpus import GPUS_PER_NODE
 from fleetfit.hardware.memory import known_drafter
-from fleetfit.scenario.catalogue import NAMED_SETTINGS, as_flags
-from fleetfit.scenario.settings import Scenario, Server
-from fleetfit.scenario.settings.server_flags import Flag, NoFlag
-from fleetfit.simulation.resolving.fleet_setup import FleetSetup, pool_server
-from fleetfit.simulation.resolving.policies import StockVllm, in_stock_vllm
-from fleetfit.simulation.resolving.pools import PoolSetup, gpu_pool
-from fleetfit.simulation.resolving.profile_use import with_measured_server
+from fleetfit.scenario.keys import NAMED_SETTINGS, as_flags
+from fleetfit.scenario.settings import Flag, NoFlag, Scenario, Server
+from fleetfit.simulation.pools import PoolSetup, StockVllm, gpu_pool, in_stock_vllm
+from fleetfit.simulation.profiles import with_measured_server
+from fleetfit.simulation.resolve import FleetSetup, pool_server
 from fleetfit.units import GIB
+
+
+@dataclass(frozen=True)
+class Unquoted:
+    text: str
+
+
+# The shell stops with the variable's name if it is not set.
+NODE_IP = Unquoted("${NODE_IP?}")
+HEAD_IP = Unquoted("${HEAD_IP?}")
+
+
+class Command:
+    def __init__(self, *words: object) -> None:
+        self._variables: list[str] = []
+        self._words = [_spelled(word) for word in words]
+
+    def add(self, name: str, *values: object) -> "Command":
+        """A flag and its values, or without dashes an environment variable."""
+        if name.startswith("-"):
+            self._words += [name, *map(_spelled, values)]
+        else:
+            self._variables.append(f"{name}={_spelled(values[0])}")
+        return self
+
+    def __str__(self) -> str:
+        return " ".join([*self._variables, *self._words])
+
+
+def _spelled(word: object) -> str:
+    return word.text if isinstance(word, Unquoted) else shlex.quote(str(word))
+
 
 MISSING_DRAFTER = "YOUR-DRAFT-MODEL"
 # They differ, so that a replica of each pool can share a host.

@@ -20,25 +20,37 @@ from fleetfit.hardware import (
     read_profile,
 )
 from fleetfit.hardware.bias import Correction, Evidence, evidence_for
-from fleetfit.scenario.catalogue import flatten
-from fleetfit.scenario.languages.timings import parse_link
-from fleetfit.scenario.layers import is_split
+from fleetfit.scenario.keys import flatten
+from fleetfit.scenario.loading import with_defaults
+from fleetfit.scenario.overrides import is_split
+from fleetfit.scenario.parsing import parse_link
 from fleetfit.scenario.settings import Scenario, Server
-from fleetfit.simulation.resolving.autoscaling import with_scaling
-from fleetfit.simulation.resolving.front_door import DEFAULT_ROUTER, gateway_spec, retry_spec, with_router
-from fleetfit.simulation.resolving.hybrid import has_ample_room_for_windows
-from fleetfit.simulation.resolving.policies import with_eviction, with_host_cache, with_scheduler
-from fleetfit.simulation.resolving.pools import PoolSetup, engine_of, gpu_pool, ideal_pool
-from fleetfit.simulation.resolving.pricing import Tariff, gpus_by_tariff, tariff_of
-from fleetfit.simulation.resolving.profile_use import (
+from fleetfit.simulation.pools import (
+    DEFAULT_ROUTER,
+    PoolSetup,
+    engine_of,
+    gateway_spec,
+    gpu_pool,
+    has_ample_room_for_windows,
+    ideal_pool,
+    retry_spec,
+    with_drafts,
+    with_eviction,
+    with_host_cache,
+    with_router,
+    with_scaling,
+    with_scheduler,
+)
+from fleetfit.simulation.pricing import Tariff, gpus_by_tariff, tariff_of
+from fleetfit.simulation.profiles import (
     check_can_follow,
     doubt_warnings,
     hardware_warning,
     range_warnings,
     with_measured_hardware,
+    with_profile,
 )
-from fleetfit.simulation.resolving.speculation import with_drafts
-from fleetfit.simulation.traffic import Traffic
+from fleetfit.simulation.traffic import Traffic, for_the_long_run
 from fleetfit.units import PS_PER_S, parse_duration_ns
 from fleetfit.workload import Trace
 from fleetfit.workload.generate import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS
@@ -328,3 +340,9 @@ def _link(scenario: Scenario, model: Model | None) -> LinkSpec:
     if token_bytes is None:
         raise InputError(f"--kv-transfer {text} needs the size of a token's KV. Give --model or --kv-bytes-per-token.")
     return LinkSpec(latency_ns=speed.latency_ns, token_ps=round(token_bytes * PS_PER_S / speed.bytes_per_s))
+
+
+def completed(scenario: Scenario, *, planning: bool) -> tuple[Scenario, list[str]]:
+    """With notes on what was filled in. A plan's generated traffic becomes the lasting load that it stands for."""
+    scenario, notes = with_defaults(with_profile(scenario), planning=planning)
+    return for_the_long_run(scenario) if planning else scenario, notes

@@ -1,1 +1,0 @@
-"""The small languages that settings are written in."""
