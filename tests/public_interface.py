@@ -13,7 +13,7 @@ from paths import ROOT
 
 import fleetfit
 from fleetfit.cli.commands import COMMANDS
-from fleetfit.cli.parser import _command_parser
+from fleetfit.cli.parser import command_parser
 from fleetfit.scenario.keys import CLASS_PREFIX, CLASS_SETTINGS, SETTINGS
 from fleetfit.scenario.loading import example_names
 from fleetfit.scenario.parsing import ROUTERS, SCHEDULERS
@@ -89,7 +89,7 @@ def python_and_json():
 
 def command_line():
     for command in COMMANDS:
-        for flag, action in _command_parser(command)._option_string_actions.items():
+        for flag, action in command_parser(command)._option_string_actions.items():
             yield f"flag {flag}{'' if action.nargs == 0 else ' VALUE'}", command
     for subject, names in {"examples": example_names(), "schedulers": SCHEDULERS, "routers": ROUTERS}.items():
         yield from ((subject, name) for name in names)

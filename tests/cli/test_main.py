@@ -162,7 +162,8 @@ def test_help_loads_no_heavy_library_and_a_plan_no_scipy():
 def test_long_work_shows_progress_and_stops_cleanly_on_ctrl_c():
     # Some hundred million steps, one at a time.
     words = "replay --step-time 1ms --max-num-seqs 1 --scheduler round-robin --count 100 --output-tokens 9000000"
-    script = "from fleetfit.cli import main, progress; progress._LOG_INTERVAL_S = 1; raise SystemExit(main())"
+    fast_clock = "import time; clock = time.monotonic; time.monotonic = lambda: 5 * clock()"
+    script = f"{fast_clock}; from fleetfit.cli import main; raise SystemExit(main())"
     with subprocess.Popen(
         [sys.executable, "-c", script, *words.split()],
         stdout=subprocess.PIPE,

@@ -1,41 +1,46 @@
-"""The commands, and the options that each has besides the settings."""
+"""The table of commands, with the flags that each has besides the settings, and `fleetfit --help`, which lists them."""
 
-from argparse import BooleanOptionalAction
-from typing import Any, NamedTuple
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from fleetfit.errors import InputError, unknown_name
 
 
-class Option(NamedTuple):
+class _Option(NamedTuple):
+    """The arguments of one call of argparse's `add_argument`."""
+
     flags: tuple[str, ...]
     arguments: dict[str, Any]
 
 
-def _option(*flags: str, **arguments: Any) -> Option:
-    return Option(flags, arguments)
+def _option(*flags: str, **arguments: Any) -> _Option:
+    return _Option(flags, arguments)
 
 
 class Command(NamedTuple):
     summary: str
     example: str
-    options: tuple[Option, ...] = ()
-    # Of the settings. None is all of them.
+    options: tuple[_Option, ...] = ()
+    # The sections of the settings that it takes as flags. None means all of them.
     sections: tuple[str, ...] | None = None
-    without_sections: tuple[str, ...] = ()
-    # Its files are measurements of real servers, not one trace.
+    # Whether its files are measurements of real servers, and not one trace.
     reads_measurements: bool = False
-    # Its one file holds the scenario, and the regions too.
+    # Whether its one file holds both the scenario and the regions.
     reads_regions: bool = False
     simulates: bool = True
-    # Its simulations can run side by side, on several cores or a cluster.
-    spreads: bool = False
-    # The settings that its help lists first, and those that it leaves out, as they do nothing for this command.
+    # Whether its simulations can run side by side, on several cores or a cluster.
+    parallel: bool = False
+    # The settings that its help lists first, and those that it leaves out because they do nothing for this command.
     common: str = ""
     unlisted: str = "trace"
 
 
 API_KEY_VARIABLE = "FLEETFIT_API_KEY"
 
-_REQUESTS = _option("--requests", metavar="FILE", help="Write one CSV row a request.")
-_CSV = _option("--csv", metavar="FILE", help="Write one CSV row a point.")
+_REQUESTS = _option("--requests", metavar="FILE", help="Write one CSV row per request.")
+_CSV = _option("--csv", metavar="FILE", help="Write one CSV row per point.")
 _HTML = _option("--html", metavar="FILE", help="Write a page that shows why. It opens with no server and no network.")
 _TIMELINE = _option("--timeline", metavar="FILE", help="Write queues, memory and latency over time, as JSON.")
 _ONE_FLEET = (
@@ -68,7 +73,7 @@ COMMANDS = {
         "Find the cheapest fleet that meets the SLO",
         "trace.csv --model llama-3.1-70b --gpu h100 --slo 'ttft.p99<=2s' --slo 'tpot.p99<=60ms'",
         _ONE_FLEET,
-        spreads=True,
+        parallel=True,
         common=f"{_QUESTION} gpu_price prices by",
         unlisted=f"trace {_CHANGES_SIZE}",
     ),
@@ -93,13 +98,13 @@ COMMANDS = {
             _option("--plan", action="store_true", help="Find the cheapest fleet at each point."),
             _option(
                 "--resume",
-                action=BooleanOptionalAction,
+                action=argparse.BooleanOptionalAction,
                 help="Keep the finished points of a long sweep, and go on from them if it was cut short. Default: on.",
             ),
             _CSV,
             _HTML,
         ),
-        spreads=True,
+        parallel=True,
         common=_ONE_FLEET_QUESTION,
     ),
     "compare": Command(
@@ -111,7 +116,7 @@ COMMANDS = {
             _HTML,
             _TIMELINE,
         ),
-        spreads=True,
+        parallel=True,
         common=f"scheduler router seeds {_ONE_FLEET_QUESTION}",
         unlisted=_ONLY_FOR_PLANS,
     ),
@@ -121,14 +126,14 @@ COMMANDS = {
         (
             _option(
                 "--survive-region-loss",
-                action=BooleanOptionalAction,
+                action=argparse.BooleanOptionalAction,
                 help="Hold the SLO with the GPUs of any one region gone. Default: as the file says.",
             ),
             _HTML,
         ),
-        without_sections=("scaling", "cost"),
+        sections=("slo", "workload", "hardware", "fleet", "server", "admission"),
         reads_regions=True,
-        spreads=True,
+        parallel=True,
         common="model gpu slo load_scale profile",
         unlisted=_NOT_FOR_REGIONS,
     ),
@@ -172,7 +177,47 @@ COMMANDS = {
         (_FILTER, _HTML),
         _MEASURED_SECTIONS,
         reads_measurements=True,
-        spreads=True,
+        parallel=True,
         common="profile model gpu tp engine",
     ),
 }
+
+
+def exit_without_command(words: Sequence[str]) -> NoReturn:
+    """Handle words that name no command: print the help or the version, or raise an error."""
+    if words and not words[0].startswith("-"):
+        raise unknown_name("command", words[0], COMMANDS)
+    parser = Parser(
+        prog="fleetfit",
+        usage="fleetfit COMMAND [FILE] [flags]",
+        description="Replay LLM traffic on a simulated GPU fleet, and find the cheapest one that is fast enough.\n\n"
+        + "commands:\n"
+        + "\n".join(f"  {name:<10}  {command.summary}" for name, command in COMMANDS.items()),
+        epilog="Start with `fleetfit plan`. `fleetfit COMMAND --help` lists a command's flags.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and the kind of engine")
+    parser.parse_args(words)
+    parser.print_help(sys.stderr)
+    raise SystemExit(2)
+
+
+class Parser(argparse.ArgumentParser):
+    """A parser whose errors are `InputError`s."""
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+    def print_help(self, file: Any = None) -> None:
+        """Print directly, because argparse would hide a failure to write."""
+        print(self.format_help(), end="", file=file)
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        from fleetfit.engine import COMPILED
+
+        print(f"fleetfit {version('fleetfit')} ({'compiled' if COMPILED else 'interpreted'} engine)")
+        parser.exit()

@@ -1,133 +1,85 @@
-"""The command line, derived from the settings. Only a command loads them, so that `--help` is quick."""
+"""The flags of one command. Most are derived from the settings, so a new setting needs no code here."""
 
 import argparse
-import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
-from fleetfit.cli.commands import COMMANDS, Command
+from fleetfit.cli.commands import COMMANDS, Command, Parser
 from fleetfit.errors import InputError, unknown_name
+from fleetfit.scenario.keys import NAMED_SETTINGS, VLLM_NAMES, Setting, find_setting
+from fleetfit.scenario.settings import FILE_SETTINGS, TABLE_SETTINGS
 
-if TYPE_CHECKING:
-    from fleetfit.cli.help_groups import Group
-    from fleetfit.scenario.keys import Setting
-
-_NOT_KEYWORDS = ("command", "source", "settings", "set", "json", "jobs")
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See `{self.prog} --help`.")
-
-    def print_help(self, file: Any = None) -> None:
-        """argparse would hide a failure to write."""
-        print(self.format_help(), end="", file=file)
-
-
-# Flags of a printed `vllm serve` that change no figure, and how many values each takes. They can be pasted back.
+_SECTION_TITLES = {
+    "slo": "more on the target",
+    "workload": "traffic",
+    "hardware": "model and GPU",
+    "fleet": "pools and routing",
+    "server": "server, under vLLM's names",
+    "admission": "admission control",
+    "scaling": "scaling and failures",
+    "cost": "prices",
+}
+# In the help, these settings have a group of their own, after the rest of their section.
+_TOPICS = {
+    "sessions and shared prefixes": (
+        "turns think_time fan_out system_prompt_tokens system_prompts users prefix_source prefix_hit_rate"
+    ),
+    "timeouts and retries": "timeout retries retry_backoff",
+    "schedulers and swapping": (
+        "scheduler quantum mlfq_quanta mlfq_skip_join mlfq_boost "
+        "preemption_mode swap_space swap_link swap_watermark swap_delay"
+    ),
+    "speculation and SGLang": "draft_tokens draft_acceptance draft_cost prefill_first reserved_output_tokens",
+}
+_TOPIC_OF = {name: title for title, names in _TOPICS.items() for name in names.split()}
+# These flags of a printed `vllm serve` change no figure, but may be pasted back. Each has its number of values.
 _NOT_SIMULATED = {
     **dict.fromkeys(("--port", "--nnodes", "--node-rank", "--master-addr", "--distributed-executor-backend"), 1),
     **dict.fromkeys(("--headless", "--trust-remote-code", "--no-disable-hybrid-kv-cache-manager"), 0),
 }
-
-
-class _Ignore(argparse.Action):
-    def __call__(self, *_: object, **__: object) -> None:
-        pass
-
-
-class _Record(argparse.Action):
-    """Keeps every setting in the order given, as (dotted key, text)."""
-
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        value: Any,
-        flag: str | None = None,
-    ) -> None:
-        if self.dest == "set":
-            from fleetfit.scenario.keys import find_setting
-
-            key, equals, text = value.partition("=")
-            if not equals:
-                raise InputError(f"--set {value}: write it as KEY=VALUE, such as decode_server.max_num_seqs=64.")
-            find_setting(key.strip())
-            namespace.settings.append((key.strip(), text or None))
-        else:
-            namespace.settings.append((self.dest, not str(flag).startswith("--no-") if self.nargs == 0 else value))
-
-
-class _Once(argparse.Action):
-    """For a whole scenario, which a second one would silently replace."""
-
-    def __call__(self, _: object, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
-        if (earlier := getattr(namespace, self.dest, None)) not in (None, value):
-            raise InputError(f"{flag} is given twice, as {earlier} and {value}. Keep one, and change it with flags.")
-        setattr(namespace, self.dest, value)
-
-
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from importlib.metadata import version
-
-        from fleetfit.engine import COMPILED
-
-        print(f"fleetfit {version('fleetfit')} ({'compiled' if COMPILED else 'interpreted'} engine)")
-        parser.exit()
+# These parsed arguments are not passed to the command's function as keywords.
+_NOT_KEYWORDS = ("command", "source", "settings", "set", "json", "jobs")
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    """The namespace has `command`, `settings` in the order given, and the command's own options."""
-    if words and words[0] == "help":
-        words = [*words[1:2], "--help"]
-    if words and words[0] in COMMANDS:
-        parser = _command_parser(words[0])
-        arguments, unknown = parser.parse_known_intermixed_args(
-            _join_negatives(words[1:]), argparse.Namespace(command=words[0], settings=[])
-        )
-        if unknown and unknown[0].startswith("-"):
-            raise unknown_name("flag", unknown[0].partition("=")[0], parser._option_string_actions)
-        if unknown:
-            raise InputError(f"unexpected {unknown[0]!r}. Quote values that have spaces.")
-        if not COMMANDS[words[0]].reads_measurements:
-            arguments.source = arguments.source or None
-        return arguments
-    if words and not words[0].startswith("-"):
-        raise unknown_name("command", words[0], COMMANDS)
-    parser = _Parser(
-        prog="fleetfit",
-        usage="fleetfit COMMAND [FILE] [flags]",
-        description="Replay LLM traffic on a simulated GPU fleet, and find the cheapest one that is fast enough.\n\n"
-        + "commands:\n"
-        + "\n".join(f"  {name:<10}  {command.summary}" for name, command in COMMANDS.items()),
-        epilog="Start with `fleetfit plan`. `fleetfit COMMAND --help` lists a command's flags.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+    """Parse a command's name and flags into `command`, `source`, `settings` and the command's own options."""
+    name, *rest = words
+    parser = command_parser(name)
+    arguments, unknown = parser.parse_known_intermixed_args(
+        _join_negatives(rest), argparse.Namespace(command=name, settings=[])
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and the kind of engine")
-    parser.parse_args(words)
-    parser.print_help(sys.stderr)
-    raise SystemExit(2)
+    if unknown and unknown[0].startswith("-"):
+        raise unknown_name("flag", unknown[0].partition("=")[0], parser._option_string_actions)
+    if unknown:
+        raise InputError(f"unexpected {unknown[0]!r}. Quote values that have spaces.")
+    if not COMMANDS[name].reads_measurements:
+        arguments.source = arguments.source or None
+    return arguments
 
 
-def _join_negatives(words: Sequence[str]) -> list[str]:
-    """argparse takes `-5ms` for a flag. Joined to its own flag, it gets an error about the value."""
-    joined: list[str] = []
-    for word in words:
-        if word[:1] == "-" and word[1:2].isdigit() and joined and joined[-1].startswith("--") and "=" not in joined[-1]:
-            joined[-1] += f"={word}"
-        else:
-            joined.append(word)
-    return joined
+def keyword_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the keyword arguments for the command's public function.
+
+    A repeated flag replaces its earlier value, unless its setting is a list or the command is `compare`.
+    """
+    given: dict[str, list[Any]] = {}
+    for name, value in arguments.settings:
+        setting = find_setting(name)
+        given.setdefault(setting.name or setting.key, []).append(value)
+    keywords = {
+        name: value for name, value in vars(arguments).items() if value is not None and name not in _NOT_KEYWORDS
+    }
+    for name, values in given.items():
+        is_list = find_setting(name).kind is tuple or (arguments.command == "compare" and len(values) > 1)
+        keywords[name] = values if is_list and None not in values else values[-1]
+    return keywords
 
 
-def _command_parser(name: str) -> argparse.ArgumentParser:
-    from fleetfit.cli.help_groups import common_group, other_groups
-    from fleetfit.scenario.keys import NAMED_SETTINGS
-
+def command_parser(name: str) -> argparse.ArgumentParser:
+    """Build the parser of one command. Its help lists the groups in the order in which they are added."""
     command = COMMANDS[name]
     files = "FILE" if command.reads_regions else "FILE ..." if command.reads_measurements else "TRACE ..."
-    parser = _Parser(
+    parser = Parser(
         prog=f"fleetfit {name}",
         usage=f"fleetfit {name} [{files}] [flags]",
         description=f"{command.summary}. For example:\n\n  fleetfit {name} {command.example}",
@@ -153,35 +105,40 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
             help="A scenario file in TOML, or a result that --json printed.",
         )
     group.add_argument("--set", action=_Record, metavar="KEY=VALUE", help="Any setting, by its dotted key.")
-    _add_group(parser, common_group(command), command)
+    _add_group(parser, "common flags", command.common.split(), command)
     group = parser.add_argument_group("question and output")
     for option in command.options:
         group.add_argument(*option.flags, **option.arguments)
     group.add_argument("--json", action="store_true", help="Print one JSON object.")
-    use = "Default: all, once the work proves long." if command.spreads else "Only reading files uses several."
+    use = "Default: all, once the work proves long." if command.parallel else "Only reading files uses several."
     group.add_argument("--jobs", type=_cores, metavar="N", help=f"The most cores to use. {use}")
-    if command.spreads:
+    if command.parallel:
         group.add_argument("--cluster", metavar="ADDRESS", help="Run on this Dask scheduler, such as tcp://HOST:8786.")
-    for each in other_groups(command):
-        _add_group(parser, each, command)
+    for title, names in _other_groups(command).items():
+        _add_group(parser, title, names, command)
     return parser
 
 
-def _cores(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and 0 < len(text) < 5 and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of cores. Use 1 to 9999")
-    return int(text)
+def _other_groups(command: Command) -> dict[str, list[str]]:
+    """Return the names of the settings that are not among the command's common ones, by the title of their group."""
+    rest = {name: setting for name, setting in NAMED_SETTINGS.items() if name not in command.common.split()}
+    groups: dict[str, list[str]] = {}
+    for section in command.sections or _SECTION_TITLES:
+        groups[_SECTION_TITLES[section]] = []
+        for name, setting in rest.items():
+            if setting.key.startswith(f"{section}.") and name not in FILE_SETTINGS:
+                groups.setdefault(_TOPIC_OF.get(name, _SECTION_TITLES[section]), []).append(name)
+    file_settings = TABLE_SETTINGS if command.reads_measurements else FILE_SETTINGS
+    return groups | {"reading a file": [name for name in file_settings if name in rest]}
 
 
-def _add_group(parser: argparse.ArgumentParser, settings: "Group", command: Command) -> None:
-    group = parser.add_argument_group(settings.title)
-    for setting in settings.settings:
-        _add_setting(group, setting, listed=setting.name not in command.unlisted.split())
+def _add_group(parser: argparse.ArgumentParser, title: str, names: Sequence[str], command: Command) -> None:
+    group = parser.add_argument_group(title)
+    for name in names:
+        _add_setting(group, NAMED_SETTINGS[name], listed=name not in command.unlisted.split())
 
 
-def _add_setting(group: argparse._ArgumentGroup, setting: "Setting", *, listed: bool) -> None:
-    from fleetfit.scenario.keys import VLLM_NAMES
-
+def _add_setting(group: argparse._ArgumentGroup, setting: Setting, *, listed: bool) -> None:
     text = setting.description
     if setting.choices:
         text += f" One of: {', '.join(setting.choices)}."
@@ -206,18 +163,52 @@ def _add_setting(group: argparse._ArgumentGroup, setting: "Setting", *, listed: 
             group.add_argument(flag, nargs=values, action=_Ignore, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
 
-def keyword_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
-    """For the command's function. A repeated flag replaces its earlier value, except for limits and in `compare`."""
-    from fleetfit.scenario.keys import find_setting
+def _cores(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and 0 < len(text) < 5 and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of cores. Use 1 to 9999")
+    return int(text)
 
-    given: dict[str, list[Any]] = {}
-    for name, value in arguments.settings:
-        setting = find_setting(name)
-        given.setdefault(setting.name or setting.key, []).append(value)
-    keywords = {
-        name: value for name, value in vars(arguments).items() if value is not None and name not in _NOT_KEYWORDS
-    }
-    for name, values in given.items():
-        is_list = find_setting(name).kind is tuple or (arguments.command == "compare" and len(values) > 1)
-        keywords[name] = values if is_list and None not in values else values[-1]
-    return keywords
+
+def _join_negatives(words: Sequence[str]) -> list[str]:
+    """Join `-5ms` to the flag before it, so that the error is about the value. argparse would take it for a flag."""
+    joined: list[str] = []
+    for word in words:
+        if word[:1] == "-" and word[1:2].isdigit() and joined and joined[-1].startswith("--") and "=" not in joined[-1]:
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
+
+
+class _Ignore(argparse.Action):
+    def __call__(self, *_: object, **__: object) -> None:
+        pass
+
+
+class _Record(argparse.Action):
+    """Appends a setting's name and value to `settings`, which so keeps the order in which they were given."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        value: Any,
+        flag: str | None = None,
+    ) -> None:
+        if self.dest == "set":
+            key, equals, text = value.partition("=")
+            if not equals:
+                raise InputError(f"--set {value}: write it as KEY=VALUE, such as decode_server.max_num_seqs=64.")
+            find_setting(key.strip())
+            namespace.settings.append((key.strip(), text or None))
+        else:
+            namespace.settings.append((self.dest, not str(flag).startswith("--no-") if self.nargs == 0 else value))
+
+
+class _Once(argparse.Action):
+    """Refuses a second scenario, which would silently replace the first."""
+
+    def __call__(self, _: object, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if (earlier := getattr(namespace, self.dest, None)) not in (None, value):
+            raise InputError(f"{flag} is given twice, as {earlier} and {value}. Keep one, and change it with flags.")
+        setattr(namespace, self.dest, value)

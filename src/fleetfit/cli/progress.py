@@ -1,4 +1,4 @@
-"""A line on standard error while long work runs."""
+"""What the command line writes to standard error: messages, and a line of progress while long work runs."""
 
 import os
 import shutil
@@ -13,7 +13,12 @@ _TERMINAL_INTERVAL_S = 0.1
 _LOG_INTERVAL_S = 5.0
 
 
-def write_notice(text: str) -> None:
+def tell(message: str) -> None:
+    """Write one line to standard error."""
+    _write(f"fleetfit: {printable(message)}\n")
+
+
+def _write(text: str) -> None:
     """If standard error cannot be written, there is nobody to tell, and the result and exit status still stand."""
     try:
         print(text, end="", file=sys.stderr, flush=True)
@@ -27,7 +32,7 @@ def discard(stream: TextIO) -> None:
 
 
 class ProgressLine:
-    """Rewrites one line in a terminal; adds a line now and then to a log. Short runs show nothing."""
+    """In a terminal it rewrites one line, and in a log it adds a line now and then. A short run shows nothing."""
 
     def __init__(self) -> None:
         self._in_terminal = sys.stderr.isatty()
@@ -38,16 +43,15 @@ class ProgressLine:
         if time.monotonic() < self._next_s:
             return
         self._next_s = time.monotonic() + (_TERMINAL_INTERVAL_S if self._in_terminal else _LOG_INTERVAL_S)
-        line = f"fleetfit: {printable(line)}"
         if self._in_terminal:
-            self._rewrite(line[: shutil.get_terminal_size().columns - 1])
+            self._rewrite(f"fleetfit: {printable(line)}"[: shutil.get_terminal_size().columns - 1])
         else:
-            write_notice(f"{line}\n")
+            tell(line)
 
     def tell(self, message: str) -> None:
-        """A line that stays."""
+        """Write a line that the next report of progress does not replace."""
         self._erase()
-        write_notice(f"fleetfit: {printable(message)}\n")
+        tell(message)
 
     def __enter__(self) -> "ProgressLine":
         return self
@@ -60,5 +64,5 @@ class ProgressLine:
             self._rewrite("")
 
     def _rewrite(self, line: str) -> None:
-        write_notice(f"{line:<{self._width}}\r")
+        _write(f"{line:<{self._width}}\r")
         self._width = len(line)
