@@ -1,4 +1,7 @@
-"""Lists the public interface, and records additions to it in format_1/interface.txt."""
+"""Lists the interface that the manual shows, and records additions to it in format_1/interface.txt.
+
+A name that the manual does not show is not recorded, and may change freely.
+"""
 
 import argparse
 import inspect
@@ -22,6 +25,8 @@ from fleetfit.scenario.prices import Prices
 FIXTURES = ROOT / "tests" / "format_1"
 RECORD = FIXTURES / "interface.txt"
 PUBLIC = {name: getattr(fleetfit, name) for name in fleetfit.__all__}
+USER_PAGES = [page for page in (ROOT / "docs").glob("*.md") if page.stem not in ("contributing", "architecture")]
+MANUAL = "".join(page.read_text("utf-8") for page in [ROOT / "README.md", *USER_PAGES])
 # A profile must go on opening, but these may change with the cost model.
 COST_MODEL = ("profile.constants", "profile.gpu_figures", "profile.model_shape")
 
@@ -73,7 +78,6 @@ def kind_name(hint):
 
 
 def python_and_json():
-    manual = "".join(page.read_text("utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
     for name, value in PUBLIC.items():
         if not inspect.isclass(value):
             yield from parameters(name, value)
@@ -81,9 +85,8 @@ def python_and_json():
         yield f"python {name}", "class"
         if value is not fleetfit.Scenario:
             yield from fields(f"field {name}", value)
-        # A method is public if the manual names it.
         for method, function in inspect.getmembers(value, inspect.isfunction):
-            if re.search(rf"[.`]{method}\(", manual):
+            if re.search(rf"[.`]{method}\(", MANUAL):
                 yield from parameters(f"{name}.{method}", function)
 
 
@@ -102,9 +105,21 @@ def files():
     yield from fields("file prices", Prices)
 
 
-def current():
+def existing():
     """Pairs of a subject and one fact about it. The fields of a result are also its JSON keys."""
     return {*python_and_json(), *command_line(), *files()}
+
+
+def documented(pairs):
+    """Keep the pairs whose subject the manual shows as code, name by name. A flag also shows its Python keyword."""
+    code = " ".join(re.findall(r"(?s:```.*?```)|`[^`]+`|^    .*", MANUAL, re.MULTILINE))
+    flags = set(re.findall(r"(?<![\w-])--?(?:\[no-\]|no-)?([a-z][\w-]*)", MANUAL))
+    shown = {*PUBLIC, *flags, *re.findall(r"\w+", code), *(flag.replace("-", "_") for flag in flags)}
+
+    def names(subject):
+        return set(re.findall(r"\w[\w-]*", subject.replace("--no-", "--").removesuffix(" VALUE"))[1:])
+
+    return {(subject, fact) for subject, fact in pairs if names(subject) <= shown}
 
 
 def recorded():
@@ -130,8 +145,8 @@ def write_outputs():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--afresh", action="store_true", help="Only for an unreleased format: rewrite every record.")
-    if parser.parse_args().afresh:
+    if afresh := parser.parse_args().afresh:
         write_outputs()
-    elif lost := recorded() - current():
+    elif lost := recorded() - existing():
         raise SystemExit(f"These are released, and must come back:\n{as_text(lost)}")
-    RECORD.write_text(as_text(current()), "utf-8")
+    RECORD.write_text(as_text(documented(existing()) | (set() if afresh else recorded())), "utf-8")

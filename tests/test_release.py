@@ -42,12 +42,13 @@ def leaves(value, path=""):
 
 
 def test_nothing_public_is_removed_or_changed():
-    lost = public_interface.as_text(public_interface.recorded() - public_interface.current())
+    lost = public_interface.as_text(public_interface.recorded() - public_interface.existing())
     assert not lost, f"These are released, and must come back:\n{lost}"
 
 
-def test_everything_public_is_recorded():
-    new = public_interface.as_text(public_interface.current() - public_interface.recorded())
+def test_everything_that_the_manual_shows_is_recorded():
+    shown = public_interface.documented(public_interface.existing())
+    new = public_interface.as_text(shown - public_interface.recorded())
     assert not new, f"If these are to be public for good, record them with `make generated`:\n{new}"
 
 
