@@ -16,7 +16,7 @@ def unreadable_format(path: object, found: object, known: int) -> InputError:
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str], remedy: str = "") -> InputError:
-    """The error for a name that is not in `known`. It offers the nearest ones, or all of a short list."""
+    """Make the error for a name that is not in `known`. It offers the nearest names, or all of a short list."""
     import difflib
 
     names = list(known)

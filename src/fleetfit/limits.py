@@ -8,7 +8,7 @@ MAX_BLOCK_SIZE = 65_536
 MAX_SPAN_S = 10 * 365 * 86_400
 MAX_POINTS = 10_000
 
-# Of files that are read.
+# The rest are limits on files that are read.
 MAX_ROWS = MAX_REQUESTS
 MAX_FILES = 100_000
 MAX_COLUMNS = 16_384

@@ -73,7 +73,7 @@ def parse_bytes_per_s(text: str) -> int:
 
 
 def format_ms(duration_ms: float | None) -> str:
-    """Three significant digits in the unit that a person would pick."""
+    """Write three significant digits, in the unit that a person would pick."""
     if duration_ms is None:
         return "no samples"
     for unit, size_ms, from_ms in (("h", 3.6e6, 7.2e6), ("min", 6e4, 1.2e5), ("s", 1e3, 999.5)):
@@ -83,7 +83,7 @@ def format_ms(duration_ms: float | None) -> str:
 
 
 def format_number(value: float) -> str:
-    """Three significant digits, with no exponent for large values."""
+    """Write three significant digits, with no exponent for large values."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 

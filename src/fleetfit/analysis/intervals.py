@@ -1,6 +1,7 @@
-"""95% intervals that allow for correlation between neighbouring requests.
+"""Percentiles and means of a latency, and their 95% intervals.
 
-Blocks of time are treated as independent, and resampled by leaving out one at a time (the jackknife).
+Neighbouring requests are correlated, so the values are grouped in blocks of time. The blocks are treated as
+independent, and resampled by leaving out one at a time (the jackknife).
 """
 
 import math
@@ -12,9 +13,16 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
+_Z = 1.959964
+# With this, the interval covers the P99 of M/M/1 queues at 50 to 90% load about as often as it claims.
+_TAIL_ALLOWANCE = 1.2
+# The share above a percentile is known this well after some 35 independent spells above it.
+_TRUSTED_TAIL_ERROR = 0.35
+_TRUSTED_MEAN_RATIO = 1.2
+
 
 class Samples(Protocol):
-    """Values in nanoseconds. An infinite one stands for a request that was never served."""
+    """The values of one latency, in nanoseconds. An infinite one stands for a request that was never served."""
 
     count: int
 
@@ -26,35 +34,11 @@ class Samples(Protocol):
     def block_counts_above(self, value: float) -> Floats: ...
 
     def at_rank(self, rank: int) -> float:
-        """The value with this many before it in sorted order."""
-
-
-def quantile(samples: Samples, share: float) -> float:
-    """Interpolates as NumPy does, and lets infinite values through."""
-    position = share * (samples.count - 1)
-    below = math.floor(position + 1e-9)
-    low = samples.at_rank(below)
-    if position - below < 1e-9 or low == math.inf:
-        return low
-    return low + (samples.at_rank(below + 1) - low) * (position - below)
-
-
-def statistic(samples: Samples, percentile: float | None) -> float | None:
-    """A percentile, or the mean; None without samples."""
-    if samples.count == 0:
-        return None
-    if percentile is None:
-        return float(samples.block_sums().sum()) / samples.count
-    return quantile(samples, percentile / 100)
-
-
-def _lengths(starts: NDArray[np.int64], end: int) -> NDArray[np.int64]:
-    """`np.diff` with `append` takes ten times as long, and this runs for every window."""
-    return np.concatenate((starts[1:], (end,))) - starts
+        """Return the value that has this many before it in sorted order."""
 
 
 class RequestSamples:
-    """One value a request, in order of arrival; NaN is no sample. Block `i` starts at `edges[i]`."""
+    """One value per request, in order of arrival. NaN is no sample, and block `i` starts at `edges[i]`."""
 
     def __init__(self, values: Floats, edges: NDArray[np.int64]) -> None:
         missing = np.isnan(values)
@@ -112,23 +96,39 @@ class GapSamples:
         return float(self._bucket_ns[self._ranks.searchsorted(rank, side="right")])
 
 
-_Z = 1.959964
-# Chosen so that the interval covers the P99 of M/M/1 queues at 50 to 90% load about as often as it claims.
-_TAIL_ALLOWANCE = 1.2
-# The share above a percentile is known this well after some 35 independent spells above it.
-_TRUSTED_TAIL_ERROR = 0.35
-_TRUSTED_MEAN_RATIO = 1.2
+def statistic(samples: Samples, percentile: float | None) -> float | None:
+    """Return a percentile, or the mean if `percentile` is None. Without samples there is neither."""
+    if samples.count == 0:
+        return None
+    if percentile is None:
+        return float(samples.block_sums().sum()) / samples.count
+    return quantile(samples, percentile / 100)
+
+
+def quantile(samples: Samples, share: float) -> float:
+    """Interpolate as NumPy does, but let infinite values through."""
+    position = share * (samples.count - 1)
+    below = math.floor(position + 1e-9)
+    low = samples.at_rank(below)
+    if position - below < 1e-9 or low == math.inf:
+        return low
+    return low + (samples.at_rank(below + 1) - low) * (position - below)
 
 
 def interval(samples: Samples, percentile: float | None) -> tuple[float, float] | None:
-    """The interval of a percentile or of the mean; None with fewer than two blocks, and for a maximum."""
+    """Return the interval of a percentile or of the mean. A maximum has none, and neither has a single block."""
     if len(samples.block_sizes) < 2:
         return None
     return _mean_interval(samples) if percentile is None else _quantile_interval(samples, percentile / 100)
 
 
+def _lengths(starts: NDArray[np.int64], end: int) -> NDArray[np.int64]:
+    """Return the distances between starts. `np.diff` with `append` takes ten times as long, once for every window."""
+    return np.concatenate((starts[1:], (end,))) - starts
+
+
 def is_trustworthy(samples: Samples, percentile: float | None) -> bool:
-    """Whether the run met enough separate spells of slow requests for its interval to hold."""
+    """Say whether the run met enough separate spells of slow requests for its interval to hold."""
     if samples.count == 0:
         return True
     if len(samples.block_sizes) < 2:
@@ -142,7 +142,7 @@ def is_trustworthy(samples: Samples, percentile: float | None) -> bool:
 
 
 def student_t(degrees: int) -> float:
-    """The 97.5th percentile of Student's t: exact for one or two degrees, then a series good to 1%."""
+    """Return the 97.5th percentile of Student's t. Past two degrees it comes from a series that is good to 1%."""
     if degrees <= 2:
         return (12.706, 4.303)[degrees - 1]
     first = (_Z**3 + _Z) / 4
@@ -156,13 +156,13 @@ def _mean_interval(samples: Samples) -> tuple[float, float]:
     mean = float(sums.sum()) / samples.count
     if mean in (0, math.inf):
         return mean, mean
-    # On a log scale, because queueing delays are skewed to the right.
+    # The interval is on a log scale, because queueing delays are skewed to the right.
     spread = math.exp(_half_width(sums, samples.block_sizes) / mean)
     return mean / spread, mean * spread
 
 
 def _quantile_interval(samples: Samples, share: float) -> tuple[float, float] | None:
-    """Woodruff's method: bound the share of values above the percentile, and read the bounds back as values."""
+    """Bound the share of values above the percentile, and read the bounds back as values (Woodruff's method)."""
     value, count = quantile(samples, share), samples.count
     tail = 1 - share
     if tail == 0:
@@ -170,7 +170,7 @@ def _quantile_interval(samples: Samples, share: float) -> tuple[float, float] | 
         return None
     blocked = _half_width(samples.block_counts_above(value), samples.block_sizes)
     independent = _Z * math.sqrt(share * tail / count)
-    # On the odds scale, which keeps both bounds between 0 and 1.
+    # The odds scale keeps both bounds between 0 and 1.
     spread = math.exp(min(max(blocked, independent) / (share * tail), 30))
     odds = tail / share
     low_tail, high_tail = odds * spread / (1 + odds * spread), odds / (spread + odds)
@@ -183,14 +183,14 @@ def _quantile_interval(samples: Samples, share: float) -> tuple[float, float] | 
 
 
 def _tail_scale(samples: Samples, tail: float) -> float:
-    """The rise in value that makes it e times rarer, taken from well-sampled ranks below the percentile."""
+    """Return the rise in value that makes it e times rarer, from well-sampled ranks below the percentile."""
     near, far = min(3 * tail, 0.25), min(30 * tail, 0.75)
     near_value = quantile(samples, 1 - near)
     return 0.0 if near_value == math.inf else (near_value - quantile(samples, 1 - far)) / math.log(far / near)
 
 
 def _half_width(totals: Floats, sizes: Floats) -> float:
-    """Of the ratio sum(totals) / sum(sizes)."""
+    """Return half the width of the interval of the ratio sum(totals) / sum(sizes)."""
     without_each = (totals.sum() - totals) / (sizes.sum() - sizes)
     blocks = len(sizes)
     return student_t(blocks - 1) * math.sqrt((blocks - 1) * float(np.var(without_each)))

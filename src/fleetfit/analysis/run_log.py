@@ -1,4 +1,4 @@
-"""What happened to each request of a run."""
+"""What happened to each request of a run, and the part of the run that is measured."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
@@ -19,10 +19,16 @@ PENDING = -1
 REJECTED = STATUS_NAMES.index("rejected")
 TRUNCATED = STATUS_NAMES.index("truncated")
 
+BLOCKS = 20
+_ONE_BLOCK = np.zeros(1, np.int64)
+
 
 @dataclass(frozen=True, kw_only=True)
 class GapLog:
-    """Histograms of token gaps, as pages: one for each octave of each class in each cell of consecutive requests."""
+    """Histograms of the gaps between tokens.
+
+    A cell is a range of consecutive requests. Each row, or page, holds one octave of gaps of one class in one cell.
+    """
 
     first_request: NDArray[np.int64]
     class_code: NDArray[np.int64]
@@ -33,7 +39,7 @@ class GapLog:
 
 @dataclass(frozen=True, kw_only=True)
 class RunLog:
-    """Columns in the order of `trace`. A time that a request never reached is -1."""
+    """One column per fact, in the order of `trace`. A time that a request never reached is -1."""
 
     trace: Trace
     status: NDArray[np.int8]
@@ -45,8 +51,9 @@ class RunLog:
     generated_tokens: NDArray[np.int32]
     max_gap_ns: NDArray[np.int64]
     preemptions: NDArray[np.int32]
-    # The cache hit at its first grant, and the code in `REASON_NAMES` of why it was not served.
+    # The tokens that it found in the prefix cache when it was first scheduled.
     cached_tokens: NDArray[np.int32]
+    # Why it was not served, as a position in `REASON_NAMES`.
     reason: NDArray[np.int8]
     attempts: NDArray[np.int8]
     gaps: GapLog
@@ -57,7 +64,7 @@ class RunLog:
     swapped_in_tokens: tuple[int, ...]
     # For each pool: (time, replicas paid for, replicas serving) from each change on.
     replica_counts: tuple[list[tuple[int, int, int]], ...]
-    # Only where the fleet's spec asked for one.
+    # There is one only if the fleet's spec asked for it.
     timeline: Timeline | None = None
 
     def __len__(self) -> int:
@@ -78,7 +85,7 @@ class RunLog:
         return tuple(self.replica_time_ns(pool, 0) for pool in range(len(self.replica_counts)))
 
     def reordered(self, rows: NDArray[np.int64]) -> "RunLog":
-        """Token gaps stay where they were, so they are right only for the run as a whole."""
+        """Put the requests in this order. Token gaps do not move, so they are right only for the whole run."""
         columns = {field.name: getattr(self, field.name) for field in fields(self)}
         taken: dict[str, Any] = {
             name: column[rows] for name, column in columns.items() if isinstance(column, np.ndarray)
@@ -86,6 +93,7 @@ class RunLog:
         return replace(self, trace=self.trace.take(rows), **taken)
 
     def replica_time_ns(self, pool: int, from_ns: int) -> int:
+        """Add up the time for which a pool's replicas were paid, from `from_ns` until `clock_ns`."""
         counts = self.replica_counts[pool]
         times_ns = [min(max(time_ns, from_ns), self.clock_ns) for time_ns, _, _ in counts] + [self.clock_ns]
         return sum((times_ns[at + 1] - times_ns[at]) * paid for at, (_, paid, _) in enumerate(counts))
@@ -108,7 +116,7 @@ class RunLog:
         return times_ns, is_first
 
     def latency_ns(self, metric: str, rows: slice | NDArray[np.int64] = slice(None)) -> NDArray[np.float64]:
-        """One value a request, NaN where it has none. For `itl` that is its mean gap."""
+        """Return one value per request, or NaN where it has none. For `itl` that is its mean gap."""
         if metric in ("tpot", "itl"):
             gaps = self.generated_tokens[rows] - 1
             decode_ns = self.end_ns[rows] - self.first_token_ns[rows]
@@ -121,35 +129,8 @@ class RunLog:
         return _blanked((until_ns[rows] - self.arrival_ns[rows]).astype(np.float64), self.end_ns[rows] < 0)
 
 
-def _blanked(values: NDArray[np.float64], missing: NDArray[np.bool_]) -> NDArray[np.float64]:
-    values[missing] = np.nan
-    return values
-
-
-BLOCKS = 20
-_ONE_BLOCK = np.zeros(1, np.int64)
-
-
-def block_edges(arrival_ns: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The first request of each block: equal spans of time, or equal counts if all arrive together."""
-    steps = np.arange(BLOCKS) / BLOCKS
-    span_ns = int(arrival_ns[-1] - arrival_ns[0])
-    if span_ns == 0:
-        return (steps * len(arrival_ns)).astype(np.int64)
-    return np.asarray(np.searchsorted(arrival_ns, arrival_ns[0] + (steps * span_ns).astype(np.int64)))
-
-
-def window_edges(arrival_ns: NDArray[np.int64], window_ns: int) -> NDArray[np.int64]:
-    """The first request of each window that has any. Windows follow one another from the first arrival."""
-    windows = int(arrival_ns[-1] - arrival_ns[0]) // window_ns + 1
-    if windows <= len(arrival_ns):
-        edges = np.searchsorted(arrival_ns, arrival_ns[0] + np.arange(windows) * window_ns)
-        return np.asarray(edges[np.diff(edges, prepend=-1) > 0])
-    return np.flatnonzero(np.diff((arrival_ns - arrival_ns[0]) // window_ns, prepend=-1)).astype(np.int64)
-
-
 class Measurement:
-    """The requests from `start` up to `stop`, all of which have ended. There is at least one."""
+    """The requests from `start` up to `stop`, which the figures rest on. There is at least one, and all have ended."""
 
     def __init__(self, log: RunLog, start: int, stop: int, *, in_blocks: bool = True) -> None:
         self.log = log
@@ -174,9 +155,9 @@ class Measurement:
     def samples(
         self, metric: str, class_name: str | None = None, *, with_rejected: bool = False, keep: bool = True
     ) -> Samples:
-        """With `with_rejected`, a rejected request counts as an infinite latency.
+        """Return one latency's values. With `with_rejected`, a rejected request counts as an infinite latency.
 
-        Keeping them for the next call takes 16 bytes a request.
+        With `keep` they are kept for the next call, which takes 16 bytes per request.
         """
         key = (metric, class_name, with_rejected and (metric == SESSION or self._has_rejected))
         samples = self._samples.get(key)
@@ -190,7 +171,7 @@ class Measurement:
         return [self.part(rows) for rows in self.window_rows(window_ns)]
 
     def window_rows(self, window_ns: int) -> list[slice]:
-        """Counted from the first measured request."""
+        """Return the rows of each window, counted from the first measured request."""
         edges = window_edges(self.arrival_ns, window_ns).tolist()
         return [slice(*ends) for ends in zip(edges, [*edges[1:], len(self.arrival_ns)], strict=True)]
 
@@ -200,7 +181,7 @@ class Measurement:
     def samples_of_parts(
         self, parts: list[slice], metric: str, class_name: str | None, *, with_rejected: bool
     ) -> Iterator[Samples]:
-        """The `samples` of each `part`."""
+        """Return the `samples` of each `part`, computing the latencies only once."""
         if metric == "itl":
             return (self.part(rows).samples(metric, class_name, with_rejected=with_rejected) for rows in parts)
         values = self._values(metric, class_name, with_rejected)
@@ -239,3 +220,26 @@ class Measurement:
 
     def _block_of(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.searchsorted(self.edges, rows, side="right") - 1
+
+
+def _blanked(values: NDArray[np.float64], missing: NDArray[np.bool_]) -> NDArray[np.float64]:
+    values[missing] = np.nan
+    return values
+
+
+def block_edges(arrival_ns: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return the first request of each block. Blocks are equal in time, or in count if all arrive together."""
+    steps = np.arange(BLOCKS) / BLOCKS
+    span_ns = int(arrival_ns[-1] - arrival_ns[0])
+    if span_ns == 0:
+        return (steps * len(arrival_ns)).astype(np.int64)
+    return np.asarray(np.searchsorted(arrival_ns, arrival_ns[0] + (steps * span_ns).astype(np.int64)))
+
+
+def window_edges(arrival_ns: NDArray[np.int64], window_ns: int) -> NDArray[np.int64]:
+    """Return the first request of each window that has any. Windows follow one another from the first arrival."""
+    windows = int(arrival_ns[-1] - arrival_ns[0]) // window_ns + 1
+    if windows <= len(arrival_ns):
+        edges = np.searchsorted(arrival_ns, arrival_ns[0] + np.arange(windows) * window_ns)
+        return np.asarray(edges[np.diff(edges, prepend=-1) > 0])
+    return np.flatnonzero(np.diff((arrival_ns - arrival_ns[0]) // window_ns, prepend=-1)).astype(np.int64)

@@ -26,7 +26,7 @@ _QUEUED_RATIO = 3
 _MIN_QUEUE = 10
 # A queue counts as cleared at this share of its final length, since a scheduler may starve a few requests for good.
 _CLEARED_SHARE = 0.1
-# Shares of a run: a queue that stands this long is no burst, and one that stands this long was never caught up with.
+# A queue that stands for the first share of a run is no burst. After the second, the fleet never caught up with it.
 _STANDING_SHARE, _LASTING_SHARE = 0.25, 0.75
 # This share of the rows at either end may be strays, far from the rest in time.
 _STRAY_SHARE = 0.005
@@ -38,7 +38,7 @@ _PILING_NS, _PILING_SHARE, _PILED_WAIT_NS = 300 * NS_PER_S, 0.1, 60 * NS_PER_S
 
 
 def ends_behind(log: RunLog, alone_ttft_ns: Callable[[], NDArray[np.float64]]) -> bool:
-    """Whether a finite run ends with a queue that has been building, and that only the end of its traffic clears.
+    """Say whether a finite run ends with a queue that has been building, and that only the end of its traffic clears.
 
     Requests that merely run are no queue, so a fleet that is filling up, or whose load rises, is not behind.
     """
@@ -68,7 +68,7 @@ def ends_behind(log: RunLog, alone_ttft_ns: Callable[[], NDArray[np.float64]]) -
 
 
 def piles_up(log: RunLog, alone_ttft_ns: Callable[[], NDArray[np.float64]]) -> bool:
-    """Whether any queue grows to waits of minutes, even if a lull then clears it."""
+    """Say whether any queue grows to waits of minutes, even if a lull then clears it."""
     first_ns, last_ns = _span_ns(log)
     if first_ns == last_ns or not (log.first_token_ns - log.arrival_ns > _PILED_WAIT_NS).any():
         return False
@@ -94,23 +94,8 @@ def piles_up(log: RunLog, alone_ttft_ns: Callable[[], NDArray[np.float64]]) -> b
     return False
 
 
-def _is_burst(grew_ns: int, stood_ns: int) -> bool:
-    return grew_ns < min(_BURST_NS, _BURST_SHARE * stood_ns)
-
-
-def _queue(log: RunLog, queued: NDArray[np.bool_]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """When each queued request arrived, and how many were then waiting."""
-    joined_ns = log.arrival_ns[queued]
-    answered = np.searchsorted(np.sort(log.first_token_ns[queued]), joined_ns, side="right")
-    return joined_ns, np.arange(1, len(joined_ns) + 1) - answered
-
-
-def _last_cleared(lengths: NDArray[np.int64], reached: int) -> int:
-    return int(np.flatnonzero(lengths <= max(1, _CLEARED_SHARE * reached))[-1])
-
-
 def keeps_slowing(log: RunLog) -> bool:
-    """How an overload shows where every request starts at once, and they share the server's time."""
+    """Say whether decoding gets ever slower. An overload shows so where every request starts at once."""
     left = int(np.count_nonzero(log.end_ns > log.arrival_ns[-1]))
     if left < _MIN_GROWING_BACKLOG or not Backlog(log).grows(_FINITE_RUN_SIGNIFICANCE):
         return False
@@ -122,7 +107,7 @@ def keeps_slowing(log: RunLog) -> bool:
 
 
 def added_wait_share(log: RunLog) -> float:
-    """How much the wait for a first token has risen during a run still going on, as a share of the time gone by."""
+    """Return how much TTFT has risen during a run that is still going on, as a share of the time gone by."""
     waits_ns = log.latency_ns("ttft")[log.served]
     tenth = len(waits_ns) // 10
     if tenth == 0 or log.clock_ns == 0:
@@ -131,21 +116,14 @@ def added_wait_share(log: RunLog) -> float:
 
 
 def loses_its_cache(log: RunLog) -> bool:
-    """Whether the hit rate in the last eighth of a run is well below the best of the others."""
+    """Say whether the hit rate in the last eighth of a run is well below the best of the other eighths."""
     parts = np.array_split(np.flatnonzero(log.served), 8)
     *earlier, last = (log.cached_tokens[rows].sum() / max(1, log.trace.prompt_tokens[rows].sum()) for rows in parts)
     return bool(last < _LOST_CACHE_SHARE * max(earlier))
 
 
-def _span_ns(log: RunLog) -> tuple[int, int]:
-    """From the first start to the last, but for strays. Later calls of a session belong to the drain."""
-    starts_ns = log.arrival_ns if log.trace.calls is None else np.sort(session_starts_ns(log.trace))
-    strays = round(_STRAY_SHARE * len(starts_ns))
-    return int(starts_ns[strays]), int(starts_ns[-1 - strays])
-
-
 class Backlog:
-    """Requests in the system, seen by evenly spaced arrivals."""
+    """The number of requests in the system, as evenly spaced arrivals see it."""
 
     def __init__(self, log: RunLog) -> None:
         accepted = log.status != REJECTED
@@ -158,7 +136,7 @@ class Backlog:
             self._levels += np.searchsorted(arrival_ns, times_ns, side="right") - ended
 
     def grows(self, significance: float) -> bool:
-        """`significance` is the standard errors by which the drift must exceed zero."""
+        """Say whether it grows steadily. Its drift must exceed zero by `significance` standard errors."""
         levels = self._levels
         early, middle, late = (levels[_POINTS // (2 * part) : _POINTS // part].mean() for part in (4, 2, 1))
         if levels[-1] < _MIN_GROWING_BACKLOG or late < _GROWTH_RATIO * max(middle, _GROWTH_RATIO * early):
@@ -167,7 +145,7 @@ class Backlog:
         return bool(rises.mean() * math.sqrt(len(rises)) > significance * rises.std())
 
     def has_settled(self) -> bool:
-        """Whether the run is long beside the time in which the backlog forgets its past."""
+        """Say whether the run is long beside the time in which the backlog forgets its past."""
         levels = self._levels[_POINTS // 8 :]
         if np.ptp(levels) <= 2 + 0.02 * levels.mean():
             return True
@@ -185,3 +163,25 @@ class Backlog:
         early_ns, _, late_ns = (part.mean() for part in np.array_split(waits_ns[len(waits_ns) // 8 :], 3))
         waiting = late_ns * len(waits_ns) / max(log.clock_ns, 1)
         return bool(late_ns <= _WAIT_RISE * early_ns and waiting < math.sqrt(len(waits_ns)) / 4)
+
+
+def _is_burst(grew_ns: int, stood_ns: int) -> bool:
+    return grew_ns < min(_BURST_NS, _BURST_SHARE * stood_ns)
+
+
+def _queue(log: RunLog, queued: NDArray[np.bool_]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return when each queued request arrived, and how many were then waiting."""
+    joined_ns = log.arrival_ns[queued]
+    answered = np.searchsorted(np.sort(log.first_token_ns[queued]), joined_ns, side="right")
+    return joined_ns, np.arange(1, len(joined_ns) + 1) - answered
+
+
+def _last_cleared(lengths: NDArray[np.int64], reached: int) -> int:
+    return int(np.flatnonzero(lengths <= max(1, _CLEARED_SHARE * reached))[-1])
+
+
+def _span_ns(log: RunLog) -> tuple[int, int]:
+    """Return the first and last start, leaving out strays. Later calls of a session belong to the drain."""
+    starts_ns = log.arrival_ns if log.trace.calls is None else np.sort(session_starts_ns(log.trace))
+    strays = round(_STRAY_SHARE * len(starts_ns))
+    return int(starts_ns[strays]), int(starts_ns[-1 - strays])

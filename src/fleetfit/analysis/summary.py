@@ -1,4 +1,4 @@
-"""The figures of a run, under the names that the JSON uses."""
+"""The figures of a run, of its classes and of its tenants. Field names are the JSON keys."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,9 +13,13 @@ from fleetfit.engine import REASON_NAMES
 from fleetfit.scenario.parsing import METRICS, SESSION, Limit
 from fleetfit.units import NS_PER_MS, NS_PER_S
 
+MAX_TENANTS_LISTED = 100
+# An output token counts as this many prompt tokens, as it does for the fair scheduler.
+_OUTPUT_PRICE = 2
+
 
 class Latency(Struct, frozen=True, kw_only=True):
-    """Milliseconds, over the served requests; all None without samples."""
+    """A latency of the served requests, in milliseconds. Without samples every field is None."""
 
     mean: float | None = None
     p50: float | None = None
@@ -44,7 +48,7 @@ class Throughput(Struct, frozen=True, kw_only=True):
 
 
 class RequestFigures(Struct, frozen=True, kw_only=True):
-    """Counts and latencies, of all requests or of one class."""
+    """The counts and latencies of all requests, or of one class."""
 
     requests: RequestCounts
     ttft_ms: Latency
@@ -60,6 +64,21 @@ class SessionFigures(Struct, frozen=True, kw_only=True):
     measured: int
     broken: int
     time_ms: Latency
+
+
+class TenantFigures(Struct, frozen=True, kw_only=True):
+    """One tenant's measured requests. Its shares are of the service given while requests were still arriving."""
+
+    weight: float
+    offered: int
+    rejected: int
+    ttft_ms: Latency
+    tpot_ms: Latency
+    e2e_ms: Latency
+    goodput_per_s: float | None
+    slo_attainment: float | None
+    share: float | None
+    fair_share: float | None
 
 
 def request_figures(measurement: Measurement, class_name: str | None = None) -> RequestFigures:
@@ -105,7 +124,7 @@ def prefix_hit_rate(measurement: Measurement) -> float | None:
 
 
 def duration_s(measurement: Measurement, *, steady: bool) -> float:
-    """From the first measured arrival to the last end; in a steady-state run, to the last measured arrival."""
+    """Return the time from the first measured arrival to the last end, or in a steady state to the last arrival."""
     last_ns = int(measurement.arrival_ns[-1])
     if not steady:
         last_ns = max(last_ns, int(measurement.log.end_ns[measurement.rows].max()))
@@ -118,7 +137,7 @@ def throughput(measurement: Measurement, limits: Sequence[Limit], *, steady: boo
     measured[measurement.rows] = ~measurement.rejected
     counted = measured
     if steady:
-        # What ends within the measured time, so that an overloaded fleet shows its capacity.
+        # Only what ends within the measured time counts, so that an overloaded fleet shows its capacity.
         counted = (log.end_ns > measurement.arrival_ns[0]) & (log.end_ns <= measurement.arrival_ns[-1])
     seconds = duration_s(measurement, steady=steady)
 
@@ -156,7 +175,7 @@ def _served_at_first_attempt(measurement: Measurement) -> NDArray[np.bool_]:
 
 
 def latency(samples: Samples, most_ms: float | None = None) -> Latency:
-    """`most_ms` is the exact maximum, for samples that are binned."""
+    """Summarise the samples. If they are binned, `most_ms` gives their exact maximum."""
     mean_ns = statistic(samples, None)
     if mean_ns is None:
         return Latency()
@@ -176,30 +195,10 @@ def latency(samples: Samples, most_ms: float | None = None) -> Latency:
     )
 
 
-MAX_TENANTS_LISTED = 100
-# As the virtual token counter prices them, against a prompt token.
-_OUTPUT_PRICE = 2
-
-
-class TenantFigures(Struct, frozen=True, kw_only=True):
-    """Of the measured requests. Shares are of the service given while requests were still arriving."""
-
-    weight: float
-    offered: int
-    rejected: int
-    ttft_ms: Latency
-    tpot_ms: Latency
-    e2e_ms: Latency
-    goodput_per_s: float | None
-    slo_attainment: float | None
-    share: float | None
-    fair_share: float | None
-
-
 def tenant_figures(
     measurement: Measurement, limits: Sequence[Limit], weights_by_name: Mapping[str, float], *, steady: bool
 ) -> tuple[dict[str, TenantFigures], float | None]:
-    """Those of the busiest tenants, and Jain's index over all."""
+    """Return the figures of the busiest tenants, and Jain's fairness index over all of them."""
     log, rows = measurement.log, measurement.rows
     column = log.trace.labels.get("tenant")
     if column is None:
@@ -240,7 +239,7 @@ def jain_index(values: Floats) -> float:
 
 
 def fair_shares(wanted: Floats, weights: Floats, total: float) -> Floats:
-    """Weighted max-min fairness: nobody gets more than they want, and the rest goes by weight."""
+    """Share out `total` by weighted max-min fairness: nobody gets more than they want, and the rest goes by weight."""
     order = np.argsort(wanted / weights)
     left = total - (np.cumsum(wanted[order]) - wanted[order])
     levels = left / np.cumsum(weights[order][::-1])[::-1]
@@ -248,7 +247,7 @@ def fair_shares(wanted: Floats, weights: Floats, total: float) -> Floats:
 
 
 def _service(measurement: Measurement, tenants: int) -> tuple[Floats, Floats]:
-    """What each tenant got and wanted in the measured time. A run that is later drained serves everyone in full."""
+    """Return what each tenant got and wanted in the measured time. Over a drained run everyone is served in full."""
     log = measurement.log
     start_ns, stop_ns = int(measurement.arrival_ns[0]), int(measurement.arrival_ns[-1])
     ended = (log.end_ns > start_ns) & (log.end_ns <= stop_ns)

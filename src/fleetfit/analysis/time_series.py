@@ -1,4 +1,7 @@
-"""A run's timeline in users' units. Field names are the JSON keys."""
+"""The curves of a run: queues, memory and latency over time, the tail of a latency, and where requests waited.
+
+Field names are the JSON keys of `--timeline`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -19,6 +22,32 @@ from fleetfit.units import NS_PER_MS, NS_PER_S
 SATURATED_SHARE = 0.95
 _DECIMALS = 4
 
+_POINTS_PER_NINE = 20
+_MAX_NINES = 4
+# Each window divides five minutes, or is a multiple of them.
+_WINDOWS_S = (0.01, 0.1, 0.5, 1, 2, 5, 10, 20, 30, 60, 150, 300, 600, 1800, 3600)
+_MAX_WINDOWS = 80
+_MIN_WINDOWS = 12
+_REQUESTS_PER_WINDOW = 200
+_WINDOW_STATISTICS = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+
+PHASES = ("queue", "prefill", "transfer", "decode", "preempted")
+# These are the stretches of a request's life, in order, with their phases. A pause lies within the stretch before it.
+STRETCHES = {
+    "before_prefill": "queue",
+    "prefill": "prefill",
+    "prefill_paused": "preempted",
+    "before_transfer": "queue",
+    "transfer": "transfer",
+    "before_decode": "queue",
+    "first_step": "decode",
+    "decode": "decode",
+    "decode_paused": "preempted",
+}
+_AFTER_FIRST_TOKEN = ("decode", "decode_paused")
+_SLOWEST_SHARE = 0.01
+_CHUNK_ROWS = 1 << 20
+
 
 class Level(Struct, frozen=True, kw_only=True):
     """For each bucket, the mean over its time and the highest value that it held."""
@@ -28,21 +57,21 @@ class Level(Struct, frozen=True, kw_only=True):
 
 
 class Lane(Level, frozen=True, kw_only=True):
-    """The requests on one replica. In a large pool: the mean and the highest of several neighbours."""
+    """The requests on one replica. In a large pool, a lane has the mean and the peak of several neighbours."""
 
     first_replica: int
     replicas: int
 
 
 class PoolSeries(Struct, frozen=True, kw_only=True):
-    """Counts are those of the whole pool."""
+    """The series of one pool. Counts are those of the whole pool."""
 
     replicas: int
     running: Level
-    # The requests that are not running: in all, and by where they are.
+    # These two count the requests that are not running: in all, and by where they are.
     held_up: Level
     queues: dict[str, Level]
-    # Of one replica: the pool's mean, and the peak of the fullest.
+    # This is per replica. The mean is the pool's, and the peak is the fullest replica's.
     kv_tokens: Level
     kv_limit_tokens: int | None
     swapped_out_tokens: list[int]
@@ -62,19 +91,42 @@ class TimeSeries(Struct, frozen=True, kw_only=True):
     end_s: float
     arrivals: list[int]
     completions: list[int]
-    # By the time of their first arrival.
+    # A rejection is counted at the time of the request's first arrival.
     rejections: list[int]
     preemptions: list[int]
     pools: dict[str, PoolSeries]
 
     def saturated(self) -> list[bool]:
-        """The buckets in which a replica's memory was nearly full, or a request was evicted from it."""
+        """Mark the buckets in which a replica's KV cache was nearly full, or a request was preempted."""
         columns = [pool.saturated() for pool in self.pools.values()]
         return [any(flags) for flags in zip(self.preemptions, *columns, strict=True)]
 
 
+class Tail(Struct, frozen=True, kw_only=True):
+    """A latency against its percentile. Points are evenly spaced in nines: P90 is one, and P99 is two."""
+
+    nines: list[float]
+    values_ms: list[float]
+
+
+class LatencyWindows(Struct, frozen=True, kw_only=True):
+    """Measured requests by time of arrival. Window `i` starts `start_s + i * window_s` after the first arrival."""
+
+    start_s: float
+    window_s: float
+    # The keys are the metric and then the statistic. A window with no sample has None.
+    values_ms: dict[str, dict[str, list[float | None]]]
+
+
+class Breakdown(Struct, frozen=True, kw_only=True):
+    """The mean of one latency over some requests, by phase."""
+
+    requests: int
+    phases_ms: dict[str, float]
+
+
 def time_series(log: RunLog, pools: dict[str, PoolSpec], at_least_bucket_s: float = 0) -> TimeSeries:
-    """`at_least_bucket_s` is the bucket of another series, to share its time axis."""
+    """Read a recorded run. To share the time axis of another series, give its bucket as `at_least_bucket_s`."""
     assert log.timeline is not None, "the run was not recorded"
     reader = _Reader(log.timeline, at_least_bucket_s)
     first_ns = int(log.arrival_ns.min())
@@ -94,6 +146,8 @@ def time_series(log: RunLog, pools: dict[str, PoolSpec], at_least_bucket_s: floa
 
 
 class _Reader:
+    """Reads the engine's buckets, joined to the length that is wanted."""
+
     def __init__(self, timeline: Timeline, at_least_bucket_s: float) -> None:
         timeline.flush()
         self._buckets = timeline.buckets
@@ -119,7 +173,7 @@ class _Reader:
         return [int(count) for count in np.bincount(buckets, minlength=self._count)]
 
     def _joined(self, join: np.ufunc, values: Sequence[float]) -> Floats:
-        """The last bucket also takes what happened at the very end of the run."""
+        """Join neighbouring buckets. The last also takes what happened at the very end of the run."""
         return np.asarray(join.reduceat(np.array(values), np.arange(0, BUCKETS, self._merged)[: self._count]))
 
 
@@ -146,32 +200,6 @@ def _pool(reader: _Reader, track: PoolTrack, spec: PoolSpec) -> PoolSeries:
         swapped_in_tokens=reader.totals(track.swapped_in_tokens),
         load=lanes,
     )
-
-
-_POINTS_PER_NINE = 20
-_MAX_NINES = 4
-# Each divides five minutes, or is a multiple of them.
-_WINDOWS_S = (0.01, 0.1, 0.5, 1, 2, 5, 10, 20, 30, 60, 150, 300, 600, 1800, 3600)
-_MAX_WINDOWS = 80
-_MIN_WINDOWS = 12
-_REQUESTS_PER_WINDOW = 200
-_WINDOW_STATISTICS = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
-
-
-class Tail(Struct, frozen=True, kw_only=True):
-    """Evenly spaced in nines (P90 is one, P99 two), as far as there are samples."""
-
-    nines: list[float]
-    values_ms: list[float]
-
-
-class LatencyWindows(Struct, frozen=True, kw_only=True):
-    """Measured requests by time of arrival. Window `i` starts `start_s + i * window_s` after the first arrival."""
-
-    start_s: float
-    window_s: float
-    # By metric, then by statistic. None where a window has no sample.
-    values_ms: dict[str, dict[str, list[float | None]]]
 
 
 def tail(measurement: Measurement, metric: str, class_name: str | None = None) -> Tail | None:
@@ -207,33 +235,8 @@ def _statistics(values: np.ndarray) -> list[float | None]:
     return [float(value) for value in np.percentile(values, list(_WINDOW_STATISTICS.values()))]
 
 
-PHASES = ("queue", "prefill", "transfer", "decode", "preempted")
-# A request's life, in order. Its pauses lie anywhere within the stretch before them.
-STRETCHES = {
-    "before_prefill": "queue",
-    "prefill": "prefill",
-    "prefill_paused": "preempted",
-    "before_transfer": "queue",
-    "transfer": "transfer",
-    "before_decode": "queue",
-    "first_step": "decode",
-    "decode": "decode",
-    "decode_paused": "preempted",
-}
-_AFTER_FIRST_TOKEN = ("decode", "decode_paused")
-_SLOWEST_SHARE = 0.01
-_CHUNK_ROWS = 1 << 20
-
-
-class Breakdown(Struct, frozen=True, kw_only=True):
-    """The mean of one latency over some requests, by phase."""
-
-    requests: int
-    phases_ms: dict[str, float]
-
-
 def stretches_ns(log: RunLog, rows: NDArray[np.int64]) -> dict[str, Floats]:
-    """For these served requests, which are in rising order. Together they make up the end-to-end time."""
+    """Split the end-to-end times of these served requests, which are in rising order, into `STRETCHES`."""
     assert log.timeline is not None, "the run was not recorded"
     delayed = np.array(log.timeline.phases.rows, copy=False)
     recorded = np.array(log.timeline.phases.delays_ns, copy=False).reshape(-1, len(DELAY_COLUMNS))
@@ -251,7 +254,7 @@ def stretches_ns(log: RunLog, rows: NDArray[np.int64]) -> dict[str, Floats]:
 
 
 def breakdowns(measurement: Measurement) -> dict[str, dict[str, Breakdown]]:
-    """For `ttft` and `e2e`: of `all` the served requests, and of the `slowest` hundredth. Empty if none was served."""
+    """Break down `ttft` and `e2e`, for `all` the served requests and for the `slowest` hundredth of them."""
     log = measurement.log
     rows = measurement.rows.start + np.flatnonzero(log.served[measurement.rows])
     if len(rows) == 0:

@@ -1,4 +1,4 @@
-"""What a trace looks like, before any server sees it."""
+"""What a trace looks like before any server sees it, and what suggests that its log was cut, capped or misread."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,50 +11,17 @@ from numpy.typing import NDArray
 from fleetfit.units import NS_PER_MS, NS_PER_S, format_ms, format_number
 from fleetfit.workload.trace import PIECE_ROWS, Ragged, Reading, Trace, busiest_stretch
 
-
-class PrefixReuse(Struct, frozen=True, kw_only=True):
-    """The share of all prompt tokens, and the column of the trace that shows it."""
-
-    share: float
-    source: Literal["prefixes", "cached-tokens"]
-
-
-def possible_reuse(trace: Trace) -> PrefixReuse | None:
-    total = int(trace.prompt_tokens.sum(dtype=np.int64))
-    if total and trace.prefixes is not None:
-        # The last token of a prompt is always computed.
-        hits = np.minimum(seen_tokens(trace.prefixes), trace.prompt_tokens - 1)
-        return PrefixReuse(share=int(hits.sum()) / total, source="prefixes")
-    if total and trace.cached_tokens is not None:
-        return PrefixReuse(share=int(trace.cached_tokens.sum(dtype=np.int64)) / total, source="cached-tokens")
-    return None
-
-
-def reusable_tokens(trace: Trace) -> NDArray[np.int64]:
-    """The most that each request could find in a cache, even if it is the first with its prefix."""
-    tokens = np.zeros(len(trace), np.int64) if trace.cached_tokens is None else trace.cached_tokens.astype(np.int64)
-    if trace.prefixes is not None:
-        # `at` is many times slower where it has to cast.
-        np.maximum.at(tokens, trace.prefixes.rows, trace.prefixes.values[:, 1].astype(np.int64))
-    return np.minimum(tokens, trace.prompt_tokens - 1, out=tokens)
-
-
-def seen_tokens(prefixes: Ragged) -> NDArray[np.int64]:
-    """How many tokens at the start of each request an earlier one had."""
-    order = np.argsort(prefixes.values[:, 0], kind="stable")
-    runs, ends = prefixes.values[order].T
-    # Lifting each run above those before it lets one running maximum serve them all.
-    floors = np.cumsum(np.diff(runs, prepend=-1) != 0) << 32
-    earlier_ends = np.maximum.accumulate(np.concatenate([[0], floors + ends]))[:-1] - floors
-    seen = np.zeros(len(prefixes.lengths), dtype=np.int64)
-    np.maximum.at(seen, prefixes.rows[order], np.minimum(ends, earlier_ends))
-    return seen
-
-
 MAX_RATE_BINS = 60
 MAX_TENANTS = 1_000
 # The peak is taken over the longest of these that fits ten times into the trace.
 _PEAK_WINDOWS_NS = (60 * NS_PER_S, 10 * NS_PER_S, NS_PER_S)
+
+# Fewer requests show no pattern.
+_MIN_REQUESTS = 50
+_NOTABLE_SHARE = 0.01
+# A silence is notable where it takes this share of the trace, and this many mean gaps.
+_SILENCE_SHARE, _SILENCE_GAPS = 0.2, 20
+_MAX_LIKELY_RATE_PER_S = 50_000
 
 
 class LengthProfile(Struct, frozen=True, kw_only=True):
@@ -84,11 +51,18 @@ class RateSeries(Struct, frozen=True, kw_only=True):
     rates_per_s: tuple[float, ...]
 
 
+class PrefixReuse(Struct, frozen=True, kw_only=True):
+    """The share of all prompt tokens that a prefix cache could save at most, and the column that shows it."""
+
+    share: float
+    source: Literal["prefixes", "cached-tokens"]
+
+
 class TrafficProfile(Struct, frozen=True, kw_only=True):
-    """Times are on the trace's clock. A figure with no samples is None, as is a rate over no time."""
+    """What `inspect` tells. Times are on the trace's clock. A figure with no samples, or over no time, is None."""
 
     requests: int
-    # From the first arrival to the last.
+    # This runs from the first arrival to the last.
     duration_s: float
     # The inverse of the mean gap.
     mean_rate_per_s: float | None
@@ -104,7 +78,7 @@ class TrafficProfile(Struct, frozen=True, kw_only=True):
     # Whether the calls of a session wait for one another.
     has_calls: bool
     classes: dict[str, int]
-    # The busiest, up to `MAX_TENANTS`, in falling order.
+    # Only the busiest `MAX_TENANTS` are listed, in falling order.
     tenants: dict[str, int]
     reading: Reading | None
     warnings: tuple[str, ...]
@@ -130,7 +104,7 @@ def describe(trace: Trace) -> TrafficProfile:
         classes=_label_counts(trace, "class"),
         tenants=dict(Counter(_label_counts(trace, "tenant")).most_common(MAX_TENANTS)),
         reading=trace.reading,
-        warnings=doubts_about(trace, gaps_ns),
+        warnings=_warnings(trace, gaps_ns),
         notes=trace.notes,
     )
 
@@ -181,21 +155,45 @@ def _label_counts(trace: Trace, name: str) -> dict[str, int]:
     return dict(zip(column.names, counts.tolist(), strict=True))
 
 
-# Fewer requests show no pattern.
-_MIN_REQUESTS = 50
-_NOTABLE_SHARE = 0.01
-# A silence is notable where it takes this share of the trace, and this many mean gaps.
-_SILENCE_SHARE, _SILENCE_GAPS = 0.2, 20
-_MAX_LIKELY_RATE_PER_S = 50_000
+def possible_reuse(trace: Trace) -> PrefixReuse | None:
+    total = int(trace.prompt_tokens.sum(dtype=np.int64))
+    if total and trace.prefixes is not None:
+        # The last token of a prompt is always computed.
+        hits = np.minimum(seen_tokens(trace.prefixes), trace.prompt_tokens - 1)
+        return PrefixReuse(share=int(hits.sum()) / total, source="prefixes")
+    if total and trace.cached_tokens is not None:
+        return PrefixReuse(share=int(trace.cached_tokens.sum(dtype=np.int64)) / total, source="cached-tokens")
+    return None
 
 
-def doubts_about(trace: Trace, gaps_ns: NDArray[np.int64]) -> tuple[str, ...]:
+def reusable_tokens(trace: Trace) -> NDArray[np.int64]:
+    """Return the most that each request could find in a cache, even if it is the first with its prefix."""
+    tokens = np.zeros(len(trace), np.int64) if trace.cached_tokens is None else trace.cached_tokens.astype(np.int64)
+    if trace.prefixes is not None:
+        # `at` is many times slower where it has to cast.
+        np.maximum.at(tokens, trace.prefixes.rows, trace.prefixes.values[:, 1].astype(np.int64))
+    return np.minimum(tokens, trace.prompt_tokens - 1, out=tokens)
+
+
+def seen_tokens(prefixes: Ragged) -> NDArray[np.int64]:
+    """Return how many tokens at the start of each request an earlier request had too."""
+    order = np.argsort(prefixes.values[:, 0], kind="stable")
+    runs, ends = prefixes.values[order].T
+    # Lifting each run above those before it lets one running maximum serve them all.
+    floors = np.cumsum(np.diff(runs, prepend=-1) != 0) << 32
+    earlier_ends = np.maximum.accumulate(np.concatenate([[0], floors + ends]))[:-1] - floors
+    seen = np.zeros(len(prefixes.lengths), dtype=np.int64)
+    np.maximum.at(seen, prefixes.rows[order], np.minimum(ends, earlier_ends))
+    return seen
+
+
+def _warnings(trace: Trace, gaps_ns: NDArray[np.int64]) -> tuple[str, ...]:
     if trace.reading is None:
         return ()
-    return (*_about_times(trace, gaps_ns), *(_about_lengths(trace, gaps_ns) if len(trace) >= _MIN_REQUESTS else ()))
+    return (*_time_warnings(trace, gaps_ns), *(_length_warnings(trace, gaps_ns) if len(trace) >= _MIN_REQUESTS else ()))
 
 
-def _about_times(trace: Trace, gaps_ns: NDArray[np.int64]) -> Iterator[str]:
+def _time_warnings(trace: Trace, gaps_ns: NDArray[np.int64]) -> Iterator[str]:
     span_ns = int(gaps_ns.sum())
     if span_ns == 0:
         return
@@ -209,7 +207,7 @@ def _about_times(trace: Trace, gaps_ns: NDArray[np.int64]) -> Iterator[str]:
         yield f"{format_number(rate_per_s)} requests a second is more than most services see. Check --time-unit."
 
 
-def _about_lengths(trace: Trace, gaps_ns: NDArray[np.int64]) -> Iterator[str]:
+def _length_warnings(trace: Trace, gaps_ns: NDArray[np.int64]) -> Iterator[str]:
     prompt, output = trace.prompt_tokens, trace.output_tokens
     for name, tokens in (("prompts", prompt), ("outputs", output)):
         share = np.count_nonzero(tokens == tokens.max()) / len(tokens)

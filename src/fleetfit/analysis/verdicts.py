@@ -1,14 +1,14 @@
-"""Latencies against their limits."""
+"""Judges latencies against their limits, and the share of unserved requests against the share allowed."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from fleetfit.analysis.intervals import Floats, RequestSamples, interval, statistic
+from fleetfit.analysis.intervals import RequestSamples, interval, statistic
 from fleetfit.analysis.run_log import Measurement, RunLog
 from fleetfit.scenario.parsing import SESSION, Limit
 from fleetfit.units import NS_PER_MS, NS_PER_S
@@ -26,8 +26,21 @@ class WorstWindow(Struct, frozen=True, kw_only=True):
     value_ms: float
 
 
+class MissedWindow(Struct, frozen=True, kw_only=True):
+    """A window in which a limit was missed. It starts on the trace's clock.
+
+    `name` is the limit that was missed by most. If that is the share rejected, there is no `value_ms`.
+    """
+
+    start_s: float
+    length_s: float
+    requests: int
+    name: str
+    value_ms: float | None
+
+
 class LimitCheck(Struct, frozen=True, kw_only=True):
-    """One limit, judged. A value is infinite (null in JSON) where rejected requests decide it."""
+    """One limit and its verdict. A value is infinite (null in JSON) where rejected requests decide it."""
 
     name: str
     metric: str
@@ -36,7 +49,7 @@ class LimitCheck(Struct, frozen=True, kw_only=True):
     interval_ms: tuple[float, float] | None
     worst_window: WorstWindow | None
     verdict: Verdict
-    # The judged value over its limit: that of the worst window where the SLO has one.
+    # The value divided by its limit. Where the SLO has windows, it is the worst one's.
     share_of_limit: float
 
 
@@ -45,7 +58,7 @@ class RejectionCheck(Struct, frozen=True, kw_only=True):
 
     name: str = "rejected"
     limit: float
-    # That of the worst window, where the SLO has windows.
+    # Where the SLO has windows, this is the worst one's.
     value: float
     interval: tuple[float, float] | None
     verdict: Verdict
@@ -61,7 +74,7 @@ def verdict_between(low: float, high: float, limit: float) -> Verdict:
 
 
 def check_limit(measurement: Measurement, limit: Limit, *, steady: bool, window_ns: int | None) -> LimitCheck:
-    """A finite run is judged on what it replayed, a steady-state run on the whole interval."""
+    """Judge one limit: a finite run on the value that it replayed, and a steady state on the whole interval."""
     samples = measurement.samples(limit.metric, limit.class_name, with_rejected=limit.counts_rejected)
     value_ns = statistic(samples, limit.percentile)
     bounds_ns = interval(samples, limit.percentile)
@@ -89,6 +102,7 @@ def check_limit(measurement: Measurement, limit: Limit, *, steady: bool, window_
 
 
 def worst_window(measurement: Measurement, limit: Limit, window_ns: int) -> WorstWindow | None:
+    """Return the window in which a limit's statistic is highest, or None if no window has a sample."""
     worst: tuple[float, slice] | None = None
     parts = measurement.window_rows(window_ns)
     each = measurement.samples_of_parts(parts, limit.metric, limit.class_name, with_rejected=limit.counts_rejected)
@@ -110,7 +124,7 @@ def worst_window(measurement: Measurement, limit: Limit, window_ns: int) -> Wors
 
 
 def within_limits(log: RunLog, limits: Sequence[Limit]) -> NDArray[np.bool_]:
-    """Which requests were served with their own latencies inside every limit of their class."""
+    """Mark the requests that were served with their own latencies inside every limit of their class."""
     good = log.served.copy()
     for limit in limits:
         over = log.latency_ns(limit.metric) > limit.limit_ns
@@ -120,62 +134,40 @@ def within_limits(log: RunLog, limits: Sequence[Limit]) -> NDArray[np.bool_]:
     return good
 
 
-# For each request: 1 if it counts as lost, 0 if not, NaN if it is not judged.
-Losses = Callable[[Measurement], Floats]
-
-
 def check_rejections(
     measurement: Measurement, limits: Sequence[Limit], allowed: float, *, steady: bool, window_ns: int | None
 ) -> RejectionCheck:
-    """The worst of all requests, and of whatever else a limit is about: else it would hold for a few survivors."""
+    """Return the worst check of all requests, and of each class and of sessions where a limit is about those.
+
+    Otherwise a class's limit could hold for a few survivors.
+    """
     parts = measurement.windows(window_ns) if window_ns else [measurement]
-    checks = [_check(name, losses, measurement, parts, allowed, steady) for name, losses in _groups(limits)]
+    groups = dict.fromkeys([(None, False), *((limit.class_name, limit.metric == SESSION) for limit in limits)])
+    checks = []
+    for class_name, of_sessions in groups:
+        value = max(statistic(_losses(part, class_name, of_sessions), None) or 0.0 for part in parts)
+        bounds = interval(_losses(measurement, class_name, of_sessions), None)
+        bounds = bounds and (bounds[0], min(bounds[1], 1.0))
+        low, high = (bounds or (0, 1)) if steady else (value, value)
+        check = RejectionCheck(
+            name=f"{class_name + ':' if class_name else ''}{'broken sessions' if of_sessions else 'rejected'}",
+            limit=allowed,
+            value=value,
+            interval=bounds,
+            verdict=verdict_between(low, high, allowed),
+            share_of_limit=value / allowed if allowed else math.inf if value else 0.0,
+        )
+        checks.append(check)
     return max(checks, key=lambda check: (BEST_TO_WORST.index(check.verdict), check.value))
 
 
-def _groups(limits: Sequence[Limit]) -> Iterator[tuple[str, Losses]]:
-    groups = dict.fromkeys([(None, False), *((limit.class_name, limit.metric == SESSION) for limit in limits)])
-    for class_name, of_sessions in groups:
-        name = f"{class_name + ':' if class_name else ''}{'broken sessions' if of_sessions else 'rejected'}"
-        yield name, _losses(class_name, of_sessions)
-
-
-def _losses(class_name: str | None, of_sessions: bool) -> Losses:
-    def losses(part: Measurement) -> Floats:
-        lost, judged = part.rejected, part.in_class(class_name)
-        if of_sessions:
-            times_ns, is_first = part.log.session_times
-            lost, judged = np.isinf(times_ns[part.rows]), judged & is_first[part.rows]
-        return np.where(judged, lost, np.nan)
-
-    return losses
-
-
-def _check(
-    name: str, losses: Losses, whole: Measurement, parts: Sequence[Measurement], allowed: float, steady: bool
-) -> RejectionCheck:
-    value = max(statistic(RequestSamples(losses(part), part.edges), None) or 0.0 for part in parts)
-    bounds = interval(RequestSamples(losses(whole), whole.edges), None)
-    bounds = bounds and (bounds[0], min(bounds[1], 1.0))
-    low, high = (bounds or (0, 1)) if steady else (value, value)
-    return RejectionCheck(
-        name=name,
-        limit=allowed,
-        value=value,
-        interval=bounds,
-        verdict=verdict_between(low, high, allowed),
-        share_of_limit=value / allowed if allowed else math.inf if value else 0.0,
-    )
-
-
-class MissedWindow(Struct, frozen=True, kw_only=True):
-    """Its start is on the trace's clock. `name` is the limit missed by most, and a share rejected has no value."""
-
-    start_s: float
-    length_s: float
-    requests: int
-    name: str
-    value_ms: float | None
+def _losses(part: Measurement, class_name: str | None, of_sessions: bool) -> RequestSamples:
+    """Return a sample of 1 for each request, or session, of the class that was lost, and of 0 for each other."""
+    lost, judged = part.rejected, part.in_class(class_name)
+    if of_sessions:
+        times_ns, is_first = part.log.session_times
+        lost, judged = np.isinf(times_ns[part.rows]), judged & is_first[part.rows]
+    return RequestSamples(np.where(judged, lost, np.nan), part.edges)
 
 
 def missed_windows(

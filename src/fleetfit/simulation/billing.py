@@ -1,4 +1,4 @@
-"""The cheapest way to pay for a number of GPUs that changes over time."""
+"""The replicas of a fleet that changes size, and the cheapest way to pay for them."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,9 +17,11 @@ from fleetfit.simulation.target import Outcome
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import HOURS_PER_MONTH, NS_PER_S
 
+_NS_PER_HOUR = 3_600 * NS_PER_S
+
 
 class Purchase(Struct, frozen=True, kw_only=True):
-    """Of one GPU type, if the month is like the run."""
+    """What to buy of one GPU type, if the month is like the run."""
 
     gpu: str | None
     peak_gpus: int
@@ -29,7 +31,7 @@ class Purchase(Struct, frozen=True, kw_only=True):
 
 
 class ReplicaCount(Struct, frozen=True, kw_only=True):
-    """From this time on the trace's clock. Those paid for include any that are starting or draining."""
+    """A pool's size from this time on the trace's clock. Replicas that are starting or draining are paid for too."""
 
     time_s: float
     paid: int
@@ -37,7 +39,7 @@ class ReplicaCount(Struct, frozen=True, kw_only=True):
 
 
 class ScalingFigures(Struct, frozen=True, kw_only=True):
-    """Of a fleet that changes size. Windows are those of the SLO, or five minutes."""
+    """How a fleet that changes size fared. Windows are those of the SLO, or five minutes."""
 
     replicas: dict[str, tuple[ReplicaCount, ...]]
     windows: int
@@ -45,8 +47,32 @@ class ScalingFigures(Struct, frozen=True, kw_only=True):
     purchases: tuple[Purchase, ...]
 
 
+def scaling_figures(setup: FleetSetup, outcome: Outcome, simulator: Simulator) -> ScalingFigures | None:
+    if all(pool.scaling is None for pool in setup.spec.pools):
+        return None
+    target = simulator.target
+    measurement, window_ns = outcome.measurement, target.window_ns or WORST_WINDOW_NS
+    return ScalingFigures(
+        replicas={
+            pool.name: tuple(
+                ReplicaCount(time_s=at_ns / NS_PER_S, paid=paid, serving=serving) for at_ns, paid, serving in counts
+            )
+            for pool, counts in zip(setup.pools, replica_counts(setup, measurement.log), strict=True)
+        },
+        windows=len(measurement.windows(window_ns)),
+        missed_windows=missed_windows(measurement, target.limits, target.max_rejected, window_ns),
+        purchases=purchases(setup, measurement.log, simulator.traffic.span_ns),
+    )
+
+
+def gpu_hours(setup: FleetSetup, log: RunLog, traffic: Traffic) -> float:
+    start_ns, end_ns = traffic.span_ns or (int(log.arrival_ns[0]), 0)
+    spans = paid_spans(setup, log, start_ns, max(end_ns, log.clock_ns))
+    return sum(sum(gpus) * length_ns for gpus, length_ns in spans) / _NS_PER_HOUR
+
+
 def replica_counts(setup: FleetSetup, log: RunLog) -> list[list[tuple[int, int, int]]]:
-    """For each pool: those of the log, and then the orders that fall after the last request has ended."""
+    """Return each pool's changes of size: those of the log, and then any scheduled after the last request ended."""
     counts = [list(changes) for changes in log.replica_counts]
     for changes, pool in zip(counts, setup.spec.pools, strict=True):
         for time_ns, replicas in pool.scaling.schedule if pool.scaling else ():
@@ -56,7 +82,7 @@ def replica_counts(setup: FleetSetup, log: RunLog) -> list[list[tuple[int, int, 
 
 
 def paid_spans(setup: FleetSetup, log: RunLog, start_ns: int, end_ns: int) -> Iterator[tuple[tuple[int, ...], int]]:
-    """The GPUs of each pool, and for how long, with cold starts and drains paid for."""
+    """Yield the GPUs of each pool, and how long they are paid for, with cold starts and drains."""
     changes = sorted(
         (time_ns, position, paid)
         for position, counts in enumerate(replica_counts(setup, log))
@@ -70,7 +96,7 @@ def paid_spans(setup: FleetSetup, log: RunLog, start_ns: int, end_ns: int) -> It
 
 
 def purchases(setup: FleetSetup, log: RunLog, span_ns: tuple[int, int] | None) -> tuple[Purchase, ...]:
-    """Over this span, or else that of the arrivals."""
+    """Price the GPUs over this span, or else over that of the arrivals."""
     first_ns = int(log.arrival_ns[0])
     times_ns: dict[Tariff, Counter[int]] = {tariff: Counter() for tariff in setup.tariffs}
     for gpus, length_ns in paid_spans(setup, log, *span_ns or (first_ns, max(int(log.arrival_ns[-1]), first_ns + 1))):
@@ -102,33 +128,6 @@ def cheapest_mix(tariff: Tariff, time_at_gpus: Mapping[int, float]) -> Purchase:
 
 def monthly_bill(bought: Sequence[Purchase]) -> float | None:
     return round(sum(purchase.cost_per_month or 0 for purchase in bought), 2) or None
-
-
-_NS_PER_HOUR = 3_600 * NS_PER_S
-
-
-def gpu_hours(setup: FleetSetup, log: RunLog, traffic: Traffic) -> float:
-    start_ns, end_ns = traffic.span_ns or (int(log.arrival_ns[0]), 0)
-    spans = paid_spans(setup, log, start_ns, max(end_ns, log.clock_ns))
-    return sum(sum(gpus) * length_ns for gpus, length_ns in spans) / _NS_PER_HOUR
-
-
-def scaling_figures(setup: FleetSetup, outcome: Outcome, simulator: Simulator) -> ScalingFigures | None:
-    if all(pool.scaling is None for pool in setup.spec.pools):
-        return None
-    target = simulator.target
-    measurement, window_ns = outcome.measurement, target.window_ns or WORST_WINDOW_NS
-    return ScalingFigures(
-        replicas={
-            pool.name: tuple(
-                ReplicaCount(time_s=at_ns / NS_PER_S, paid=paid, serving=serving) for at_ns, paid, serving in counts
-            )
-            for pool, counts in zip(setup.pools, replica_counts(setup, measurement.log), strict=True)
-        },
-        windows=len(measurement.windows(window_ns)),
-        missed_windows=missed_windows(measurement, target.limits, target.max_rejected, window_ns),
-        purchases=purchases(setup, measurement.log, simulator.traffic.span_ns),
-    )
 
 
 def scaling_warnings(setup: FleetSetup, log: RunLog, figures: ScalingFigures | None) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Runs with an end: a recorded trace, `--count` or `--duration`."""
+"""Runs that have an end: a recorded trace, `--count` or `--duration`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -27,7 +27,7 @@ _FIRST_CLOSED_LOOP_REQUESTS = 4_096
 def run_finite(
     spec: FleetSpec, traffic: Traffic, target: Target, progress: Progress, *, stop_early: bool = False
 ) -> Outcome | None:
-    """None if the run was stopped early, being sure to miss a limit by a wide margin."""
+    """Run and judge. With `stop_early`, return None as soon as a limit is sure to be missed by a wide margin."""
     log = _run(spec, traffic, cell_edges(traffic, target), progress, target if stop_early else None)
     if log is not None and not traffic.arrivals_known and (traffic.warmup_ns or target.limits_itl):
         # Only now is it known when the requests arrive, and so where to cut their token gaps.
@@ -66,7 +66,7 @@ def _run(
     trace = traffic.trace
     early_stop = None
     if stop_on is not None and traffic.arrivals_known:
-        early_stop = EarlyStop(stop_on, trace, first_measured(trace.arrival_ns, traffic))
+        early_stop = _EarlyStop(stop_on, trace, first_measured(trace.arrival_ns, traffic))
     for ended_rows in chain(run.feed(trace), run.drain()):
         progress(f"{run.ended / len(trace):.0%} of {len(trace):,} requests")
         if early_stop and early_stop.is_doomed(run.log(with_gaps=False), ended_rows):
@@ -75,6 +75,7 @@ def _run(
 
 
 def first_measured(arrival_ns: NDArray[np.int64], traffic: Traffic) -> int:
+    """Return the first request after the warm-up."""
     start = int(np.searchsorted(arrival_ns, arrival_ns[0] + (traffic.warmup_ns or 0)))
     if start == len(arrival_ns):
         span_s = (arrival_ns[-1] - arrival_ns[0]) / NS_PER_S
@@ -102,7 +103,7 @@ def _edges_at(arrival_ns: NDArray[np.int64], traffic: Traffic, target: Target) -
 
 
 def _feed_until_closed(run: Run, traffic: Traffic) -> Iterator[NDArray[np.int64]]:
-    """Closed-loop clients with a `--duration`."""
+    """Feed closed-loop clients until their `--duration` is over."""
     stream = traffic.stream()
     while not (run.engine.clients.closed or run.engine.finished):
         if len(run) > MAX_REQUESTS // 2:
@@ -132,7 +133,7 @@ class _Allowance:
             self._left = np.ceil((requests - 1).clip(0) * (1 - limit.percentile / 100))
 
     def spend(self, log: RunLog, rows: NDArray[np.int64]) -> bool:
-        """Account for requests that just ended. True once a window is overdrawn."""
+        """Account for the requests that just ended, and say whether a window is now overdrawn."""
         rows = rows[self._counts[rows]]
         latency_ns = log.latency_ns(self._limit.metric, rows)
         if self._limit.counts_rejected:
@@ -146,8 +147,8 @@ class _Allowance:
         return bool(self._left[windows].min() < 0)
 
 
-class EarlyStop:
-    """Limits on ITL and sessions are left out: their samples are not requests."""
+class _EarlyStop:
+    """Notices when a run can no longer come near its SLO. It ignores ITL and sessions, which are not per request."""
 
     def __init__(self, target: Target, trace: Trace, start: int) -> None:
         limits = [limit for limit in target.limits if limit.metric not in ("itl", SESSION)]

@@ -1,4 +1,7 @@
-"""Queueing theory for a prefill pool, beside what the simulation found."""
+"""Queueing theory for a prefill pool, beside what the simulation found.
+
+The formulas are for c servers behind one first-come queue with Poisson arrivals. A `load` is in erlangs.
+"""
 
 import math
 from dataclasses import replace
@@ -37,12 +40,12 @@ class PrefillQueue(Struct, frozen=True, kw_only=True):
     corrected_mean_wait_ms: float | None = None
     beta: float | None = None
     halfin_whitt_wait_probability: float | None = None
-    # Replicas that keep this beta, by multiple of the load.
+    # For each multiple of the load, these replicas keep this beta.
     staffing: dict[str, int] | None = None
 
 
 def prefill_queue(spec: FleetSpec, traffic: Traffic, measurement: Measurement) -> PrefillQueue | None:
-    """None for a colocated fleet, or when nothing was served."""
+    """Return None for a colocated fleet, or when nothing was served."""
     served = ~measurement.rejected
     if len(spec.pools) == 1 or not served.any():
         return None
@@ -89,7 +92,7 @@ def prefill_queue(spec: FleetSpec, traffic: Traffic, measurement: Measurement) -
 
 
 def _service_time(pool: PoolSpec, prompts: NDArray[np.int32]) -> tuple[float, float]:
-    """Mean in ms and squared coefficient of variation, from running each distinct length alone."""
+    """Return the mean in ms and the squared coefficient of variation, from running each distinct length alone."""
     lengths, counts = np.unique(prompts, return_counts=True)
     if len(lengths) > _MAX_LENGTHS_TIMED:
         ranks = (np.arange(_MAX_LENGTHS_TIMED) + 0.5) * len(prompts) / _MAX_LENGTHS_TIMED
@@ -118,29 +121,29 @@ def _broken_assumption(spec: FleetSpec, workload: Workload, load: float, longest
 
 
 def erlang_c(servers: int, load: float) -> float:
-    """The chance of waiting in M/M/c. The load is below the number of servers."""
+    """Return the chance of waiting in M/M/c. The load must be below the number of servers."""
     blocking = 1.0
-    # Erlang B by recurrence, which has no factorials to overflow.
+    # This is Erlang B's recurrence, which has no factorials to overflow.
     for count in range(1, servers + 1):
         blocking = load * blocking / (count + load * blocking)
     return blocking / (1 - load / servers * (1 - blocking))
 
 
 def mean_wait(servers: int, load: float, service_time: float, service_scv: float = 1.0) -> float:
-    """M/M/c's, scaled for the service time's squared coefficient of variation (Allen-Cunneen).
+    """Return M/M/c's mean wait, scaled for the service time's squared coefficient of variation (Allen-Cunneen).
 
-    Exact for one server or exponential service. In the unit of `service_time`.
+    It is exact for one server or exponential service, and in the unit of `service_time`.
     """
     return erlang_c(servers, load) * service_time / (servers - load) * (1 + service_scv) / 2
 
 
 def spare_beta(servers: int, load: float) -> float:
-    """The spare servers, in units of the load's square root."""
+    """Return the spare servers, in units of the load's square root."""
     return (servers - load) / math.sqrt(load)
 
 
 def halfin_whitt(beta: float) -> float:
-    """The chance of waiting that large pools with this beta tend to."""
+    """Return the chance of waiting that large pools with this beta tend to."""
     normal = NormalDist()
     return normal.pdf(beta) / (normal.pdf(beta) + beta * normal.cdf(beta))
 

@@ -1,4 +1,7 @@
-"""A replay run again with its timeline on. Runs are deterministic, so it is the very same replay."""
+"""A replay run again with its timeline on, and its requests as a trace for Perfetto or chrome://tracing.
+
+Runs are deterministic, so the second run is the very same replay.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -26,10 +29,19 @@ from fleetfit.simulation.results import ReplayResult, plain
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import NS_PER_MS, NS_PER_S, parse_duration_ns
 
+Event = dict[str, Any]
+Window = tuple[int, int]
+
+_DEFAULT_REQUESTS = 1_000
+_MAX_REQUESTS = 100_000
+_NS_PER_US = 1_000
+# Each replica is a process, numbered after these two.
+_FLEET_PID, _REJECTED_PID, _FIRST_REPLICA_PID = 1, 2, 3
+
 
 @dataclass(frozen=True)
 class Recording:
-    """Of the first seed, where there are several."""
+    """One recorded run. Where there are several seeds, it is the first."""
 
     measurement: Measurement
     pools: dict[str, PoolSpec]
@@ -48,12 +60,12 @@ class Recording:
         return breakdowns(self.measurement)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--timeline` writes."""
+        """Return what `--timeline` writes."""
         return {**plain(self.series), "latency": plain(self.windows), "phases": plain(self.phases)}
 
 
 def record(result: ReplayResult, simulator: Simulator) -> Recording:
-    """`simulator` has the result's traffic and SLO."""
+    """Run a result's fleet again. `simulator` must have the result's traffic and SLO."""
     setup = set_up_fleet(result.scenario, simulator.traffic)
     simulator = simulator.capped(result.scenario.workload.max_requests)
     recorder = replace(simulator, progress=lambda line: simulator.progress(f"recording: {line}"))
@@ -66,18 +78,8 @@ def on_one_axis(recordings: Sequence[Recording]) -> list[Recording]:
     return [replace(recording, at_least_bucket_s=bucket_s) for recording in recordings]
 
 
-Event = dict[str, Any]
-Window = tuple[int, int]
-
-_DEFAULT_REQUESTS = 1_000
-_MAX_REQUESTS = 100_000
-_NS_PER_US = 1_000
-# Each replica is a process, numbered after these two.
-_FLEET_PID, _REJECTED_PID, _FIRST_REPLICA_PID = 1, 2, 3
-
-
 def parse_window(text: str) -> Window:
-    """Nanoseconds after the first arrival."""
+    """Read FROM..TO as nanoseconds after the first arrival."""
     start, dots, end = text.partition("..")
     try:
         if not dots:
@@ -91,7 +93,7 @@ def parse_window(text: str) -> Window:
 
 
 def perfetto_trace(recording: Recording, window: Window | None) -> dict[str, Any]:
-    """Without a window, the requests around the one that waited longest for its first token."""
+    """Write a window's requests in the Trace Event format. The default is around the one with the longest TTFT."""
     log = recording.measurement.log
     rows = _around_the_slowest(recording) if window is None else _within(log, window)
     origin_ns = int(log.arrival_ns.min())

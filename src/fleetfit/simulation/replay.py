@@ -1,4 +1,4 @@
-"""What this fleet does with this traffic."""
+"""The `replay` command: runs one fleet on one traffic, and gathers the figures of all its seeds into one result."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -39,7 +39,7 @@ def replay_scenario(scenario: Scenario, simulator: Simulator, notes: Sequence[st
 
 
 def replay_each_seed(scenario: Scenario, simulator: Simulator, notes: Sequence[str] = ()) -> Iterator[ReplayResult]:
-    """Only the first keeps its per-request log."""
+    """Yield each seed's result. Only the first keeps its per-request log."""
     for seeded in simulator.each_seed():
         result = _replay_once(scenario, seeded, notes)
         yield result if seeded is simulator else result.without_requests()
@@ -125,7 +125,7 @@ def _active_share(log: RunLog, traffic: Traffic) -> float:
 
 
 def _stressed(setup: FleetSetup, simulator: Simulator) -> Iterator[tuple[str, Verdict]]:
-    """The verdict under each further condition that the SLO sets."""
+    """Yield each further condition that the SLO sets, with the verdict under it."""
     slo = setup.scenario.slo
     for load in dict.fromkeys([slo.min_headroom, 1.0]):
         heavier = f"at {load:g} times the load, as --min-headroom asks" if load > 1 else ""
@@ -138,7 +138,7 @@ def _stressed(setup: FleetSetup, simulator: Simulator) -> Iterator[tuple[str, Ve
 
 
 def _long_run(setup: FleetSetup, simulator: Simulator) -> Trial | None:
-    """None where the run stands for itself alone. A fleet that changes size is judged on the run that it follows."""
+    """Try the steady load that the run stands for, if any. A fleet that changes size is judged on its run alone."""
     lasting = None if any(pool.scaling for pool in setup.spec.pools) else simulator.long_run()
     if lasting is None:
         return None
@@ -184,7 +184,7 @@ def _worst_five_minutes(outcome: Outcome, limits: Sequence[Limit]) -> dict[str, 
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """The 95% interval of the mean of independent values."""
+    """Return the 95% interval of the mean of independent values."""
     if len(values) < 2 or not all(map(math.isfinite, values)):
         return None
     half_width = student_t(len(values) - 1) * stdev(values) / math.sqrt(len(values))
@@ -192,7 +192,7 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
 
 
 def combined(results: Sequence[ReplayResult]) -> ReplayResult:
-    """Figures are means over the seeds, and intervals those of the means. The verdict is the worst."""
+    """Join several seeds. Figures are means, intervals are those of the means, and the verdict is the worst."""
     if len(results) == 1:
         return results[0]
     verdicts = [result.verdict for result in results if result.verdict]
@@ -211,7 +211,7 @@ def combined(results: Sequence[ReplayResult]) -> ReplayResult:
 
 
 def _mean(values: Sequence[Any]) -> Any:
-    """Of one field across the seeds. Text, and whatever is not a figure, is the first seed's."""
+    """Average one field across the seeds. Text, and whatever else is not a figure, is the first seed's."""
     values = [value for value in values if value is not None] or [None]
     first = values[0]
     if isinstance(first, WorstWindow):

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def plain(value: Any) -> Any:
-    """As JSON would hold it. Private fields are left out, and an infinite latency becomes None."""
+    """Convert a value to what JSON would hold. Private fields are left out, and an infinite latency becomes None."""
     if isinstance(value, Struct):
         return {name: plain(getattr(value, name)) for name in value.__struct_fields__ if name[0] != "_"}
     if isinstance(value, dict):
@@ -41,12 +41,12 @@ def plain(value: Any) -> Any:
 
 
 class Result:
-    """Mixed into each struct that a command returns."""
+    """The base of each struct that a command returns."""
 
     __slots__ = ()
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Return what `--json` prints."""
         document: dict[str, Any] = plain(self)
         return document
 
@@ -125,21 +125,21 @@ class ReplayResult(Struct, Result, frozen=True, kw_only=True):
     _log: RunLog | None
 
     def without_requests(self) -> "ReplayResult":
-        """A copy that holds only the figures, and so takes little memory."""
+        """Return a copy that holds only the figures, and so takes little memory."""
         return structs.replace(self, _log=None)
 
     def has_requests(self) -> bool:
         return self._log is not None
 
     def lasting_verdict(self) -> Verdict:
-        """That of a plan: the run must pass, and so must the load that it stands for."""
+        """Return the verdict as a plan needs it: the run must pass, and so must the load that it stands for."""
         return worst_verdict([self.verdict or "fail", self.long_run_verdict or "pass"])
 
     def all_checks(self) -> tuple[LimitCheck | RejectionCheck, ...]:
         return self.limits if self.rejection_limit is None else (*self.limits, self.rejection_limit)
 
     def binding_check(self) -> LimitCheck | RejectionCheck:
-        """The one nearest its limit, or furthest over it. There is at least one."""
+        """Return the check that is nearest its limit, or furthest over it. There must be at least one."""
         return max(self.all_checks(), key=lambda check: check.share_of_limit)
 
     def holds_worst_five_minutes(self) -> bool:
@@ -147,13 +147,13 @@ class ReplayResult(Struct, Result, frozen=True, kw_only=True):
         return all(windows[check.name].value_ms <= check.limit_ms for check in self.limits if check.name in windows)
 
     def write_requests(self, path: str | PathLike[str]) -> None:
-        """One CSV row a request, in input order. The file is again a trace."""
+        """Write one CSV row per request, in input order. The file is again a trace."""
         check_output_path(fspath(path), [self.scenario.workload.trace])
         trace, columns = self._request_columns()
         write_trace(trace, fspath(path), columns)
 
     def to_frame(self) -> "pl.DataFrame":
-        """The rows of `write_requests`, as a Polars frame."""
+        """Return the rows of `write_requests` as a Polars frame."""
         import polars as pl
 
         return as_frame(*self._request_columns()).cast(dict.fromkeys(("replica", "prefix_hit_tokens"), pl.Int64))
@@ -179,5 +179,5 @@ class ReplayResult(Struct, Result, frozen=True, kw_only=True):
 
 
 def has_diverged(result: ReplayResult) -> bool:
-    """Its latencies then only say how long the run was."""
+    """Say whether a steady state was never reached. The latencies then only say how long the run was."""
     return result.steady_state and not result.stable

@@ -1,4 +1,7 @@
-"""Feeds the engine chunks of columns, and gathers what it returns."""
+"""Feeds a trace to the engine in chunks of columns, and gathers what it returns into a `RunLog`.
+
+The runs at the end have the contention taken out: each request is alone, or one pool is.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -35,11 +38,8 @@ _COLUMN_TYPES: dict[str, type] = {
     "reason": np.int8,
 }
 
-
-def growing_cells() -> NDArray[np.int64]:
-    """Cell edges for a run of unknown length: each cell is at most 1/32 of the requests before it."""
-    steps = np.arange(_CELLS_PER_DOUBLING, 2 * _CELLS_PER_DOUBLING)
-    return np.concatenate([np.arange(_CELLS_PER_DOUBLING), *(steps << doubling for doubling in range(23))])
+_PILOT_REQUESTS = 200
+_TIMED_LENGTHS = 48
 
 
 class Run:
@@ -54,7 +54,7 @@ class Run:
         self._cell_edges = cell_edges
         self._classes = 1
         self._traces: list[Trace] = []
-        # Where calls wait for one another: the row, among those fed, of each request sent.
+        # Calls that wait for one another are sent out of order. These are their rows among those fed.
         self._sent_rows: list[NDArray[np.int64]] = []
         self._closed_loop = spec.closed_loop
         self._arrival_ns: NDArray[np.int64] = np.empty(0, np.int64)
@@ -64,7 +64,7 @@ class Run:
         return len(self._arrival_ns)
 
     def feed(self, trace: Trace) -> Iterator[NDArray[np.int64]]:
-        """Run until the engine needs more. Yields now and then, with the rows of requests that just ended."""
+        """Run until the engine needs more requests. Now and then, yield the rows of those that just ended."""
         if trace.calls is not None:
             trace = session_by_session(trace, trace.calls)
         if "class" in trace.labels:
@@ -73,7 +73,7 @@ class Run:
         keeps_arrivals = len(self) == 0 and trace.calls is None and not self._closed_loop
         self._arrival_ns = trace.arrival_ns if keeps_arrivals else np.concatenate([self._arrival_ns, trace.arrival_ns])
         self.engine.records.add_rows(len(trace))
-        for columns in engine_chunks(trace, _CHUNK_REQUESTS):
+        for columns in _engine_chunks(trace, _CHUNK_REQUESTS):
             if self.engine.clients.closed or self.engine.finished:
                 return
             self.engine.clients.load(columns, self._classes)
@@ -87,7 +87,7 @@ class Run:
             yield self._advance()
 
     def log(self, *, with_gaps: bool = True) -> RunLog:
-        """The run so far, in order of sending. Its columns are read-only, and fill in until the next `feed`."""
+        """Return the run so far, in order of sending. Its columns are read-only, and fill in until the next `feed`."""
         if len(self._traces) > 1:
             self._traces = [concatenate(self._traces)]
         sent, pools = slice(self.engine.clients.sent), self.engine.pools
@@ -104,14 +104,14 @@ class Run:
             **{name: _array(getattr(self.engine.records, name), kind)[sent] for name, kind in _COLUMN_TYPES.items()},
         )
 
-    def settled(self, log: RunLog) -> int:
-        """How many requests, from the first, have ended, and their whole sessions with them."""
-        unsettled = log.status == PENDING
+    def count_finished(self, log: RunLog) -> int:
+        """Count the requests, from the first, that have ended with their whole sessions."""
+        unfinished = log.status == PENDING
         if self._sent_rows:
             sessions = log.trace.labels["session"].codes
             calls = np.bincount(self._traces[0].labels["session"].codes)
-            unsettled = (np.bincount(sessions[~unsettled], minlength=len(calls)) < calls)[sessions]
-        return int(unsettled.argmax()) if unsettled.any() else len(log)
+            unfinished = (np.bincount(sessions[~unfinished], minlength=len(calls)) < calls)[sessions]
+        return int(unfinished.argmax()) if unfinished.any() else len(log)
 
     def _sent_trace(self) -> Trace:
         fed = self._traces[0]
@@ -140,6 +140,22 @@ class Run:
         return rows
 
 
+def run_trace(spec: FleetSpec, trace: Trace, cell_edges: NDArray[np.int64] | None = None) -> RunLog:
+    """Run a whole trace, with no statistics."""
+    run = Run(spec, np.zeros(1, np.int64) if cell_edges is None else cell_edges)
+    for _ in run.feed(trace):
+        pass
+    for _ in run.drain():
+        pass
+    return run.log()
+
+
+def growing_cells() -> NDArray[np.int64]:
+    """Return cell edges for a run of unknown length. Each cell is at most 1/32 of the requests before it."""
+    steps = np.arange(_CELLS_PER_DOUBLING, 2 * _CELLS_PER_DOUBLING)
+    return np.concatenate([np.arange(_CELLS_PER_DOUBLING), *(steps << doubling for doubling in range(23))])
+
+
 def _gap_log(gaps: GapHistograms, cell_edges: NDArray[np.int64], classes: int) -> GapLog:
     cell, class_code = np.divmod(_array(gaps.page_groups, np.int64), classes)
     return GapLog(
@@ -151,22 +167,12 @@ def _gap_log(gaps: GapHistograms, cell_edges: NDArray[np.int64], classes: int) -
     )
 
 
-def run_trace(spec: FleetSpec, trace: Trace, cell_edges: NDArray[np.int64] | None = None) -> RunLog:
-    """Run a whole trace, with no statistics."""
-    run = Run(spec, np.zeros(1, np.int64) if cell_edges is None else cell_edges)
-    for _ in run.feed(trace):
-        pass
-    for _ in run.drain():
-        pass
-    return run.log()
-
-
 def _array(values: Any, kind: type) -> NDArray[Any]:
     return np.frombuffer(values, kind) if len(values) else np.empty(0, kind)
 
 
-def engine_chunks(trace: Trace, requests: int) -> Iterator[dict[str, NDArray[np.int64]]]:
-    """Of about this many requests. A session's calls, which must lie together, stay in one chunk."""
+def _engine_chunks(trace: Trace, requests: int) -> Iterator[dict[str, NDArray[np.int64]]]:
+    """Cut a trace into chunks of about this many requests. The calls of a session stay in one chunk."""
     sessions = session_codes(trace)
     edges = np.arange(0, len(trace), requests)
     if trace.calls is not None and sessions is not None:
@@ -204,12 +210,8 @@ def _columns(chunk: Trace, sessions: NDArray[np.int64] | None) -> dict[str, NDAr
     return columns
 
 
-_PILOT_REQUESTS = 200
-_TIMED_LENGTHS = 48
-
-
 def run_alone(spec: FleetSpec, trace: Trace, cell_edges: NDArray[np.int64] | None = None) -> RunLog:
-    """Serves the requests one after another, then moves each back to when it would have arrived."""
+    """Serve the requests one after another, and then move each back to when it would have arrived."""
     # Enough replicas would keep every shared prefix somewhere.
     pools = tuple(
         replace(pool, replicas=1, scaling=None, blocks=pool.blocks if trace.prefixes is None else UNLIMITED)
@@ -229,7 +231,7 @@ def run_alone(spec: FleetSpec, trace: Trace, cell_edges: NDArray[np.int64] | Non
 
 
 def ttft_alone_ns(spec: FleetSpec, prompt_tokens: NDArray[np.int32]) -> NDArray[np.float64]:
-    """With nothing cached. A few lengths are replayed, and the others interpolated."""
+    """Return each prompt's TTFT on an idle fleet with nothing cached. A few lengths are run, the rest interpolated."""
     longest = min(int(prompt_tokens.max()), *(pool.max_model_len - 1 for pool in spec.pools))
     lengths = np.unique(np.geomspace(1, max(longest, 1), _TIMED_LENGTHS).round().astype(np.int32))
     trace = Trace(
@@ -239,17 +241,17 @@ def ttft_alone_ns(spec: FleetSpec, prompt_tokens: NDArray[np.int32]) -> NDArray[
 
 
 def with_free_prefill(pool: PoolSpec) -> FleetSpec:
-    """This pool decoding, behind a prefill pool that takes no time."""
+    """Make a fleet in which this pool decodes, behind a prefill pool that takes no time."""
     return FleetSpec(pools=(PoolSpec(cost=StepCost(), role="prefill"), replace(pool, role="decode")))
 
 
 def with_free_decode(pool: PoolSpec) -> FleetSpec:
-    """This pool prefilling, before a decode pool that takes no time."""
+    """Make a fleet in which this pool prefills, before a decode pool that takes no time."""
     return FleetSpec(pools=(replace(pool, role="prefill"), PoolSpec(cost=StepCost(), role="decode")))
 
 
 def typical_lifetimes(spec: FleetSpec, trace: Trace) -> tuple[float, float]:
-    """The mean seconds of the first requests, and of their sessions, each alone. A rejected one takes none."""
+    """Return the mean seconds that the first requests, and their sessions, take alone. A rejected one takes none."""
     pilot = run_alone(spec, trace.take(slice(_PILOT_REQUESTS)))
     request_s = float(np.nansum(pilot.latency_ns("e2e"))) / len(pilot) / NS_PER_S
     if trace.calls is None:

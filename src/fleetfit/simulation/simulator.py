@@ -1,4 +1,4 @@
-"""One traffic and one SLO, against any fleet."""
+"""A `Simulator` holds one traffic and one SLO, and runs any fleet against them. Every command goes through it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -27,8 +27,10 @@ SURGE = 1.15
 
 
 class Trial(NamedTuple):
+    """How a fleet fared under all the loads that it must hold. A search keeps this, and not the runs."""
+
     verdict: Verdict
-    # Of the limit that binds. Infinite where the fleet falls behind, or the run was abandoned as a wide miss.
+    # This is for the limit that binds. It is infinite if the fleet falls behind, or the run was abandoned.
     share_of_limit: float
     # Whether a limit on the time between tokens was missed.
     decodes_slowly: bool = False
@@ -39,7 +41,7 @@ class Trial(NamedTuple):
 
     @property
     def is_close(self) -> bool:
-        """Passes, or misses so narrowly that a smaller fleet might pass by luck."""
+        """Whether it passes, or misses so narrowly that a smaller fleet might pass by luck."""
         return self.verdict != "fail" or self.share_of_limit <= CLEAR_MISS
 
 
@@ -48,12 +50,12 @@ class Simulator:
     traffic: Traffic
     target: Target
     progress: Progress = no_progress
-    # For a plan on traffic with an end: the steady load that it stands for, which a fleet must hold too.
+    # In a plan on traffic with an end, this is the steady load that it stands for, which a fleet must hold too.
     lasting: "Simulator | None" = None
-    # Probes of a steady state are then short runs, judged on their values: good for a search, and for no verdict.
+    # If set, probes of a steady state are short runs, judged on their values. That suits a search, but no verdict.
     estimates: bool = False
     probe_requests: int = 80_000
-    # False where a probe's values are wanted even if it cannot pass.
+    # This is cleared where a probe's values are wanted even if it cannot pass.
     gives_up: bool = True
 
     @classmethod
@@ -65,7 +67,7 @@ class Simulator:
         return replace(self, traffic=self.traffic.scaled(factor), lasting=self.lasting and self.lasting.at_load(factor))
 
     def capped(self, requests: int) -> "Simulator":
-        """With a steady state that stops sampling here."""
+        """Return a copy whose steady state stops sampling at this many requests."""
         workload = self.traffic.workload
         if not self.traffic.steady or requests >= workload.max_requests:
             return self
@@ -75,15 +77,15 @@ class Simulator:
         return replace(self, estimates=True, lasting=self.lasting and self.lasting.estimating())
 
     def with_limits(self, limits: tuple[Limit, ...]) -> "Simulator":
-        """Only these of its own."""
+        """Return a copy that keeps only these of its limits."""
         lasting = self.lasting and self.lasting.with_limits(limits)
         kept = tuple(limit for limit in self.target.limits if limit in limits)
         return replace(self, target=replace(self.target, limits=kept), lasting=lasting)
 
     def long_run(self, span_ns: tuple[int, int] | None = None) -> "Simulator | None":
-        """The steady load that this traffic is a stretch of: under hourly rates, that of the busiest in `span_ns`.
+        """Return the steady load that this traffic is a stretch of: under hourly rates, the busiest in `span_ns`.
 
-        None for a log or a batch, and for a steady state, which is its own.
+        A log or a batch stands for no such load, and a steady state is its own, so those give None.
         """
         traffic, target = self.traffic.without_end(span_ns), self.target
         if traffic is None:
@@ -96,10 +98,11 @@ class Simulator:
         return replace(self, traffic=traffic, target=target, lasting=None)
 
     def for_plan(self) -> "Simulator":
+        """Return a copy under which a fleet must also hold in the long run."""
         return replace(self, lasting=self.long_run())
 
     def on_excerpt(self, excerpt: Trace, measured: Trace) -> "Simulator":
-        """For a part of this traffic, which ends in `measured`. Limits on classes that it lacks are left out."""
+        """Return a copy for a part of this traffic that ends in `measured`, without limits on classes that it lacks."""
         workload = Workload(
             trace="excerpt",
             warmup=format_time(int(measured.arrival_ns[0] - excerpt.arrival_ns[0])),
@@ -123,11 +126,11 @@ class Simulator:
             yield replace(self, traffic=self.traffic.varied(seed=seed))
 
     def to_hold(self, spec: FleetSpec) -> list[FleetSpec | None]:
-        """The fleets that must pass for this one to, the likeliest miss first. None is one with an empty pool."""
+        """List the fleets that must pass for this one to, likeliest miss first. None is one with an empty pool."""
         return [*short_of(spec, self.target.spare), spec]
 
     def loads(self, min_headroom: float = 1.0) -> list["Simulator"]:
-        """All that a fleet must pass under. The heavier load comes first, as it is the likelier to miss."""
+        """List all that a fleet must pass under. The heavier load comes first, as it is the likelier to miss."""
         scaled = [self.at_load(min_headroom), self] if min_headroom > 1 else [self]
         own = [seeded for load in scaled for seeded in load.each_seed()]
         return own + (replace(self.lasting, progress=self.progress).loads(min_headroom) if self.lasting else [])
@@ -136,6 +139,7 @@ class Simulator:
         return judge(self.loads(), spec).passes
 
     def run(self, spec: FleetSpec) -> Outcome:
+        """Run in full, for figures as well as a verdict."""
         if self.traffic.steady:
             return self._unless_it_tips(spec, SteadyRun(spec, self.traffic, self.target, self.progress).replay())
         outcome = run_finite(spec, self.traffic, self.target, self.progress)
@@ -143,7 +147,7 @@ class Simulator:
         return outcome
 
     def probe(self, spec: FleetSpec) -> Outcome | None:
-        """Run only as far as the verdict needs. None is a miss by a wide margin."""
+        """Run only as far as the verdict needs. A miss by a wide margin gives None."""
         if not self.traffic.steady:
             return run_finite(spec, self.traffic, self.target, self.progress, stop_early=True)
         run = SteadyRun(spec, self.traffic, self.target, self.progress)
@@ -157,9 +161,10 @@ class Simulator:
         return replace(outcome.at_best("marginal"), tips=True) if tips else outcome
 
     def tips(self, spec: FleetSpec) -> bool:
-        """A queue evicts the sessions' cache, and the misses lengthen the queue, so one rare burst may be for good.
+        """Say whether a little more load makes the fleet lose its prefix cache and fall far behind.
 
-        A steady run may never meet that burst. A little more load makes it common.
+        A queue evicts the sessions' cache, and the misses lengthen the queue, so one rare burst may do that for good.
+        A steady run may never meet the burst, but more load makes it common.
         """
         traffic, pool = self.traffic, spec.pools[0]
         if traffic.closed_loop or not (traffic.has_calls and pool.prefix_caching and pool.blocks < UNLIMITED):
@@ -167,7 +172,7 @@ class Simulator:
         return SteadyRun(spec, traffic.scaled(SURGE), self.target, self.progress).collapses()
 
     def floor(self, spec: FleetSpec) -> Outcome:
-        """The outcome if no request ever met another."""
+        """Return the outcome if no request ever met another, which no number of replicas can beat."""
         traffic = self.traffic
         trace, knows_warmup = traffic.trace, traffic.arrivals_known and not traffic.steady
         if trace.prefixes is not None and not knows_warmup and (traffic.steady or traffic.warmup_ns):
@@ -183,7 +188,7 @@ class Simulator:
 
 
 def judge(loads: Sequence[Simulator], spec: FleetSpec, *, to_the_end: bool = False) -> Trial:
-    """The worst verdict under these loads, with the spare replicas gone and with them there.
+    """Return the worst verdict under these loads, with the spare replicas gone and with them there.
 
     With `to_the_end`, no finite run is abandoned or left out, so that a wide miss has a figure too.
     """

@@ -1,4 +1,4 @@
-"""The steady state: sample until the answer is precise, or the backlog is seen to grow without bound."""
+"""Runs without an end: they sample until the answer is precise, or the backlog is seen to grow without bound."""
 
 import math
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ _WARMUP_LIFETIMES = 3
 _MIN_LIFETIMES = 50
 # Queues forget faster than sessions last, so fewer of those will do.
 _MIN_SESSION_LIFETIMES = 12
-# An estimate's share of a first sample, the lifetimes under load that it spans, and the samples past its percentile.
+# An estimate takes this share of a first sample, spans this many lifetimes, and has this many values in its tail.
 _ESTIMATE_SHARE = 0.5
 _ESTIMATE_LIFETIMES = 9
 _ESTIMATE_TAIL_SAMPLES = 20
@@ -38,27 +38,15 @@ _PLAIN_OVERLOAD = 0.1
 _SURGE_SAMPLES, _COLLAPSE_OVERLOAD = 2, 0.005
 # Stopping at the first clear look would overstate confidence, so a probe wants its interval this much wider.
 _CLEAR_WIDENING = 1.5
-# And this much, where it rests on few spells of slow requests.
+# It wants it this much wider where it rests on few spells of slow requests.
 _ROUGH_WIDENING = 2.5
 # Past this many requests, a clear verdict is enough if the value is roughly known or far from its limit.
 _PATIENCE_REQUESTS = 1_000_000
 _ROUGH_PRECISION = 0.04
 _FAR_RATIO = 2.0
-# High, because a run that is unsure can go on, and the backlog is looked at after every doubling.
+# This is high, because a run that is unsure can go on, and the backlog is looked at after every doubling.
 _GROWTH_SIGNIFICANCE = 4.0
 _WITHOUT_SLO = tuple(Limit(metric, 99.0, 0, counts_rejected=False) for metric in ("ttft", "tpot", "e2e"))
-
-
-def first_sample_size(spec: FleetSpec, traffic: Traffic) -> int:
-    """Enough requests to fill the fleet many times over."""
-    request_s, session_s = typical_lifetimes(spec, traffic.trace)
-    return _first_sample_size(traffic, request_s, session_s)
-
-
-def _first_sample_size(traffic: Traffic, request_s: float, session_s: float) -> int:
-    rate_per_s = traffic.rate_per_s or ((traffic.clients or 1) / session_s if session_s else 0.0)
-    span_s = max(_MIN_LIFETIMES * request_s, _MIN_SESSION_LIFETIMES * session_s) + (traffic.warmup_ns or 0) / NS_PER_S
-    return _MIN_REQUESTS + round(rate_per_s * span_s * traffic.calls_per_session)
 
 
 class SteadyRun:
@@ -72,7 +60,7 @@ class SteadyRun:
         self._first_requests = _first_sample_size(traffic, request_s, self._session_s)
 
     def replay(self) -> Outcome:
-        """Until the figures are precise."""
+        """Run until the figures are precise, and then drain the fleet."""
         target, cap = self._target, self._traffic.workload.max_requests
         for wanted in _doublings(self._first_requests, cap):
             log, measurement = self._extend_to(wanted)
@@ -97,9 +85,10 @@ class SteadyRun:
         return replace(self._judge(measurement, diverged=diverged, settled=settled), capped=not (diverged or enough))
 
     def probe(self, most_samples: int, most_requests: int, *, gives_up: bool) -> Outcome | None:
-        """Until the verdict is clear. It is marginal after the larger of these two lengths. None: a plain overload.
+        """Run until the verdict is clear, or return None for a plain overload.
 
-        With `gives_up` it also ends once no such length could make it a clear pass.
+        The verdict is marginal after `most_samples` first samples or `most_requests`, whichever is more. With
+        `gives_up`, the run also ends once no such length could make it a clear pass.
         """
         target, first = self._target, self._first_requests
         cap = min(self._traffic.workload.max_requests, max(most_samples * first, most_requests))
@@ -120,7 +109,7 @@ class SteadyRun:
         return None if measurement is None else self._judge(measurement, diverged=False, settled=settled)
 
     def estimate(self, most_samples: int) -> Outcome | None:
-        """A short run that is judged on its values. Only a miss within the interval is marginal. None as in `probe`."""
+        """Judge a short run on its values, or return None for a plain overload. A narrow miss is marginal."""
         target, first = self._target, self._first_requests
         for wanted in _doublings(
             math.ceil(_GLANCE_SHARE * first), min(self._traffic.workload.max_requests, most_samples * first)
@@ -143,7 +132,7 @@ class SteadyRun:
         return replace(outcome, checks=tuple(checks))
 
     def collapses(self) -> bool:
-        """Whether waits begin to grow within a few samples, as the cache stops being hit."""
+        """Say whether waits begin to grow within a few samples, as the cache stops being hit."""
         first = self._first_requests
         logs = (self._extend_to(n)[0] for n in _doublings(math.ceil(_ESTIMATE_SHARE * first), _SURGE_SAMPLES * first))
         return any(self._is_overloaded(log, _COLLAPSE_OVERLOAD) and loses_its_cache(log) for log in logs)
@@ -153,11 +142,11 @@ class SteadyRun:
         for _ in run.feed(self._stream.take_about(requests - len(run))):
             self._progress(f"{run.ended:,} requests of the steady state")
         log = run.log()
-        # Only up to the first request still in flight, so every measured one met later arrivals until it ended.
-        return log, self._measure(log, run.settled(log))
+        # Measuring stops at the first request still in flight, so every measured one met later arrivals until it ended.
+        return log, self._measure(log, run.count_finished(log))
 
     def _measure(self, log: RunLog, stop: int) -> Measurement | None:
-        """Both ends fall on cell edges, where token gaps can be cut too."""
+        """Leave out the warm-up. Both ends fall on cell edges, where token gaps can be cut too."""
         arrival_ns, warmup_ns = log.arrival_ns[:stop], self._traffic.warmup_ns
         if stop == 0:
             return None
@@ -189,8 +178,20 @@ class SteadyRun:
         return outcome.at_best("fail" if diverged else "pass" if settled else "marginal")
 
 
+def first_sample_size(spec: FleetSpec, traffic: Traffic) -> int:
+    """Return a number of requests that fills the fleet many times over."""
+    request_s, session_s = typical_lifetimes(spec, traffic.trace)
+    return _first_sample_size(traffic, request_s, session_s)
+
+
+def _first_sample_size(traffic: Traffic, request_s: float, session_s: float) -> int:
+    rate_per_s = traffic.rate_per_s or ((traffic.clients or 1) / session_s if session_s else 0.0)
+    span_s = max(_MIN_LIFETIMES * request_s, _MIN_SESSION_LIFETIMES * session_s) + (traffic.warmup_ns or 0) / NS_PER_S
+    return _MIN_REQUESTS + round(rate_per_s * span_s * traffic.calls_per_session)
+
+
 def could_pass(checks: Iterable[LimitCheck], growth: float) -> bool:
-    """Whether intervals may come to clear their limits in a run this many times as long. They narrow as its root."""
+    """Say whether intervals, which narrow as the root of a run's length, may clear their limits after this growth."""
     return all(
         check.value_ms + (check.interval_ms[1] - check.value_ms) / math.sqrt(growth) <= check.limit_ms
         for check in checks
@@ -235,7 +236,7 @@ def _is_long_enough(measurement: Measurement, limits: Iterable[Limit]) -> bool:
 
 
 def _is_beyond_doubt(samples: Samples, limit: Limit) -> bool:
-    """So far from the limit that even an interval from too few spells tells which side it is on."""
+    """Say whether the value is so far from its limit that even an interval from too few spells tells the side."""
     if limit.limit_ns == 0:
         return False
     value_ns = statistic(samples, limit.percentile) or 0
@@ -244,6 +245,7 @@ def _is_beyond_doubt(samples: Samples, limit: Limit) -> bool:
 
 
 def _is_enough(measurement: Measurement, target: Target, settled: bool, *, stop_when_clear: bool) -> bool:
+    """Say whether sampling can stop: every figure is precise or, where that will do, every verdict is clear."""
     rejections = target.check_rejections(measurement, steady=True)
     if rejections is not None and rejections.verdict == "fail" and stop_when_clear:
         return True
@@ -279,6 +281,7 @@ def _is_precise(measurement: Measurement, limit: Limit, precision: float = PRECI
 
 
 def _clear_side(check: LimitCheck) -> str | None:
+    """Return the verdict if a widened interval lies on one side of the limit, and otherwise None."""
     if check.value_ms is None or check.interval_ms is None:
         return None
     low_ms, high_ms = check.interval_ms

@@ -13,19 +13,17 @@ from fleetfit.scenario.settings import Slo
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import parse_duration_ns
 
-# Receives a short line on the work in hand, many times a second.
+# It receives a short line on the work in hand, many times a second.
 Progress = Callable[[str], None]
 
 # A probe that will end this far over a limit is abandoned. Nearer misses run to the end, as a search needs them.
 CLEAR_MISS = 1.25
 
 
-def no_progress(_: str) -> None:
-    pass
-
-
 @dataclass(frozen=True, kw_only=True)
 class Target:
+    """The SLO, parsed and checked against the traffic."""
+
     limits: tuple[Limit, ...]
     window_ns: int | None = None
     max_rejected: float | None = None
@@ -49,6 +47,55 @@ class Target:
     def judge(self, measurement: Measurement, *, steady: bool) -> "Outcome":
         checks, rejections = self.check(measurement, steady=steady), self.check_rejections(measurement, steady=steady)
         return Outcome(measurement=measurement, checks=checks, rejections=rejections)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """One run, judged."""
+
+    measurement: Measurement
+    checks: tuple[LimitCheck, ...]
+    rejections: RejectionCheck | None = None
+    steady: bool = False
+    # A run is unstable if its backlog grows.
+    stable: bool = True
+    # The best verdict that the run allows, whatever its latencies.
+    ceiling: Verdict = "pass"
+    # Sampling of a steady state hit its cap before it was precise.
+    capped: bool = False
+    # A little more load makes the fleet lose its prefix cache and fall far behind.
+    tips: bool = False
+
+    @property
+    def diverged(self) -> bool:
+        """Whether a steady state was never reached. The latencies then only say how long the run was."""
+        return self.steady and not self.stable
+
+    @property
+    def all_checks(self) -> tuple[LimitCheck | RejectionCheck, ...]:
+        return self.checks if self.rejections is None else (*self.checks, self.rejections)
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst of the checks and the ceiling. Every verdict that a command gives comes from here."""
+        return worst_verdict([self.ceiling, *(check.verdict for check in self.all_checks)])
+
+    @property
+    def share_of_limit(self) -> float:
+        """The value divided by its limit, for the limit that binds."""
+        return max((check.share_of_limit for check in self.all_checks), default=0.0)
+
+    def at_best(self, verdict: Verdict) -> "Outcome":
+        """Return a copy in which no verdict is better than this one."""
+        checks = (structs.replace(check, verdict=worst_verdict([check.verdict, verdict])) for check in self.checks)
+        rejections = self.rejections and structs.replace(
+            self.rejections, verdict=worst_verdict([self.rejections.verdict, verdict])
+        )
+        return replace(self, checks=tuple(checks), rejections=rejections, ceiling=verdict)
+
+
+def no_progress(_: str) -> None:
+    pass
 
 
 def read_target(slo: Slo, traffic: Traffic) -> Target:
@@ -81,45 +128,3 @@ def read_target(slo: Slo, traffic: Traffic) -> Target:
         spare=slo.spare,
         may_fall_behind=traffic.workload.one_off,
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Outcome:
-    measurement: Measurement
-    checks: tuple[LimitCheck, ...]
-    rejections: RejectionCheck | None = None
-    steady: bool = False
-    # False if the backlog grows.
-    stable: bool = True
-    # The best verdict that the run allows, whatever its latencies.
-    ceiling: Verdict = "pass"
-    # Sampling of a steady state hit its cap before it was precise.
-    capped: bool = False
-    # A little more load makes the fleet lose its prefix cache and fall far behind.
-    tips: bool = False
-
-    @property
-    def diverged(self) -> bool:
-        """Its latencies then only say how long the run was."""
-        return self.steady and not self.stable
-
-    @property
-    def all_checks(self) -> tuple[LimitCheck | RejectionCheck, ...]:
-        return self.checks if self.rejections is None else (*self.checks, self.rejections)
-
-    @property
-    def verdict(self) -> Verdict:
-        """Every verdict that a command gives is the worst of these."""
-        return worst_verdict([self.ceiling, *(check.verdict for check in self.all_checks)])
-
-    @property
-    def share_of_limit(self) -> float:
-        """Of the limit that binds."""
-        return max((check.share_of_limit for check in self.all_checks), default=0.0)
-
-    def at_best(self, verdict: Verdict) -> "Outcome":
-        checks = (structs.replace(check, verdict=worst_verdict([check.verdict, verdict])) for check in self.checks)
-        rejections = self.rejections and structs.replace(
-            self.rejections, verdict=worst_verdict([self.rejections.verdict, verdict])
-        )
-        return replace(self, checks=tuple(checks), rejections=rejections, ceiling=verdict)

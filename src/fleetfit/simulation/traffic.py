@@ -1,4 +1,4 @@
-"""A scenario's requests, at any multiple of its load."""
+"""A scenario's requests at any multiple of its load, and the lasting load that generated traffic stands for."""
 
 import math
 from dataclasses import replace as replace_fields
@@ -31,8 +31,19 @@ _SAMPLE_REQUESTS = 20_000
 # With fewer, the run is mostly users who have yet to start or have already finished.
 SESSIONS_A_USER = 5
 
+WITHOUT_END: dict[str, Any] = {"count": None, "duration": None, "warmup": None}
+
+_HOUR_NS = 3_600 * NS_PER_S
+# A plan holds a maximum or a window for at least an hour, or for this many requests if they come sooner.
+_STRETCH_REQUESTS = 50_000
+# A closed loop has no rate to count them by.
+_CLOSED_LOOP_STRETCH_NS = _HOUR_NS // 4
+_STRETCH_WARMUP_SHARE = 0.2
+
 
 class Traffic:
+    """The requests of a workload, recorded or generated, and the clients that send them."""
+
     def __init__(self, workload: Workload, recorded: Trace | None = None, *, is_prepared: bool = False) -> None:
         """`recorded` is the workload's file, if it has been read already."""
         self.workload = workload
@@ -47,7 +58,7 @@ class Traffic:
         # Without arrival times, requests are all there from the start, or sent by a closed loop.
         self._timed = (workload.trace is not None or workload.rate is not None) and workload.users is None
         self.closed_loop = not self._timed and bool(workload.concurrency or workload.users)
-        # Otherwise only the simulation can tell when requests arrive.
+        # In a closed loop or a session, only the simulation can tell when requests arrive.
         self.arrivals_known = not (self.closed_loop or self.has_calls)
         self.steady = not (workload.trace or workload.count or workload.duration)
         # Only the simulation can tell how many requests these runs need.
@@ -55,11 +66,11 @@ class Traffic:
         self.warmup_ns = None if workload.warmup is None else parse_duration_ns(workload.warmup)
 
     def varied(self, **changes: object) -> "Traffic":
-        """With another rate, scale, seed or cap."""
+        """Return this traffic with other settings, such as its rate, scale, seed or cap."""
         return type(self)(replace(self.workload, **changes), self.recorded, is_prepared=True)
 
     def without_end(self, span_ns: tuple[int, int] | None = None) -> "Traffic | None":
-        """The steady load that generated arrivals stand for. Under hourly rates, the highest within `span_ns`."""
+        """Return the steady load that generated arrivals stand for: under hourly rates, the highest in `span_ns`."""
         workload, recorded = self.workload, self.recorded
         if recorded is not None:
             if workload.arrival_rate is None or workload.one_off or self.closed_loop:
@@ -77,7 +88,7 @@ class Traffic:
         return self.varied(**WITHOUT_END, hourly_rates=None, rate=rate) if rate else None
 
     def scaled(self, factor: float) -> "Traffic":
-        # Rounded as the user would type it, so that a replay with that --load-scale gets the same requests.
+        # It is rounded as the user would type it, so that a replay with that --load-scale gets the same requests.
         return self if factor == 1 else self.varied(load_scale=round(self.workload.load_scale * factor, 9))
 
     @cached_property
@@ -116,7 +127,7 @@ class Traffic:
 
     @cached_property
     def sample(self) -> Trace:
-        """Has the columns and label names of the traffic, but for its sessions' names."""
+        """A trace with the columns and label names of this traffic, except for the names of its sessions."""
         return self.recorded if self.recorded is not None else TrafficGenerator(self.workload).take(1)
 
     @cached_property
@@ -126,25 +137,25 @@ class Traffic:
         return int((self.sample.prompt_tokens + self.sample.output_tokens).max())
 
     def length_needed(self, context_tokens: int) -> int:
-        """The least --max-model-len that refuses or cuts nothing that a model with this context could take."""
+        """Return the least --max-model-len that refuses or cuts nothing that a model with this context could take."""
         if self._stream is not None or self.longest_request_tokens <= context_tokens:
             return min(self.longest_request_tokens, context_tokens)
         prompts = self.sample.prompt_tokens
         return min(int((prompts + self.sample.output_tokens)[prompts < context_tokens].max(initial=1)), context_tokens)
 
     def names(self, label: str) -> tuple[str, ...]:
-        """Of the classes or the tenants."""
+        """List the names of the classes or of the tenants."""
         column = self.sample.labels.get(label)
         return () if column is None else column.names
 
     @property
     def calls_per_session(self) -> float:
-        """Of synthetic traffic, whose rate and count are in sessions."""
+        """The mean for generated traffic, whose rate and count are in sessions. It is 1 for a log."""
         return 1.0 if self._stream is None else self._stream.calls_per_session
 
     @property
     def rate_per_s(self) -> float | None:
-        """The mean rate offered, in sessions where synthetic traffic has them; None without arrival times."""
+        """The mean rate offered, in sessions where generated traffic has them. Without arrival times it is None."""
         workload = self.workload
         if workload.rate is not None:
             return workload.rate * workload.load_scale * workload.time_scale
@@ -166,7 +177,7 @@ class Traffic:
         return workload.concurrency
 
     def drive(self, spec: FleetSpec) -> FleetSpec:
-        """The fleet with this traffic's clients before it."""
+        """Put this traffic's clients before a fleet."""
         workload = self.workload
         duration = workload.duration if self.closed_loop and workload.trace is None else None
         spec = replace_fields(spec, send_until_ns=None if duration is None else parse_duration_ns(duration))
@@ -189,7 +200,7 @@ class Traffic:
 
 
 def _standing_alone(rows: Trace) -> Trace:
-    """Rows that can be drawn in any order. Each finds cached all that one before it in the file had."""
+    """Make rows that can be drawn in any order. Each finds cached all that one before it in the file had."""
     labels = {name: column for name, column in rows.labels.items() if name != "session"}
     cached = rows.cached_tokens if rows.prefixes is None else seen_tokens(rows.prefixes).astype(np.int32)
     return replace_fields(rows, labels=labels, calls=None, prefixes=None, cached_tokens=cached)
@@ -223,28 +234,11 @@ class _RedrawnTraffic(Traffic):
         return self.stream().take_about(_SAMPLE_REQUESTS)
 
 
-WITHOUT_END: dict[str, Any] = {"count": None, "duration": None, "warmup": None}
-
-_HOUR_NS = 3_600 * NS_PER_S
-# The least stretch over which a plan holds a maximum or a window: an hour, or this many requests if that is shorter.
-_STRETCH_REQUESTS = 50_000
-# A closed loop has no rate to count them by.
-_CLOSED_LOOP_STRETCH_NS = _HOUR_NS // 4
-_STRETCH_WARMUP_SHARE = 0.2
-
-
-def is_lasting(workload: Workload) -> bool:
-    """Requests that are all there at once are a batch, whether or not the user says so."""
-    has_pace = workload.rate or workload.concurrency or workload.users
-    return bool(has_pace and workload.trace is None and not workload.one_off)
-
-
-def has_worst_case(slo: Slo) -> bool:
-    return slo.window is not None or any(parse_limit(text).percentile == 100 for text in slo.limits)
-
-
 def for_the_long_run(scenario: Scenario) -> Scenario:
-    """The question that a plan answers. Asking it of its own answer changes nothing."""
+    """Turn a scenario into the question that a plan answers, whatever --duration or --count cut out of its load.
+
+    Applying this twice changes nothing more.
+    """
     workload = scenario.workload
     if workload.one_off and not (workload.trace or workload.count or workload.duration):
         raise InputError("--one-off traffic needs an end. Give --count or --duration.")
@@ -265,6 +259,16 @@ def for_the_long_run(scenario: Scenario) -> Scenario:
     else:
         changes = WITHOUT_END if workload.count or workload.duration else {}
     return changed(scenario, {f"workload.{name}": value for name, value in changes.items()})
+
+
+def is_lasting(workload: Workload) -> bool:
+    """Say whether the traffic is generated to go on. Requests that are all there at once are a batch, however named."""
+    has_pace = workload.rate or workload.concurrency or workload.users
+    return bool(has_pace and workload.trace is None and not workload.one_off)
+
+
+def has_worst_case(slo: Slo) -> bool:
+    return slo.window is not None or any(parse_limit(text).percentile == 100 for text in slo.limits)
 
 
 def _stretched(workload: Workload, least_ns: int) -> dict[str, Any]:

@@ -97,7 +97,7 @@ def replay_warnings(
 
 
 def _short_run_warnings(outcome: Outcome, traffic: Traffic) -> Iterator[str]:
-    """Where a finite run's start or end decides its figures."""
+    """Warn where the start or the end of a finite run decides its figures."""
     measurement, clients = outcome.measurement, traffic.clients or 0
     log = measurement.log
     if outcome.steady or traffic.workload.one_off:
