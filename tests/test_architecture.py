@@ -1,4 +1,5 @@
 import ast
+from graphlib import TopologicalSorter
 
 import pytest
 from paths import ROOT
@@ -25,17 +26,34 @@ LAYERS = [
 ]
 
 
-def imported_layers(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("fleetfit."):
-            yield node.module.split(".")[1]
+def module_name(path):
+    return ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+@pytest.fixture(scope="module")
+def imports():
+    """The modules of ours that each module imports, also inside functions and for type checking alone."""
+    paths = {module_name(path): path for path in SOURCE.rglob("*.py")}
+    found = {name: set() for name in paths}
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module in paths:
+                submodules = [f"{node.module}.{alias.name}" for alias in node.names]
+                found[name] |= {each if each in paths else node.module for each in submodules}
+    return found
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_one_way(layer):
-    paths = list((SOURCE / layer).rglob("*.py")) or [SOURCE / f"{layer}.py"]
-    allowed = {"engine"} if layer == "engine" else set(LAYERS[: LAYERS.index(layer) + 1])
-    assert {imported for path in paths for imported in imported_layers(path)} <= allowed
+def test_imports_point_one_way(imports, layer):
+    modules = [name for name in imports if name.split(".")[1:2] == [layer]]
+    imported = {other.split(".")[1] for name in modules for other in imports[name] if "." in other}
+    assert modules
+    assert imported <= ({"engine"} if layer == "engine" else set(LAYERS[: LAYERS.index(layer) + 1]))
+
+
+def test_there_is_no_import_cycle(imports):
+    order = list(TopologicalSorter(imports).static_order())
+    assert order.index("fleetfit.engine.spec") < order.index("fleetfit.api")
 
 
 def test_every_public_name_loads():
