@@ -97,7 +97,7 @@ def as_validated(rows: Sequence[Row]) -> list[Scored]:
 def _is_within(
     row: Row, constants: CostConstants, correction: Correction, error: ModelError | None, figure: Figure, index: int
 ) -> bool:
-    if error is None or not figure.leads or figure.metric == "e2e":
+    if error is None or not figure.is_primary or figure.metric == "e2e":
         return False
     ends = error.of(figure.metric)
     values_ms = [row.predict(constants, factor, correction=correction)[index] for factor in (ends.low, 1, ends.high)]
@@ -153,7 +153,7 @@ def run_errors(data: Path, name: str) -> tuple[dict[str, float], dict[str, float
 
 
 def leading_of(scored: Sequence[Scored], metric: str) -> list[Scored]:
-    return [item for item in scored if item.figure.leads and item.figure.metric == metric]
+    return [item for item in scored if item.figure.is_primary and item.figure.metric == metric]
 
 
 def median_error(scored: Sequence[Scored]) -> float:

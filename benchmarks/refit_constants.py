@@ -73,7 +73,7 @@ class Refit:
 def leading(row: Row) -> dict[str, int]:
     """Where the figures that stand for TTFT and TPOT are."""
     figures = enumerate(load_figures(row.load))
-    return {figure.metric: index for index, figure in figures if figure.leads and figure.metric in NOISE}
+    return {figure.metric: index for index, figure in figures if figure.is_primary and figure.metric in NOISE}
 
 
 def log_errors(

@@ -7,6 +7,7 @@ from fleetfit.errors import InputError
 from fleetfit.limits import MAX_SPAN_S
 
 PS_PER_NS = 1_000
+MS_PER_S = 1_000
 NS_PER_MS = 1_000_000
 NS_PER_S = 1_000_000_000
 PS_PER_S = PS_PER_NS * NS_PER_S

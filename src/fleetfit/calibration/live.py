@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fleetfit.calibration.endpoint import Completion, Endpoint, StatusError
-from fleetfit.calibration.formats.records import MS_PER_S, RequestRow, run_of
+from fleetfit.calibration.formats.records import RequestRow, run_of
 from fleetfit.calibration.measurements import RequestRun
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_SPAN_S
-from fleetfit.units import NS_PER_MS, format_count
+from fleetfit.units import MS_PER_S, NS_PER_MS, format_count
 from fleetfit.workload import write_trace
 
 MIN_PROMPT_TOKENS = 16

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetfit.scenario.keys import find_setting
 from fleetfit.workload import Trace
 
 # Tags that say what was deployed.
@@ -31,35 +32,49 @@ SERVER_SPELLINGS = {
 }
 
 
+COLUMN_NAMES = {"quantization": "dtype", "prefill": "prefill_workers", "decode": "decode_workers"}
+
+
 @dataclass(frozen=True, kw_only=True)
-class RequestRun:
+class _Stated:
+    # The file, and the line or item within it.
+    origin: str
+    # What the file states of the workload and the deployment, by dotted scenario key.
+    settings: dict[str, Any] = field(default_factory=dict)
+    # Text that is not a setting, as the file has it. Blanks are left out.
+    tags: dict[str, str] = field(default_factory=dict)
+    # What the reader assumed or left out.
+    notes: tuple[str, ...] = ()
+
+    def columns(self) -> dict[str, str]:
+        """Return the settings and the tags, under the names that they have as columns of a table of loads."""
+        stated = {find_setting(key).name or key: str(value) for key, value in self.settings.items()}
+        return {COLUMN_NAMES.get(name, name): value for name, value in stated.items()} | self.tags
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestRun(_Stated):
     """One run, request by request."""
 
     trace: Trace
-    # Aligned with the trace. NaN where not measured: such a request adds load and is not fitted.
+    # These line up with the trace, and are NaN where nothing was measured. Such a request only adds load.
     ttft_ms: NDArray[np.float64]
     e2e_ms: NDArray[np.float64]
-    # How many the file names as having served requests.
+    # How many replicas the file names as having served requests.
     replicas: int | None = None
-    # What the file states of the deployment, by dotted scenario key.
-    settings: dict[str, Any] = field(default_factory=dict)
-    tags: dict[str, str] = field(default_factory=dict)
-    origin: str
-    notes: tuple[str, ...] = ()
+
+    @property
+    def is_measured(self) -> NDArray[np.bool_]:
+        """Whether each request has either latency."""
+        return ~(np.isnan(self.ttft_ms) & np.isnan(self.e2e_ms))
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadPoint:
-    """The summary of one load."""
+class LoadPoint(_Stated):
+    """The summary of one steady load."""
 
-    # What the file states of the workload and the deployment, by dotted scenario key.
-    settings: dict[str, Any]
-    # By metric (ttft, tpot, itl, e2e) and statistic (mean, p50, p99.9, ...). Never empty; each is above 0.
+    # The keys are a metric (ttft, tpot, itl or e2e) and a statistic (mean, p50, p99.9, ...). Each value is above 0.
     latencies_ms: dict[tuple[str, str], float]
-    # Text that is not a setting, as the file has it. Blanks are left out.
-    tags: dict[str, str] = field(default_factory=dict)
-    origin: str
-    notes: tuple[str, ...] = ()
 
 
-Measured = RequestRun | LoadPoint
+Measurement = RequestRun | LoadPoint

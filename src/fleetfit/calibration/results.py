@@ -1,22 +1,21 @@
-"""What `calibrate` and `validate` return. Field names are the JSON keys."""
+"""What `calibrate` and `validate` return, and how comparisons add up to scores. Field names are the JSON keys."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from statistics import NormalDist
 
 import numpy as np
 from msgspec import Struct
 
-from fleetfit.analysis.intervals import Floats
-from fleetfit.calibration.case import METRICS, Figure
-from fleetfit.hardware import ErrorRange, ModelError, Profile
+from fleetfit.hardware import Profile
 from fleetfit.scenario.settings import FORMAT
 from fleetfit.simulation.results import Result
 
+METRICS = ("ttft", "tpot", "e2e")
+
 
 class Comparison(Struct, frozen=True, kw_only=True):
-    """One figure of one load, run or group of requests."""
+    """One figure of one load, run or group of requests, as measured and as predicted."""
 
     point: str
     metric: str
@@ -25,7 +24,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
     predicted_ms: float
     # Predicted over measured, less 1, in percent.
     error_percent: float
-    # What is predicted at the two ends of the stated error. Only for the mean (or else median) TTFT and TPOT.
+    # The predictions at the two ends of the stated error. Only the mean (or else median) TTFT and TPOT have them.
     range_ms: tuple[float, float] | None = None
 
 
@@ -34,27 +33,28 @@ class Score(Struct, frozen=True, kw_only=True):
 
     points: int
     median_absolute_percent: float
-    # With its sign: above 0, predictions are too slow.
+    # This one keeps its sign. Above 0, the predictions are too slow.
     median_percent: float
     worst_percent: float
     worst_point: str
-    # The share of points within their `range_ms`.
+    # The share of points that lie within their `range_ms`.
     coverage: float | None
 
 
 class Unpredicted(Struct, frozen=True, kw_only=True):
+    """A measurement that could not be simulated, and so is in no score."""
+
     point: str
     reason: str
 
 
 class ValidationResult(Struct, Result, frozen=True, kw_only=True):
     format: int = FORMAT
-    # None under --step-time. False if any point was predicted without a profile of its own hardware.
+    # It is None under --step-time, and False if any point was predicted without a profile of its own hardware.
     calibrated: bool | None
-    # By names such as ttft.mean.
+    # The keys are names such as ttft.mean.
     scores: dict[str, Score]
     comparisons: tuple[Comparison, ...]
-    # These could not be simulated, and are in no score.
     unpredicted: tuple[Unpredicted, ...]
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
@@ -62,23 +62,25 @@ class ValidationResult(Struct, Result, frozen=True, kw_only=True):
 
 class FittedCoefficient(Struct, frozen=True, kw_only=True):
     meaning: str
-    # On the physical model's value.
+    # What the fit multiplied the roofline model's value by.
     factor: float
+    # Whether the measurements determine the factor. If they do not, it stays near its prior.
     pinned: bool
 
 
 class CalibrationResult(Struct, Result, frozen=True, kw_only=True):
     format: int = FORMAT
-    # Where the profile was written.
+    # The file that the profile was written to.
     output: str | None
     profile: Profile
-    # Those that have any effect on these measurements.
+    # Only the coefficients that have an effect on these measurements are listed.
     coefficients: dict[str, FittedCoefficient]
     # Server settings that nobody stated, and that the measurements showed.
     inferred: dict[str, int]
-    # Scores of the physical model (none for a stand-in), of the fit, and of points predicted from the others.
+    # The scores of the roofline model. There are none if the model or the GPU is unknown.
     uncalibrated: dict[str, Score]
     fitted: dict[str, Score]
+    # The scores when each point is predicted by a fit to the others.
     left_out: dict[str, Score]
     # The left-out predictions, or the fitted ones if there are none.
     comparisons: tuple[Comparison, ...]
@@ -86,27 +88,8 @@ class CalibrationResult(Struct, Result, frozen=True, kw_only=True):
     notes: tuple[str, ...]
 
 
-_STATED_COVERAGE = 0.9
-# A few points cannot show a spread, so one more is imagined with the error that calibrations typically have.
-_TYPICAL_ERROR = {"tpot": 0.04, "ttft": 0.12}
-_ENOUGH_FOR_A_QUANTILE = 15
-# Where the measurements hold nothing of a metric, its error is about that of no calibration.
-_UNMEASURED_ERROR = 0.5
-
-
-def compare(figure: Figure, predicted_ms: float, range_ms: tuple[float, float] | None = None) -> Comparison:
-    return Comparison(
-        point=figure.point,
-        metric=figure.metric,
-        statistic=figure.statistic,
-        measured_ms=figure.measured_ms,
-        predicted_ms=float(predicted_ms),
-        error_percent=100 * (float(predicted_ms) / figure.measured_ms - 1),
-        range_ms=range_ms,
-    )
-
-
 def scores(comparisons: Iterable[Comparison]) -> dict[str, Score]:
+    """Score each statistic of each metric. A metric's mean comes first, and then its percentiles in order."""
     groups = defaultdict(list)
     for comparison in comparisons:
         groups[comparison.metric, comparison.statistic].append(comparison)
@@ -126,25 +109,3 @@ def _score(comparisons: Sequence[Comparison]) -> Score:
         worst_point=worst.point,
         coverage=sum(inside) / len(inside) if inside else None,
     )
-
-
-def left_out_error(figures: Sequence[Figure], left_out_ms: Floats, sensitivities: Floats) -> ModelError:
-    """Near a knee a small change of step time moves a latency far, so errors there are scaled back to it."""
-    errors = np.log(left_out_ms / [figure.measured_ms for figure in figures]) / np.maximum(sensitivities, 1)
-
-    def range_of(metric: str) -> ErrorRange:
-        shown = metric if any(figure.metric == metric for figure in figures) else "e2e"
-        sizes = np.abs(errors[[figure.leads and figure.metric == shown for figure in figures]])
-        width = _half_width(sizes, _TYPICAL_ERROR[metric]) if len(sizes) else _UNMEASURED_ERROR
-        return ErrorRange(round(math.exp(-width), 3), round(math.exp(width), 3))
-
-    return ModelError(tpot=range_of("tpot"), ttft=range_of("ttft"))
-
-
-def _half_width(sizes: Floats, typical: float) -> float:
-    if len(sizes) >= _ENOUGH_FOR_A_QUANTILE:
-        # A new error is as likely to fall in any of the n + 1 gaps between these.
-        return max(0.005, float(np.quantile(sizes, _STATED_COVERAGE, method="weibull")))
-    # The mean size of a normal error is sqrt(2 / pi) deviations. Unlike their squares, it survives one outlier.
-    deviation = (float(sizes.sum()) + typical) / (len(sizes) + 1) * math.sqrt(math.pi / 2)
-    return deviation * NormalDist().inv_cdf((1 + _STATED_COVERAGE) / 2)

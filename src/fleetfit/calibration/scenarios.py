@@ -9,7 +9,13 @@ from typing import Any
 import numpy as np
 
 from fleetfit.calibration.formats.document import Fields
-from fleetfit.calibration.measurements import DEPLOYMENT_COLUMNS, PARALLELISM_COLUMNS, LoadPoint, Measured, RequestRun
+from fleetfit.calibration.measurements import (
+    DEPLOYMENT_COLUMNS,
+    PARALLELISM_COLUMNS,
+    LoadPoint,
+    Measurement,
+    RequestRun,
+)
 from fleetfit.errors import InputError
 from fleetfit.hardware import Model, Profile, engine_for_version, load_gpu, load_model
 from fleetfit.hardware.model_loader import is_hub_id
@@ -28,7 +34,7 @@ _LOAD_KEYS = ("workload.rate", "workload.concurrency")
 _KEPT_FOR_A_RUN = ("workload.concurrency", "workload.warmup")
 
 
-def scenario_of(measured: Measured, given: Scenario, profile: Profile | None = None) -> tuple[Scenario, list[str]]:
+def scenario_of(measured: Measurement, given: Scenario, profile: Profile | None = None) -> tuple[Scenario, list[str]]:
     """With notes on what was assumed. A model or GPU that we cannot find is left open."""
     flags = {key: value for key, value in flatten(given).items() if key != "workload.trace"}
     stated, notes = _usable_hardware(dict(measured.settings), flags)
@@ -68,7 +74,7 @@ def _usable_hardware(stated: dict[str, Any], flags: dict[str, Any]) -> tuple[dic
     return stated, notes
 
 
-def _engine(measured: Measured, flags: dict[str, Any], profile: Profile | None) -> dict[str, Any]:
+def _engine(measured: Measurement, flags: dict[str, Any], profile: Profile | None) -> dict[str, Any]:
     engine, version = measured.tags.get("engine", ""), measured.tags.get("version")
     if (engine or flags.get("server.engine", "")).strip().lower() == "sglang":
         # A profile's step costs hold under the scheduler that they were fitted with.
@@ -148,7 +154,7 @@ _ROUTERS = {"precise": "llm-d", "load": "least-loaded"} | {name: name for name i
 _LEAVE_OUT = "Remove such rows, or select others with --filter."
 
 
-def apply_columns(measured: Measured, values: dict[str, Any], model: Model | None) -> None:
+def apply_columns(measured: Measurement, values: dict[str, Any], model: Model | None) -> None:
     """Adds to the settings in `values` what the columns say. Raises `InputError` for what cannot be simulated."""
     row = Fields("the row", dict(measured.tags), "column ")
     for name, value in measured.tags.items():

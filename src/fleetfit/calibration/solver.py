@@ -1,55 +1,60 @@
-"""A robust fit of logarithmic factors to a simulation, which is costly to run and slightly noisy.
+"""Robust least squares for a simulation, which is costly to run and slightly noisy.
 
-It alternates between measuring slopes and solving the linear problem that they give.
+The parameters are logarithms of factors, and the residuals are logarithms of predicted over measured. The caller
+measures the slopes once, and `descend` reuses them for several moves. SciPy solves the linear problem of each move,
+but is not given the simulation itself, because it would measure the slopes again after every move.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
 
 from fleetfit.analysis.intervals import Floats
 
-# Log of predicted over measured, for each figure, at these log factors.
 Residuals = Callable[[Floats], Floats]
 
 # Slopes are taken over a wide step, so that the simulation's small jumps do not swamp them.
 _SLOPE_STEP = 0.15
-# The linear problem is trusted this far.
+# The linear problem is trusted this far from where it was set up.
 _MAX_MOVE = 1.0
-_LEAPS = (-2.0, 2.0, 4.0)
+# A move that promises to lower the loss by less than this is not tried.
 _SETTLED_LOSS = 0.02
+_FAR_MOVES = (-2.0, 2.0, 4.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Objective:
-    """A Cauchy loss, under which a figure that nothing explains has little pull, and a normal prior about 0."""
+    """A Cauchy loss, under which a residual that nothing explains has little pull, and a normal prior about 0."""
 
-    # Of each figure: the residual that is put down to chance, and its weight. A weight of 0 leaves it out.
+    # Each residual has a size that is put down to chance, and a weight. A weight of 0 leaves it out.
     noise: Floats
     weights: Floats
-    # Of each log factor.
+    # Each parameter has a standard deviation before the fit, and bounds.
     prior_deviations: Floats
     lowest: Floats
     highest: Floats
 
-    def loss(self, residuals: Floats, point: Floats) -> float:
-        misfit = self.weights @ np.log1p((residuals / self.noise) ** 2)
-        return float(misfit + np.sum((point / self.prior_deviations) ** 2))
+    def noisier(self, factor: float) -> "Objective":
+        return replace(self, noise=self.noise * factor)
 
-    def solve_linear(self, residuals: Floats, slopes: Floats, point: Floats) -> tuple[Floats, float]:
-        """The best point nearby and its loss, if the slopes held."""
+    def loss(self, residuals: Floats, parameters: Floats) -> float:
+        misfit = self.weights @ np.log1p((residuals / self.noise) ** 2)
+        return float(misfit + np.sum((parameters / self.prior_deviations) ** 2))
+
+    def solve_linear(self, residuals: Floats, slopes: Floats, parameters: Floats) -> tuple[Floats, float]:
+        """Return the best parameters nearby and their loss, supposing that the slopes hold."""
         from scipy.optimize import least_squares
 
-        figures, scaled = len(residuals), slopes / self.noise[:, None]
+        count, scaled = len(residuals), slopes / self.noise[:, None]
         jacobian = np.vstack([scaled, np.diag(1 / self.prior_deviations)])
-        offset = np.concatenate([residuals / self.noise - scaled @ point, np.zeros(len(point))])
+        offset = np.concatenate([residuals / self.noise - scaled @ parameters, np.zeros(len(parameters))])
 
         def loss_and_derivatives(squares: Floats) -> Floats:
             rho = np.stack([squares, np.ones_like(squares), np.zeros_like(squares)])
-            # With no curvature this is reweighted least squares, which stays stable far from the optimum.
-            rho[:2, :figures] = self.weights * [np.log1p(squares[:figures]), 1 / (1 + squares[:figures])]
+            # With no second derivative this is reweighted least squares, which stays stable far from the optimum.
+            rho[:2, :count] = self.weights * [np.log1p(squares[:count]), 1 / (1 + squares[:count])]
             return rho
 
         def scaled_residuals(trial: Floats, /) -> Floats:
@@ -60,63 +65,61 @@ class Objective:
 
         solution = least_squares(
             scaled_residuals,
-            point,
+            parameters,
             jac=constant_jacobian,
-            bounds=(np.maximum(self.lowest, point - _MAX_MOVE), np.minimum(self.highest, point + _MAX_MOVE)),
+            bounds=(np.maximum(self.lowest, parameters - _MAX_MOVE), np.minimum(self.highest, parameters + _MAX_MOVE)),
             loss=cast(Any, loss_and_derivatives),
             ftol=1e-4,
         )
         return solution.x, 2 * float(solution.cost)
 
     def covariance(self, residuals: Floats, slopes: Floats) -> Floats:
-        """Of the log factors, after the fit."""
+        """Return the covariance of the parameters after the fit."""
         precision = self.weights / (self.noise**2 + residuals**2)
         information = slopes.T @ (precision[:, None] * slopes) + np.diag(self.prior_deviations**-2.0)
         return np.linalg.inv(information).astype(np.float64)
 
 
-def measure_slopes(residuals_at: Residuals, point: Floats) -> Floats:
-    """Backwards, so that a load near its knee is not pushed over it."""
-    here = residuals_at(point)
-    slopes = np.zeros((len(here), len(point)))
-    for index in range(len(point)):
-        slopes[:, index] = (here - residuals_at(point - _SLOPE_STEP * np.eye(len(point))[index])) / _SLOPE_STEP
-    return slopes
+def measure_slopes(residuals_at: Residuals, parameters: Floats) -> Floats:
+    """Return the Jacobian. It is taken backwards, so that a load near saturation is not pushed into it."""
+    here = residuals_at(parameters)
+    steps = _SLOPE_STEP * np.eye(len(parameters))
+    return np.column_stack([(here - residuals_at(parameters - step)) / _SLOPE_STEP for step in steps])
 
 
-def descend(objective: Objective, residuals_at: Residuals, slopes: Floats, point: Floats, moves: int) -> Floats:
-    """Move while these slopes lead to a lower loss in the simulation itself."""
-    residuals = residuals_at(point)
-    loss = objective.loss(residuals, point)
+def descend(objective: Objective, residuals_at: Residuals, slopes: Floats, parameters: Floats, moves: int) -> Floats:
+    """Follow these slopes for as long as the simulation itself shows a lower loss, and for at most `moves` moves."""
+    residuals = residuals_at(parameters)
+    loss = objective.loss(residuals, parameters)
     for _ in range(moves):
-        target, hoped = objective.solve_linear(residuals, slopes, point)
-        if loss - hoped < _SETTLED_LOSS:
+        target, promised_loss = objective.solve_linear(residuals, slopes, parameters)
+        if loss - promised_loss < _SETTLED_LOSS:
             break
         for share in (1, 0.5, 0.2):
-            trial = point + share * (target - point)
+            trial = parameters + share * (target - parameters)
             trial_residuals = residuals_at(trial)
             if (trial_loss := objective.loss(trial_residuals, trial)) < loss:
-                point, residuals, loss = trial, trial_residuals, trial_loss
+                parameters, residuals, loss = trial, trial_residuals, trial_loss
                 break
         else:
             break
-    return point
+    return parameters
 
 
-def leap(objective: Objective, residuals_at: Residuals, point: Floats) -> Floats:
-    """Try each factor far from where it is. One that is too small to matter has no slope to lead there.
+def search_far(objective: Objective, residuals_at: Residuals, parameters: Floats) -> Floats:
+    """Try each parameter far from where it is, since a factor that is too small to matter has no slope to follow.
 
-    The first factor must scale every prediction alike. It is moved to make up for each leap.
+    The first parameter must scale every prediction alike. It is moved to make up for each trial.
     """
+    directions = np.eye(len(parameters))
 
-    def levelled(trial: Floats) -> tuple[float, Floats]:
-        residuals = residuals_at(trial)
-        shift = float(np.median(residuals))
-        trial = np.clip(trial - shift * np.eye(len(trial))[0], objective.lowest, objective.highest)
+    def rescaled(trial: Floats) -> tuple[float, Floats]:
+        shift = float(np.median(residuals_at(trial)))
+        trial = np.clip(trial - shift * directions[0], objective.lowest, objective.highest)
         return objective.loss(residuals_at(trial), trial), trial
 
-    best = objective.loss(residuals_at(point), point), point
-    for direction in np.eye(len(point))[1:]:
-        trials = (np.clip(best[1] + size * direction, objective.lowest, objective.highest) for size in _LEAPS)
-        best = min(best, *map(levelled, trials), key=lambda option: option[0])
+    best = objective.loss(residuals_at(parameters), parameters), parameters
+    for direction in directions[1:]:
+        trials = (np.clip(best[1] + size * direction, objective.lowest, objective.highest) for size in _FAR_MOVES)
+        best = min(best, *map(rescaled, trials), key=lambda option: option[0])
     return best[1]

@@ -6,13 +6,12 @@ from pathlib import Path
 
 from fleetfit.calibration.formats import aiperf, bench_serving, guidellm, inference_perf, llmperf, tables, vllm_spans
 from fleetfit.calibration.formats.document import Document
-from fleetfit.calibration.measurements import PARALLELISM_COLUMNS, Measured
+from fleetfit.calibration.measurements import COLUMN_NAMES, Measurement
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.scenario.keys import find_setting
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.text import quoted
 
-Format = tuple[Callable[[Document], bool], Callable[[Document], list[Measured]]]
+Format = tuple[Callable[[Document], bool], Callable[[Document], list[Measurement]]]
 
 
 # The first that matches is used. SGLang writes the keys of vLLM and more, so it comes before it.
@@ -34,7 +33,7 @@ FORMATS: dict[str, Format] = {
 }
 
 
-def read_measurements(path: str | Path, settings: TraceReading | None = None) -> list[Measured]:
+def read_measurements(path: str | Path, settings: TraceReading | None = None) -> list[Measurement]:
     document = Document(str(path), settings or TraceReading())
     for matches, read in FORMATS.values():
         if matches(document):
@@ -51,13 +50,7 @@ def read_measurements(path: str | Path, settings: TraceReading | None = None) ->
 
 Files = str | PathLike[str] | Iterable[str | PathLike[str]]
 
-_COLUMN_NAMES = {"quantization": "dtype", "prefill": "prefill_workers", "decode": "decode_workers"}
 _MAX_VALUES_SHOWN = 12
-_DEPLOYMENT_COLUMNS = (
-    *("model", "gpu", "tp", *PARALLELISM_COLUMNS, "checkpoint", "prefill_tp", "decode_tp", "prefill_gpu", "decode_gpu"),
-    *("dtype", "kv_cache_dtype", "enable_expert_parallel", "engine", "version", "speculative", "speculative_tokens"),
-)
-_MAX_MIXED_SHOWN = 4
 
 
 def paths_of(files: Files) -> list[str]:
@@ -66,53 +59,24 @@ def paths_of(files: Files) -> list[str]:
 
 def read_selected(
     paths: Sequence[str], conditions: str | Iterable[str], settings: TraceReading | None = None
-) -> list[Measured]:
+) -> list[Measurement]:
     """Conditions such as `tp=4` must all hold. `version=` selects blanks."""
     selected = [measured for path in paths for measured in read_measurements(path, settings)]
-    known = sorted({name for measured in selected for name in columns(measured)})
+    known = sorted({name for measured in selected for name in measured.columns()})
     for condition in [conditions] if isinstance(conditions, str) else conditions:
         name, equals, wanted = (part.strip() for part in condition.partition("="))
         if not equals:
             raise InputError(f"--filter {condition}: write COLUMN=VALUE, as in tp=4.")
         name = name.replace("-", "_")
-        name = _COLUMN_NAMES.get(name, name)
+        name = COLUMN_NAMES.get(name, name)
         if name not in known:
             raise InputError(f"--filter {condition}: {unknown_name('column', name, known)}")
-        values = [columns(measured).get(name, "") for measured in selected]
+        values = [measured.columns().get(name, "") for measured in selected]
         selected = [measured for measured, value in zip(selected, values, strict=True) if _equal(value, wanted)]
         if not selected:
             offered = ", ".join(value or "(blank)" for value in sorted(set(values))[:_MAX_VALUES_SHOWN])
             raise InputError(f"--filter {condition} leaves no measurement. The others have {name}: {offered}.")
     return selected
-
-
-def check_one_deployment(measurements: Sequence[Measured]) -> None:
-    """Files of different tools state different things, so only a table's blanks count as a value."""
-    rows = [columns(measured) for measured in measurements]
-    is_one_table = all("sweep" in row or "group" in row for row in rows)
-    mixed = {}
-    for name in _DEPLOYMENT_COLUMNS:
-        values = sorted({row.get(name, "") for row in rows if name in row or is_one_table})
-        if len(values) > 1:
-            mixed[name] = values
-    if not mixed:
-        return
-    listed = "; ".join(
-        f"{name} {', '.join(value or '(blank)' for value in values[:_MAX_MIXED_SHOWN])}"
-        + (", ..." if len(values) > _MAX_MIXED_SHOWN else "")
-        for name, values in mixed.items()
-    )
-    example = " ".join(f"--filter {name}={rows[0].get(name, '')}" for name in mixed if " " not in rows[0].get(name, ""))
-    raise InputError(
-        f"{measurements[0].origin} and the rest measure several deployments ({listed}), and a profile describes one. "
-        f"Select it{f', as in {example}' if example else ' with --filter COLUMN=VALUE'}."
-    )
-
-
-def columns(measured: Measured) -> dict[str, str]:
-    """What a measurement states, under the column names of a table of loads."""
-    stated = {find_setting(key).name or key: str(value) for key, value in measured.settings.items()}
-    return {_COLUMN_NAMES.get(name, name): value for name, value in stated.items()} | measured.tags
 
 
 def _equal(value: str, wanted: str) -> bool:

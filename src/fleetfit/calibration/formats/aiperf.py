@@ -17,7 +17,7 @@ from fleetfit.calibration.formats.records import (
     run_of,
     statistics_of,
 )
-from fleetfit.calibration.measurements import LoadPoint, Measured
+from fleetfit.calibration.measurements import LoadPoint, Measurement
 
 _MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
 _REMEDY = "Give the run's profile_export.jsonl instead."
@@ -27,7 +27,7 @@ def is_summary(document: Document) -> bool:
     return document.has("request_latency", "request_count", "input_sequence_length")
 
 
-def read_summary(document: Document) -> list[Measured]:
+def read_summary(document: Document) -> list[Measurement]:
     return [_point(summary) for summary in document.records]
 
 
@@ -110,7 +110,7 @@ def is_requests(document: Document) -> bool:
     return document.table is None and document.has("metadata", "metrics")
 
 
-def read_requests(document: Document) -> list[Measured]:
+def read_requests(document: Document) -> list[Measurement]:
     records = document.records
     rows = [
         _row(record)

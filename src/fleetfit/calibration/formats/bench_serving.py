@@ -7,7 +7,6 @@ from typing import Any
 
 from fleetfit.calibration.formats.document import Document, Fields
 from fleetfit.calibration.formats.records import (
-    MS_PER_S,
     RequestRow,
     Statistics,
     checked_row,
@@ -21,10 +20,10 @@ from fleetfit.calibration.formats.records import (
     request_count,
     run_of,
 )
-from fleetfit.calibration.measurements import DEPLOYMENT_COLUMNS, SERVER_SPELLINGS, LoadPoint, Measured
+from fleetfit.calibration.measurements import DEPLOYMENT_COLUMNS, SERVER_SPELLINGS, LoadPoint, Measurement
 from fleetfit.errors import InputError
 from fleetfit.hardware.quantization import FORMAT_ALIASES
-from fleetfit.units import NS_PER_S
+from fleetfit.units import MS_PER_S, NS_PER_S
 
 _LATENCY = re.compile(r"(mean|median|p\d\d?(?:\.\d+)?)_(ttft|tpot|itl|e2el|e2e_latency)_ms")
 _PER_REQUEST = ("input_lens", "output_lens", "ttfts", "itls")
@@ -39,7 +38,7 @@ def read_result(
     notes: list[str],
     prompt_bounds: Statistics,
     output_bounds: Statistics,
-) -> Measured:
+) -> Measurement:
     """The bounds are the `min` and `max` of the lengths, where the file gives them away."""
     tags = tags | {name: result.text(name) for name in ("backend", "label", "dataset_name") if name in result}
     if tags.get("backend", "").startswith("sglang"):
@@ -167,7 +166,7 @@ def is_vllm(document: Document) -> bool:
     return document.has("completed", "total_input_tokens", "request_rate")
 
 
-def read_vllm(document: Document) -> list[Measured]:
+def read_vllm(document: Document) -> list[Measurement]:
     return [
         read_result(
             result,
@@ -198,11 +197,11 @@ def is_sglang(document: Document) -> bool:
     return document.has("completed", "total_output_tokens_retokenized")
 
 
-def read_sglang(document: Document) -> list[Measured]:
+def read_sglang(document: Document) -> list[Measurement]:
     return [_measured(result) for result in document.records]
 
 
-def _measured(result: Fields) -> Measured:
+def _measured(result: Fields) -> Measurement:
     server = result.section("server_info")
     # Behind a router, it lists the workers of each pool.
     pools = {pool: server.sections(pool) for pool in ("prefill", "decode") if server.get(pool)}
@@ -294,7 +293,7 @@ def is_printed(document: Document) -> bool:
     return bool(_TITLE.search(document.text) and not _JSON_START.match(document.text))
 
 
-def read_printed(document: Document) -> list[Measured]:
+def read_printed(document: Document) -> list[Measurement]:
     return [
         read_result(result, settings={}, tags={"source": "printed"}, notes=[], prompt_bounds={}, output_bounds={})
         for result in _results(document)

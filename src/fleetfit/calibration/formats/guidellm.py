@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from fleetfit.calibration.formats.document import Document, Fields
 from fleetfit.calibration.formats.records import (
-    MS_PER_S,
     Statistics,
     completed_count,
     failure_notes,
@@ -15,9 +14,9 @@ from fleetfit.calibration.formats.records import (
     request_count,
     statistics_of,
 )
-from fleetfit.calibration.measurements import LoadPoint, Measured
+from fleetfit.calibration.measurements import LoadPoint, Measurement
 from fleetfit.errors import InputError
-from fleetfit.units import format_count
+from fleetfit.units import MS_PER_S, format_count
 
 _MAX_CLOCK_MS = 10**13
 _LOAD_KEYS = {"config", "args"}
@@ -42,8 +41,8 @@ def is_json(document: Document) -> bool:
     return all(isinstance(first, dict) and "metrics" in first and first.keys() & _LOAD_KEYS for first in benchmarks[:1])
 
 
-def read_json(document: Document) -> list[Measured]:
-    points: list[Measured] = []
+def read_json(document: Document) -> list[Measurement]:
+    points: list[Measurement] = []
     for report in document.records:
         if not (benchmarks := report.sections("benchmarks")):
             raise report.refusal("benchmarks", "the list is empty. Give a report with at least one.")
@@ -154,7 +153,7 @@ def is_csv(document: Document) -> bool:
     return document.has("Successful Requests", "Args") or document.has("Run Info", "Request Counts")
 
 
-def read_csv(document: Document) -> list[Measured]:
+def read_csv(document: Document) -> list[Measurement]:
     if document.has("Run Info"):
         return [load_point(_grouped_benchmark(row)) for row in _grouped_rows(document)]
     return [load_point(_flat_benchmark(row)) for row in document.records]

@@ -4,7 +4,6 @@ from typing import Any
 
 from fleetfit.calibration.formats.document import Document, Fields
 from fleetfit.calibration.formats.records import (
-    MS_PER_S,
     RequestRow,
     Statistics,
     checked_row,
@@ -20,8 +19,8 @@ from fleetfit.calibration.formats.records import (
     run_of,
     statistics_of,
 )
-from fleetfit.calibration.measurements import LoadPoint, Measured
-from fleetfit.units import NS_PER_S
+from fleetfit.calibration.measurements import LoadPoint, Measurement
+from fleetfit.units import MS_PER_S, NS_PER_S
 
 # Some versions count every streamed token twice, which halves their time_per_output_token.
 _TPOT_TOLERANCE = 0.1
@@ -31,7 +30,7 @@ def is_stage(document: Document) -> bool:
     return document.has("load_summary", "successes")
 
 
-def read_stage(document: Document) -> list[Measured]:
+def read_stage(document: Document) -> list[Measurement]:
     return [_point(stage) for stage in document.records]
 
 
@@ -79,7 +78,7 @@ def is_requests(document: Document) -> bool:
     return any(document.has("start_time", "end_time", name) for name in ("info", "computed_metrics"))
 
 
-def read_requests(document: Document) -> list[Measured]:
+def read_requests(document: Document) -> list[Measurement]:
     rows = [_row(record) for record in document.records if "error" not in record]
     failed = len(document.records) - len(rows)
     return [run_of(rows, failed=failed, settings={}, tags={"source": "inference-perf"}, origin=document.path)]

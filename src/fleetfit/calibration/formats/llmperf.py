@@ -2,7 +2,6 @@
 
 from fleetfit.calibration.formats.document import Document, Fields
 from fleetfit.calibration.formats.records import (
-    MS_PER_S,
     PERCENTILES,
     RequestRow,
     Statistics,
@@ -18,7 +17,8 @@ from fleetfit.calibration.formats.records import (
     request_count,
     statistics_of,
 )
-from fleetfit.calibration.measurements import LoadPoint, Measured
+from fleetfit.calibration.measurements import LoadPoint, Measurement
+from fleetfit.units import MS_PER_S
 
 _TOKENIZER_NOTE = "LLMPerf counts tokens with one Llama tokenizer, whatever the model."
 
@@ -27,7 +27,7 @@ def is_llmperf(document: Document) -> bool:
     return document.has("ttft_s", "end_to_end_latency_s") or document.has("results_ttft_s_mean")
 
 
-def read_llmperf(document: Document) -> list[Measured]:
+def read_llmperf(document: Document) -> list[Measurement]:
     if document.has("results_ttft_s_mean"):
         return [_summary_point(summary) for summary in document.records]
     rows = [_row(response) for response in document.records if "error_code" not in response]
@@ -83,11 +83,11 @@ def is_genai_bench(document: Document) -> bool:
     return document.has("aggregated_metrics", "individual_request_metrics")
 
 
-def read_genai_bench(document: Document) -> list[Measured]:
+def read_genai_bench(document: Document) -> list[Measurement]:
     return [_point(run) for run in document.records]
 
 
-def _point(run: Fields) -> Measured:
+def _point(run: Fields) -> Measurement:
     # Early versions do not state the unit, and write seconds.
     if (scale := _MS_PER_UNIT.get(run.text("_time_unit") or "s")) is None:
         raise run.error("_time_unit", "is not s or ms", "Use the file as the tool wrote it.")

@@ -43,7 +43,6 @@ def mix_of_spread(low: int, mean: float, high: int) -> str:
 
 
 PERCENTILES = (50, 90, 95, 99)
-MS_PER_S = 1_000
 
 _LATENCY_STATISTICS = ("mean", *(f"p{rank}" for rank in PERCENTILES))
 # Below this share of the rate that was asked for, the client is taken to have fallen behind.

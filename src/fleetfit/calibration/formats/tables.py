@@ -8,7 +8,7 @@ import numpy as np
 
 from fleetfit.calibration.formats.document import Document, Fields
 from fleetfit.calibration.formats.records import mix_of_mean, mix_of_spread
-from fleetfit.calibration.measurements import DEPLOYMENT_COLUMNS, SERVER_SPELLINGS, LoadPoint, Measured, RequestRun
+from fleetfit.calibration.measurements import DEPLOYMENT_COLUMNS, SERVER_SPELLINGS, LoadPoint, Measurement, RequestRun
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_SPAN_S
 from fleetfit.scenario.keys import NAMED_SETTINGS, POOL_SECTIONS, SETTINGS
@@ -29,7 +29,7 @@ def is_request_table(document: Document) -> bool:
     return document.has("arrival_s") or (is_timed and is_trace_header(document.names, TraceReading()))
 
 
-def read_request_table(document: Document) -> list[Measured]:
+def read_request_table(document: Document) -> list[Measurement]:
     spelt = {column_key(name): name for name in document.names}
     ttft, e2e, status, replica = (spelt.get(column_key(name), name) for name in _COLUMNS)
     if not document.has(ttft) and not document.has(e2e):
@@ -113,7 +113,7 @@ def is_load_table(document: Document) -> bool:
     return any(_LATENCY.fullmatch(column_key(name)) for name in document.names)
 
 
-def read_load_table(document: Document) -> list[Measured]:
+def read_load_table(document: Document) -> list[Measurement]:
     for name in document.names:
         if _METRIC.search(key := column_key(name)) and not _LATENCY.fullmatch(key):
             raise InputError(

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from fleetfit.calibration.formats.document import Document, Fields
-from fleetfit.calibration.formats.records import MS_PER_S, RequestRow, checked_row, output_length, prompt_length, run_of
-from fleetfit.calibration.measurements import Measured, RequestRun
+from fleetfit.calibration.formats.records import RequestRow, checked_row, output_length, prompt_length, run_of
+from fleetfit.calibration.measurements import Measurement, RequestRun
 from fleetfit.errors import InputError
-from fleetfit.units import format_count
+from fleetfit.units import MS_PER_S, format_count
 
 _SERVER_ATTRIBUTES = ("service.name", "service.instance.id", "host.name", "k8s.pod.name")
 _ERROR_CODES = (2, "STATUS_CODE_ERROR")
@@ -16,7 +16,7 @@ def is_spans(document: Document) -> bool:
     return document.has("resourceSpans")
 
 
-def read_spans(document: Document) -> list[Measured]:
+def read_spans(document: Document) -> list[Measurement]:
     """One run a server, as each had its own queue."""
     servers: dict[str, list[Fields]] = {}
     for server, span in _request_spans(document):
