@@ -191,7 +191,7 @@ def _simulated(setup: FleetSetup, pool: PoolSetup, rank: int, settings: dict) ->
     wanted["kv_bytes"] = (spec.blocks + 1) * spec.block_size * token_bytes if "kv_tokens" in settings else None
     if "kv_tokens" in settings:
         del wanted["memory_share"]
-    if model.sequence_bytes():
+    if model.is_hybrid:
         wanted["hybrid_cache"] = True
     if engine.is_at_least("0.29"):
         wanted["queue_limits"] = [admission.max_num_queued_reqs, admission.max_num_queued_tokens]

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from fleetfit.hardware import Model
+from fleetfit.hardware.layers import LinearAttention, Mlp
 
 # By the start of the catalogue's name: model_type, class, and the decoder's model_type if there is an image encoder.
 _FAMILIES = {
@@ -63,38 +64,45 @@ def _write(folder: Path, config: dict) -> None:
 
 
 def _decoder(model: Model, name: str) -> dict:
+    groups = {type(group): group for group in model.groups}
+    attention, mlp = model.attention[-1], groups.get(Mlp)
     config = {
         "dtype": "bfloat16",
         "num_hidden_layers": model.layers,
         "hidden_size": model.hidden_size,
-        "intermediate_size": model.mlp_size or model.experts.mlp_size,
-        "num_attention_heads": model.heads,
-        "num_key_value_heads": model.heads if model.latent else model.kv_heads,
+        "intermediate_size": (mlp or model.experts).width,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.heads if model.has_mla else attention.kv_heads,
         "vocab_size": model.vocab_size,
         "max_position_embeddings": model.max_position_tokens,
         "tie_word_embeddings": model.tied_embeddings,
     }
-    if latent := model.latent:
-        config |= {"kv_lora_rank": latent.kv_rank, "q_lora_rank": latent.query_rank, "v_head_dim": latent.value_size}
-        config |= {"qk_rope_head_dim": latent.rope_size, "qk_nope_head_dim": model.head_size}
+    if model.has_mla:
+        config |= {
+            "kv_lora_rank": attention.kv_rank,
+            "q_lora_rank": attention.query_rank,
+            "v_head_dim": attention.value_size,
+        }
+        config |= {"qk_rope_head_dim": attention.rope_size, "qk_nope_head_dim": attention.head_size}
         config["num_nextn_predict_layers"] = int(model.drafts_itself)
     else:
-        config["head_dim"] = model.head_size
-    if index := model.sparse_index:
-        config |= {"index_n_heads": index.heads, "index_head_dim": index.head_size, "index_topk": index.tokens}
+        config["head_dim"] = attention.head_size
+    if model.has_sparse_attention:
+        config |= {"index_n_heads": attention.index_heads, "index_head_dim": attention.index_head_size}
+        config["index_topk"] = attention.selected_tokens
     if experts := model.experts:
-        count = "n_routed_experts" if model.latent else "num_experts" if "qwen" in name else "num_local_experts"
+        count = "n_routed_experts" if model.has_mla else "num_experts" if "qwen" in name else "num_local_experts"
         config |= {count: experts.count, "num_experts_per_tok": experts.per_token}
-        config |= {"moe_intermediate_size": experts.mlp_size, "first_k_dense_replace": model.dense_mlp_layers}
+        config |= {"moe_intermediate_size": experts.width, "first_k_dense_replace": model.layers - experts.layers}
     if name.startswith("gpt-oss"):
-        config |= {"sliding_window": model.window.tokens, "layer_types": _types(model, "sliding_attention", 2)}
-    elif model.window:
-        config["attention_chunk_size"] = model.window.tokens
+        config |= {"sliding_window": attention.window_tokens, "layer_types": _types(model, "sliding_attention", 2)}
+    elif model.has_windows:
+        config["attention_chunk_size"] = attention.window_tokens
     elif name.startswith("mistral"):
         config["sliding_window"] = None
-    if linear := model.linear_attention:
+    if linear := groups.get(LinearAttention):
         config |= {
-            "layer_types": _types(model, "linear_attention", model.layers // model.attention_layers),
+            "layer_types": _types(model, "linear_attention", model.layers // attention.layers),
             "linear_num_key_heads": linear.key_heads,
             "linear_key_head_dim": linear.key_size,
             "linear_num_value_heads": linear.value_heads,
@@ -113,8 +121,8 @@ def _types(model: Model, other: str, period: int) -> list[str]:
 def _quantization(model: Model) -> dict:
     if model.quantization == "mxfp4" and model.experts:
         return {"quant_method": "mxfp4"}
-    if model.quantization == "fp8" and model.quantization_block > 1:
-        size = model.quantization_block
+    if model.quantization == "fp8" and model.weight_format.block_size > 1:
+        size = model.weight_format.block_size
         return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [size, size]}
     if model.quantization == "nvfp4" or model.fp8_kv_cache:
         config = {"quant_method": "modelopt", "quant_algo": model.quantization.upper(), "group_size": 16, "ignore": []}
@@ -123,7 +131,7 @@ def _quantization(model: Model) -> dict:
     bits, kind, layout, group = {
         "fp8": (8, "float", "float-quantized", None),
         "int8": (8, "int", "int-quantized", None),
-        "int4": (4, "int", "pack-quantized", model.quantization_group or 128),
+        "int4": (4, "int", "pack-quantized", model.weight_format.group_size),
         "mxfp4": (4, "float", "mxfp4-pack-quantized", 32),
     }[model.quantization]
     numbers = {"num_bits": bits, "type": kind, "symmetric": True}

@@ -17,10 +17,12 @@ from fleetfit.hardware import (
     memory_layout,
     tensor_parallel_sizes,
 )
+from fleetfit.hardware.quantization import WEIGHT_FORMATS
 from fleetfit.scenario.settings import Server
 
 needs_logs = pytest.mark.skipif(not DATA.is_dir(), reason="the public start-up logs are absent")
 GIB = 1 << 30
+GPTQ = replace(WEIGHT_FORMATS["int4"], weight_only=True)
 
 
 def deploy(
@@ -68,10 +70,10 @@ def logged_caches():
         model = f"Qwen/{name}" if name.startswith("Qwen") else name
         deployment = deploy(model, int(row["tp"]), row["gpu"], engine, flags.pop("quantization", None))
         if "GPTQ" in row["model"]:
-            deployment = replace(deployment, model=replace(deployment.model, quantization="int4", weight_only=True))
+            deployment = replace(deployment, model=replace(deployment.model, weight_format=GPTQ))
         settings = {name: int(value) for name, value in flags.items()}
         settings["gpu_memory_utilization"] = float(row["utilisation"])
-        if deployment.model.linear_attention:
+        if deployment.model.has_recurrent_state:
             # The server measured its memory with this default, and then exited because of it.
             settings["max_num_seqs"] = 1024
         logged_gib = row["logged_gib"] or int(row["logged_tokens"]) * deployment.kv_bytes_per_token_per_gpu / GIB
@@ -86,7 +88,7 @@ def test_capacity_is_near_what_servers_logged():
             with pytest.raises(DoesNotFitError):
                 capacity(deployment, **settings)
         error_gib = cache_gib(deployment, **settings) - logged_gib
-        if deployment.engine.is_sglang or deployment.model.linear_attention:
+        if deployment.engine.is_sglang or deployment.model.has_recurrent_state:
             assert abs(error_gib) < 0.02 * logged_gib
         within.append(abs(error_gib) <= max(0.04 * logged_gib, 0.75))
         print(f"{deployment.model.name} on {deployment.gpu.name}, {deployment.engine.name}:", end=" ")
@@ -248,7 +250,8 @@ def test_a_setting_that_leaves_no_room_is_named():
 def test_tensor_parallel_sizes_follow_the_shape():
     assert tensor_parallel_sizes(load_model("llama-3.1-70b")) == (1, 2, 4, 8)
     assert tensor_parallel_sizes(load_model("qwen2.5-7b")) == (1, 2, 4)
-    assert tensor_parallel_sizes(replace(load_model("qwen2.5-14b", "fp8"), quantization_block=128)) == (1, 2, 4)
+    in_blocks = replace(WEIGHT_FORMATS["fp8"], block_size=128)
+    assert tensor_parallel_sizes(replace(load_model("qwen2.5-14b"), weight_format=in_blocks)) == (1, 2, 4)
 
 
 @pytest.mark.parametrize(("tp", "cause"), [(8, "28 attention heads"), (7, "4 KV heads"), (0, "one GPU")])

@@ -64,6 +64,10 @@ def load_with(tmp_path):
     return load
 
 
+def sliding_layers(model):
+    return sum(group.layers for group in model.attention if group.window_tokens)
+
+
 def compressed(kind, bits, activations=True):
     spec = {"type": kind, "num_bits": bits}
     group = {"weights": spec, "input_activations": spec if activations else None}
@@ -138,7 +142,11 @@ def test_only_an_unquantised_checkpoint_needs_the_fp8_flag(load_with, tmp_path):
 )
 def test_stored_formats(load_with, scheme, kind, bits, weight_only):
     model = load_with(quantization_config=scheme)
-    assert (model.quantization, 8 * model.bytes_per_weight("mlp"), model.weight_only) == (kind, bits, weight_only)
+    assert (model.quantization, 8 * model.bytes_per_weight("mlp"), model.weight_format.weight_only) == (
+        kind,
+        bits,
+        weight_only,
+    )
 
 
 def test_a_format_that_needs_another_checkpoint_is_not_served_from_this_one():
@@ -149,7 +157,7 @@ def test_a_format_that_needs_another_checkpoint_is_not_served_from_this_one():
 
 def test_a_model_whose_layers_all_slide_has_the_memory_of_full_attention(load_with):
     model = load_with(sliding_window=512)
-    assert (model.window.layers, model.kv_bytes_per_token(), model.sequence_bytes()) == (40, 163_840, 0)
+    assert (sliding_layers(model), model.kv_bytes_per_token(), model.is_hybrid) == (40, 163_840, False)
 
 
 def test_mixtral_has_its_published_sizes(load_with):
@@ -164,7 +172,7 @@ def test_gemma_takes_its_family_defaults(load_with):
     vision = {"num_hidden_layers": 27, "hidden_size": 1_152, "intermediate_size": 4_304}
     model = load_with(model_type="gemma3", text_config=text, vision_config=vision)
     assert model.parameters == pytest.approx(4.3e9, rel=0.02)
-    assert (model.window.layers, model.max_position_tokens) == (29, 131_072)
+    assert (sliding_layers(model), model.max_position_tokens) == (29, 131_072)
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from fleetfit.calibration.case import Case, Figure, statistic_of
 from fleetfit.calibration.measurements import PARALLELISM_COLUMNS, Measurement, RequestRun
 from fleetfit.engine.steps.cost import StepTimer
 from fleetfit.errors import InputError
-from fleetfit.hardware import CostConstants, Profile
+from fleetfit.hardware import Profile, peak_constants
 from fleetfit.simulation.profiles import SHORTEST_STEP_MS, impossible_speed
 from fleetfit.units import MS_PER_S, NS_PER_S, PS_PER_S, format_ms
 
@@ -28,14 +28,7 @@ POOR_FIT_PERCENT = {"ttft": 25, "tpot": 10, "e2e": 10}
 FAR_FACTOR = 2
 
 # These put every kernel at the datasheet's peak, with no overhead, and crowd the tokens onto few experts.
-_PEAK_CONSTANTS = CostConstants(
-    **{name: 1.0 for name in CostConstants.__struct_fields__ if name.endswith("efficiency")},
-    **{name: 0.0 for name in CostConstants.__struct_fields__ if name.endswith("_s") and "_per_" not in name},
-    sampler_bytes_per_logit=0,
-    expert_imbalance=1,
-    routing_diversity=0.3,
-    knee_sharpness=20,
-)
+_PEAK_CONSTANTS = peak_constants()
 # Real servers are up to some tens of times slower than predicted. A wrong unit makes them a thousand times slower.
 _UNIT_FACTOR = 200
 # Unknown hardware may be a CPU, whose steps take up to a second or two.

@@ -14,12 +14,12 @@ from msgspec import structs
 
 from fleetfit.analysis.intervals import Floats
 from fleetfit.calibration.case import Case, Figure, load_numbers
-from fleetfit.calibration.coefficients import COEFFICIENTS, IS_TIME, adjusted, log_bounds
+from fleetfit.calibration.coefficients import IS_TIME, adjusted, log_bounds
 from fleetfit.calibration.results import FittedCoefficient
 from fleetfit.calibration.solver import Objective, descend, measure_slopes, search_far
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
-from fleetfit.hardware import UNKNOWN, CostConstants, Profile
+from fleetfit.hardware import FACTORS, UNKNOWN, CostConstants, Profile
 from fleetfit.simulation.profiles import running_requests
 from fleetfit.simulation.target import Progress
 from fleetfit.units import MS_PER_S
@@ -88,7 +88,7 @@ class _Fitter:
         self._metrics = np.array([figure.metric for case in cases for figure in case.figures])
         self._objective = _objective(cases, start, wide=not start.carries_over)
         self._inferred: _Settings = {}
-        self._parameters = np.zeros(1 + len(COEFFICIENTS))
+        self._parameters = np.zeros(1 + len(FACTORS))
         self._slopes = np.zeros((len(self._measured_ms), len(self._parameters)))
         self._search_requests = max(_MIN_SEARCH_REQUESTS_PER_CASE, _SEARCH_REQUESTS // len(cases))
         # How the residuals of the whole loads differed from those of the short ones, when they were last compared.
@@ -177,7 +177,7 @@ class _Fitter:
         if not is_ttft.any() or residuals[quickest] > -_FAR_RESIDUAL or self._start.hardware.front_end:
             return
         kept = self._objective, self._parameters, self._slopes
-        is_front_end = [False, *(name == "front_end" for name in COEFFICIENTS)]
+        is_front_end = [False, *(name == "front_end" for name in FACTORS)]
         objective = self._widen_priors(is_front_end)
         loss = objective.loss(residuals, self._parameters)
         delay_ms = MS_PER_S * self._constants(self._parameters).front_end_s
@@ -191,7 +191,7 @@ class _Fitter:
     def _coefficients(self, residuals: Floats) -> dict[str, FittedCoefficient]:
         """Describe the coefficients that have an effect on some figure."""
         covariance = self._objective.noisier(_CAUTION).covariance(residuals, self._slopes)
-        mixing = np.column_stack([IS_TIME, np.eye(len(COEFFICIENTS))])
+        mixing = np.column_stack([IS_TIME, np.eye(len(FACTORS))])
         deviations = np.sqrt(np.diag(mixing @ covariance @ mixing.T))
         is_pinned = deviations < np.minimum(_PINNED_SHARE * self._objective.prior_deviations[1:], _PINNED_DEVIATION)
         log_factors = _log_factors(self._parameters)
@@ -201,7 +201,7 @@ class _Fitter:
                 factor=round(float(np.exp(log_factors[index])), 3),
                 pinned=bool(is_pinned[index]),
             )
-            for index, (name, coefficient) in enumerate(COEFFICIENTS.items())
+            for index, (name, coefficient) in enumerate(FACTORS.items())
             if self._slopes[:, 1 + index].any()
         }
 
@@ -368,7 +368,7 @@ def _log_factors(parameters: Floats) -> Floats:
 
 def _objective(cases: Sequence[Case], start: Profile, *, wide: bool) -> Objective:
     """Say how far each figure is trusted, and how far each factor may stray. `wide` lets the times stray far."""
-    shared, own = _SHARED_DEVIATION, np.array([coefficient.deviation for coefficient in COEFFICIENTS.values()])
+    shared, own = _SHARED_DEVIATION, np.array([coefficient.deviation for coefficient in FACTORS.values()])
     if wide:
         shared, own = _WIDE_DEVIATION, own + _WIDE_EXTRA_DEVIATION * IS_TIME
     noise = [

@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import EngineDefaults, Gpu, Model, memory_layout
 from fleetfit.hardware.gpus import GPUS_PER_NODE
-from fleetfit.hardware.memory import known_drafter
+from fleetfit.hardware.model_loader import known_drafter
 from fleetfit.scenario.keys import NAMED_SETTINGS, as_flags
 from fleetfit.scenario.settings import Flag, NoFlag, Scenario, Server
 from fleetfit.simulation.pools import PoolSetup, StockVllm, gpu_pool, in_stock_vllm
@@ -197,7 +197,7 @@ class Replica:
         hardware, deployment = self.setup.scenario.hardware, self.pool.deployment
         converted = dict(zip(self.model.serve_flags[::2], self.model.serve_flags[1::2], strict=True))
         kv_cache_dtype = "" if hardware.kv_cache_dtype == "auto" else str(hardware.kv_cache_dtype)
-        if self.engine.is_sglang and (self.model.fp8_kv_cache or self.model.sparse_index):
+        if self.engine.is_sglang and (self.model.fp8_kv_cache or self.model.has_sparse_attention):
             # What its own default is for these depends on the GPU and on how the checkpoint spells its format.
             kv_cache_dtype = "fp8" if kv_cache_dtype or self.model.fp8_kv_cache else "bf16"
         elif self.model.fp8_kv_cache and not self.engine.is_at_least("0.17"):
@@ -219,9 +219,9 @@ class Replica:
             chosen = with_measured_server(given, self.setup.profile, self.pool.unlike_profile)
         names = {name for name, value in asdict(chosen).items() if value is not None} | self._changed_settings.keys()
         # The servers change these defaults for such models and for speculation.
-        if self.model.linear_attention:
+        if self.model.has_recurrent_state:
             names |= {"max_num_seqs", "enable_prefix_caching"}
-        if self.model.sparse_index:
+        if self.model.has_sparse_attention:
             names.add("block_size")
         # One that grew to hold recurrent state grows again by itself.
         if not self.engine.takes_block_size(self.pool.spec.block_size):

@@ -27,10 +27,10 @@ def check(replica: Replica) -> None:
 def _serve(replica: Replica, rank: int) -> Command:
     command = Command("sglang", "serve", "--model-path", replica.model.serve_id)
     replica.add_settings(command, _TRANSLATIONS)
-    if replica.model.vision_parameters and not (replica.model.linear_attention or replica.model.experts):
+    if replica.model.vision_parameters and not (replica.model.has_recurrent_state or replica.model.experts):
         # It has other defaults for Qwen3-VL on Hopper, tuned for requests with images.
         command.add("--prefill-decode-interval", 0).add("--radix-eviction-policy", "lru")
-    if replica.model.linear_attention and replica.pool.spec.prefix_caching and replica.pool.spec.block_size > 1:
+    if replica.model.has_recurrent_state and replica.pool.spec.prefix_caching and replica.pool.spec.block_size > 1:
         # It would come to this by itself, but on Blackwell only after falling back to pages of one token.
         command.add("--mamba-radix-cache-strategy", "extra_buffer")
     if replica.is_disaggregated:

@@ -5,7 +5,8 @@ from typing import Any
 
 from fleetfit.deploy.server import HEAD_IP, NODE_IP, PORTS, Command, Replica, Translation, Unquoted
 from fleetfit.errors import DoesNotFitError, InputError
-from fleetfit.hardware.memory import drafter_size, known_drafter
+from fleetfit.hardware.memory import drafter_size
+from fleetfit.hardware.model_loader import known_drafter
 from fleetfit.scenario.parsing import parse_swap_space
 from fleetfit.units import GIB
 
@@ -50,7 +51,7 @@ def check(replica: Replica) -> None:
             "Name a --draft-model with the same vocabulary, or an EAGLE head."
         )
     is_0_16 = replica.engine.release[:2] == (0, 16)
-    if replica.model.linear_attention and server.enable_prefix_caching:
+    if replica.model.has_recurrent_state and server.enable_prefix_caching:
         if drafter:
             replica.require("0.17", "speculate with cached recurrent state", "Give --no-enable-prefix-caching")
         if server.async_scheduling and is_0_16:
@@ -67,11 +68,13 @@ def _check_transfer(replica: Replica) -> None:
         since = "0.14" if prefill_tp > decode_tp else "0.9.2"
         replica.require(since, f"send KV from tp {prefill_tp} to tp {decode_tp}", "Give both pools one --tp")
     if _has_two_kinds_of_cache(replica):
-        since = "0.22" if replica.model.linear_attention else "0.18"
+        since = "0.22" if replica.model.has_recurrent_state else "0.18"
         replica.require(
             since, f"disaggregate {replica.model.name} with the simulated KV cache", "Give --layout colocated"
         )
-    if _kernels_differ(replica) and (replica.model.latent or replica.model.window or _generations(replica) - _NVIDIA):
+    if _kernels_differ(replica) and (
+        replica.model.has_mla or replica.model.has_windows or _generations(replica) - _NVIDIA
+    ):
         raise DoesNotFitError(
             f"vLLM sends KV only between like attention kernels, which these GPUs lack for {replica.model.name}. "
             "Give both pools GPUs of one generation."
@@ -107,7 +110,7 @@ def _add_transfer(replica: Replica, command: Command) -> None:
         connector = _two_way("MultiConnector", {"connectors": [connector, _two_way("OffloadingConnector", size)]})
     command.add("--port", PORTS[name]).add("--kv-transfer-config", _json(connector))
     command.add("VLLM_NIXL_SIDE_CHANNEL_HOST", NODE_IP).add("VLLM_NIXL_SIDE_CHANNEL_PORT", _SIDE_CHANNEL_PORTS[name])
-    if replica.model.linear_attention:
+    if replica.model.has_recurrent_state:
         command.add("VLLM_SSM_CONV_STATE_LAYOUT", "DS")
     if _kernels_differ(replica) and replica.engine.is_at_least("0.13"):
         command.add("--attention-backend", "FLASHINFER")
@@ -124,7 +127,7 @@ def _offloads(replica: Replica) -> bool:
 
 
 def _has_two_kinds_of_cache(replica: Replica) -> bool:
-    return replica.model.sequence_bytes() > 0
+    return replica.model.is_hybrid
 
 
 def _generations(replica: Replica) -> set[str]:
@@ -135,7 +138,7 @@ def _kernels_differ(replica: Replica) -> bool:
     """Whether the two pools may pick different attention backends, which NIXL's handshake refuses."""
     model, generations = replica.model, _generations(replica)
     has_fp8_cache = replica.setup.scenario.hardware.kv_cache_dtype == "fp8" or model.fp8_kv_cache
-    is_plain = not (model.latent or model.window or has_fp8_cache)
+    is_plain = not (model.has_mla or model.has_windows or has_fp8_cache)
     return len(generations) > 1 and not (is_plain and generations <= _FLASH_ATTENTION)
 
 

@@ -1,4 +1,10 @@
-"""Models, GPUs and engine versions, and the memory size and step cost that follow from them."""
+"""Models, GPUs and server releases, and the memory size and step cost that follow from them.
+
+A `Model` (model.py) is groups of layers (layers.py), loaded from the catalogue or a config (model_loader.py). With a
+`Gpu`, a `Parallelism` and a server's release it makes a `Deployment`. From that, memory.py works out the KV cache,
+startup.py whether the server would start, and roofline.py what a step costs. bias.py corrects that cost by what public
+measurements show, and profile.py stores a fit to a user's own.
+"""
 
 from fleetfit.hardware.bias import ErrorRange, ModelError
 from fleetfit.hardware.catalogue import UNKNOWN
@@ -9,11 +15,19 @@ from fleetfit.hardware.model import Model
 from fleetfit.hardware.model_loader import load_model, model_names
 from fleetfit.hardware.parallelism import Parallelism
 from fleetfit.hardware.profile import Profile, Seen, read_profile, write_profile
-from fleetfit.hardware.roofline import CostConstants, fitted_constants, front_end_delay, step_cost
+from fleetfit.hardware.roofline import (
+    FACTORS,
+    CostConstants,
+    fitted_constants,
+    front_end_delay,
+    peak_constants,
+    step_cost,
+)
 from fleetfit.hardware.servers import EngineDefaults, engine_for_version, load_engine
 from fleetfit.hardware.startup import check_kernels, check_memory, check_parallelism, check_settings
 
 __all__ = [
+    "FACTORS",
     "UNKNOWN",
     "CostConstants",
     "Deployment",
@@ -39,6 +53,7 @@ __all__ = [
     "load_model",
     "memory_layout",
     "model_names",
+    "peak_constants",
     "read_profile",
     "rentable_gpu_names",
     "step_cost",

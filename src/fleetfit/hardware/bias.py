@@ -1,4 +1,7 @@
-"""Kinds of fleet, and how much slower than the cost model each has been measured to run."""
+"""How far the cost model is from real servers: a correction for each kind of fleet, and the error that is left.
+
+benchmarks/refit_bias.py measures both, and writes them to data/bias.toml.
+"""
 
 from dataclasses import replace
 from functools import cache
@@ -26,7 +29,7 @@ _ALIKE_FACTOR = 1.5
 
 
 class ErrorRange(Struct, frozen=True, forbid_unknown_fields=True):
-    """Most loads left out of the fit lay between simulations whose times were `low` and `high` times as long."""
+    """Most measurements that the fit left out lay between simulations with steps `low` and `high` times as long."""
 
     low: float
     high: float
@@ -42,6 +45,7 @@ class ModelError(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return self.ttft if metric == "ttft" else self.tpot
 
     def widened(self, other: "ModelError") -> "ModelError":
+        """Returns the narrowest ranges that hold both these and the other's."""
         tpot, ttft = (
             ErrorRange(min(mine.low, theirs.low), max(mine.high, theirs.high))
             for mine, theirs in ((self.tpot, other.tpot), (self.ttft, other.ttft))
@@ -50,13 +54,16 @@ class ModelError(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class FleetKind(Struct, frozen=True):
+    """Fleets of one kind share a correction and an error."""
+
+    # A key of `FAMILY_NAMES`.
     family: str
     has_experts: bool
     is_disaggregated: bool = False
 
     @property
     def key(self) -> str:
-        """Its table in data/bias.toml."""
+        """The name of its table in data/bias.toml."""
         return f"{self.family}-{'moe' if self.has_experts else 'dense'}{'-disaggregated' * self.is_disaggregated}"
 
     def __str__(self) -> str:
@@ -87,15 +94,17 @@ class Correction(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Bias(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What was measured of one kind of fleet."""
+
     correction: Correction
-    # What is left after the correction.
+    # The error that is left after the correction.
     error: ModelError
-    # Measured deployments of vLLM, for each GPU of the catalogue.
+    # The number of deployments of vLLM that were measured, on each GPU of the catalogue.
     deployments: dict[str, int]
 
     @property
     def uncorrected_error(self) -> ModelError:
-        """For step times that go without the correction, which may then be slow by that much more."""
+        """The error of step times that go without the correction. Real ones may be slower by that much more."""
         decode, prefill = self.correction.decode, self.correction.prefill
         tpot, ttft = self.error.tpot, self.error.ttft
         return ModelError(
@@ -113,7 +122,7 @@ class Evidence(Struct, frozen=True, kw_only=True):
 
 
 def gpu_family(gpu: Gpu) -> str:
-    """GPUs that run the same kernels over the same kind of link."""
+    """A family is the GPUs that run the same kernels over the same kind of link."""
     # An AMD card has AMD's kernels, whatever its links.
     if not gpu.nvlink and not gpu.is_amd:
         return "pcie"
@@ -130,7 +139,7 @@ def evidence_for(deployment: Deployment, *, is_disaggregated: bool) -> Evidence:
         bias = Bias(correction=bias.correction, error=bias.error.widened(unmeasured.error), deployments={})
     # No measured replica of vLLM spans nodes.
     is_well_measured = (
-        _deployments_like(gpu, kind) >= _WELL_MEASURED_DEPLOYMENTS and deployment.parallelism.tp <= GPUS_PER_NODE
+        _deployments_like(gpu, kind) >= _WELL_MEASURED_DEPLOYMENTS and deployment.parallelism.gpus <= GPUS_PER_NODE
     )
     return Evidence(kind=kind, bias=bias, is_well_measured=is_well_measured)
 
@@ -142,6 +151,7 @@ def measured_bias(kind: FleetKind) -> Bias:
 
 @cache
 def _deployments_like(gpu: Gpu, kind: FleetKind) -> int:
+    """Counts the measured deployments of this kind that ran on GPUs like this one."""
     return sum(count for name, count in measured_bias(kind).deployments.items() if _are_alike(gpu, load_gpu(name)))
 
 

@@ -1,104 +1,94 @@
-"""One replica: a model split over GPUs of one type, under one engine."""
+"""One replica: a model spread over GPUs of one type, under one engine. Also the ways in which a model can be cut."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from fleetfit.errors import InputError, unknown_name
+from fleetfit.errors import InputError
 from fleetfit.hardware.gpus import GPUS_PER_NODE, Gpu
-from fleetfit.hardware.model import KV_CACHE_DTYPES, Model
+from fleetfit.hardware.layers import Shard
+from fleetfit.hardware.model import Model
 from fleetfit.hardware.parallelism import Parallelism
 from fleetfit.hardware.servers import EngineDefaults
 
+# vLLM pads the vocabulary to a multiple of this before it cuts it.
 _VOCAB_PADDING = 64
-_SIZES = (1, 2, 4, 8, 16, 32, 64)
+_TP_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
-    """Pass a new one to `check_parallelism`. Expert parallelism is switched on where experts cannot be sharded."""
+    """All that a replica's memory and step cost depend on, but for the server's settings.
+
+    Pass a new one to `check_parallelism`: sizes and costs mean nothing if the model cannot be cut that way.
+    """
 
     model: Model
     gpu: Gpu
+    # Expert parallelism is switched on if the experts cannot be cut into `tp` shards.
     parallelism: Parallelism
     engine: EngineDefaults
     kv_cache_dtype: str = "auto"
-    # Its pool: colocated, prefill or decode.
     role: str = "colocated"
-    # For advice: the flags that chose the size, this pool's own first, and the one that chose the GPU.
+    # Advice in an error names these: the flags that set `tp`, this pool's own first, and the flag that chose the GPU.
     tp_flags: tuple[str, ...] = field(default=("--tp",), compare=False)
     gpu_flag: str = field(default="--gpu", compare=False)
+    # What the model's layers need to work out one GPU's share.
+    shard: Shard = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        if self.kv_cache_dtype not in KV_CACHE_DTYPES:
-            raise unknown_name("KV cache format", self.kv_cache_dtype, KV_CACHE_DTYPES)
-        if (self.parallelism.dp, self.parallelism.pp) != (1, 1):
+        parallelism, experts = self.parallelism, self.model.experts
+        if (parallelism.dp, parallelism.pp) != (1, 1):
             raise InputError("data and pipeline parallelism are not modelled. Use tensor and expert parallelism.")
-        experts = self.model.experts
-        if (
-            experts
-            and self.parallelism.tp > 0
-            and not _splits(self.model, "experts", experts.mlp_size, self.parallelism.tp)
-        ):
-            object.__setattr__(self, "parallelism", replace(self.parallelism, ep=True))
-
-    def at_each_size(self, quantization: str | None = None, gpu: Gpu | None = None) -> list["Deployment"]:
-        """At each tensor parallel size that vLLM accepts, over several nodes too, whether or not the weights fit."""
-        model = replace(self.model, quantization=self.model.quantization or quantization)
-        sizes = [tp for tp in _SIZES if not obstacle_to_split(model, tp)]
-        return [replace(self, model=model, gpu=gpu or self.gpu, parallelism=Parallelism(tp)) for tp in sizes]
+        if experts and parallelism.tp > 1 and experts.width % (parallelism.tp * _uncut_run(self.model, "experts")):
+            object.__setattr__(self, "parallelism", replace(parallelism, ep=True))
+        object.__setattr__(self, "shard", self.model.shard(self.parallelism, self.kv_cache_dtype))
 
     @cached_property
     def weight_bytes_per_gpu(self) -> int:
-        return self.model.weight_bytes(self.parallelism.tp, expert_parallel=self.parallelism.ep)
+        return self.model.weight_bytes(self.parallelism)
+
+    @cached_property
+    def kv_bytes_per_token_per_gpu(self) -> int:
+        return self.model.kv_bytes_per_token(self.kv_cache_dtype, self.parallelism)
 
     @property
-    def kv_bytes_per_token_per_gpu(self) -> int:
-        return self.model.kv_bytes_per_token(self.kv_cache_dtype, self.parallelism.tp)
+    def has_fp8_cache(self) -> bool:
+        return self.shard.kv_value_bytes == 1
 
 
-def tensor_parallel_sizes(model: Model) -> tuple[int, ...]:
-    """The sizes within one node that vLLM accepts for this shape, whether or not the weights fit."""
-    return tuple(tp for tp in _SIZES if tp <= GPUS_PER_NODE and not obstacle_to_split(model, tp))
+def tensor_parallel_sizes(model: Model, *, within_node: bool = True) -> tuple[int, ...]:
+    """The powers of two that vLLM accepts as `tp` for this model, whether or not the weights then fit."""
+    return tuple(tp for tp in _TP_SIZES if (tp <= GPUS_PER_NODE or not within_node) and not uneven_cut(model, tp))
 
 
-def obstacle_to_split(model: Model, tp: int) -> str | None:
+def uneven_cut(model: Model, tp: int) -> str | None:
+    """Says why the model cannot be cut into `tp` shards, if it cannot."""
     if tp < 1:
         return "a replica needs at least one GPU"
     if tp == 1:
         return None
-    if model.heads % tp:
-        return f"its {model.heads} attention heads do not divide by {tp}"
-    if model.kv_heads % tp and tp % model.kv_heads:
-        return f"its {model.kv_heads} KV heads can be neither split nor copied evenly"
-    if model.linear_attention and model.linear_attention.key_heads % tp:
-        return f"its {model.linear_attention.key_heads} linear-attention heads do not divide by {tp}"
-    for part, noun, width in _split_widths(model, tp):
-        if not _splits(model, part, width, tp):
-            group = model.group_of(part)
-            if width % tp:
-                return f"its {noun} of {width:,} does not divide by {tp}"
-            return f"its {noun} of {width:,} is {width / group:g} quantisation groups, which do not divide by {tp}"
+    for group in model.groups:
+        if reason := group.uneven_heads(tp):
+            return reason
+    widths = [width for group in model.groups for width in group.sharded_widths(tp)]
+    # The MLP is the usual obstacle, so it is the one named if there are several.
+    for part, noun, size, is_output in sorted(widths, key=lambda width: width.part != "mlp"):
+        stored, run = model.format_of(part), _uncut_run(model, part)
+        if is_output and not (stored and stored.block_size > 1):
+            continue
+        if size % tp:
+            return f"its {noun} of {size:,} does not divide by {tp}"
+        if size % (tp * run):
+            return f"its {noun} of {size:,} is {size / run:g} quantisation groups, which do not divide by {tp}"
     if (model.vocab_size + -model.vocab_size % _VOCAB_PADDING) % tp:
         return f"its vocabulary does not divide by {tp}"
     return None
 
 
-def _split_widths(model: Model, tp: int) -> Iterator[tuple[str, str, int]]:
-    """The inputs of the matrices that are cut across them: the part, its name in a message, and the width."""
-    yield "mlp", "MLP width", model.mlp_size
-    yield "attention", "attention width", model.heads * (model.latent.value_size if model.latent else model.head_size)
-    if model.quantization_block > 1 and not model.latent:
-        # A block also spans outputs.
-        yield "attention", "KV width", max(model.kv_heads, tp) * model.head_size
-    if linear := model.linear_attention:
-        yield "linear_attention", "linear-attention width", linear.value_heads * linear.value_size
-    if experts := model.experts:
-        yield "shared_expert", "shared expert's width", experts.shared_mlp_size
-        # With enough experts, each GPU can hold some of them whole.
-        if experts.count < tp:
-            yield "experts", "experts' width", experts.mlp_size
-
-
-def _splits(model: Model, part: str, width: int, tp: int) -> bool:
-    return tp == 1 or width % (tp * model.group_of(part)) == 0
+def _uncut_run(model: Model, part: str) -> int:
+    """The number of this part's adjacent weights that share a scale, and so must stay on one GPU."""
+    stored = model.format_of(part)
+    # Kernels that pad each shard of an expert make its groups whole again.
+    if stored is None or (part == "experts" and stored.expert_tile != (1, 1)):
+        return 1
+    return stored.weights_per_scale

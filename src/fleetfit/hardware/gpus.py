@@ -1,17 +1,17 @@
-"""The GPU catalogue, and users' own GPUs."""
+"""A GPU's datasheet figures, from the catalogue or from a user's own TOML file."""
 
 import tomllib
 from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.hardware.catalogue import STAND_IN_GPU, STAND_IN_GPU_CHANGES, UNKNOWN, Row, find_row, read_catalogue
+from fleetfit.hardware.catalogue import UNKNOWN, find_row, read_catalogue
 from fleetfit.units import GIB
 
 GPUS_PER_NODE = 8
 GENERATIONS = ("ampere", "ada", "hopper", "blackwell", "blackwell-rtx", "cdna3", "cdna4", "other")
 _PCIE_4_GB_PER_S = 32
-# Wide enough for any GPU, and narrow enough to catch a figure in the wrong unit.
+# These are wide enough for any GPU, and narrow enough to catch a figure in the wrong unit.
 _RANGES = {
     "price_per_hour": (0.001, 1_000),
     "memory_gib": (1, 4_096),
@@ -23,9 +23,9 @@ _RANGES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
-    """Datasheet peaks, without sparsity. data/gpus.toml explains each field."""
+    """One type of GPU. Its peaks are the datasheet's, without sparsity. data/gpus.toml explains each field."""
 
-    # What `load_gpu` takes to give this GPU: for a user's own, the path of its file.
+    # `load_gpu` gives this GPU for this name. That of a user's own GPU is the path of its file.
     name: str
     description: str = ""
     generation: str = "other"
@@ -52,12 +52,17 @@ class Gpu:
         return self.generation.startswith("cdna")
 
     @property
+    def is_blackwell(self) -> bool:
+        """Whether it is a data-centre Blackwell. RTX Blackwell runs other kernels."""
+        return self.generation == "blackwell"
+
+    @property
     def host_link_gb_per_s(self) -> float:
-        """To host memory, one way."""
+        """The bandwidth to host memory, in one direction."""
         return _PCIE_4_GB_PER_S * 2.0 ** (self.pcie_generation - 4)
 
     def link_bytes_per_s(self, gpus: int) -> float:
-        """From one GPU to the others in a group of this size, one way."""
+        """The bandwidth from one GPU to the others in a group of this size, in one direction."""
         share = max(1, gpus - 1) / (GPUS_PER_NODE - 1) if self.mesh_links else 1
         return self.link_gb_per_s * 1e9 * share
 
@@ -65,7 +70,7 @@ class Gpu:
         return getattr(self, f"{arithmetic}_tflops") is not None
 
     def peak_flops(self, arithmetic: str) -> float:
-        """Operations a second in fp32, bf16, fp8, int8 or fp4. Without units for a format, it is the 16-bit peak."""
+        """Operations per second in fp32, bf16, fp8, int8 or fp4. A narrow format without units has the 16-bit peak."""
         if arithmetic == "fp32" and self.fp32_tflops is None:
             raise InputError(f"{self.name}: fp32_tflops is missing. Add it, or serve the model in 16 bits.")
         return float(getattr(self, f"{arithmetic}_tflops") or self.bf16_tflops) * 1e12
@@ -83,28 +88,33 @@ def rentable_gpu_names() -> tuple[str, ...]:
 def load_gpu(name: str) -> Gpu:
     """`name` is a catalogue name, or a TOML file with the fields of one row."""
     if name.lower().endswith(".toml"):
-        return Gpu(name=name, **_checked(name, _read_toml(name)))
+        return _read_gpu_file(name)
     if name == UNKNOWN:
-        return replace(load_gpu(STAND_IN_GPU), **STAND_IN_GPU_CHANGES)
+        # It has no price, and its memory limits nothing: a profile has the cache's size if the measurements showed it.
+        return replace(
+            load_gpu("h100"),
+            name=UNKNOWN,
+            description="the measured server",
+            rentable=False,
+            price_per_hour=0.0,
+            memory_gib=4_096,
+        )
     row = find_row("gpus", name)
     if row is None:
         raise unknown_name("GPU", name, gpu_names(), "For another GPU, give a .toml file that describes it.")
     return Gpu(**row)
 
 
-def _read_toml(path: str) -> Row:
+def _read_gpu_file(path: str) -> Gpu:
+    import difflib
+
     try:
         with Path(path).expanduser().open("rb") as file:
-            return tomllib.load(file)
+            row = tomllib.load(file)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Give a readable GPU file.") from None
     except (ValueError, RuntimeError) as error:
         raise InputError(f"{path} is not valid TOML ({error}). docs/hardware.md has an example.") from None
-
-
-def _checked(path: str, row: Row) -> Row:
-    import difflib
-
     known = {field.name: field for field in fields(Gpu) if field.name != "name"}
     for key, value in row.items():
         if key not in known:
@@ -115,10 +125,12 @@ def _checked(path: str, row: Row) -> Row:
             raise InputError(f"{path}: {key} is {value!r}. Set it to {expected}.")
     if missing := [key for key, field in known.items() if field.default is MISSING and key not in row]:
         raise InputError(f"{path} lacks {', '.join(missing)}. docs/hardware.md has an example.")
-    return {"description": Path(path).stem} | row
+    row.setdefault("description", Path(path).stem)
+    return Gpu(name=path, **row)
 
 
 def _unmet_expectation(key: str, value: object) -> str | None:
+    """Says what this field should be, if `value` is not that."""
     if key in _RANGES:
         least, most = _RANGES[key]
         is_valid = isinstance(value, int | float) and not isinstance(value, bool) and least <= value <= most

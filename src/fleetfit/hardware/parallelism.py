@@ -20,3 +20,16 @@ class Parallelism:
     def gpus(self) -> int:
         """The GPUs per replica."""
         return self.tp * self.dp * self.pp
+
+    @property
+    def expert_ranks(self) -> int:
+        """The number of GPUs that the experts are dealt out among."""
+        return self.tp if self.ep else 1
+
+    @property
+    def expert_shards(self) -> int:
+        """The number of shards that each expert is cut into."""
+        return 1 if self.ep else self.tp
+
+
+ONE_GPU = Parallelism()

@@ -10,7 +10,7 @@ from fleetfit.errors import InputError, unreadable_format
 from fleetfit.files import replacing
 from fleetfit.hardware.bias import ModelError
 from fleetfit.hardware.catalogue import UNKNOWN
-from fleetfit.hardware.roofline import CostConstants
+from fleetfit.hardware.roofline import CostConstants, value_if_unfitted
 from fleetfit.scenario.keys import flatten
 from fleetfit.scenario.overrides import read_layer
 from fleetfit.scenario.settings import Hardware, Scenario, Server
@@ -20,6 +20,18 @@ _MAX_BYTES = 1 << 20
 _REMEDY = "Make it again with `fleetfit calibrate`."
 # No fit goes this far from where it starts, and beyond it step times could overflow.
 _MAX_FACTOR = 1e7
+# These constants are not scales, and have ranges of their own.
+_RANGES = {"knee_sharpness": (1, 20), "routing_diversity": (0.1, 1)}
+# Every profile has these constants. One that came later may be missing, so do not add it here.
+_FIRST_CONSTANTS = """
+    memory_efficiency kv_read_efficiency matmul_efficiency attention_efficiency link_efficiency eight_bit_efficiency
+    four_bit_efficiency widening_efficiency block_scaling_efficiency blackwell_memory_efficiency
+    blackwell_matmul_efficiency blackwell_link_efficiency expert_memory_efficiency expert_matmul_efficiency
+    blackwell_expert_memory_efficiency routing_diversity expert_imbalance knee_sharpness layer_s prefill_layer_s
+    expert_layer_s quantizing_layer_s block_scaling_layer_s eager_layer_s eager_expert_layer_s eager_quantizing_layer_s
+    nvlink_latency_s pcie_latency_s network_latency_s network_bytes_per_s sampler_bytes_per_logit host_step_s
+    host_sequence_s front_end_s front_end_token_s
+""".split()  # noqa: SIM905
 
 
 class Seen(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -27,27 +39,29 @@ class Seen(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     prompt_tokens: tuple[int, int]
     output_tokens: tuple[int, int]
-    # The mean number that a replica was serving, as a request found it.
+    # The mean number of requests that a replica was serving, as each request found it.
     running_requests: tuple[float, float]
-    # The same, with those that were waiting.
+    # The same number, with the waiting requests counted too.
     requests_in_flight: tuple[float, float] | None = None
 
 
 class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The JSON file has these fields, under these names."""
+
     fleetfit_profile: int = PROFILE_FORMAT
     hardware: Hardware
     # What the measurements stated or showed of the server's settings.
     server: Server
-    # All of them, so that a profile keeps its meaning when the built-in ones are refitted.
+    # All the constants are stored, so that a profile keeps its meaning when the built-in ones are refitted.
     constants: CostConstants
-    # None: there were too few measurements to leave any out.
+    # None means that there were too few measurements to leave any out.
     error: ModelError | None
     seen: Seen
-    # Coefficients that the measurements could not tell apart, and that stay near the physical model's.
+    # The measurements could not tell these factors apart, so they stay near 1.
     unpinned: tuple[str, ...] = ()
-    # Why the fit is not to be trusted. Each follows "The profile".
+    # Each is a reason not to trust the fit, in words that follow "The profile".
     doubts: tuple[str, ...] = ()
-    # What the names in `hardware` stood for, since a file can be edited.
+    # These record what the names in `hardware` stood for, since a GPU file or a config can be edited.
     gpu_figures: dict[str, float | bool | str] | None = None
     model_shape: tuple[int, ...] | None = None
 
@@ -77,6 +91,7 @@ def read_profile(path: str) -> Profile:
 
 @lru_cache(maxsize=8)
 def _decode(path: str, content: bytes) -> Profile:
+    """A plan reads its profile for every candidate, so the result is kept for as long as the file is unchanged."""
     try:
         document = msgspec.json.decode(content)
     except (ValueError, RecursionError):
@@ -90,21 +105,21 @@ def _decode(path: str, content: bytes) -> Profile:
     except msgspec.ValidationError as error:
         raise InputError(f"{path}: {error}. {_REMEDY}") from None
     _check(path, profile)
-    if missing := [name for name in CostConstants.__struct_fields__ if name not in document["constants"]]:
+    if missing := [name for name in _FIRST_CONSTANTS if name not in document["constants"]]:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise InputError(f"{path}: constants lacks {missing[0]}{more}. {_REMEDY}")
-    return profile
+    newer = {name: value_if_unfitted(name) for name in CostConstants.__struct_fields__ - document["constants"].keys()}
+    return structs.replace(profile, constants=structs.replace(profile.constants, **newer))
 
 
 def _check(path: str, profile: Profile) -> None:
+    """Refuses values that have the right type but are out of range."""
     read_layer(flatten(Scenario(hardware=profile.hardware, server=profile.server)), lambda key: f"{path}: {key}")
     if not (profile.hardware.model and profile.hardware.gpu and profile.hardware.tp):
         raise InputError(f"{path}: hardware lacks a model, a gpu or a tp. {_REMEDY}")
     for name, usual in structs.asdict(CostConstants()).items():
         value = getattr(profile.constants, name)
-        low, high = {"knee_sharpness": (1, 20), "routing_diversity": (0.1, 1)}.get(
-            name, (usual / _MAX_FACTOR, usual * _MAX_FACTOR)
-        )
+        low, high = _RANGES.get(name, (usual / _MAX_FACTOR, usual * _MAX_FACTOR))
         if not low <= value <= high:
             raise InputError(f"{path}: constants.{name} is {value:g}, outside {low:g} to {high:g}. {_REMEDY}")
     for name, error in structs.asdict(profile.error).items() if profile.error else ():

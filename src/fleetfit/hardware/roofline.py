@@ -1,77 +1,178 @@
-"""What neither a model's shape nor a GPU's datasheet says, and how far the result is from real servers."""
+"""The cost of a step: a roofline model of the layers' work on the GPU's datasheet, as a sum of named terms.
+
+`TERMS`, at the foot of this file, lists them. To add one, write a function that returns its `Cost`, give it a row
+there, and put any constant that it needs in `CostConstants`. `step_cost` then sums it, calibration fits its factor,
+and profiles store it. Older profiles, which lack the constant, go on without the term.
+"""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, reduce
+from typing import NamedTuple
 
-from msgspec import Struct, convert
+from msgspec import Struct, convert, structs
 
 from fleetfit.engine.spec import LinkSpec, StepCost
 from fleetfit.hardware.catalogue import read_catalogue
 from fleetfit.hardware.deployment import Deployment
 from fleetfit.hardware.gpus import GPUS_PER_NODE
-from fleetfit.hardware.layers import Experts
-from fleetfit.hardware.quantization import WEIGHT_FORMATS
+from fleetfit.hardware.layers import AttentionWork, Experts
 from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS
 from fleetfit.units import NS_PER_S, PS_PER_S
 
+# The token curve is straight beyond this multiple of the batch at which it bends last.
+_STRAIGHT_BEYOND = 16
+_MAX_KNEE_TOKENS = 1 << 14
+# The CPU runs ahead of the GPU, so launches and work overlap almost wholly.
+_LAUNCH_SHARPNESS = 6
+
 
 class CostConstants(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """One set serves every model. These defaults are where a refit starts; `fitted_constants` is what it found."""
+    """What neither a model's shape nor a GPU's datasheet says. One set serves every model.
 
-    # Shares of the datasheet's peak that real kernels reach.
+    These defaults are where a refit starts, and `fitted_constants` is what it found. A name that ends in `efficiency`
+    is a share of a peak, so more is faster; one that ends in `_s` is a time, and one in `_per_s` a rate.
+    """
+
+    # Real kernels reach these shares of the datasheet's peaks.
     memory_efficiency: float = 0.88
     kv_read_efficiency: float = 0.85
     matmul_efficiency: float = 0.70
     attention_efficiency: float = 0.55
     link_efficiency: float = 0.65
-    # Multiply `matmul_efficiency`: on 8-bit units, on 4-bit units, and where weights are first widened to 16 bits.
+    # These multiply `matmul_efficiency` on 8-bit units, on 4-bit units, and where weights are first widened to 16 bits.
     eight_bit_efficiency: float = 0.90
     four_bit_efficiency: float = 0.70
     widening_efficiency: float = 0.80
-    # And again where FP8 weights are scaled block by block.
+    # This multiplies it again where FP8 weights are scaled block by block.
     block_scaling_efficiency: float = 0.80
-    # Multiply the memory, matmul and link efficiencies on Blackwell data-centre GPUs.
+    # These multiply the memory, matmul and link efficiencies on data-centre Blackwell.
     blackwell_memory_efficiency: float = 0.90
     blackwell_matmul_efficiency: float = 0.90
     blackwell_link_efficiency: float = 0.90
-    # Multiply `memory_efficiency` and `matmul_efficiency` for the many small products of experts.
+    # These multiply `memory_efficiency` and `matmul_efficiency` for the many small products of experts.
     expert_memory_efficiency: float = 0.85
     expert_matmul_efficiency: float = 0.60
-    # Blackwell has its own kernels for experts, so this replaces both of the memory factors above.
+    # Blackwell has its own kernels for experts, so there this replaces both of the memory factors above.
     blackwell_expert_memory_efficiency: float = 0.85
     # Tokens favour the same experts: n of them touch as many as n ** this would by uniform chance.
     routing_diversity: float = 0.85
-    # Under expert parallelism, the busiest GPU's tokens over the mean.
+    # Under expert parallelism, the busiest GPU gets this many times the mean number of tokens.
     expert_imbalance: float = 1.2
-    # Memory and compute time combine as a p-norm: 1 adds them, infinity takes the longer.
+    # Memory time and compute time combine as a p-norm with this power: 1 adds them, and infinity takes the longer.
     knee_sharpness: float = 2.5
-    # A layer's small kernels, and the extra when prefill rules out one CUDA graph for the whole step.
+    # A block's small kernels take the first time. The second is added when prefill rules out one CUDA graph per step.
     layer_s: float = 35e-6
     prefill_layer_s: float = 30e-6
-    # More small kernels: to route tokens among experts, to quantise activations, and to scale them block by block.
+    # More small kernels route tokens among experts, quantise activations, and scale them block by block.
     expert_layer_s: float = 30e-6
     quantizing_layer_s: float = 10e-6
     block_scaling_layer_s: float = 20e-6
-    # A step too large for any CUDA graph lasts at least as long as the CPU takes to launch its kernels.
+    # Outside a CUDA graph, the CPU takes this long to launch a block's kernels, and more for experts and quantising.
     eager_layer_s: float = 300e-6
     eager_expert_layer_s: float = 300e-6
     eager_quantizing_layer_s: float = 300e-6
-    # Latency of an all-reduce, for each doubling of the GPUs in it.
+    # An all-reduce has this latency for each doubling of the GPUs in it.
     nvlink_latency_s: float = 6e-6
     pcie_latency_s: float = 15e-6
-    # Between nodes: added latency of an all-reduce, and one 400 Gbit/s port a GPU.
+    # Between nodes it has this much more, and each GPU has one 400 Gbit/s port.
     network_latency_s: float = 25e-6
     network_bytes_per_s: float = 50e9
-    # Memory traffic of sampling.
+    # Sampling reads and writes the logits several times.
     sampler_bytes_per_logit: float = 32
-    # Scheduling, preparing inputs and handling outputs on the CPU.
+    # The CPU schedules, prepares inputs and handles outputs: once per step, and once for each request in it.
     host_step_s: float = 0.8e-3
     host_sequence_s: float = 20e-6
-    # HTTP and tokenising.
+    # HTTP and tokenising take this long per request, and per prompt token.
     front_end_s: float = 10e-3
     front_end_token_s: float = 3e-6
+
+    def scaled(self, factors: Mapping[str, float]) -> "CostConstants":
+        """Returns the constants with these of `FACTORS` applied, each rounded to five digits."""
+        changes = {
+            name: float(f"{getattr(self, name) * factor ** (-1 if _is_efficiency(name) else 1):.5g}")
+            for factor_name, factor in factors.items()
+            for name in FACTORS[factor_name].constants
+        }
+        return structs.replace(self, **changes)
+
+
+class Curve(NamedTuple):
+    """A time that is not proportional to the tokens in the step."""
+
+    duration_s: Callable[[int], float]
+    # Around this many tokens, it bends for the last time.
+    knee_tokens: float
+
+
+class Cost(NamedTuple):
+    """What one term adds to a step on one GPU, in seconds. The GPUs of a replica work at the same time."""
+
+    # Each of these is added to the coefficient of `StepCost` that has its name. docs/simulator.md has the formula.
+    base_s: float = 0
+    prefill_base_s: float = 0
+    prefill_token_s: float = 0
+    decode_token_s: float = 0
+    context_token_s: float = 0
+    attention_pair_s: float = 0
+    window_token_s: float = 0
+    window_pair_s: float = 0
+    host_base_s: float = 0
+    host_sequence_s: float = 0
+    # The rest make up its `token_curve`. Reading weights, once per step, overlaps with each token's matrix products.
+    weight_read_s: float = 0
+    matmul_token_s: float = 0
+    # These two are added to that: a time for each token of either kind, and any curves.
+    token_s: float = 0
+    curves: tuple[Curve, ...] = ()
+    # A step that is too large for any CUDA graph lasts at least this long.
+    launch_s: float = 0
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost._make(mine + theirs for mine, theirs in zip(self, other, strict=True))  # type: ignore[operator]
+
+
+class Factor(NamedTuple):
+    """A number that calibration fits. It multiplies `constants`, but divides efficiencies, so more is slower."""
+
+    meaning: str
+    constants: tuple[str, ...]
+    # The standard deviation of its logarithm, before anything is measured.
+    deviation: float
+    # On a server that is slower all round, every factor on a time grows alike.
+    is_time: bool = True
+    # Its constant must stay in this range, if it has one.
+    bounds: tuple[float, float] | None = None
+
+
+class Term(NamedTuple):
+    cost: Callable[[Deployment, CostConstants], Cost]
+    factor: Factor | None
+
+
+def step_cost(deployment: Deployment, constants: CostConstants | None = None) -> StepCost:
+    """Sums the terms into the coefficients by which the engine times a step."""
+    constants = constants or fitted_constants()
+    total = reduce(Cost.plus, (term.cost(deployment, constants) for term in TERMS.values()))
+    return StepCost(
+        base_ps=_ps(total.base_s),
+        prefill_base_ps=_ps(total.prefill_base_s),
+        prefill_token_ps=_ps(total.prefill_token_s),
+        decode_token_ps=_ps(total.decode_token_s),
+        context_token_ps=_ps(total.context_token_s),
+        attention_pair_ps=_ps(total.attention_pair_s),
+        window_token_ps=_ps(total.window_token_s),
+        window_pair_ps=_ps(total.window_pair_s),
+        window_tokens=max(work.window_tokens for _, work in _attention_work(deployment)),
+        token_curve=_token_curve(total, constants.knee_sharpness, deployment.engine.graph_tokens(deployment.gpu)),
+        host_base_ps=_ps(total.host_base_s),
+        host_sequence_ps=_ps(total.host_sequence_s),
+    )
+
+
+def front_end_delay(constants: CostConstants) -> LinkSpec:
+    """The time that a request spends in HTTP and tokenising, outside any step."""
+    return LinkSpec(latency_ns=round(constants.front_end_s * NS_PER_S), token_ps=_ps(constants.front_end_token_s))
 
 
 @cache
@@ -79,177 +180,213 @@ def fitted_constants() -> CostConstants:
     return convert(read_catalogue("cost")["constants"], CostConstants)
 
 
-# The curve is straight from this multiple of the batch at which it bends last.
-_STRAIGHT_BEYOND = 16
-_MAX_KNEE_TOKENS = 1 << 14
-# The CPU runs ahead of the GPU, so launches and work overlap almost wholly.
-_LAUNCH_SHARPNESS = 6
-_ALL_REDUCES_PER_LAYER = 2
-# The delta rule reads, updates and queries each value of its state.
-_FLOPS_PER_STATE_VALUE = 6
-
-
-def front_end_delay(constants: CostConstants) -> LinkSpec:
-    return LinkSpec(latency_ns=round(constants.front_end_s * NS_PER_S), token_ps=_ps(constants.front_end_token_s))
-
-
-def step_cost(deployment: Deployment, constants: CostConstants | None = None) -> StepCost:
-    """The GPUs of a replica work in parallel, so each term is the time of one GPU's share."""
-    constants = constants or fitted_constants()
-    model, gpu, tp = deployment.model, deployment.gpu, deployment.parallelism.tp
-    peak_bytes_per_s = gpu.memory_gb_per_s * 1e9
-    bytes_per_s = _memory_bytes_per_s(deployment, constants)
-    unquantized_flops = _unquantized_flops(deployment)
-
-    all_reduces = _ALL_REDUCES_PER_LAYER * model.layers
-    latency_s, transfer_s_per_byte = _all_reduce_s(deployment, constants)
-    traffic_s = (
-        all_reduces * model.hidden_size * model.value_bytes * transfer_s_per_byte
-        + _elementwise_bytes_per_token(deployment) / bytes_per_s
-    )
-    sampling_s = (
-        2 * model.output_head_parameters(tp) / (unquantized_flops * constants.matmul_efficiency)
-        + model.vocab_size * constants.sampler_bytes_per_logit / bytes_per_s
-    )
-    attention_flops = unquantized_flops * constants.attention_efficiency
-    kv_bytes_per_s = peak_bytes_per_s * constants.kv_read_efficiency
-    attention = _attention(deployment, attention_flops, kv_bytes_per_s)
-    linear = model.linear_attention
-    state_flops = _FLOPS_PER_STATE_VALUE * linear.layers * linear.state_values(tp) if linear else 0
-    # A decode reads the whole recurrent state and writes it back.
-    state_s = 2 * model.state_bytes(tp) / kv_bytes_per_s
-    return replace(
-        attention,
-        base_ps=_ps(_small_kernels_s(deployment, constants) + all_reduces * latency_s),
-        prefill_base_ps=_ps(model.layers * constants.prefill_layer_s),
-        prefill_token_ps=_ps(state_flops / attention_flops),
-        decode_token_ps=_ps(sampling_s + state_s),
-        token_curve=_token_curve(deployment, constants, traffic_s),
-        host_base_ps=_ps(constants.host_step_s),
-        host_sequence_ps=_ps(constants.host_sequence_s),
+def peak_constants() -> CostConstants:
+    """The constants of a server that runs at the datasheet's peaks with no overhead. No real one is faster."""
+    names = CostConstants.__struct_fields__
+    return CostConstants(
+        **{name: 1.0 for name in names if _is_efficiency(name)},
+        **{name: 0.0 for name in names if name.endswith("_s") and not name.endswith("_per_s")},
+        sampler_bytes_per_logit=0,
+        expert_imbalance=1,
+        routing_diversity=0.3,
+        knee_sharpness=20,
     )
 
 
-def _small_kernels_s(deployment: Deployment, constants: CostConstants) -> float:
-    """Kernels that take about as long whatever the batch."""
-    model = deployment.model
-    layer_s = constants.layer_s
-    if _arithmetic(deployment, "attention") is not None:
-        layer_s += constants.quantizing_layer_s + (model.quantization_block > 1) * constants.block_scaling_layer_s
-    return model.layers * layer_s + (model.layers - model.dense_mlp_layers) * constants.expert_layer_s
+def value_if_unfitted(name: str) -> float:
+    """What a constant is in a profile that is older than it.
+
+    That fit put the cost of a newer term into the terms that it had, so the newer one must cost nothing.
+    """
+    if any(name in factor.constants for factor in FACTORS.values() if factor.bounds is None):
+        return math.inf if _is_efficiency(name) else 0.0
+    return float(getattr(fitted_constants(), name))
 
 
-def _attention(deployment: Deployment, flops: float, bytes_per_s: float) -> StepCost:
-    """The terms that grow with the context: over all of it, or over a window."""
-    model = deployment.model
-    heads = model.heads // deployment.parallelism.tp
-    # A multiply and an add, for the score and again for the value.
-    prefill_flops = decode_flops = 4 * heads * model.head_size
-    if latent := model.latent:
-        # Prefill expands keys and values. Decode works on the compressed vector, and may be bound by arithmetic.
-        prefill_flops = 2 * heads * (model.head_size + latent.rope_size + latent.value_size)
-        decode_flops = 2 * heads * (latent.cached_values + latent.kv_rank)
-    token_s = max(
-        model.layer_kv_bytes(deployment.kv_cache_dtype, deployment.parallelism.tp) / bytes_per_s, decode_flops / flops
-    )
-    if index := model.sparse_index:
-        # The index scores every token, in FP8. Attention over the chosen ones takes the compressed form throughout.
-        index_flops = flops * deployment.gpu.peak_flops("fp8") / _unquantized_flops(deployment)
-        score_s = 2 * index.heads * index.head_size / index_flops
-        return StepCost(
-            context_token_ps=_ps(model.layers * max(index.bytes_per_token / bytes_per_s, score_s)),
-            attention_pair_ps=_ps(model.layers * score_s),
-            window_token_ps=_ps(model.layers * token_s),
-            window_pair_ps=_ps(model.layers * decode_flops / flops),
-            window_tokens=index.tokens,
-        )
-    window_layers, window_tokens = (model.window.layers, model.window.tokens) if model.window else (0, 0)
-    full_layers = model.attention_layers - window_layers
-    return StepCost(
-        context_token_ps=_ps(full_layers * token_s),
-        attention_pair_ps=_ps(full_layers * prefill_flops / flops),
-        window_token_ps=_ps(window_layers * token_s),
-        window_pair_ps=_ps(window_layers * prefill_flops / flops),
-        window_tokens=window_tokens,
-    )
+def _token_curve(total: Cost, knee_sharpness: float, graph_tokens: int) -> tuple[tuple[int, int], ...]:
+    """Samples the time of a step's tokens at each doubling, and just past the largest CUDA graph."""
 
+    def duration_s(tokens: int) -> float:
+        gpu_s = _overlapped_s(total.weight_read_s, tokens * total.matmul_token_s, knee_sharpness)
+        gpu_s += sum(curve.duration_s(tokens) for curve in total.curves)
+        gpu_s += tokens * total.token_s
+        return gpu_s if tokens <= graph_tokens else _overlapped_s(gpu_s, total.launch_s, _LAUNCH_SHARPNESS)
 
-def _token_curve(deployment: Deployment, constants: CostConstants, traffic_s: float) -> tuple[tuple[int, int], ...]:
-    """Matrix products and each token's `traffic_s`, or beyond the largest CUDA graph the launches, if longer."""
-    model = deployment.model
-    products_s, knee_tokens = _matrix_products(deployment, constants)
-    expert_layers = model.layers - model.dense_mlp_layers
-    launches_s = model.layers * constants.eager_layer_s + expert_layers * constants.eager_expert_layer_s
-    if _arithmetic(deployment, "attention") is not None:
-        launches_s += model.layers * constants.eager_quantizing_layer_s
-
-    graph_tokens = deployment.engine.graph_tokens(deployment.gpu)
-
-    def step_s(tokens: int) -> float:
-        gpu_s = products_s(tokens) + tokens * traffic_s
-        return gpu_s if tokens <= graph_tokens else _norm(gpu_s, launches_s, _LAUNCH_SHARPNESS)
-
-    # Experts bend the curve all the way from one token on.
-    first_doubling = 0 if model.experts else 4
+    knee_tokens = max([total.weight_read_s / total.matmul_token_s, *(curve.knee_tokens for curve in total.curves)])
     last_tokens = _STRAIGHT_BEYOND * max(min(knee_tokens, _MAX_KNEE_TOKENS), 2 * USUAL_GRAPH_TOKENS)
     last_tokens = max(last_tokens, 4 * graph_tokens)
+    # A dense model's time is straight up to 16 tokens. A curve, such as that of experts, may bend from the first.
+    first_doubling = 0 if total.curves else 4
     doublings = (1 << doubling for doubling in range(first_doubling, round(last_tokens).bit_length()))
-    return tuple((tokens, _ps(step_s(tokens))) for tokens in sorted({0, graph_tokens + 1, *doublings}))
+    return tuple((tokens, _ps(duration_s(tokens))) for tokens in sorted({0, graph_tokens + 1, *doublings}))
 
 
-def _matrix_products(deployment: Deployment, constants: CostConstants) -> tuple[Callable[[int], float], float]:
-    """Their time for a number of tokens, and the batch at which the arithmetic takes as long as reading weights."""
-    model, tp, sharpness = deployment.model, deployment.parallelism.tp, constants.knee_sharpness
-    bytes_per_s = _memory_bytes_per_s(deployment, constants)
-    matrices = model.matrices(tp).items()
-    # The input embedding is looked up, not read whole.
-    head_bytes = model.output_head_parameters(tp) * model.value_bytes
-    read_s = (head_bytes + sum(count * model.bytes_per_weight(part) for part, count in matrices)) / bytes_per_s
-    token_s = sum(2 * count / _matmul_flops(deployment, part, constants) for part, count in matrices)
-    experts = model.experts
-    if experts is None:
-        return lambda tokens: _norm(read_s, tokens * token_s, sharpness), read_s / token_s
-
-    holders, slices = (tp, 1) if deployment.parallelism.ep else (1, tp)
-    parameters = model.padded_expert_parameters(slices)
-    expert_read_s = parameters * model.bytes_per_weight("experts") / _expert_bytes_per_s(deployment, constants)
-    expert_flops = _matmul_flops(deployment, "experts", constants) * constants.expert_matmul_efficiency
-    imbalance = constants.expert_imbalance if holders > 1 else 1
-    expert_token_s = imbalance * 2 * parameters * experts.per_token / holders / expert_flops
-
-    def products_s(tokens: int) -> float:
-        touched = _experts_touched(experts, holders, tokens**constants.routing_diversity)
-        routed_s = _norm(touched * expert_read_s, tokens * expert_token_s, sharpness)
-        return _norm(read_s, tokens * token_s, sharpness) + routed_s
-
-    return products_s, max(read_s / token_s, experts.count / holders * expert_read_s / expert_token_s)
+# The terms
 
 
-def _experts_touched(experts: Experts, holders: int, tokens: float) -> float:
-    """The expected number that independent tokens use in a layer, on the busiest of the GPUs that hold them."""
-    held = experts.count / holders
+def _read_weights(deployment: Deployment, constants: CostConstants) -> Cost:
+    """A step reads every dense matrix and the output head once. The input embedding is only looked up."""
+    model, shard = deployment.model, deployment.shard
+    head_bytes = model.output_head_parameters(shard) * model.value_bytes
+    matrix_bytes = sum(count * model.bytes_per_weight(part) for part, count in model.matrices(shard).items())
+    return Cost(weight_read_s=(head_bytes + matrix_bytes) / _memory_bytes_per_s(deployment, constants))
+
+
+def _multiply_matrices(deployment: Deployment, constants: CostConstants) -> Cost:
+    """The dense GEMMs do a multiply and an add for each weight and token."""
+    matrices = deployment.model.matrices(deployment.shard).items()
+    return Cost(matmul_token_s=sum(2 * count / _matmul_flops(deployment, constants, part) for part, count in matrices))
+
+
+def _run_experts(deployment: Deployment, constants: CostConstants) -> Cost:
+    """Routed experts have a roofline of their own, in which the weights to read grow with the batch."""
+    model, ranks = deployment.model, deployment.parallelism.expert_ranks
+    if (experts := model.experts) is None:
+        return Cost()
+    parameters = model.expert_parameters(deployment.shard)
+    read_s = parameters * model.bytes_per_weight("experts") / _expert_bytes_per_s(deployment, constants)
+    flops = _matmul_flops(deployment, constants, "experts") * constants.expert_matmul_efficiency
+    imbalance = constants.expert_imbalance if ranks > 1 else 1
+    token_s = imbalance * 2 * parameters * experts.per_token / ranks / flops
+
+    def duration_s(tokens: int) -> float:
+        touched = _experts_touched(experts, ranks, tokens**constants.routing_diversity)
+        return _overlapped_s(touched * read_s, tokens * token_s, constants.knee_sharpness)
+
+    return Cost(curves=(Curve(duration_s, knee_tokens=experts.count / ranks * read_s / token_s),))
+
+
+def _experts_touched(experts: Experts, ranks: int, tokens: float) -> float:
+    """The expected number of a layer's experts that independent tokens use, on the busiest GPU."""
+    held = experts.count / ranks
     chance: float = 1 - (1 - experts.per_token / experts.count) ** tokens
     # The largest of n normal draws lies about sqrt(ln n) deviations above their mean, for small n.
-    excess = math.sqrt(math.log(holders) * held * chance * (1 - chance))
+    excess = math.sqrt(math.log(ranks) * held * chance * (1 - chance))
     return min(held, held * chance + excess)
 
 
-def _norm(first_s: float, second_s: float, power: float) -> float:
-    """Two times that partly overlap: their sum at a power of 1, and the longer at infinity."""
-    return math.pow(first_s**power + second_s**power, 1 / power)
+def _read_cache(deployment: Deployment, constants: CostConstants) -> Cost:
+    """A decode reads the KV of each token that it attends to. It reads any recurrent state, and writes it back."""
+    bytes_per_s = deployment.gpu.memory_gb_per_s * 1e9 * constants.kv_read_efficiency
+    context_s = window_s = 0.0
+    for layers, work in _attention_work(deployment):
+        # With MLA, the arithmetic may take longer than the read.
+        compute_s = work.decode_flops / _attention_flops(deployment, constants, is_fp8=work.is_fp8)
+        token_s = layers * max(work.read_bytes / bytes_per_s, compute_s)
+        if work.window_tokens:
+            window_s += token_s
+        else:
+            context_s += token_s
+    state_s = 2 * deployment.model.state_bytes(deployment.shard) / bytes_per_s
+    return Cost(context_token_s=context_s, window_token_s=window_s, decode_token_s=state_s)
+
+
+def _attend_in_prefill(deployment: Deployment, constants: CostConstants) -> Cost:
+    """Prefill attention is bound by arithmetic: for each pair of tokens, or for each token in a recurrent layer."""
+    context_s = window_s = 0.0
+    for layers, work in _attention_work(deployment):
+        pair_s = layers * work.prefill_flops / _attention_flops(deployment, constants, is_fp8=work.is_fp8)
+        if work.window_tokens:
+            window_s += pair_s
+        else:
+            context_s += pair_s
+    state_flops = sum(group.layers * group.state_flops(deployment.shard) for group in deployment.model.groups)
+    state_s = state_flops / _attention_flops(deployment, constants)
+    return Cost(attention_pair_s=context_s, window_pair_s=window_s, prefill_token_s=state_s)
+
+
+def _move_activations(deployment: Deployment, constants: CostConstants) -> Cost:
+    """Norms, gates and KV writes are bound by memory bandwidth."""
+    model, shard = deployment.model, deployment.shard
+    # On every GPU, each layer's norm reads and writes both the hidden state and the residual.
+    norm_bytes = 4 * model.hidden_size * model.value_bytes
+    token_bytes = sum(group.layers * (norm_bytes + group.traffic_bytes(shard)) for group in model.groups)
+    return Cost(token_s=token_bytes / _memory_bytes_per_s(deployment, constants))
+
+
+def _run_small_kernels(deployment: Deployment, constants: CostConstants) -> Cost:
+    """Small kernels take about as long whatever the batch, and so does the latency of an all-reduce."""
+    model, tp = deployment.model, deployment.parallelism.tp
+    layer_s = constants.layer_s
+    if _narrow_arithmetic(deployment, "attention"):
+        scaling_s = _is_block_scaled(deployment, "attention") * constants.block_scaling_layer_s
+        layer_s += constants.quantizing_layer_s + scaling_s
+    kernels_s = model.layers * layer_s + _expert_layers(deployment) * constants.expert_layer_s
+
+    doublings = (tp - 1).bit_length()
+    latency_s = doublings * (constants.nvlink_latency_s if deployment.gpu.nvlink else constants.pcie_latency_s)
+    if tp > GPUS_PER_NODE:
+        latency_s += constants.network_latency_s
+    return Cost(base_s=kernels_s + _all_reduces(deployment) * latency_s)
+
+
+def _leave_full_graph(deployment: Deployment, constants: CostConstants) -> Cost:
+    """A step with prefill does not run as one CUDA graph."""
+    return Cost(prefill_base_s=deployment.model.layers * constants.prefill_layer_s)
+
+
+def _launch_kernels(deployment: Deployment, constants: CostConstants) -> Cost:
+    """Beyond the largest CUDA graph, the CPU launches the kernels one by one."""
+    layers = deployment.model.layers
+    launch_s = layers * constants.eager_layer_s + _expert_layers(deployment) * constants.eager_expert_layer_s
+    if _narrow_arithmetic(deployment, "attention"):
+        launch_s += layers * constants.eager_quantizing_layer_s
+    return Cost(launch_s=launch_s)
+
+
+def _all_reduce(deployment: Deployment, constants: CostConstants) -> Cost:
+    """Each token's hidden state goes round a ring of the GPUs in a node, and then round a ring of nodes."""
+
+    def ring_bytes_per_byte(members: int) -> float:
+        return 2 * (members - 1) / members
+
+    model, gpu, tp = deployment.model, deployment.gpu, deployment.parallelism.tp
+    in_node, nodes = min(tp, GPUS_PER_NODE), -(-tp // GPUS_PER_NODE)
+    byte_s = ring_bytes_per_byte(in_node) / gpu.link_bytes_per_s(in_node)
+    byte_s += ring_bytes_per_byte(nodes) / (GPUS_PER_NODE * constants.network_bytes_per_s)
+    byte_s /= constants.link_efficiency * (constants.blackwell_link_efficiency if gpu.is_blackwell else 1)
+    return Cost(token_s=_all_reduces(deployment) * model.hidden_size * model.value_bytes * byte_s)
+
+
+def _sample(deployment: Deployment, constants: CostConstants) -> Cost:
+    """Each decode goes through the output head, and the sampler passes over its logits."""
+    model = deployment.model
+    head_flops = 2 * model.output_head_parameters(deployment.shard)
+    head_s = head_flops / (_unquantized_flops(deployment) * constants.matmul_efficiency)
+    logits_s = model.vocab_size * constants.sampler_bytes_per_logit / _memory_bytes_per_s(deployment, constants)
+    return Cost(decode_token_s=head_s + logits_s)
+
+
+# Counts and rates that several terms use
+
+
+def _attention_work(deployment: Deployment) -> Iterator[tuple[int, AttentionWork]]:
+    """Yields each kind of work that attention does, after the number of layers that do it."""
+    for group in deployment.model.attention:
+        for work in group.attention_work(deployment.shard):
+            yield group.layers, work
+
+
+def _all_reduces(deployment: Deployment) -> int:
+    """One follows each layer of attention and each of MLP."""
+    return sum(group.layers for group in deployment.model.groups)
+
+
+def _expert_layers(deployment: Deployment) -> int:
+    experts = deployment.model.experts
+    return experts.layers if experts else 0
 
 
 def _memory_bytes_per_s(deployment: Deployment, constants: CostConstants) -> float:
-    generation = constants.blackwell_memory_efficiency if deployment.gpu.generation == "blackwell" else 1
+    generation = constants.blackwell_memory_efficiency if deployment.gpu.is_blackwell else 1
     return deployment.gpu.memory_gb_per_s * 1e9 * constants.memory_efficiency * generation
 
 
 def _expert_bytes_per_s(deployment: Deployment, constants: CostConstants) -> float:
     gpu = deployment.gpu
-    is_blackwell = gpu.generation == "blackwell"
-    kernels = constants.blackwell_expert_memory_efficiency if is_blackwell else constants.expert_memory_efficiency
+    kernels = constants.blackwell_expert_memory_efficiency if gpu.is_blackwell else constants.expert_memory_efficiency
     # An expert sees so few tokens that widening its weights is not hidden behind reading them.
-    if deployment.model.format_of("experts") and _arithmetic(deployment, "experts") is None:
+    if deployment.model.format_of("experts") and not _narrow_arithmetic(deployment, "experts"):
         kernels *= constants.widening_efficiency
     return gpu.memory_gb_per_s * 1e9 * constants.memory_efficiency * kernels
 
@@ -258,58 +395,107 @@ def _unquantized_flops(deployment: Deployment) -> float:
     return deployment.gpu.peak_flops("fp32" if deployment.model.value_bytes == 4 else "bf16")
 
 
-def _arithmetic(deployment: Deployment, part: str) -> str | None:
-    """The narrow format that this part's products are computed in, if they are."""
-    model, gpu = deployment.model, deployment.gpu
-    if (name := model.format_of(part)) is None or model.weight_only:
-        return None
-    stored = WEIGHT_FORMATS[name]
-    has_units = gpu.has_units(stored.arithmetic) and (stored.bits > 4 or gpu.has_units("fp4"))
-    return stored.arithmetic if has_units and stored.arithmetic != "bf16" else None
+def _attention_flops(deployment: Deployment, constants: CostConstants, *, is_fp8: bool = False) -> float:
+    peak_flops = deployment.gpu.peak_flops("fp8") if is_fp8 else _unquantized_flops(deployment)
+    return peak_flops * constants.attention_efficiency
 
 
-def _matmul_flops(deployment: Deployment, part: str, constants: CostConstants) -> float:
+def _matmul_flops(deployment: Deployment, constants: CostConstants, part: str) -> float:
+    """The operations per second that this part's matrix products reach."""
     gpu = deployment.gpu
-    generation = constants.blackwell_matmul_efficiency if gpu.generation == "blackwell" else 1
-    efficiency = constants.matmul_efficiency * generation
+    efficiency = constants.matmul_efficiency * (constants.blackwell_matmul_efficiency if gpu.is_blackwell else 1)
     if deployment.model.format_of(part) is None:
         return _unquantized_flops(deployment) * efficiency
-    if (arithmetic := _arithmetic(deployment, part)) is None:
+    if (arithmetic := _narrow_arithmetic(deployment, part)) is None:
         return gpu.peak_flops("bf16") * efficiency * constants.widening_efficiency
     narrow = constants.four_bit_efficiency if arithmetic == "fp4" else constants.eight_bit_efficiency
-    blocks = constants.block_scaling_efficiency if deployment.model.quantization_block > 1 else 1
-    return gpu.peak_flops(arithmetic) * efficiency * narrow * blocks
+    scaling = constants.block_scaling_efficiency if _is_block_scaled(deployment, part) else 1
+    return gpu.peak_flops(arithmetic) * efficiency * narrow * scaling
 
 
-def _elementwise_bytes_per_token(deployment: Deployment) -> int:
-    """Two norms read and write the state and the residual on every GPU; the MLP's gate is split."""
-    model, tp = deployment.model, deployment.parallelism.tp
-    values = model.layers * 8 * model.hidden_size + model.dense_mlp_layers * 3 * model.mlp_size // tp
-    if experts := model.experts:
-        gates = 3 * (experts.per_token * experts.mlp_size + experts.shared_mlp_size) // tp
-        # Each expert's result is written, and read again for the sum.
-        values += experts.layers * (gates + 2 * experts.per_token * model.hidden_size)
-    return values * model.value_bytes + model.attention_layers * model.layer_kv_bytes(deployment.kv_cache_dtype, tp)
+def _narrow_arithmetic(deployment: Deployment, part: str) -> str | None:
+    """The format of under 16 bits that this part's products are computed in, if there is one."""
+    stored, gpu = deployment.model.format_of(part), deployment.gpu
+    if stored is None or stored.weight_only or stored.arithmetic == "bf16":
+        return None
+    has_units = gpu.has_units(stored.arithmetic) and (stored.bits > 4 or gpu.has_units("fp4"))
+    return stored.arithmetic if has_units else None
 
 
-def _all_reduce_s(deployment: Deployment, constants: CostConstants) -> tuple[float, float]:
-    """The latency of one all-reduce, and its time for each byte reduced."""
-    gpu, tp = deployment.gpu, deployment.parallelism.tp
-    doublings = (tp - 1).bit_length()
-    latency_s = doublings * (constants.nvlink_latency_s if gpu.nvlink else constants.pcie_latency_s)
-    s_per_byte = _ring_traffic(min(tp, GPUS_PER_NODE)) / gpu.link_bytes_per_s(min(tp, GPUS_PER_NODE))
-    nodes = -(-tp // GPUS_PER_NODE)
-    if nodes > 1:
-        latency_s += constants.network_latency_s
-        s_per_byte += _ring_traffic(nodes) / (GPUS_PER_NODE * constants.network_bytes_per_s)
-    generation = constants.blackwell_link_efficiency if gpu.generation == "blackwell" else 1
-    return latency_s, s_per_byte / (constants.link_efficiency * generation)
+def _is_block_scaled(deployment: Deployment, part: str) -> bool:
+    stored = deployment.model.format_of(part)
+    return stored is not None and stored.block_size > 1
 
 
-def _ring_traffic(members: int) -> float:
-    """Bytes that each member sends for each byte reduced."""
-    return 2 * (members - 1) / members
+def _overlapped_s(first_s: float, second_s: float, sharpness: float) -> float:
+    """The length of two times that partly overlap: their sum at a sharpness of 1, and the longer at infinity."""
+    return math.pow(first_s**sharpness + second_s**sharpness, 1 / sharpness)
+
+
+def _is_efficiency(constant: str) -> bool:
+    return constant.endswith("efficiency")
 
 
 def _ps(duration_s: float) -> int:
     return round(duration_s * PS_PER_S)
+
+
+# Every term of a step's cost, under the name by which `calibrate` reports its factor.
+TERMS = {
+    "weights": Term(_read_weights, Factor("reading weights", ("memory_efficiency",), 0.15)),
+    "matmul": Term(_multiply_matrices, Factor("matrix products", ("matmul_efficiency",), 0.3)),
+    # The factors of the two terms above apply to experts too. Their own is relative to that of the weights.
+    "experts": Term(
+        _run_experts,
+        Factor(
+            "reading experts", ("expert_memory_efficiency", "blackwell_expert_memory_efficiency"), 0.25, is_time=False
+        ),
+    ),
+    "context": Term(_read_cache, Factor("reading the KV cache", ("kv_read_efficiency",), 0.4)),
+    "attention": Term(_attend_in_prefill, Factor("attention in prefill", ("attention_efficiency",), 0.4)),
+    # Activations move at the bandwidth at which weights are read, so this term follows the factor of those.
+    "activations": Term(_move_activations, None),
+    "kernels": Term(
+        _run_small_kernels,
+        Factor(
+            "small kernels and link latency",
+            (
+                *("layer_s", "expert_layer_s", "quantizing_layer_s", "block_scaling_layer_s"),
+                *("nvlink_latency_s", "pcie_latency_s", "network_latency_s"),
+            ),
+            0.5,
+        ),
+    ),
+    "prefill_step": Term(_leave_full_graph, Factor("the extra of a step with prefill", ("prefill_layer_s",), 1.0)),
+    "launches": Term(
+        _launch_kernels,
+        Factor(
+            "launching a large step's kernels",
+            ("eager_layer_s", "eager_expert_layer_s", "eager_quantizing_layer_s"),
+            0.7,
+        ),
+    ),
+    "link": Term(_all_reduce, Factor("all-reduce traffic", ("link_efficiency",), 0.4)),
+    "sampling": Term(_sample, Factor("sampling", ("sampler_bytes_per_logit",), 0.8)),
+    "host_step": Term(
+        lambda _, constants: Cost(host_base_s=constants.host_step_s),
+        Factor("host time a step", ("host_step_s",), 0.8),
+    ),
+    "host_sequence": Term(
+        lambda _, constants: Cost(host_sequence_s=constants.host_sequence_s),
+        Factor("host time a request in a step", ("host_sequence_s",), 0.8),
+    ),
+}
+
+# The front end is outside the step, and the last two shape the token curve.
+_OTHER_FACTORS = {
+    "front_end": Factor("front end, a request", ("front_end_s",), 1.0),
+    "front_end_token": Factor("front end, a prompt token", ("front_end_token_s",), 1.2),
+    "routing": Factor("how many experts a batch touches", ("routing_diversity",), 0.12, is_time=False, bounds=(0.3, 1)),
+    "knee": Factor(
+        "how sharply compute takes over from reading", ("knee_sharpness",), 0.4, is_time=False, bounds=(1, 12)
+    ),
+}
+_TERM_FACTORS = {name: term.factor for name, term in TERMS.items() if term.factor}
+# All that calibration fits, with the factors on times first.
+FACTORS = dict(sorted((_TERM_FACTORS | _OTHER_FACTORS).items(), key=lambda item: not item[1].is_time))

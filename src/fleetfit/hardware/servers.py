@@ -11,14 +11,14 @@ from fleetfit.hardware.catalogue import Row, read_catalogue
 from fleetfit.hardware.gpus import Gpu
 from fleetfit.hardware.model import Model
 
-# Major, minor and patch.
+# A release is its major, minor and patch numbers.
 Release = tuple[int, int, int]
 
-# The largest step that vLLM captures as a CUDA graph, on most GPUs.
+# On most GPUs, vLLM captures steps of up to this many tokens as CUDA graphs.
 USUAL_GRAPH_TOKENS = 512
 
 _RELEASE = r"(\d{1,2})\.(\d{1,3})(?:\.(\d{1,3}))?"
-# What a table of measurements means by a blank version.
+# A table of measurements that leaves the version blank is taken to mean this one.
 _UNSTATED = "vllm-0.11"
 # These overlap scheduling with the GPU and take a fixed share of memory, as this release of vLLM does.
 _OTHER_ENGINES, _LIKE_OTHER_ENGINES = ("sglang", "trtllm", "tensorrt-llm"), "vllm-0.19"
@@ -26,32 +26,36 @@ _OTHER_ENGINES, _LIKE_OTHER_ENGINES = ("sglang", "trtllm", "tensorrt-llm"), "vll
 
 @dataclass(frozen=True, kw_only=True)
 class EngineDefaults:
-    # What `load_engine` takes to give this engine.
+    """The behaviour of one release of vLLM or SGLang."""
+
+    # `load_engine` gives this engine for this name.
     name: str = field(compare=False)
     kind: Literal["vllm", "sglang"]
     release: Release
     block_size: int
-    # None: it depends on the GPU and the settings.
+    # None means that it depends on the GPU and the settings.
     gpu_memory_utilization: float | None = None
     # Unless a utilisation is set, the cache takes whatever is free after warm-up, less a margin.
     cache_takes_free_memory: bool = False
     async_scheduling: bool
+    # A request is admitted only if its whole prompt fits in the cache.
     reserve_full_prompt: bool
+    # Output past the length limit is cut short. Otherwise the request is rejected.
     truncate_output: bool
     # Whether CUDA graphs count against the utilisation, or live in the memory that it leaves.
     reserves_cuda_graphs: bool = False
-    # What the trial run at start-up takes to sample, and whether its buffers for experts are still held by then.
+    # The trial run at start-up takes this much memory to sample, and may still hold its buffers for experts by then.
     sampler_bytes_per_logit: int = 0
     keeps_expert_workspace: bool = False
     # Whether the sampler does without sorting wherever FlashInfer is installed, as it is in vLLM's container.
     flashinfer_replaces_sort: bool = False
-    # The budget on GPUs of 160 GiB or more.
+    # The default for tokens per step on GPUs of 160 GiB or more.
     largest_token_budget: int
     # The largest step that is captured as a CUDA graph on data-centre Blackwell.
     blackwell_graph_tokens: int = USUAL_GRAPH_TOKENS
     # Whether the prefix cache is on by default for a model with recurrent state.
     caches_hybrid_prefixes: bool
-    # Where sliding windows and recurrent state are given up and cached: see docs/hybrid-models.md.
+    # These say when sliding windows and recurrent state are freed and cached. docs/hybrid-models.md has the rules.
     frees_windows_after_step: bool = False
     strands_states: bool = False
     caches_every_local_block: bool = True
@@ -62,6 +66,7 @@ class EngineDefaults:
     stretches_yarn: bool = False
     # The only values that --block-size takes, if it has such a list.
     block_size_choices: Sequence[int] = field(default=(), compare=False)
+    # SGLang runs prefill in steps of its own before any decode, and admits a request only with room for some output.
     prefill_first: bool = False
     reserved_output_tokens: int = 0
 
@@ -80,16 +85,16 @@ class EngineDefaults:
         return newest if self.release[:2] > parse_release(newest)[:2] else None
 
     def in_its_container(self) -> "EngineDefaults":
-        """As benchmarks usually run it. A plan cannot count on that, and allows for the sort."""
+        """Returns it with FlashInfer's sampler, as benchmarks usually run it. A plan cannot count on having that."""
         lean_bytes = load_engine("vllm").sampler_bytes_per_logit
         return replace(self, sampler_bytes_per_logit=lean_bytes) if self.flashinfer_replaces_sort else self
 
     def default_utilization(self, *, transfers_kv: bool = False) -> float | None:
-        """None if the cache takes what is free. It does not beside NIXL, but on the few hosts with IMEX."""
+        """None means that the cache takes what is free. With NIXL, it does so only on the few hosts that have IMEX."""
         return None if self.cache_takes_free_memory and not transfers_kv else self.gpu_memory_utilization
 
     def serving(self, model: Model) -> Model:
-        """With the length limit that this server reads from its config."""
+        """Returns the model with the length limit that this server reads from its config."""
         stated = model.stated_position_tokens
         return replace(model, max_position_tokens=stated) if stated and not self.stretches_yarn else model
 
@@ -97,6 +102,7 @@ class EngineDefaults:
         return not self.block_size_choices or tokens in self.block_size_choices
 
     def token_budget(self, gpu: Gpu) -> int:
+        """The default for --max-num-batched-tokens."""
         if gpu.memory_gib >= 160:
             return self.largest_token_budget
         if self.is_sglang:
@@ -104,25 +110,11 @@ class EngineDefaults:
         return 8192 if _takes_large_batches(gpu) else 2048
 
     def graph_tokens(self, gpu: Gpu) -> int:
-        return self.blackwell_graph_tokens if gpu.generation == "blackwell" else USUAL_GRAPH_TOKENS
+        """The tokens in the largest step that is captured as a CUDA graph."""
+        return self.blackwell_graph_tokens if gpu.is_blackwell else USUAL_GRAPH_TOKENS
 
     def max_num_seqs(self, gpu: Gpu) -> int:
         return 2048 if self.is_sglang else 1024 if _takes_large_batches(gpu) else 256
-
-
-def _takes_large_batches(gpu: Gpu) -> bool:
-    # vLLM singles out the A100 by name too.
-    return gpu.memory_gib >= 70 and "a100" not in gpu.description.lower()
-
-
-@lru_cache(maxsize=256)
-def parse_release(text: str) -> Release:
-    major, minor, patch, *_ = (*map(int, text.split(".")), 0)
-    return major, minor, patch
-
-
-def _changes(kind: str) -> dict[str, Row]:
-    return read_catalogue("engines")[kind]
 
 
 @lru_cache(maxsize=64)
@@ -142,24 +134,8 @@ def load_engine(name: str) -> EngineDefaults:
     return _engine(_vllm_name(release), "vllm", release)
 
 
-def _engine(name: str, kind: str, release: Release) -> EngineDefaults:
-    fields: Row = {"name": name, "kind": kind, "release": release}
-    for since, changes in _changes(kind).items():
-        if parse_release(since) <= release:
-            fields |= changes
-    return EngineDefaults(**fields)
-
-
-def _release_of(numbers: re.Match[str]) -> Release:
-    return int(numbers[1]), int(numbers[2]), int(numbers[3] or 0)
-
-
-def _vllm_name(release: Release) -> str:
-    return "vllm-" + ".".join(map(str, release if release[2] else release[:2]))
-
-
 def engine_for_version(engine: str, version: str | None) -> str:
-    """The name of a measured server's defaults. `version` is free text; blank means vLLM 0.11."""
+    """Returns the name that `load_engine` takes for a measured server. `version` is free text, and may be a date."""
     engine, version = engine.strip().lower() or "vllm", (version or "").strip()
     if engine != "vllm" and engine not in _OTHER_ENGINES:
         return load_engine(engine).name
@@ -175,3 +151,35 @@ def engine_for_version(engine: str, version: str | None) -> str:
         earlier = [release for month, release in read_catalogue("engines")["months"].items() if month <= date[0]]
         return f"vllm-{earlier[-1] if earlier else oldest}"
     return "vllm"
+
+
+@lru_cache(maxsize=256)
+def parse_release(text: str) -> Release:
+    major, minor, patch, *_ = (*map(int, text.split(".")), 0)
+    return major, minor, patch
+
+
+def _takes_large_batches(gpu: Gpu) -> bool:
+    # vLLM singles out the A100 by name too.
+    return gpu.memory_gib >= 70 and "a100" not in gpu.description.lower()
+
+
+def _changes(kind: str) -> dict[str, Row]:
+    """The fields that each release of this server changed, oldest first."""
+    return read_catalogue("engines")[kind]
+
+
+def _engine(name: str, kind: str, release: Release) -> EngineDefaults:
+    fields: Row = {"name": name, "kind": kind, "release": release}
+    for since, changes in _changes(kind).items():
+        if parse_release(since) <= release:
+            fields |= changes
+    return EngineDefaults(**fields)
+
+
+def _release_of(numbers: re.Match[str]) -> Release:
+    return int(numbers[1]), int(numbers[2]), int(numbers[3] or 0)
+
+
+def _vllm_name(release: Release) -> str:
+    return "vllm-" + ".".join(map(str, release if release[2] else release[:2]))

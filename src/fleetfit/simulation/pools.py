@@ -254,16 +254,14 @@ _AMPLE_SHARE = 0.02
 
 def hybrid_spec(deployment: Deployment) -> HybridSpec | None:
     model, engine = deployment.model, deployment.engine
-    window, linear = model.fixed_window, model.linear_attention
-    local_layers = linear.layers if linear else window.layers
-    full_layers = model.attention_layers - (0 if linear else window.layers)
+    local_layers, full_layers = model.local_layers, model.growing_layers
     # With far fewer of these layers, vLLM's blocks are smaller than those that the engine counts.
     if engine.is_sglang or 1.5 * local_layers <= full_layers:
         return None
     # Layers share blocks in groups as large as the fewer kind, or as the other where there are nearly as many.
     return HybridSpec(
         groups=1 if local_layers < 1.5 * full_layers else -(-local_layers // full_layers),
-        window_tokens=0 if linear else window.tokens,
+        window_tokens=model.narrow_window_tokens,
         frees_windows_after_step=engine.frees_windows_after_step,
         strands_states=engine.strands_states,
         caches_every_local_block=engine.caches_every_local_block,

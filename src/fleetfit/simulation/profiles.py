@@ -336,7 +336,8 @@ def _figures(gpu: Gpu) -> dict[str, float | bool | str]:
 
 def _shape(model: Model) -> tuple[int, ...]:
     """Fine-tunes and copies in other formats count as the same model."""
-    return model.layers, model.hidden_size, model.heads, model.kv_heads, round(model.parameters, -8)
+    attention = model.attention[0]
+    return model.layers, model.hidden_size, attention.heads, attention.kv_heads, round(model.parameters, -8)
 
 
 def _same_model(given: Hardware, measured: Hardware) -> bool:

@@ -210,7 +210,7 @@ def _reuse_notes(scenario: Scenario, setup: FleetSetup, trace: Trace) -> Iterato
         yield "Nothing says that these requests share prefixes, so every prompt is computed in full."
     elif shares and not first.prefix_caching:
         yield "Prefix caching is off, so every prompt is computed in full."
-    elif shares and setup.model and setup.model.sequence_bytes() and (where := _unpaged_cache(setup.pools[0])):
+    elif shares and setup.model and setup.model.is_hybrid and (where := _unpaged_cache(setup.pools[0])):
         yield f"{where}, this model's sliding windows or recurrent state are cached for free, which flatters hits."
 
 
