@@ -18,7 +18,7 @@ from fleetfit.calibration.scenarios import scenario_of
 from fleetfit.hardware import CostConstants, load_gpu, load_model
 from fleetfit.hardware.bias import Correction, FleetKind, gpu_family
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.resolve import at_speed
+from fleetfit.simulation.fleet import at_speed
 
 DEFAULT_DATA = Path(__file__).parents[2] / "shared" / "data"
 # This source's runs draw each length uniformly from 0.8 to 1 of the nominal one, which its rows do not say.

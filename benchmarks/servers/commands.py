@@ -24,7 +24,7 @@ from fleetfit.hardware import Gpu, load_engine, load_gpu, load_model, model_name
 from fleetfit.hardware.catalogue import read_catalogue
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.parsing import parse_swap_space
-from fleetfit.simulation.pools import PoolSetup
+from fleetfit.simulation.policies import Pool
 from fleetfit.simulation.resolve import FleetSetup, set_up_fleet
 from fleetfit.simulation.traffic import Traffic
 
@@ -154,7 +154,7 @@ def cases(engine: str, root: Path, refusals: list[str]) -> Iterator[Case]:
             yield Case(fleet, command, pool.gpu, wanted)
 
 
-def _simulated(setup: FleetSetup, pool: PoolSetup, rank: int, settings: dict) -> dict:
+def _simulated(setup: FleetSetup, pool: Pool, rank: int, settings: dict) -> dict:
     """From the engine's own description of the pool, where that has the value."""
     spec, model, server, admission = pool.spec, setup.model, pool.server, setup.scenario.admission
     drafts, offloaded = setup.pools[-1].spec.draft, server.kv_offloading_size

@@ -10,10 +10,10 @@ import pytest
 import fleetfit
 from fleetfit.deploy.launch import by_title, check_launchable, launch_commands, preparations
 from fleetfit.errors import InputError
+from fleetfit.scenario.declaration import Flag
 from fleetfit.scenario.keys import SETTINGS
 from fleetfit.scenario.loading import load_scenario
-from fleetfit.scenario.settings import Flag
-from fleetfit.simulation.resolve import set_up_fleet
+from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.traffic import Traffic
 
 SERVED = [s for key, s in SETTINGS.items() if key.startswith(("hardware.", "server.", "admission."))]
@@ -52,9 +52,9 @@ UNUSUAL = {
 
 def launch(**settings):
     scenario = load_scenario(settings={"model": "qwen3-30b-a3b", "gpu": "h200", "count": 1} | settings)
-    setup = set_up_fleet(scenario, Traffic(scenario.workload))
-    check_launchable(scenario, setup)
-    return launch_commands(scenario, setup)
+    fleet = resolve_fleet(scenario, Traffic(scenario.workload))
+    check_launchable(scenario, fleet)
+    return launch_commands(scenario, fleet)
 
 
 def value_of(flag, command):
@@ -69,13 +69,13 @@ def small_plan(**settings):
 
 def test_every_setting_says_what_it_is_on_the_real_servers():
     assert len(SERVED) > 40
-    assert [setting.key for setting in SERVED if setting.server_flags is None] == []
+    assert [setting.key for setting in SERVED if None in (setting.flag_on("vllm"), setting.flag_on("sglang"))] == []
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_every_setting_with_a_flag_changes_the_command(engine):
     for setting in SERVED:
-        if isinstance(flag := getattr(setting.server_flags, engine), Flag):
+        if isinstance(flag := setting.flag_on(engine), Flag):
             base = {"engine": engine} | (DRAFTS if setting.name.startswith("draft") else {})
             command = launch(**base | {setting.name: UNUSUAL[setting.name]})["colocated"]
             assert command != launch(**base)["colocated"], setting.name

@@ -10,8 +10,9 @@ from fleetfit import InputError
 from fleetfit.hardware import ErrorRange, ModelError, Profile, Seen, fitted_constants, read_profile, write_profile
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.settings import Hardware, Server
+from fleetfit.simulation.fleet import at_speed
 from fleetfit.simulation.profiles import with_profile
-from fleetfit.simulation.resolve import at_speed, set_up_fleet
+from fleetfit.simulation.resolve import set_up_fleet
 from fleetfit.simulation.run import run_trace
 from fleetfit.simulation.traffic import Traffic
 

@@ -200,7 +200,7 @@ def test_no_plan_names_what_blocks_it(regions, parts, flags, expected):
         ("demand = [1, 2]", "demand = [1, -2]", "line 14, regions.a.demand: -2, for hour 1"),
         ("demand = [1, 2]", "demand = [1, nan]", "line 14, regions.a.demand: nan"),
         ("demand = [1, 2]", "demand = [1, 2, 3]", "line 18, regions.b.demand: it has 2 hours, and another region 3"),
-        ("demand = [1, 2]", "", "line 13, regions.a.demand: give requests a second"),
+        ("demand = [1, 2]", "", "line 13, regions.a.demand: give requests per second"),
         ("demand = [1, 2]", "demnad = 1", "line 14, regions.a.demnad: unknown field"),
         ('"50ms"', "50", "line 15, regions.a.round_trip.b: '50' has no unit"),
         ("{ b =", "{ c =", "line 15, regions.a.round_trip.c: unknown region 'c'"),

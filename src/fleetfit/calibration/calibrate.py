@@ -28,8 +28,8 @@ from fleetfit.errors import InputError
 from fleetfit.hardware import UNKNOWN, CostConstants, ErrorRange, ModelError, Profile, Seen, fitted_constants
 from fleetfit.scenario.keys import as_flags
 from fleetfit.scenario.settings import Hardware, Scenario, Server
+from fleetfit.simulation.fleet import at_speed
 from fleetfit.simulation.profiles import beyond_peak, requests_in_flight, running_requests, with_fingerprints
-from fleetfit.simulation.resolve import at_speed
 from fleetfit.simulation.target import Progress, no_progress
 
 _MAX_FITTED_CASES = 48

@@ -24,7 +24,7 @@ from fleetfit.scenario.keys import find_setting, flatten, unflatten
 from fleetfit.scenario.overrides import Given, is_split, merge
 from fleetfit.scenario.parsing import ROUTERS, parse_lengths
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.pools import tokens_a_step
+from fleetfit.simulation.policies import tokens_a_step
 from fleetfit.simulation.profiles import local_model
 from fleetfit.units import format_count
 

@@ -14,8 +14,8 @@ from fleetfit.errors import InputError
 from fleetfit.execution import run_each
 from fleetfit.hardware import ModelError, Profile
 from fleetfit.scenario.settings import Scenario
+from fleetfit.simulation.fleet import at_speed
 from fleetfit.simulation.profiles import error_at
-from fleetfit.simulation.resolve import at_speed
 from fleetfit.simulation.target import Progress, no_progress
 
 _MAX_PROFILE_WARNINGS, _MAX_CAUSES = 3, 8

@@ -1,11 +1,8 @@
-"""A fleet's commands, what cannot be started at all, and what the commands alone will not give."""
+"""The commands that start a whole fleet, what cannot be started at all, and what a reader is told beside them."""
 
 import re
 from collections.abc import Iterable, Iterator
 
-from msgspec.structs import replace
-
-from fleetfit.deploy import sglang, vllm
 from fleetfit.deploy.server import (
     HEAD_IP,
     MISSING_DRAFTER,
@@ -13,118 +10,24 @@ from fleetfit.deploy.server import (
     PORTS,
     QUEUE_LIMITS,
     Command,
-    Replica,
+    ServerLaunch,
     Unquoted,
-    order_in_stock,
 )
+from fleetfit.deploy.sglang import SglangLaunch
+from fleetfit.deploy.vllm import VllmLaunch
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import load_engine
+from fleetfit.scenario.keys import NAMED_SETTINGS, for_pool
 from fleetfit.scenario.parsing import CACHE_FOLLOWING_ROUTERS
-from fleetfit.scenario.settings import Fleet, Scenario
-from fleetfit.simulation.pools import in_stock_vllm
-from fleetfit.simulation.resolve import FleetSetup, pool_server
+from fleetfit.scenario.settings import Scenario
+from fleetfit.simulation.fleet import Fleet, scheduler_in_stock
 from fleetfit.simulation.results import ReplayResult
 
-
-def launch_commands(scenario: Scenario, setup: FleetSetup) -> dict[str, str]:
-    """All that it takes to run, in the order to run it. A pool's name gives the command of each of its replicas."""
-    commands: dict[str, str] = {}
-    replicas = _replicas(scenario, setup)
-    for replica in replicas:
-        commands |= sglang.commands(replica) if replica.engine.is_sglang else vllm.commands(replica)
-    if len(replicas) == 2:
-        fleet = setup.scenario.fleet
-        counted = replace(fleet, prefill=scenario.fleet.prefill or 1, decode=scenario.fleet.decode or 1)
-        commands["proxy"] = proxy_command(counted, is_sglang=replicas[0].engine.is_sglang)
-    return commands
-
-
-def check_launchable(scenario: Scenario, setup: FleetSetup) -> None:
-    """Raises unless the server can be started as simulated. DoesNotFitError means that another layout may be."""
-    replicas = _replicas(scenario, setup)
-    if len({(replica.engine.kind, replica.engine.release) for replica in replicas}) > 1:
-        raise InputError("KV moves only between servers of one release. Give both pools the same --engine.")
-    sizes = [replica.pool.tp for replica in replicas]
-    if sizes and max(sizes) % min(sizes):
-        raise DoesNotFitError(
-            f"KV does not move from tp {sizes[0]} to tp {sizes[1]}. Make one a multiple of the other."
-        )
-    for replica in replicas:
-        replica.check_settings()
-        (sglang.check if replica.engine.is_sglang else vllm.check)(replica)
-
-
-def launch_warnings(result: ReplayResult, launch: dict[str, str]) -> Iterator[str]:
-    scenario = result.scenario
-    if launch:
-        yield from _server_warnings(result)
-    if "proxy" in launch and (lacking := routers_lacking(scenario.fleet)):
-        yield f"The proxy has no {' or '.join(lacking)} routing, and takes its nearest policy: latencies may differ."
-    enforced = {"too-long", "timed-out"}
-    limits = [f" --{name.replace('_', '-')} " for name in QUEUE_LIMITS if getattr(scenario.admission, name)]
-    if not scenario.admission.shed_share and all(limit in launch.get("colocated", "") for limit in limits):
-        enforced.add("queue-full")
-    if result.rejections.keys() - enforced:
-        yield "This plan turns requests away, so it needs a gateway that applies the same admission settings."
-
-
-def _server_warnings(result: ReplayResult) -> Iterator[str]:
-    servers = {name: pool_server(result.scenario, name) for name in result.pools}
-    if is_sglang := any(load_engine(str(server.engine)).is_sglang for server in servers.values()):
-        stock = {in_stock_vllm(replace(s, prefill_first=False, reserved_output_tokens=0)) for s in servers.values()}
-    else:
-        stock = {pool.stock_vllm for pool in result.pools.values()}
-    if "no" in stock or any(server.separate_first_token for name, server in servers.items() if name != "decode"):
-        yield (
-            f"Stock {'SGLang' if is_sglang else 'vLLM'} has no such scheduler or swapping: "
-            "the launch command alone will not give these latencies."
-        )
-    elif any(order_in_stock(server) != "yes" for server in servers.values()):
-        yield "This order of service needs clients to set each request's priority."
-
-
-def _replicas(scenario: Scenario, setup: FleetSetup) -> list[Replica]:
-    """An ideal server has none."""
-    model = setup.model
-    return [Replica(scenario, setup, pool, model, pool.gpu) for pool in setup.pools if model and pool.gpu]
-
-
-_PORT = 8000
+_LAUNCHES: dict[str, type[ServerLaunch]] = {"vllm": VllmLaunch, "sglang": SglangLaunch}
+_PROXY_PORT = 8000
 # Neither proxy has least-loaded by name. With no imbalance allowed, cache_aware is that, and the cache breaks ties.
-_POLICIES = {"least-loaded": "cache_aware", "round-robin": "round_robin", "power-of-two": "power_of_two"}
-
-
-def proxy_command(fleet: Fleet, *, is_sglang: bool) -> str:
-    """`fleet` is resolved."""
-    if is_sglang:
-        words: list[object] = ["python", "-m", "sglang_router.launch_router", "--pd-disaggregation"]
-    else:
-        words = ["vllm-router", "--vllm-pd-disaggregation"]
-    for name, replicas in (("prefill", fleet.prefill), ("decode", fleet.decode)):
-        numbers = "1" if replicas == 1 else f"{{1..{replicas}}}"
-        words.append(Unquoted(f"--{name}=http://{name}-{numbers}:{PORTS[name]}"))
-    command = Command(*words).add("--host", NODE_IP).add("--port", _PORT)
-    routers = _routers(fleet)
-    prefill, decode = (_POLICIES.get(router, "cache_aware") for router in routers)
-    command.add("--policy", prefill)
-    if decode != prefill:
-        command.add("--decode-policy", decode)
-    if "cache_aware" in (prefill, decode) and not any(router in CACHE_FOLLOWING_ROUTERS for router in routers):
-        command.add("--balance-abs-threshold", 0).add("--balance-rel-threshold", 1.0001)
-    return str(command)
-
-
-def routers_lacking(fleet: Fleet) -> list[str]:
-    """Those that the proxy only comes near. With one replica there is no choice to make."""
-    pools = zip(_routers(fleet), (fleet.prefill, fleet.decode), strict=True)
-    return list(dict.fromkeys(router for router, replicas in pools if router not in _POLICIES and replicas != 1))
-
-
-def _routers(fleet: Fleet) -> tuple[str, str]:
-    return str(fleet.router), str(fleet.decode_router)
-
-
-# What a command holds, and what that takes.
+_PROXY_POLICIES = {"least-loaded": "cache_aware", "round-robin": "round_robin", "power-of-two": "power_of_two"}
+# A command that holds one of these texts needs this step first.
 _PREPARATIONS = {
     "vllm-router ": "pip install nixl vllm-router",
     "sglang_router.": "pip install mooncake-transfer-engine sglang-router",
@@ -136,23 +39,109 @@ _PREPARATIONS = {
 }
 
 
+def launch_commands(scenario: Scenario, fleet: Fleet) -> dict[str, str]:
+    """Returns every command, in the order to run them. That of each replica of a pool is under the pool's role.
+
+    `scenario` is as the user and the search left it, and gives the number of replicas.
+    """
+    launches = _launches(scenario, fleet)
+    commands = {key: command for launch in launches for key, command in launch.commands().items()}
+    if launches and fleet.is_disaggregated:
+        commands["proxy"] = str(_proxy_command(scenario, fleet))
+    return commands
+
+
+def check_launchable(scenario: Scenario, fleet: Fleet) -> None:
+    """Raises unless the servers can be started as simulated. DoesNotFitError means that another layout may be."""
+    launches = _launches(scenario, fleet)
+    if len({(launch.engine.kind, launch.engine.release) for launch in launches}) > 1:
+        raise InputError("KV moves only between servers of one release. Give both pools the same --engine.")
+    prefill_tp, decode_tp = fleet.prefill_pool.parallelism.tp, fleet.decode_pool.parallelism.tp
+    if prefill_tp % decode_tp and decode_tp % prefill_tp:
+        raise DoesNotFitError(
+            f"KV does not move from tp {prefill_tp} to tp {decode_tp}. Make one a multiple of the other."
+        )
+    for launch in launches:
+        launch.check()
+
+
+def _launches(scenario: Scenario, fleet: Fleet) -> list[ServerLaunch]:
+    """Returns a launch for each pool. An ideal server has none."""
+    return [
+        _LAUNCHES[pool.engine.kind](scenario, fleet, pool, fleet.model, pool.gpu)
+        for pool in fleet.pools
+        if fleet.model and pool.gpu
+    ]
+
+
+def _proxy_command(scenario: Scenario, fleet: Fleet) -> Command:
+    """The server's own router takes each request through a prefill replica and then a decode replica."""
+    urls = []
+    for pool in fleet.pools:
+        replicas = for_pool(scenario, pool.role).fleet.replicas or 1
+        numbers = "1" if replicas == 1 else f"{{1..{replicas}}}"
+        urls.append(Unquoted(f"--{pool.role}=http://{pool.role}-{numbers}:{PORTS[pool.role]}"))
+    command = Command(*_LAUNCHES[fleet.prefill_pool.engine.kind].proxy, *urls)
+    routers = fleet.prefill_pool.router, fleet.decode_pool.router
+    prefill, decode = (_PROXY_POLICIES.get(router, "cache_aware") for router in routers)
+    command.add("--host", NODE_IP).add("--port", _PROXY_PORT).add("--policy", prefill)
+    if decode != prefill:
+        command.add("--decode-policy", decode)
+    if "cache_aware" in (prefill, decode) and not any(router in CACHE_FOLLOWING_ROUTERS for router in routers):
+        command.add("--balance-abs-threshold", 0).add("--balance-rel-threshold", 1.0001)
+    return command
+
+
+def launch_warnings(result: ReplayResult, launch: dict[str, str]) -> Iterator[str]:
+    """Yields what the commands alone will not give, of the behaviour that was simulated."""
+    if launch:
+        yield from _scheduling_warnings(result)
+    if "proxy" in launch:
+        # With one replica there is no choice to make, so any router will do.
+        pools = [for_pool(result.scenario, role).fleet for role in result.pools]
+        routers = dict.fromkeys(str(pool.router) for pool in pools if pool.replicas != 1)
+        if lacking := " or ".join(router for router in routers if router not in _PROXY_POLICIES):
+            yield f"The proxy has no {lacking} routing, and takes its nearest policy: latencies may differ."
+    admission, enforced = result.scenario.admission, {"too-long", "timed-out"}
+    limits = [f" {NAMED_SETTINGS[name].flag} " for name in QUEUE_LIMITS if getattr(admission, name)]
+    if not admission.shed_share and all(limit in launch.get("colocated", "") for limit in limits):
+        enforced.add("queue-full")
+    if result.rejections.keys() - enforced:
+        yield "This plan turns requests away, so it needs a gateway that applies the same admission settings."
+
+
+def _scheduling_warnings(result: ReplayResult) -> Iterator[str]:
+    servers = {role: for_pool(result.scenario, role).server for role in result.pools}
+    for role, server in servers.items():
+        launch = _LAUNCHES[load_engine(str(server.engine)).kind]
+        has_policies = launch.has_policies(server, result.pools[role].stock_vllm)
+        if not has_policies or (server.separate_first_token and role != "decode"):
+            yield (
+                f"Stock {launch.title} has no such scheduler or swapping: "
+                "the launch command alone will not give these latencies."
+            )
+            return
+    if any(scheduler_in_stock(server.scheduler) != "yes" for server in servers.values()):
+        yield "This order of service needs clients to set each request's priority."
+
+
 def by_title(launch: dict[str, str], gpu: str = "") -> dict[str, str]:
-    """The commands by what they start: "each prefill replica", "node 1 of each h100 replica"."""
+    """Returns the commands by what they start, such as "each prefill replica" or "node 1 of each h100 replica"."""
     return {_title(key, gpu): command for key, command in launch.items()}
 
 
 def _title(key: str, gpu: str) -> str:
     if key == "proxy":
         return "the proxy"
-    pool, _, part = key.partition("_")
-    replica = re.sub(" +", " ", f"each {gpu} {pool.removeprefix('colocated')} replica")
+    role, _, part = key.partition("_")
+    replica = re.sub(" +", " ", f"each {gpu} {role.removeprefix('colocated')} replica")
     if part == "ray":
         return f"Ray on the first node of {replica}"
     return f"{part.replace('_', ' ')} of {replica}" if part else replica
 
 
 def preparations(commands: Iterable[str]) -> str:
-    """One sentence, or none if the commands run as they are."""
+    """Returns a sentence on what to do before running these commands. It is empty if they run as they are."""
     text = "\n".join(commands)
     steps = [step for sign, step in _PREPARATIONS.items() if sign in text]
     return f"First {'; '.join(steps)}." if steps else ""

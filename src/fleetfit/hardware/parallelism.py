@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fleetfit.scenario.settings import Hardware
+
 
 @dataclass(frozen=True)
 class Parallelism:
@@ -15,6 +17,11 @@ class Parallelism:
     pp: int = 1
     # Expert parallelism: each GPU holds some experts whole, in place of a shard of each. It takes no more GPUs.
     ep: bool = False
+
+    @classmethod
+    def of(cls, hardware: Hardware) -> "Parallelism":
+        """Returns the layout that these settings ask for."""
+        return cls(tp=hardware.tp or 1, ep=bool(hardware.enable_expert_parallel))
 
     @property
     def gpus(self) -> int:

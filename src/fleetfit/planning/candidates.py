@@ -11,12 +11,13 @@ from fleetfit.engine import UNLIMITED, FleetSpec
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import load_engine, load_gpu, load_model, read_profile, rentable_gpu_names, tensor_parallel_sizes
 from fleetfit.scenario.keys import changed
+from fleetfit.scenario.overrides import wants_split
 from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS
-from fleetfit.scenario.settings import Scenario, Server
-from fleetfit.simulation.pools import DEFAULT_ENGINE, DEFAULT_ROUTER
+from fleetfit.scenario.settings import DEFAULT_ENGINE, DEFAULT_GPU, DEFAULT_ROUTER, Scenario, Server
+from fleetfit.simulation.fleet import at_speed
 from fleetfit.simulation.pricing import Tariff, gpus_by_tariff, listed_offers, region_names
 from fleetfit.simulation.profiles import check_can_plan
-from fleetfit.simulation.resolve import DEFAULT_GPU, FleetSetup, at_speed, pool_server, set_up_fleet, wants_split
+from fleetfit.simulation.resolve import FleetSetup, pool_server, set_up_fleet
 from fleetfit.simulation.traffic import Traffic
 
 KV_TOKENS_ARE_MEASURED = "--kv-tokens is true only of the model, GPU type and tensor parallelism that logged it."

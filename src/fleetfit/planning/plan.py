@@ -19,7 +19,7 @@ from fleetfit.planning.shortlist import Shortlist, tried_fleets
 from fleetfit.planning.sizing import Sizer, Trials, first_true
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.finite import WORST_WINDOW_NS
-from fleetfit.simulation.pools import changes_size
+from fleetfit.simulation.policies import changes_size
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import NS_PER_S, format_count
 from fleetfit.workload.sessions import session_starts_ns

@@ -12,8 +12,8 @@ from fleetfit.engine import FleetSpec, PoolSpec
 from fleetfit.planning.bounds import fewest_replicas, most_useful_replicas
 from fleetfit.planning.candidates import LEAST_SAVING, Counts, Fleet, Layout
 from fleetfit.scenario.parsing import CACHE_FOLLOWING_ROUTERS
-from fleetfit.simulation.pools import DEFAULT_ROUTER
-from fleetfit.simulation.resolve import at_speed
+from fleetfit.scenario.settings import DEFAULT_ROUTER
+from fleetfit.simulation.fleet import at_speed
 from fleetfit.simulation.run import with_free_decode, with_free_prefill
 from fleetfit.simulation.simulator import Simulator, Trial, judge, worst_trial
 

@@ -19,7 +19,7 @@ from fleetfit.planning.results import PlanResult
 from fleetfit.scenario.parsing import Limit
 from fleetfit.scenario.settings import FORMAT
 from fleetfit.scenario.variations import Loader, Variation
-from fleetfit.simulation.pools import changes_size
+from fleetfit.simulation.policies import changes_size
 from fleetfit.simulation.replay import replay_scenario
 from fleetfit.simulation.resolve import set_up_fleet
 from fleetfit.simulation.results import ReplayResult, Result

@@ -1,162 +1,147 @@
-"""Settings come in layers (an example, a file, flags), each overriding those below."""
+"""Settings come in layers (an example, a file, flags), and each layer overrides those below it.
+
+A higher layer does more than replace values. It also displaces what cannot stand beside its own settings, so that
+`--replicas 4` can be tried on a file that describes prefill and decode pools.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from fleetfit.errors import InputError
-from fleetfit.scenario.keys import CLASS_PREFIX, POOL_SECTIONS, SETTINGS, find_setting
+from fleetfit.scenario.keys import CLASS_PREFIX, SETTINGS, TRACE_KEY, find_setting, flatten, pool_key
+from fleetfit.scenario.settings import Scenario
 
 
 class Given(NamedTuple):
-    """A checked value, and where the user wrote it. None takes a lower layer's value away."""
+    """A checked value, and where the user wrote it. A value of None takes away that of a lower layer."""
 
     value: Any
     origin: str
-    # From a file or a result that promises to go on opening as it did when it was saved.
+    # Whether it comes from a stored file or result, which has to go on opening as it did when it was saved.
     is_stored: bool = False
 
 
 Layer = dict[str, Given]
+# A test of one setting, given its dotted key and its value.
+_Test = Callable[[str, Any], bool]
 
 
-def _keys(section: str, fields: str) -> tuple[str, ...]:
-    return tuple(f"{section}.{field}" for field in fields.split())
-
-
-_SYNTHETIC = _keys(
-    "workload",
-    "rate arrival burstiness prompt_tokens output_tokens long_fraction exact_shares "
-    "hourly_rates turns fan_out system_prompt_tokens system_prompts",
-)
-_PER_POOL_GPUS = _keys("fleet", "prefill_tp decode_tp prefill_gpu decode_gpu")
-_SPLIT = (*_keys("fleet", "prefill decode decode_router"), *_PER_POOL_GPUS)
-
-
-def is_synthetic(key: str, value: Any = None) -> bool:
-    return key in _SYNTHETIC or key.startswith(CLASS_PREFIX)
-
-
-def is_split(key: str, value: Any) -> bool:
-    return key in _SPLIT or key.startswith(POOL_SECTIONS) or (key, value) == ("fleet.layout", "split")
-
-
-def is_colocated(key: str, value: Any) -> bool:
-    return key == "fleet.replicas" or (key, value) == ("fleet.layout", "colocated")
-
-
-class _Rivals(NamedTuple):
-    """Two kinds of setting that cannot stand together. A higher layer's kind displaces the other."""
-
-    first: Callable[[str, Any], bool]
-    second: Callable[[str, Any], bool]
-    remedy: str
-
-
-_RIVALS = (
-    _Rivals(
-        lambda key, _: key == "workload.trace",
-        is_synthetic,
-        "A trace has its own arrivals and lengths; --load-scale changes its rate.",
-    ),
-    _Rivals(
-        lambda key, _: key == "workload.users",
-        lambda key, _: key in ("workload.rate", "workload.hourly_rates"),
-        "Users set their own pace.",
-    ),
-    _Rivals(
-        lambda key, _: key == "workload.prefix_hit_rate",
-        lambda key, _: key == "workload.prefix_source",
-        "Hits are either assumed or found.",
-    ),
-    _Rivals(
-        lambda key, _: key == "scaling.schedule",
-        lambda key, _: key == "scaling.autoscale",
-        "A pool follows a schedule or a target.",
-    ),
-    _Rivals(is_colocated, is_split, "A fleet is either --replicas N, or --prefill P --decode D."),
-    _Rivals(
-        lambda key, _: key == "hardware.step_time",
-        lambda key, value: key in ("hardware.tp", *_PER_POOL_GPUS) and value != 1,
-        "--step-time describes one GPU a replica.",
-    ),
-)
-
-# What else a setting displaces from the layers below it.
-_DISPLACES = {
-    "workload.trace": _keys("workload", "count duration concurrency users think_time one_off"),
-    "workload.hourly_rates": _keys("workload", "rate count duration"),
-    "cost.prices": ("hardware.gpu_price", "cost.reserved_price", "cost.region"),
-    "hardware.gpu_price": ("cost.reserved_price",),
-    "workload.count": ("workload.duration",),
-    "workload.duration": ("workload.count",),
-    "hardware.model": ("hardware.step_time",),
-    "hardware.profile": ("hardware.step_time",),
-    "hardware.step_time": ("hardware.profile",),
-    "hardware.tp": _keys("fleet", "prefill_tp decode_tp"),
-    "hardware.gpu": _keys("fleet", "prefill_gpu decode_gpu"),
-    "fleet.router": ("fleet.decode_router",),
-} | {
-    key: tuple(key.replace("server", section, 1) for section in POOL_SECTIONS)
-    for key in SETTINGS
-    if key.startswith("server.")
-}
-
-
-def read_layer(values: Mapping[str, object], origin_of: Callable[[str], str]) -> Layer:
-    """Check raw values. `origin_of` names the place of a key, for errors."""
+def read_layer(values: Mapping[str, object], origin_of: Callable[[str], str], *, is_stored: bool = False) -> Layer:
+    """Checks raw values, given under any of their names. `origin_of` says where the user wrote each, for errors."""
     layer: Layer = {}
-    for key, raw in values.items():
-        origin = origin_of(key)
+    for name, raw in values.items():
+        origin = origin_of(name)
         try:
-            setting = find_setting(key)
-            layer[setting.key] = Given(None if raw is None else setting.read(raw), origin)
-            for name, value in setting.unpack(raw).items() if setting.unpack and raw is not None else ():
-                inner = find_setting(name)
-                layer[inner.key] = Given(inner.read(value), origin)
+            setting = find_setting(name)
+            layer[setting.key] = Given(None if raw is None else setting.read(raw), origin, is_stored)
+            if setting.unpack and raw is not None:
+                for inner_name, value in setting.unpack(raw).items():
+                    inner = find_setting(inner_name)
+                    layer[inner.key] = Given(inner.read(value), origin, is_stored)
         except InputError as error:
             raise InputError(f"{origin}: {error}") from None
     return layer
 
 
-def as_stored(layer: Layer) -> Layer:
-    return {key: given._replace(is_stored=True) for key, given in layer.items()}
-
-
 def merge(layers: Iterable[Layer]) -> dict[str, Any]:
+    """Returns the values that stand once each layer has been laid over those before it."""
     merged: dict[str, Any] = {}
     for layer in layers:
-        merged = {key: value for key, value in merged.items() if key not in layer or layer[key].value is not None}
-        if (
-            "workload.trace" in merged
-            and "workload.trace" not in layer
-            and (synthetic := _origins(layer, is_synthetic))
-        ):
+        if TRACE_KEY in merged and TRACE_KEY not in layer and (synthetic := _origins(layer, is_synthetic)):
             raise InputError(
-                f"{synthetic[0]} cannot be used with the trace {merged['workload.trace']}. "
+                f"{synthetic[0]} cannot be used with the trace {merged[TRACE_KEY]}. "
                 "Scale it with --load-scale, or drop it with --set trace=."
             )
-        for rivals in _RIVALS:
-            first, second = (_origins(layer, matches) for matches in (rivals.first, rivals.second))
-            if first and second:
-                raise InputError(f"{first[0]} cannot be used with {second[0]}. {rivals.remedy}")
-            if first or second:
-                displaced = rivals.second if first else rivals.first
-                merged = {key: value for key, value in merged.items() if not displaced(key, value)}
-        for key, given in layer.items():
-            for other in () if given.value is None else _DISPLACES.get(key, ()):
-                merged.pop(other, None)
-        merged |= {key: given.value for key, given in layer.items() if given.value is not None}
+        values = {key: given.value for key, given in layer.items() if given.value is not None}
+        gone = (layer.keys() - values.keys()).union(*map(_displaced_by, values))
+        rivals = _rivals_of(layer)
+        merged = {
+            key: value
+            for key, value in merged.items()
+            if key not in gone and not any(is_rival(key, value) for is_rival in rivals)
+        } | values
     return _with_dtype(merged)
 
 
+def is_synthetic(key: str, _value: Any = None) -> bool:
+    """Whether the setting describes generated traffic."""
+    return key.startswith(CLASS_PREFIX) or (key in SETTINGS and SETTINGS[key].is_synthetic)
+
+
+def is_split(key: str, value: Any) -> bool:
+    """Whether the setting asks for a disaggregated fleet."""
+    return (key in SETTINGS and SETTINGS[key].pool is not None) or (key, value) == ("fleet.layout", "split")
+
+
+def wants_split(scenario: Scenario) -> bool:
+    return any(is_split(key, value) for key, value in flatten(scenario).items())
+
+
+def _is_colocated(key: str, value: Any) -> bool:
+    return key == "fleet.replicas" or (key, value) == ("fleet.layout", "colocated")
+
+
+def _needs_real_gpus(key: str, value: Any) -> bool:
+    return key in ("hardware.tp", *_pool_keys_of("hardware.tp"), *_pool_keys_of("hardware.gpu")) and value != 1
+
+
+def _one_of(*keys: str) -> _Test:
+    return lambda key, _: key in keys
+
+
+# Pairs of kinds of setting that cannot stand together, and why. A higher layer's kind displaces the other.
+_RIVALS: tuple[tuple[_Test, _Test, str], ...] = (
+    (_one_of(TRACE_KEY), is_synthetic, "A trace has its own arrivals and lengths; --load-scale changes its rate."),
+    (_one_of("workload.users"), _one_of("workload.rate", "workload.hourly_rates"), "Users set their own pace."),
+    (_one_of("workload.prefix_hit_rate"), _one_of("workload.prefix_source"), "Hits are either assumed or found."),
+    (_one_of("scaling.schedule"), _one_of("scaling.autoscale"), "A pool follows a schedule or a target."),
+    (_is_colocated, is_split, "A fleet is either --replicas N, or --prefill P --decode D."),
+    (_one_of("hardware.step_time"), _needs_real_gpus, "--step-time describes one GPU per replica."),
+)
+
+# Each of these settings also displaces some from lower layers that it could stand beside in one layer.
+_DISPLACES = {
+    TRACE_KEY: [f"workload.{name}" for name in ("count", "duration", "concurrency", "users", "think_time", "one_off")],
+    "workload.hourly_rates": ["workload.rate", "workload.count", "workload.duration"],
+    "workload.count": ["workload.duration"],
+    "workload.duration": ["workload.count"],
+    "hardware.model": ["hardware.step_time"],
+    "hardware.profile": ["hardware.step_time"],
+    "hardware.step_time": ["hardware.profile"],
+    "hardware.gpu_price": ["cost.reserved_price"],
+    "cost.prices": ["hardware.gpu_price", "cost.reserved_price", "cost.region"],
+}
+
+
+def _rivals_of(layer: Layer) -> list[_Test]:
+    """Returns the kinds of setting that this layer displaces. Refuses a layer that holds both kinds of a pair."""
+    rivals = []
+    for is_first, is_second, reason in _RIVALS:
+        first, second = _origins(layer, is_first), _origins(layer, is_second)
+        if first and second:
+            raise InputError(f"{first[0]} cannot be used with {second[0]}. {reason}")
+        if first or second:
+            rivals.append(is_second if first else is_first)
+    return rivals
+
+
+def _displaced_by(key: str) -> list[str]:
+    """A setting for all pools displaces what lower layers gave to one pool."""
+    return _DISPLACES.get(key, []) + _pool_keys_of(key)
+
+
+def _pool_keys_of(key: str) -> list[str]:
+    return [own for own in (pool_key("prefill", key), pool_key("decode", key)) if own != key]
+
+
+def _origins(layer: Layer, matches: _Test) -> list[str]:
+    return [given.origin for key, given in layer.items() if given.value is not None and matches(key, given.value)]
+
+
 def _with_dtype(values: dict[str, Any]) -> dict[str, Any]:
-    """Only 32 bits change what a model costs, and that is a weight format."""
+    """Of all dtypes only the 32-bit one changes what a model costs, and it is modelled as a weight format."""
     if (dtype := values.get("hardware.dtype")) not in ("float32", "float"):
         return values
     if (quantization := values.get("hardware.quantization", "auto")).lower() not in ("auto", "fp32", "float32"):
         raise InputError(f"--dtype {dtype} is not modelled with --quantization {quantization}. Leave one out.")
     return values | {"hardware.quantization": "fp32"}
-
-
-def _origins(layer: Layer, matches: Callable[[str, Any], bool]) -> list[str]:
-    return [given.origin for key, given in layer.items() if given.value is not None and matches(key, given.value)]

@@ -1,4 +1,8 @@
-"""Latency limits: `ttft.p99<=500ms`, `interactive:e2e.mean<=2s`."""
+"""The small languages that settings are written in, such as `ttft.p99<=500ms`, `100..500` and `1h=4,2h=2`.
+
+A scenario keeps each value as the user's text. The parser here checks it when it is given, and reads it where it is
+used. Each raises InputError with an example of what to write. Plain durations and sizes are in units.py.
+"""
 
 import math
 import re
@@ -20,8 +24,10 @@ from fleetfit.units import (
     parse_duration_ps,
 )
 
+# Latency limits
+
 METRICS = ("ttft", "tpot", "itl", "e2e")
-# The time of a whole session.
+# A limit may also be on the time of a whole session.
 SESSION = "session"
 
 _LIMIT = re.compile(r"(?:(.+):)?\s*(\w+)\.([\w.]+)\s*<=?(.*)", re.ASCII)
@@ -30,7 +36,7 @@ _NAMED_PERCENTILES = {"mean": None, "median": 50.0, "max": 100.0}
 
 
 class Limit(NamedTuple):
-    """One statistic of one latency may not exceed `limit_ns`. No `percentile` means the mean."""
+    """One statistic of one latency may not exceed `limit_ns`. With no `percentile`, the statistic is the mean."""
 
     metric: str
     percentile: float | None
@@ -46,16 +52,17 @@ class Limit(NamedTuple):
 
 
 def parse_limit(text: str) -> Limit:
+    """Reads `ttft.p99<=500ms` or `interactive:e2e.mean<=2s`."""
     match = _LIMIT.fullmatch(text.strip())
     if match is None:
         raise InputError(f"{text!r} is not a limit. Write it, in quotes, like 'ttft.p99<=500ms'.")
-    metric = match[2].lower()
-    if metric not in (*METRICS, SESSION):
-        raise unknown_name("latency", match[2], (*METRICS, SESSION))
-    limit_ns = parse_duration_ps(match[4].strip()) // PS_PER_NS
+    class_name, metric, statistic, bound = match.groups()
+    if metric.lower() not in (*METRICS, SESSION):
+        raise unknown_name("latency", metric, (*METRICS, SESSION))
+    limit_ns = parse_latency_ns(bound.strip())
     if limit_ns == 0:
         raise InputError(f"{text!r} cannot be met. Use a limit above zero.")
-    return Limit(metric, _parse_statistic(match[3].lower()), limit_ns, match[1] and match[1].strip())
+    return Limit(metric.lower(), _parse_statistic(statistic.lower()), limit_ns, class_name and class_name.strip())
 
 
 def _parse_statistic(statistic: str) -> float | None:
@@ -67,9 +74,23 @@ def _parse_statistic(statistic: str) -> float | None:
     return float(match[1])
 
 
-# After a colon or a point, digits are a weight.
-_GROUPED = re.compile(r"(?<![\d:])(?<![^.]\.)(?<!:\s)(?=(\d{1,3}),(\d{3})(?![\d:]))", re.ASCII)
-_PART = re.compile(r"\s*(-?\d{1,18})\s*(?:\.\.\s*(-?\d{1,18})\s*)?(?::\s*([\d.eE+-]+)\s*)?", re.ASCII)
+def parse_latency_ns(text: str) -> int:
+    """Reads a duration that has to state its unit."""
+    return parse_duration_ps(text) // PS_PER_NS
+
+
+# Generated traffic
+
+# This think time stands for a trace's own, and for none where the trace has none.
+RECORDED_THINK_TIME = "recorded"
+
+_MAX_THINK_NS = 7 * 86_400 * NS_PER_S
+_MAX_TURNS = 1_000
+_MAX_HOURS = 24 * 366
+_MAX_RATE = 10**7
+_LENGTH_RANGE = re.compile(r"\s*(-?\d{1,18})\s*(?:\.\.\s*(-?\d{1,18})\s*)?(?::\s*([\d.eE+-]+)\s*)?", re.ASCII)
+# This finds digits such as 2,048. Those after a colon or a decimal point are a weight, and do not count.
+_GROUPED_DIGITS = re.compile(r"(?<![\d:])(?<![^.]\.)(?<!:\s)(?=(\d{1,3}),(\d{3})(?![\d:]))", re.ASCII)
 
 
 class LengthRange(NamedTuple):
@@ -81,7 +102,7 @@ class LengthRange(NamedTuple):
 
 
 def parse_lengths(text: str) -> tuple[LengthRange, ...]:
-    """Read a mix into ranges sorted by length. Weights are relative; parts without any are equally likely."""
+    """Reads `512`, `100..500` or `512:0.9,2048:0.1` into ranges, shortest first. Weights are relative."""
     if _has_thousands_separator(text):
         raise InputError(
             f"{text!r} may have a thousands separator. Write one length as in 8192, or several as in '8, 192'."
@@ -89,43 +110,25 @@ def parse_lengths(text: str) -> tuple[LengthRange, ...]:
     parts = text.split(",")
     if len({":" in part for part in parts}) > 1:
         raise InputError(f"{text!r} weights only some lengths. Weight them all, as in 512:0.9,2048:0.1.")
-    ranges = sorted((_parse_range(part, text) for part in parts), key=lambda part: (part.high, part.low))
+    ranges = sorted((_parse_length_range(part, text) for part in parts), key=lambda part: (part.high, part.low))
     total = sum(part.share for part in ranges)
     if not 0 < total < math.inf:
         raise InputError(f"the weights of {text!r} must add up to more than 0.")
     return tuple(part._replace(share=part.share / total) for part in ranges)
 
 
-def with_long_fraction(ranges: tuple[LengthRange, ...], fraction: float) -> tuple[LengthRange, ...]:
-    """Give the longest range this share; the others keep their ratio."""
-    *shorter, longest = ranges
-    rest = sum(part.share for part in shorter)
-    if rest == 0:
-        raise InputError(
-            "--long-fraction needs a mix of prompt lengths. Give one, as in --prompt-tokens 512:0.9,2048:0.1."
-        )
-    scaled = (part._replace(share=part.share * (1 - fraction) / rest) for part in shorter)
-    return (*scaled, longest._replace(share=fraction))
-
-
 def _has_thousands_separator(text: str) -> bool:
     """2,048 and 16,384 are hardly meant as two lengths, while 64,512 is."""
-    for match in _GROUPED.finditer(text):
-        thousands, rest = match.groups()
-        if len(thousands) == 1 or rest.startswith("0") or int(thousands + rest).bit_count() == 1:
-            return True
-    return False
+    return any(
+        len(thousands) == 1 or rest.startswith("0") or int(thousands + rest).bit_count() == 1
+        for thousands, rest in _GROUPED_DIGITS.findall(text)
+    )
 
 
-def _parse_range(part: str, text: str) -> LengthRange:
-    unreadable = InputError(f"{text!r} is not a length. Write 512, 100..500 or 512:0.9,2048:0.1.")
-    match = _PART.fullmatch(part)
-    if match is None:
-        raise unreadable
-    try:
-        weight = float(match[3] or 1)
-    except ValueError:
-        raise unreadable from None
+def _parse_length_range(part: str, text: str) -> LengthRange:
+    match = _LENGTH_RANGE.fullmatch(part)
+    if match is None or math.isnan(weight := _float_or_nan(match[3] or "1")):
+        raise InputError(f"{text!r} is not a length. Write 512, 100..500 or 512:0.9,2048:0.1.")
     low, high = int(match[1]), int(match[2] or match[1])
     if min(low, high) < 1 or max(low, high) > MAX_REQUEST_TOKENS:
         raise InputError(f"{text!r} is out of range. A length is 1 to {MAX_REQUEST_TOKENS:,} tokens.")
@@ -136,248 +139,52 @@ def _parse_range(part: str, text: str) -> LengthRange:
     return LengthRange(low, high, weight)
 
 
-STEP_TERMS = ("base", "prefill_base", "decode_base", "prefill_token", "decode_token", "context_token")
-# What copies of pinned memory reach on 16 lanes, in each direction: about 80% of the signalling rate.
-HOST_LINKS = {"pcie4": "25GB/s", "pcie5": "50GB/s"}
-_MAX_QUANTUM = 10**9
-_MAX_LEVELS = 64
-_MAX_TERM_PS = 3_600 * PS_PER_S
-# A trace's own think times, and none where it has none.
-RECORDED_THINK_TIME = "recorded"
-_MAX_THINK_PS = 7 * 86_400 * PS_PER_S
+def with_long_fraction(ranges: tuple[LengthRange, ...], fraction: float) -> tuple[LengthRange, ...]:
+    """Gives the longest range this share. The others keep their ratio."""
+    *shorter, longest = ranges
+    rest = sum(part.share for part in shorter)
+    if rest == 0:
+        raise InputError(
+            "--long-fraction needs a mix of prompt lengths. Give one, as in --prompt-tokens 512:0.9,2048:0.1."
+        )
+    scaled = (part._replace(share=part.share * (1 - fraction) / rest) for part in shorter)
+    return (*scaled, longest._replace(share=fraction))
 
 
-class LinkSpeed(NamedTuple):
-    """A copy takes `latency_ns`, plus its bytes over `bytes_per_s` if that is set."""
-
-    latency_ns: int
-    bytes_per_s: int | None
-
-
-def parse_step_time(text: str) -> dict[str, int]:
-    """Read `10ms` or `prefill_token=0.08ms,decode_base=0.1ms` into picoseconds by term."""
-    terms_ps: dict[str, int] = {}
-    for part in text.split(","):
-        term, _, duration = part.rpartition("=")
-        term = term.strip() or "base"
-        if term not in STEP_TERMS:
-            raise unknown_name("step-time term", term, STEP_TERMS)
-        if term in terms_ps:
-            raise InputError(f"{text!r} gives {term} twice. Give each term once.")
-        terms_ps[term] = parse_duration_ps(duration)
-        if terms_ps[term] > _MAX_TERM_PS:
-            raise InputError(f"{part!r} is over an hour a step. Check the unit.")
-    if not any(terms_ps.values()):
-        raise InputError(f"{text!r} makes steps take no time. Use a duration above zero, such as 10ms.")
-    return terms_ps
-
-
-def parse_link(text: str) -> LinkSpeed:
-    """Read `50ms`, `64GB/s` or `2ms+64GB/s`."""
-    parts = text.split("+")
-    speeds = [part for part in parts if part.strip().endswith(("/s", "bps"))]
-    latencies = [part for part in parts if part not in speeds]
-    if len(speeds) > 1 or len(latencies) > 1:
-        raise InputError(f"{text!r} is not a link. Write 50ms, 64GB/s or 2ms+64GB/s.")
-    try:
-        latency_ns = parse_duration_ps(latencies[0]) // PS_PER_NS if latencies else 0
-    except InputError as error:
-        raise InputError(f"{error} For a bandwidth, write 64GB/s.") from None
-    return LinkSpeed(latency_ns, parse_bytes_per_s(speeds[0]) if speeds else None)
+def check_turns(text: str) -> None:
+    if parse_lengths(text)[-1].high > _MAX_TURNS:
+        raise InputError(f"{text!r} is too many turns. Use at most {_MAX_TURNS:,}.")
 
 
 def parse_think_time(text: str) -> tuple[int, int]:
-    """Read `5s` or `2s..20s` into the least and the most nanoseconds."""
+    """Reads `5s` or `2s..20s` into the least and the most nanoseconds."""
     if text == RECORDED_THINK_TIME:
         return 0, 0
     low, _, high = text.partition("..")
-    low_ns, high_ns = (parse_duration_ps(part.strip()) // PS_PER_NS for part in (low, high or low))
+    low_ns, high_ns = (parse_latency_ns(part.strip()) for part in (low, high or low))
     if low_ns > high_ns:
         raise InputError(f"{text!r} runs backwards. Write {high}..{low}.")
-    if high_ns * PS_PER_NS > _MAX_THINK_PS:
+    if high_ns > _MAX_THINK_NS:
         raise InputError(f"{text!r} is over a week. Check the unit.")
     return low_ns, high_ns
 
 
-def parse_host_link(text: str) -> int:
-    """Bytes a second, from `pcie4`, `pcie5` or `25GB/s`."""
-    try:
-        return parse_bytes_per_s(HOST_LINKS.get(text.lower(), text))
-    except InputError as error:
-        raise InputError(f"{error} Or name a link: {', '.join(HOST_LINKS)}.") from None
-
-
-def parse_swap_space(text: str) -> int:
-    """Bytes. A bare number is GiB, as vLLM had it."""
-    return parse_bytes(text + "GiB" if text.replace(".", "", 1).isdigit() else text)
-
-
-def parse_quanta(text: str) -> tuple[int | None, ...]:
-    """Read `10,50,inf` into steps a turn for each level. None is a turn without end."""
-    parts = [part.strip().lower() for part in text.split(",")]
-    *upper, last = parts
-    finite = upper if last in ("inf", "unlimited") else parts
-    if not all(
-        part.isascii() and part.isdigit() and len(part) < 11 and 0 < int(part) <= _MAX_QUANTUM for part in finite
-    ):
-        raise InputError(f"{text!r} is not a list of quanta. Write steps for each level, as in 10,50,inf.")
-    if len(parts) > _MAX_LEVELS:
-        raise InputError(f"{len(parts)} levels are too many. Use at most {_MAX_LEVELS}.")
-    return (*(int(part) for part in finite), *[None] * (len(parts) - len(finite)))
-
-
-SCALING_METRICS = ("queue", "concurrency", "kv-use")
-_POOLS = ("prefill", "decode")
-_MAX_HOURS = 24 * 366
-_MAX_RATE = 10**7
-
-
-class Failure(NamedTuple):
-    time_ns: int
-    # None is the last pool.
-    pool: str | None
-    replica: int
-
-
-def parse_schedule(text: str) -> tuple[tuple[int, int], ...]:
-    """Read `1h=4,2h=2` into (time, replicas)."""
-    orders = []
-    for part in text.split(","):
-        time, _, count = part.partition("=")
-        replicas = _whole(count)
-        if not replicas:
-            raise InputError(f"{part!r} is not an order. Write a time and 1 to {MAX_REPLICAS:,} replicas, as in 1h=4.")
-        orders.append((parse_duration_ns(time.strip()), replicas))
-    if any(later[0] <= earlier[0] for earlier, later in pairwise(orders)):
-        raise InputError(f"the times of {text!r} do not rise. Put them in order, each once.")
-    return tuple(orders)
-
-
-def format_schedule(orders: list[tuple[int, int]]) -> str | None:
-    return ",".join(f"{format_time(time_ns)}={replicas}" for time_ns, replicas in orders) or None
-
-
-def format_time(time_ns: int) -> str:
-    """Exactly, in the largest whole unit."""
-    units = (("h", 3_600 * NS_PER_S), ("m", 60 * NS_PER_S), ("s", NS_PER_S), ("ms", 10**6), ("ns", 1))
-    return next(f"{time_ns // size}{unit}" for unit, size in units if time_ns % size == 0)
-
-
-def parse_scaling_target(text: str) -> tuple[str, float]:
-    """Read `concurrency=40` or `kv-use=0.6`."""
-    metric, _, number = (part.strip() for part in text.partition("="))
-    if metric not in SCALING_METRICS:
-        raise unknown_name("metric", metric, SCALING_METRICS)
-    most = 1 if metric == "kv-use" else 10**6
-    if not 0.001 <= (target := _number(number)) <= most:
-        raise InputError(f"{text!r} needs a target for each replica, from 0.001 to {most:,}, as in {metric}=0.5.")
-    return metric, target
-
-
-def parse_failure(text: str) -> Failure:
-    """Read `10m`, `10m:2` or `10m:prefill:2`."""
-    time, *rest = (part.strip() for part in text.split(":"))
-    pool = rest.pop(0) if rest and rest[0] in _POOLS else None
-    replica = _whole(rest[0]) if rest else 0
-    if len(rest) > 1 or replica is None:
-        raise InputError(f"{text!r} is not a failure. Write its time, then any pool and replica: 10m or 10m:prefill:2.")
-    return Failure(parse_duration_ns(time), pool, replica)
-
-
 def parse_hourly_rates(text: str) -> tuple[float, ...]:
-    rates = tuple(_number(part) for part in text.replace(",", " ").split())
+    """Reads `2,1.5,8` into requests per second for each hour."""
+    rates = tuple(map(_float_or_nan, text.replace(",", " ").split()))
     if not (
         0 < len(rates) <= _MAX_HOURS
         and all(0 <= rate <= _MAX_RATE for rate in rates)
         and sum(rates) / len(rates) >= 1e-4
     ):
         raise InputError(
-            f"{text[:60]!r} is not a list of rates. Give requests a second for each hour, "
+            f"{text[:60]!r} is not a list of rates. Give requests per second for each hour, "
             "up to a year and not all 0, as in 2,1.5,8."
         )
     return rates
 
 
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
-
-
-def _whole(text: str) -> int | None:
-    text = text.strip()
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 9 and int(text) <= MAX_REPLICAS else None
-
-
-_LEAST_WEIGHT, _MOST_WEIGHT = 0.001, 1_000
-_MOST_SCORE_WEIGHT = 1_000
-
-
-def parse_tenant_weights(text: str) -> dict[str, float]:
-    weights: dict[str, float] = {}
-    for part in text.split(","):
-        name, _, number = (piece.strip() for piece in part.rpartition("="))
-        try:
-            weight = float(number)
-        except ValueError:
-            name = ""
-        if not name or name in weights:
-            raise InputError(f"{text!r} is not a list of weights. Name each tenant once, as in gold=3,free=1.")
-        if not _LEAST_WEIGHT <= weight <= _MOST_WEIGHT:
-            raise InputError(f"the weight of {name!r} is out of range. Use {_LEAST_WEIGHT} to {_MOST_WEIGHT:,}.")
-        weights[name] = weight
-    return weights
-
-
-def parse_score_weights(text: str) -> tuple[int, int, int]:
-    parts = [part.strip() for part in text.replace(":", ",").split(",")]
-    if len(parts) != 3 or not all(part.isascii() and part.isdigit() and len(part) < 5 for part in parts):
-        raise InputError(f"{text!r} is not three whole weights. Write those of prefix, queue and memory, as in 3,2,2.")
-    prefix, queue, memory = map(int, parts)
-    if not 0 < max(prefix, queue, memory) <= _MOST_SCORE_WEIGHT:
-        raise InputError(f"{text!r} is out of range. Use weights up to {_MOST_SCORE_WEIGHT:,}, and not all 0.")
-    return prefix, queue, memory
-
-
-SCHEDULERS = (
-    "fcfs",
-    "priority",
-    "shortest-prompt",
-    "earliest-deadline",
-    "program-las",
-    "fair",
-    "round-robin",
-    "mlfq",
-    "oracle-shortest-remaining",
-)
-ROUTERS = ("least-loaded", "round-robin", "shared-queue", "power-of-two", "session-affinity", "kv-aware", "llm-d")
-CACHE_AWARE_ROUTERS = ("kv-aware", "llm-d")
-# Those, and the one that finds the cache without looking at it.
-CACHE_FOLLOWING_ROUTERS = (*CACHE_AWARE_ROUTERS, "session-affinity")
-
-
-def is_user_policy(text: str) -> bool:
-    return ".py:" in text or text.endswith(".py")
-
-
-def split_user_policy(text: str) -> tuple[str, str]:
-    """The file and the class."""
-    path, _, class_name = text.rpartition(":")
-    if not (path.endswith(".py") and class_name.isidentifier()):
-        raise InputError(f"{text!r} does not name a policy. Write FILE.py:CLASS, such as my_policy.py:MyPolicy.")
-    return path, class_name
-
-
-def one_of_or_own(names: Sequence[str]) -> Callable[[str], None]:
-    def check(text: str) -> None:
-        if is_user_policy(text):
-            split_user_policy(text)
-        elif text not in names:
-            raise unknown_name("value", text, names, "Name one of your own as FILE.py:CLASS.")
-
-    return check
-
+# How to read a trace
 
 FIELDS = (
     *("arrival", "prompt_tokens", "output_tokens", "cached_tokens"),
@@ -390,15 +197,16 @@ _DATE = re.compile(r"\s*\d{4}-\d\d-")
 
 class ColumnChoice(NamedTuple):
     field: str
-    # Empty to ignore the field.
+    # The column that holds the field. If it is empty, the field is ignored.
     source: str
-    # Of `arrival_ms=...` and its like.
+    # The unit that a choice such as `arrival_ms=...` states.
     time_unit: str | None
 
 
 class Filter(NamedTuple):
     column: str
     value: str
+    # Whether rows with this value are kept, as with `=`, or dropped, as with `!=`.
     keeps: bool
 
 
@@ -424,7 +232,7 @@ def parse_filter(text: str) -> Filter:
 
 
 def parse_moment(text: str) -> datetime | int:
-    """A date and time, or nanoseconds after the first arrival."""
+    """Returns a date and time, or nanoseconds after the first arrival."""
     try:
         return datetime.fromisoformat(text.strip()) if _DATE.match(text) else parse_duration_ns(text)
     except ValueError:
@@ -449,6 +257,226 @@ def check_encoding(name: str) -> None:
         raise InputError(f"{name!r} is not a text encoding. Write it as in cp1251 or shift_jis.") from None
 
 
+# Step times, links and host memory
+
+# These are what copies of pinned memory reach on 16 lanes, in each direction: about 80% of the signalling rate.
+HOST_LINKS = {"pcie4": "25GB/s", "pcie5": "50GB/s"}
+
+_STEP_TERMS = ("base", "prefill_base", "decode_base", "prefill_token", "decode_token", "context_token")
+_MAX_TERM_PS = 3_600 * PS_PER_S
+
+
+class LinkSpeed(NamedTuple):
+    """A copy takes `latency_ns`, plus its bytes over `bytes_per_s` if that is set."""
+
+    latency_ns: int
+    bytes_per_s: int | None
+
+
+def parse_step_time(text: str) -> dict[str, int]:
+    """Reads `10ms` or `prefill_token=0.08ms,decode_base=0.1ms` into picoseconds by term."""
+    terms_ps: dict[str, int] = {}
+    for part in text.split(","):
+        term, _, duration = part.rpartition("=")
+        term = term.strip() or "base"
+        if term not in _STEP_TERMS:
+            raise unknown_name("step-time term", term, _STEP_TERMS)
+        if term in terms_ps:
+            raise InputError(f"{text!r} gives {term} twice. Give each term once.")
+        terms_ps[term] = parse_duration_ps(duration)
+        if terms_ps[term] > _MAX_TERM_PS:
+            raise InputError(f"{part!r} is over an hour a step. Check the unit.")
+    if not any(terms_ps.values()):
+        raise InputError(f"{text!r} makes steps take no time. Use a duration above zero, such as 10ms.")
+    return terms_ps
+
+
+def parse_link(text: str) -> LinkSpeed:
+    """Reads `50ms`, `64GB/s` or `2ms+64GB/s`."""
+    parts = text.split("+")
+    speeds = [part for part in parts if part.strip().endswith(("/s", "bps"))]
+    latencies = [part for part in parts if part not in speeds]
+    if len(speeds) > 1 or len(latencies) > 1:
+        raise InputError(f"{text!r} is not a link. Write 50ms, 64GB/s or 2ms+64GB/s.")
+    try:
+        latency_ns = parse_latency_ns(latencies[0]) if latencies else 0
+    except InputError as error:
+        raise InputError(f"{error} For a bandwidth, write 64GB/s.") from None
+    return LinkSpeed(latency_ns, parse_bytes_per_s(speeds[0]) if speeds else None)
+
+
+def parse_host_link(text: str) -> int:
+    """Reads `pcie4`, `pcie5` or `25GB/s` into bytes per second."""
+    try:
+        return parse_bytes_per_s(HOST_LINKS.get(text.lower(), text))
+    except InputError as error:
+        raise InputError(f"{error} Or name a link: {', '.join(HOST_LINKS)}.") from None
+
+
+def parse_swap_space(text: str) -> int:
+    """Reads a size of host memory into bytes. A bare number is GiB, as in vLLM."""
+    return parse_bytes(text + "GiB" if text.replace(".", "", 1).isdigit() else text)
+
+
+# Schedulers and routers
+
+SCHEDULERS = (
+    "fcfs",
+    "priority",
+    "shortest-prompt",
+    "earliest-deadline",
+    "program-las",
+    "fair",
+    "round-robin",
+    "mlfq",
+    "oracle-shortest-remaining",
+)
+ROUTERS = ("least-loaded", "round-robin", "shared-queue", "power-of-two", "session-affinity", "kv-aware", "llm-d")
+CACHE_AWARE_ROUTERS = ("kv-aware", "llm-d")
+# Session affinity does not look at the prefix cache, but it too sends a request to where its prefix is.
+CACHE_FOLLOWING_ROUTERS = (*CACHE_AWARE_ROUTERS, "session-affinity")
+
+_MAX_QUANTUM = 10**9
+_MAX_LEVELS = 64
+_MIN_WEIGHT, _MAX_WEIGHT = 0.001, 1_000
+
+
+def is_user_policy(text: str) -> bool:
+    return ".py:" in text or text.endswith(".py")
+
+
+def split_user_policy(text: str) -> tuple[str, str]:
+    """Reads `FILE.py:CLASS` into the file and the class."""
+    path, _, class_name = text.rpartition(":")
+    if not (path.endswith(".py") and class_name.isidentifier()):
+        raise InputError(f"{text!r} does not name a policy. Write FILE.py:CLASS, such as my_policy.py:MyPolicy.")
+    return path, class_name
+
+
+def one_of_or_own(names: Sequence[str]) -> Callable[[str], None]:
+    """Returns a check that takes one of these built-in policies, or a user's own."""
+
+    def check(text: str) -> None:
+        if is_user_policy(text):
+            split_user_policy(text)
+        elif text not in names:
+            raise unknown_name("value", text, names, "Name one of your own as FILE.py:CLASS.")
+
+    return check
+
+
+def parse_quanta(text: str) -> tuple[int | None, ...]:
+    """Reads `10,50,inf` into the steps of a turn at each level. None is a turn without end."""
+    parts = text.split(",")
+    is_endless = parts[-1].strip().lower() in ("inf", "unlimited")
+    quanta = [_whole_number(part, _MAX_QUANTUM) for part in (parts[:-1] if is_endless else parts)]
+    if not all(quanta):
+        raise InputError(f"{text!r} is not a list of quanta. Write steps for each level, as in 10,50,inf.")
+    if len(parts) > _MAX_LEVELS:
+        raise InputError(f"{len(parts)} levels are too many. Use at most {_MAX_LEVELS}.")
+    return (*quanta, None) if is_endless else tuple(quanta)
+
+
+def parse_tenant_weights(text: str) -> dict[str, float]:
+    """Reads `gold=3,free=1`."""
+    weights: dict[str, float] = {}
+    for part in text.split(","):
+        name, _, number = (piece.strip() for piece in part.rpartition("="))
+        weight = _float_or_nan(number)
+        if not name or name in weights or math.isnan(weight):
+            raise InputError(f"{text!r} is not a list of weights. Name each tenant once, as in gold=3,free=1.")
+        if not _MIN_WEIGHT <= weight <= _MAX_WEIGHT:
+            raise InputError(f"the weight of {name!r} is out of range. Use {_MIN_WEIGHT} to {_MAX_WEIGHT:,}.")
+        weights[name] = weight
+    return weights
+
+
+def parse_score_weights(text: str) -> tuple[int, int, int]:
+    """Reads `3,2,2` into llm-d's weights of prefix, queue and memory."""
+    match [_whole_number(part, 9_999) for part in re.split("[,:]", text)]:
+        case [int(prefix), int(queue), int(memory)]:
+            if not 0 < max(prefix, queue, memory) <= _MAX_WEIGHT:
+                raise InputError(f"{text!r} is out of range. Use weights up to {_MAX_WEIGHT:,}, and not all 0.")
+            return prefix, queue, memory
+    raise InputError(f"{text!r} is not three whole weights. Write those of prefix, queue and memory, as in 3,2,2.")
+
+
+# Schedules, autoscaling and failures
+
+_SCALING_METRICS = ("queue", "concurrency", "kv-use")
+
+
+class Failure(NamedTuple):
+    time_ns: int
+    # This is "prefill" or "decode". With None, it is the pool that decodes, which may be the colocated one.
+    pool: str | None
+    replica: int
+
+
+def parse_schedule(text: str) -> tuple[tuple[int, int], ...]:
+    """Reads `1h=4,2h=2` into pairs of nanoseconds and replicas."""
+    orders = []
+    for part in text.split(","):
+        time, _, count = part.partition("=")
+        replicas = _whole_number(count, MAX_REPLICAS)
+        if not replicas:
+            raise InputError(f"{part!r} is not an order. Write a time and 1 to {MAX_REPLICAS:,} replicas, as in 1h=4.")
+        orders.append((parse_duration_ns(time.strip()), replicas))
+    if any(later[0] <= earlier[0] for earlier, later in pairwise(orders)):
+        raise InputError(f"the times of {text!r} do not rise. Put them in order, each once.")
+    return tuple(orders)
+
+
+def format_schedule(orders: list[tuple[int, int]]) -> str | None:
+    return ",".join(f"{format_time(time_ns)}={replicas}" for time_ns, replicas in orders) or None
+
+
+def format_time(time_ns: int) -> str:
+    """Writes a time exactly, in the largest unit that divides it."""
+    units = (("h", 3_600 * NS_PER_S), ("m", 60 * NS_PER_S), ("s", NS_PER_S), ("ms", 10**6), ("ns", 1))
+    return next(f"{time_ns // size}{unit}" for unit, size in units if time_ns % size == 0)
+
+
+def parse_scaling_target(text: str) -> tuple[str, float]:
+    """Reads `concurrency=40` or `kv-use=0.6`."""
+    metric, _, number = (part.strip() for part in text.partition("="))
+    if metric not in _SCALING_METRICS:
+        raise unknown_name("metric", metric, _SCALING_METRICS)
+    most = 1 if metric == "kv-use" else 10**6
+    if not 0.001 <= (target := _float_or_nan(number)) <= most:
+        raise InputError(f"{text!r} needs a target for each replica, from 0.001 to {most:,}, as in {metric}=0.5.")
+    return metric, target
+
+
+def check_autoscale_period(text: str) -> None:
+    if parse_duration_ns(text) < NS_PER_S:
+        raise InputError(f"{text!r} is too short. Use 1s or more.")
+
+
+def parse_failure(text: str) -> Failure:
+    """Reads `10m`, `10m:2` or `10m:prefill:2`."""
+    time, *rest = (part.strip() for part in text.split(":"))
+    pool = rest.pop(0) if rest and rest[0] in ("prefill", "decode") else None
+    replica = _whole_number(rest[0], MAX_REPLICAS) if rest else 0
+    if len(rest) > 1 or replica is None:
+        raise InputError(f"{text!r} is not a failure. Write its time, then any pool and replica: 10m or 10m:prefill:2.")
+    return Failure(parse_duration_ns(time), pool, replica)
+
+
+def _float_or_nan(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _whole_number(text: str, most: int) -> int | None:
+    """Returns None unless the text is the digits of a number up to `most`."""
+    return int(text) if re.fullmatch("[0-9]{1,10}", text.strip()) and int(text) <= most else None
+
+
+# Numbers in files, which may have a decimal comma or thousands separators. Polars uses these patterns too.
+
 MARKS = {"point": ".", "comma": ","}
 MARK_FAULT = "may have a decimal mark or a thousands separator"
 MARK_REMEDY = "Say which mark is decimal: --decimal-mark point, or --decimal-mark comma."
@@ -467,13 +495,13 @@ WITH_POINT, WITH_COMMA = _written_with(".", ","), _written_with(",", ".")
 
 
 def decimal_mark_of(cells: Iterable[str]) -> str | None:
-    """The mark of most of the cells that have only one reading."""
+    """Returns the decimal mark of most of the cells that have only one reading."""
     votes = Counter(marks for cell in cells if len(marks := _possible_marks(_ungrouped(cell.strip()))) == 1)
     return votes.most_common(1)[0][0] if votes else None
 
 
 def plain_number(text: str, mark: str | None) -> str | None:
-    """With a decimal point and no separators; None if that depends on a mark that is not known."""
+    """Rewrites a number with a decimal point and no separators. Returns None if that needs a `mark` that is None."""
     text = _ungrouped(text)
     marks = _possible_marks(text)
     if len(marks) == 2 and re.match(AMBIGUOUS, text):

@@ -1,4 +1,4 @@
-"""A user's price list. docs/costs.md describes the file."""
+"""A user's price list, and how it is read. docs/costs.md describes the file."""
 
 import re
 from contextlib import suppress
@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.scenario.loading import TomlFile
 from fleetfit.scenario.parsing import plain_number
+from fleetfit.scenario.toml_file import TomlFile
 
 Dollars = Annotated[float, Meta(ge=1e-4, le=1e6)]
 TokenPrice = Annotated[float, Meta(ge=0, le=1e6)]
@@ -23,7 +23,7 @@ class Offer(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     region: str | None = None
     on_demand: Dollars | None = None
     reserved: Dollars | None = None
-    # The most GPUs to be had, reserved and on demand together.
+    # This is the most GPUs to be had, reserved and on demand together.
     quota: Annotated[int, Meta(ge=0, le=10**9)] | None = None
     gpus_per_node: Annotated[int, Meta(ge=1, le=1_024)] | None = None
 
@@ -33,7 +33,7 @@ class Offer(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def steady_rate(self) -> float:
-        """For a GPU that runs all the time."""
+        """The hourly price of a GPU that runs all the time."""
         return min(rate for rate in (self.on_demand, self.reserved) if rate is not None)
 
 
@@ -77,6 +77,7 @@ def read_prices(path: str) -> Prices:
 
 
 def read_offer(file: TomlFile, row: Any, number: int) -> Offer:
+    """Checks the `[[offers]]` table of this number, which counts from 1."""
     table = f"offers[{number}]"
     if not isinstance(row, dict):
         raise InputError(f"{file.place(table)}: it is not a table. Start each offer with [[offers]].")
@@ -95,7 +96,7 @@ def read_offer(file: TomlFile, row: Any, number: int) -> Offer:
 
 
 def _with_numbers(table: dict[str, Any], fields: tuple[str, ...]) -> dict[str, Any]:
-    """Those of `fields` that are typed as text, such as "$3.25" or "3,25", as numbers. Others stay as they are."""
+    """Returns the table with numbers for those of `fields` that are typed as text, such as "$3.25" or "3,25"."""
     numbers = {}
     for field in fields:
         if isinstance(text := table.get(field), str):

@@ -1,7 +1,6 @@
-"""Regions: their demand, their distances and their offers. docs/regions.md describes the file."""
+"""Regions, with their demand, distances and offers, and the file that describes them. See docs/regions.md."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -9,49 +8,44 @@ from msgspec import Struct
 
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.scenario.keys import unflatten
-from fleetfit.scenario.loading import TomlFile, flag_of
+from fleetfit.scenario.loading import flag_of
 from fleetfit.scenario.overrides import merge, read_layer
+from fleetfit.scenario.parsing import parse_latency_ns
 from fleetfit.scenario.prices import Offer, read_offer
 from fleetfit.scenario.settings import Scenario
-from fleetfit.units import PS_PER_NS, parse_duration_ps
+from fleetfit.scenario.toml_file import TomlFile
 
 
 class Region(Struct, frozen=True, kw_only=True):
     name: str
-    # Requests a second from its users, for each hour of a cycle that all regions share.
+    # Its users send this many requests per second, for each hour of a cycle that all regions share.
     demand: tuple[float, ...]
-    # From its users to each region where that is known, this one included.
+    # The time from its users to each region and back, where that is known. This region is included.
     round_trip_ns: dict[str, int]
-    # The regions that may serve them, this one included.
+    # These regions may serve its users. This region is included.
     may_use: tuple[str, ...]
 
 
 class Geography(Struct, frozen=True, kw_only=True):
-    """Every offer names its region."""
+    """All the regions of a plan. Every offer here names its region."""
 
     regions: tuple[Region, ...]
     offers: tuple[Offer, ...]
     survive_region_loss: bool = False
 
 
-MAX_REGIONS = 100
-MAX_HOURS = 744
-MAX_RATE = 10**7
+_MAX_REGIONS = 100
+_MAX_HOURS = 744
+_MAX_RATE = 10**7
 
-_EXAMPLES = Path(__file__).with_name("examples") / "regions"
 _REGION_FIELDS = ("demand", "round_trip", "may_use")
 
 
-def regions_example_path(name: str) -> Path:
-    names = sorted(path.stem for path in _EXAMPLES.glob("*.toml"))
-    if name not in names:
-        raise unknown_name("regions example", name, names)
-    return _EXAMPLES / f"{name}.toml"
-
-
 class RegionsFile(TomlFile):
+    """A scenario file that also has `[regions.NAME]` and `[[offers]]` tables."""
+
     def scenario(self, settings: Mapping[str, object], refusal: Callable[[str, Any], str | None]) -> Scenario:
-        """`settings` override the file's. `refusal` says why a setting cannot be used, if it cannot."""
+        """Lays `settings` over the file's. `refusal` returns the reason why a setting cannot be used, if any."""
         own = ("regions", "offers", "survive_region_loss")
         tables = {key: value for key, value in self.tables.items() if key not in own}
         layers = [self.layer(tables), read_layer(settings, flag_of)]
@@ -62,7 +56,7 @@ class RegionsFile(TomlFile):
         return unflatten(values)
 
     def geography(self, gpu_name: Callable[[str], str]) -> Geography:
-        """`gpu_name` checks a GPU type, and gives its usual name."""
+        """Checks the regions and offers. `gpu_name` checks a GPU type, and returns its name in the catalogue."""
         regions = self._regions()
         survive = self.tables.get("survive_region_loss", False)
         with self.at("survive_region_loss"):
@@ -74,8 +68,8 @@ class RegionsFile(TomlFile):
     def _regions(self) -> tuple[Region, ...]:
         tables = self.tables.get("regions")
         with self.at("regions"):
-            if not (isinstance(tables, dict) and 0 < len(tables) <= MAX_REGIONS):
-                raise InputError(f"give 1 to {MAX_REGIONS} tables such as [regions.us-east], each with its demand.")
+            if not (isinstance(tables, dict) and 0 < len(tables) <= _MAX_REGIONS):
+                raise InputError(f"give 1 to {_MAX_REGIONS} tables such as [regions.us-east], each with its demand.")
         demands, trips = {}, {}
         for name, table in tables.items():
             with self.at("regions", name):
@@ -90,12 +84,13 @@ class RegionsFile(TomlFile):
         hours = max(map(len, demands.values()))
         with self.at("regions"):
             if not any(map(any, demands.values())):
-                raise InputError("no region has any demand. Give requests a second, as in demand = [20, 35, 50].")
+                raise InputError("no region has any demand. Give requests per second, as in demand = [20, 35, 50].")
         regions = []
         for name, demand in demands.items():
             with self.at("regions", name, "demand"):
                 if len(demand) not in (1, hours):
                     raise InputError(f"it has {len(demand)} hours, and another region {hours}. Give each as many.")
+            # A round trip that only the other region states holds for both.
             known = {name: 0} | {other: trips[other][name] for other in tables if name in trips[other]} | trips[name]
             with self.at("regions", name, "may_use"):
                 may_use = _may_use(tables[name].get("may_use", list(tables)), name, tables)
@@ -116,10 +111,11 @@ class RegionsFile(TomlFile):
             with self.at("regions", name, "round_trip", other):
                 if other not in tables:
                     raise unknown_name("region", other, tables)
-                trips_ns[other] = parse_duration_ps(str(text)) // PS_PER_NS
+                trips_ns[other] = parse_latency_ns(str(text))
         return trips_ns
 
     def _offers(self, regions: list[str], gpu_name: Callable[[str], str]) -> tuple[Offer, ...]:
+        """Returns each region's offers. One that names no region stands in every region that lacks its own."""
         rows = self.tables.get("offers")
         with self.at("offers"):
             if not (isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows)):
@@ -145,11 +141,13 @@ class RegionsFile(TomlFile):
 
 def _demand(given: object) -> tuple[float, ...]:
     rates: list[Any] = given if isinstance(given, list) else [given]
-    if given is None or not 0 < len(rates) <= MAX_HOURS:
-        raise InputError(f"give requests a second: one number, or a list with one for each of up to {MAX_HOURS} hours.")
+    if given is None or not 0 < len(rates) <= _MAX_HOURS:
+        raise InputError(
+            f"give requests per second: one number, or a list with one for each of up to {_MAX_HOURS} hours."
+        )
     for hour, rate in enumerate(rates):
-        if type(rate) not in (int, float) or not 0 <= rate <= MAX_RATE:
-            raise InputError(f"{rate!r}, for hour {hour}, is not a rate. Use a number from 0 to {MAX_RATE:,}.")
+        if type(rate) not in (int, float) or not 0 <= rate <= _MAX_RATE:
+            raise InputError(f"{rate!r}, for hour {hour}, is not a rate. Use a number from 0 to {_MAX_RATE:,}.")
     return tuple(map(float, rates))
 
 

@@ -1,4 +1,4 @@
-"""Whatever is given as a trace, as the text that a scenario holds."""
+"""A trace may be given as a path, several paths or a data frame. A scenario holds each as text."""
 
 import os
 from collections.abc import Sequence
@@ -26,7 +26,8 @@ _frame_numbers = count(1)
 
 
 def trace_name(source: object) -> str:
-    if any(kind.__name__ in ("DataFrame", "LazyFrame") and _is_library(kind) for kind in type(source).__mro__):
+    """Returns the text that stands for this trace in a scenario."""
+    if _is_frame(source):
         name = next((name for name, frame in _frames.items() if frame is source), None)
         name = name or f"{_FRAME_PREFIX}{next(_frame_numbers)}>"
         _frames[name] = source
@@ -43,7 +44,7 @@ def trace_name(source: object) -> str:
 
 
 def named_frame(name: str) -> Any:
-    """The frame that `trace_name` gave this name; None for a path."""
+    """Returns the frame that `trace_name` gave this name, or None if the name is a path."""
     frame = _frames.get(name)
     if frame is None and name.startswith(_FRAME_PREFIX):
         raise InputError(f"{name} was a frame that no longer exists. Give the frame again, or save it as a file.")
@@ -51,7 +52,7 @@ def named_frame(name: str) -> Any:
 
 
 def is_at_hand(source: object) -> bool:
-    """Whether there is something to read: not no trace, nor a path that leads nowhere."""
+    """Whether there is something to read: a frame, standard input, or paths that exist."""
     if isinstance(source, list | tuple):
         return all(map(is_at_hand, source))
     return source is not None and (
@@ -59,5 +60,9 @@ def is_at_hand(source: object) -> bool:
     )
 
 
-def _is_library(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in ("polars", "pandas")
+def _is_frame(source: object) -> bool:
+    """Goes by the names of its classes, so that neither library has to be imported."""
+    return any(
+        kind.__name__ in ("DataFrame", "LazyFrame") and kind.__module__.partition(".")[0] in ("polars", "pandas")
+        for kind in type(source).__mro__
+    )

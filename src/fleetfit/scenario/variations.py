@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_POINTS
-from fleetfit.scenario.keys import TRACE_KEY, Setting, changed, find_setting
+from fleetfit.scenario.declaration import Setting
+from fleetfit.scenario.keys import TRACE_KEY, changed, find_setting
 from fleetfit.scenario.parsing import METRICS, SESSION, parse_limit
 from fleetfit.scenario.settings import Scenario
 
@@ -16,21 +17,8 @@ _NUMBER = r"(\d{1,15}(?:\.\d{1,15})?|\.\d{1,15})"
 _RANGE = re.compile(rf"{_NUMBER}([a-zA-Z/]*):{_NUMBER}\2:{_NUMBER}\2", re.ASCII)
 _WHOLE_RANGE = re.compile(r"(\d{1,15})(?:\.\.|:)(\d{1,15})", re.ASCII)
 _LIMIT_NAME = re.compile(rf"(.+:)?({'|'.join((*METRICS, SESSION))})\.[\w.]+")
-# One value of these may itself have commas.
-_COMMA_VALUES = (
-    "prompt_tokens",
-    "output_tokens",
-    "step_time",
-    "mlfq_quanta",
-    "trace",
-    "turns",
-    "hourly_rates",
-    "schedule",
-    "tenant_weights",
-    "llm_d_weights",
-)
 
-# Loads the user's scenario, with these settings added to their flags.
+# A loader returns the user's scenario, with these settings added to their flags.
 Loader = Callable[[dict[str, Any]], Scenario]
 
 
@@ -46,7 +34,10 @@ class Variation(NamedTuple):
 
 
 def varied_scenario(load: Loader, variations: Sequence[Variation], values: Sequence[Any]) -> Scenario:
-    """Each value stands as one more flag, so it meets the same checks. A limit replaces its namesake."""
+    """Returns the scenario with one value of each variation.
+
+    Each value is loaded as one more flag, so it meets the same checks. A limit replaces the one of the same name.
+    """
     chosen = list(zip(variations, values, strict=True))
     scenario = load({variation.key: value for variation, value in chosen if not _is_limits(variation.setting)})
     if any(variation.setting.key == TRACE_KEY and value != scenario.workload.trace for variation, value in chosen):
@@ -58,7 +49,7 @@ def varied_scenario(load: Loader, variations: Sequence[Variation], values: Seque
 
 
 def read_variation(key: str, values: object) -> Variation:
-    """`values` is text (`20:120:10`, `0,0.1,0.3`) or a collection."""
+    """Checks the values of one setting, given as text (`20:120:10`, `0,0.1,0.3`) or as a collection."""
     try:
         setting = _setting_of(key)
         if not isinstance(values, Iterable):
@@ -80,7 +71,7 @@ def read_variation(key: str, values: object) -> Variation:
 
 
 def read_vary(vary: Mapping[str, object] | Iterable[str] | str) -> list[Variation]:
-    """From `KEY=VALUES` texts or a mapping. There are one or two."""
+    """Reads the one or two variations of a sweep from `KEY=VALUES` texts or a mapping."""
     if isinstance(vary, Mapping):
         pairs = list(vary.items())
     else:
@@ -103,7 +94,7 @@ def read_vary(vary: Mapping[str, object] | Iterable[str] | str) -> list[Variatio
 
 
 def pick_compared(settings: Mapping[str, object]) -> tuple[Variation, dict[str, object]]:
-    """Find the one setting that has several values. Returns it and the others."""
+    """Finds the one setting that has several values. Returns its variation, and the other settings."""
     lists = {key: values for key, value in settings.items() if len(values := _alternatives(key, value)) > 1}
     if len(lists) != 1:
         found = f"{' and '.join(lists)} each have several" if lists else "none has"
@@ -113,9 +104,10 @@ def pick_compared(settings: Mapping[str, object]) -> tuple[Variation, dict[str, 
 
 
 def _alternatives(key: str, value: object) -> list[object]:
+    """Returns the values that `compare` was given for a setting, as a list or between commas."""
     setting = find_setting(key)
     values = list(value) if isinstance(value, list | tuple) and setting.kind is not tuple else [value]
-    if setting.kind is tuple or setting.key.endswith(_COMMA_VALUES):
+    if setting.kind is tuple or setting.has_commas:
         return values
     return [part for item in values for part in (map(str.strip, item.split(",")) if isinstance(item, str) else [item])]
 
@@ -136,12 +128,13 @@ def _split(text: str, setting: Setting) -> Iterable[str]:
     """Semicolons, where there are any, separate values that have commas of their own."""
     if ";" in text:
         return [part.strip() for part in text.split(";") if part.strip()]
-    if setting.key.endswith(_COMMA_VALUES) and "," in text and ("=" in text or re.search(r"\d:[\d.]+,", text)):
+    if setting.has_commas and "," in text and ("=" in text or re.search(r"\d:[\d.]+,", text)):
         raise InputError(f"{text!r} could be one value or several. Separate values with ';', in quotes.")
     return (value for part in text.split(",") if part.strip() for value in _expand(part.strip(), setting))
 
 
 def _expand(part: str, setting: Setting) -> list[str]:
+    """Returns each value of a range such as `20:120:10` or `1..4`. Anything else is one value."""
     if match := _RANGE.fullmatch(part):
         start, stop, step, unit = Decimal(match[1]), Decimal(match[3]), Decimal(match[4]), match[2]
     elif setting.kind is int and (match := _WHOLE_RANGE.fullmatch(part)):

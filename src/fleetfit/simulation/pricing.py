@@ -14,7 +14,7 @@ from fleetfit.scenario.settings import Scenario
 
 
 class Tariff(NamedTuple):
-    """Of one GPU type. Rates are for a GPU for an hour; an ideal server may have neither."""
+    """The terms for one GPU type. Rates are for a GPU for an hour, and an ideal server may have neither."""
 
     gpu: str
     on_demand: float | None
@@ -22,11 +22,12 @@ class Tariff(NamedTuple):
     quota: int | None
     # GPUs are paid for in multiples of this.
     unit_gpus: int
+    # Whether the rate is the catalogue's, since the user gave none.
     is_indicative: bool
 
     @property
     def steady_rate(self) -> float | None:
-        """For a GPU that runs all the time."""
+        """The hourly price of a GPU that runs all the time."""
         return min(filter(None, (self.on_demand, self.reserved)), default=None)
 
     def paid_gpus(self, gpus: int) -> int:
@@ -34,7 +35,7 @@ class Tariff(NamedTuple):
 
 
 def listed_offers(scenario: Scenario) -> list[Offer]:
-    """Those of the price file in the scenario's region, under the catalogue's names."""
+    """Returns the price file's offers in the scenario's region, under the catalogue's names for their GPUs."""
     path, region = scenario.cost.prices, scenario.cost.region
     if path is None:
         if region is not None:
@@ -62,7 +63,8 @@ def region_names(offers: Iterable[Offer]) -> list[str]:
     return list(dict.fromkeys(offer.region for offer in offers if offer.region is not None))
 
 
-def tariff_of(scenario: Scenario, gpu: Gpu | None, tp: int) -> Tariff:
+def tariff_of(scenario: Scenario, gpu: Gpu | None, replica_gpus: int) -> Tariff:
+    """Takes each term from the flags, or else from the price file, or else from the catalogue."""
     cost, offer = scenario.cost, _offer(scenario, gpu)
     on_demand, reserved = scenario.hardware.gpu_price, cost.reserved_price
     is_indicative = not (offer or on_demand or reserved)
@@ -72,8 +74,8 @@ def tariff_of(scenario: Scenario, gpu: Gpu | None, tp: int) -> Tariff:
         on_demand = gpu.price_per_hour or None
     node_gpus = cost.gpus_per_node or (offer.gpus_per_node if offer else None)
     # Step costs know of links between nodes only for those of the usual size.
-    if node_gpus and 1 < node_gpus < tp and node_gpus != GPUS_PER_NODE:
-        raise DoesNotFitError(f"--tp {tp} is more than the {node_gpus} GPUs of a node. Lower it.")
+    if node_gpus and 1 < node_gpus < replica_gpus and node_gpus != GPUS_PER_NODE:
+        raise DoesNotFitError(f"--tp {replica_gpus} is more than the {node_gpus} GPUs of a node. Lower it.")
     return Tariff(
         gpu=gpu.name if gpu else "",
         on_demand=on_demand,
@@ -98,7 +100,7 @@ def _offer(scenario: Scenario, gpu: Gpu | None) -> Offer | None:
 
 
 def gpus_by_tariff(tariffs: Iterable[Tariff], gpus: Iterable[int]) -> dict[Tariff, int]:
-    """The GPUs paid for, given those of each pool. Pools of one type share nodes and a quota."""
+    """Returns the GPUs that are paid for, given those of each pool. Pools of one type share nodes and a quota."""
     used: Counter[Tariff] = Counter()
     for tariff, count in zip(tariffs, gpus, strict=True):
         used[tariff] += count
@@ -106,6 +108,7 @@ def gpus_by_tariff(tariffs: Iterable[Tariff], gpus: Iterable[int]) -> dict[Tarif
 
 
 def api_prices(scenario: Scenario) -> ApiPrices | None:
+    """Returns the prices of the hosted API to compare with, if any. Flags override the price file."""
     cost = scenario.cost
     listed = read_prices(cost.prices).api if cost.prices else None
     given = {"prompt": cost.api_prompt_price, "output": cost.api_output_price}

@@ -14,13 +14,15 @@ from fleetfit.analysis.intervals import student_t
 from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.summary import Latency, tenant_figures
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, WorstWindow, worst_verdict, worst_window
+from fleetfit.engine import Role
 from fleetfit.hardware import ModelError
 from fleetfit.scenario.loading import DEFAULT_MODEL_NOTE
 from fleetfit.scenario.parsing import Limit
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.billing import ScalingFigures, gpu_hours, monthly_bill, scaling_figures, scaling_warnings
 from fleetfit.simulation.finite import WORST_WINDOW_NS
-from fleetfit.simulation.pools import in_stock_vllm, short_of, tenant_weights
+from fleetfit.simulation.fleet import in_stock_vllm, short_of
+from fleetfit.simulation.policies import tenant_weights
 from fleetfit.simulation.profiles import error_at
 from fleetfit.simulation.queueing import prefill_queue
 from fleetfit.simulation.resolve import FleetSetup, kv_bytes_per_token, set_up_fleet
@@ -147,7 +149,7 @@ def _long_run(setup: FleetSetup, simulator: Simulator) -> Trial | None:
     return judge(lasting.loads(setup.scenario.slo.min_headroom), setup.spec)
 
 
-def _pools(setup: FleetSetup, outcome: Outcome) -> dict[str, PoolFigures]:
+def _pools(setup: FleetSetup, outcome: Outcome) -> dict[Role, PoolFigures]:
     log = outcome.measurement.log
     paid_ns = [log.replica_time_ns(position, int(log.arrival_ns[0])) for position in range(len(setup.pools))]
     return {

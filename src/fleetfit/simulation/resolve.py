@@ -1,348 +1,418 @@
-"""Resolves a scenario's names into the fleet that the engine runs."""
+"""From a scenario, with its names and open settings, to the fleet that the engine runs.
+
+Each pool is first sized: its GPUs decide its step costs, its KV cache and its limits. policies.py then adds how it
+schedules, routes and scales.
+"""
 
 import dataclasses
-from functools import reduce
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from msgspec.structs import asdict, replace
 
-from fleetfit.analysis.run_log import RunLog
-from fleetfit.engine import FleetSpec, LinkSpec
-from fleetfit.errors import InputError
+from fleetfit.engine import UNLIMITED, FleetSpec, HybridSpec, LinkSpec, PoolSpec, Role, StepCost
+from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import (
     UNKNOWN,
+    Deployment,
+    EngineDefaults,
+    MemoryLayout,
     Model,
-    ModelError,
+    Parallelism,
     Profile,
+    check_kernels,
+    check_memory,
+    check_parallelism,
+    check_settings,
     fitted_constants,
     front_end_delay,
+    load_engine,
     load_gpu,
     load_model,
+    memory_layout,
     read_profile,
+    step_cost,
 )
-from fleetfit.hardware.bias import Correction, Evidence, evidence_for
-from fleetfit.scenario.keys import flatten
+from fleetfit.hardware.bias import evidence_for
+from fleetfit.scenario.keys import SETTINGS, for_pool, pool_key, with_pool_values
 from fleetfit.scenario.loading import with_defaults
-from fleetfit.scenario.overrides import is_split
-from fleetfit.scenario.parsing import parse_link
-from fleetfit.scenario.settings import Scenario, Server
-from fleetfit.simulation.pools import (
-    DEFAULT_ROUTER,
-    PoolSetup,
-    engine_of,
-    gateway_spec,
-    gpu_pool,
-    has_ample_room_for_windows,
-    ideal_pool,
-    retry_spec,
-    with_drafts,
-    with_eviction,
-    with_host_cache,
-    with_router,
-    with_scaling,
-    with_scheduler,
-)
-from fleetfit.simulation.pricing import Tariff, gpus_by_tariff, tariff_of
-from fleetfit.simulation.profiles import (
-    check_can_follow,
-    doubt_warnings,
-    hardware_warning,
-    range_warnings,
-    with_measured_hardware,
-    with_profile,
-)
+from fleetfit.scenario.overrides import wants_split
+from fleetfit.scenario.parsing import parse_link, parse_step_time
+from fleetfit.scenario.settings import DEFAULT_ENGINE, DEFAULT_GPU, DEFAULT_ROUTER, Scenario, Server
+from fleetfit.simulation import profiles
+from fleetfit.simulation.fleet import Fleet, Pool
+from fleetfit.simulation.policies import gateway_spec, retry_spec, with_policies
+from fleetfit.simulation.pricing import tariff_of
 from fleetfit.simulation.traffic import Traffic, for_the_long_run
 from fleetfit.units import PS_PER_S, parse_duration_ns
-from fleetfit.workload import Trace
 from fleetfit.workload.generate import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS
 
-DEFAULT_GPU = "h100"
-# One 400 Gbit/s network port.
-DEFAULT_LINK = "50GB/s"
+# KV moves between pools through one 400 Gbit/s network port.
+_DEFAULT_LINK = "50GB/s"
+# A server whose cache cannot hold its longest request does not start, and the cache's size is an estimate.
+_KV_MARGIN = 1.1
+_LENGTH_ROUNDING = 256
+
+_T = TypeVar("_T")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class FleetSetup:
-    """`scenario` has every default filled in."""
+def completed(scenario: Scenario, *, planning: bool) -> tuple[Scenario, list[str]]:
+    """Fills a scenario in from its profile and then from the bundled default, and returns notes that say so.
 
-    scenario: Scenario
-    model: Model | None
-    pools: tuple[PoolSetup, ...]
-    spec: FleetSpec
-    # One for each pool.
-    tariffs: tuple[Tariff, ...]
-    profile: Profile | None = None
-
-    @property
-    def calibrated(self) -> bool | None:
-        """Whether step times are as a profile measured them, as a stand-in's always are. None for an ideal server."""
-        if self.pools[0].deployment is None:
-            return None
-        if self.profile is None:
-            return False
-        return not (self.profile.carries_over and any(pool.unlike_profile for pool in self.pools))
-
-    @property
-    def model_error(self) -> ModelError | None:
-        """None for an ideal server. A profile's own error holds only on the hardware that it measured."""
-        if self.calibrated is None:
-            return None
-        own = self.profile.error if self.profile else None
-        if own and self.calibrated:
-            return own
-        biases = [evidence.bias for evidence in self._evidence]
-        errors = [bias.uncorrected_error if self._is_carried_over else bias.error for bias in biases]
-        return reduce(ModelError.widened, [*errors, own] if own else errors)
-
-    @property
-    def is_well_measured(self) -> bool:
-        """Whether enough real servers like this one were measured for its step times to be taken at their word."""
-        if self.calibrated is not False:
-            return True
-        if self._is_carried_over and any(evidence.bias.correction != Correction() for evidence in self._evidence):
-            return False
-        return all(evidence.is_well_measured for evidence in self._evidence)
-
-    @property
-    def kind_of_fleet(self) -> str:
-        """For messages: "disaggregated dense models on AMD"."""
-        return " and ".join(dict.fromkeys(str(evidence.kind) for evidence in self._evidence)) or "ideal servers"
-
-    @property
-    def _is_carried_over(self) -> bool:
-        """Step times then have neither a measurement of this hardware nor the correction of its kind."""
-        return self.profile is not None and not self.calibrated
-
-    @property
-    def _evidence(self) -> list[Evidence]:
-        is_disaggregated = len(self.pools) > 1
-        return [evidence_for(p.deployment, is_disaggregated=is_disaggregated) for p in self.pools if p.deployment]
-
-    def engine_warnings(self) -> list[str]:
-        newer = {pool.engine.name: known for pool in self.pools if (known := pool.engine.stand_in_release)}
-        return [
-            f"{name} is newer than this fleetfit knows, and is taken to behave as {known} does."
-            for name, known in newer.items()
-        ]
-
-    def profile_warnings(self, traffic: Trace | RunLog) -> list[str]:
-        """Where the profile fitted poorly, or is used beyond what it measured. Only a log shows batch sizes."""
-        if self.profile is None:
-            return []
-        changed = list(dict.fromkeys(aspect for pool in self.pools for aspect in pool.unlike_profile))
-        warnings = [hardware_warning(self.profile, changed)] if changed else []
-        return warnings + doubt_warnings(self.profile) + range_warnings(self.profile, traffic)
-
-    @property
-    def gpus(self) -> int:
-        return sum(pool.gpus for pool in self.pools)
-
-    @property
-    def cost_per_hour(self) -> float | None:
-        """With its first replicas running all the time."""
-        paid = gpus_by_tariff(self.tariffs, (pool.gpus for pool in self.pools))
-        return round(sum(gpus * (tariff.steady_rate or 0) for tariff, gpus in paid.items()), 6) or None
+    For a plan, generated traffic also becomes the lasting load that it stands for.
+    """
+    scenario, notes = with_defaults(profiles.with_profile(scenario), planning=planning)
+    return for_the_long_run(scenario) if planning else scenario, notes
 
 
-def at_speed(spec: FleetSpec, factor: float) -> FleetSpec:
-    """Steps and the front end take `factor` times as long: one end of an `ErrorRange`."""
-    front_end = LinkSpec(
-        latency_ns=round(spec.front_end.latency_ns * factor), token_ps=round(spec.front_end.token_ps * factor)
-    )
-    pools = tuple(pool.at_speed(factor) for pool in spec.pools)
-    return dataclasses.replace(spec, pools=pools, front_end=front_end)
-
-
-def wants_split(scenario: Scenario) -> bool:
-    return any(is_split(key, value) for key, value in flatten(scenario).items())
-
-
-def pool_server(scenario: Scenario, pool_name: str) -> Server:
-    """The server settings that the user gave for this pool."""
-    overrides = getattr(scenario, f"{pool_name}_server", Server())
-    return replace(scenario.server, **{k: value for k, value in asdict(overrides).items() if value is not None})
-
-
-def set_up_fleet(
+def resolve_fleet(
     scenario: Scenario, traffic: Traffic, profile: Profile | None = None, *, has_run: bool = False
-) -> FleetSetup:
-    """`profile` stands in for the file that the scenario names. `has_run` is for a fleet that was measured."""
+) -> Fleet:
+    """Returns the fleet that a scenario describes. Raises DoesNotFitError if one of its servers would not start.
+
+    `profile` takes the place of the file that the scenario names. `has_run` says that this very fleet was measured,
+    so that it starts whatever our tables say.
+    """
     if profile is None and scenario.hardware.profile is not None:
         profile = read_profile(scenario.hardware.profile)
     if profile is not None:
         if scenario.hardware.step_time is not None:
             raise InputError("--profile and --step-time both say what a step costs. Give one of them.")
-        scenario = with_measured_hardware(scenario, profile)
-    hardware = scenario.hardware
-    model = load_model(hardware.model, hardware.quantization) if hardware.model else None
-    names = ("prefill", "decode") if wants_split(scenario) else ("colocated",)
-    model = model and engine_of(pool_server(scenario, names[0]), profile).serving(model)
-    pools = tuple(
-        _with_policies(
-            _pool(scenario, name, model, traffic.longest_request_tokens, profile, has_run), scenario, traffic
-        )
-        for name in names
-    )
-    if profile is None and any(pool.gpu and model and UNKNOWN in (pool.gpu.name, model.name) for pool in pools):
-        raise InputError(
-            f"an {UNKNOWN} model or GPU has no step costs. Name it, or give the --profile that measured it."
-        )
-    roles = ("colocated",) if len(pools) == 1 else ("prefill", "decode")
-    pools = tuple(
-        dataclasses.replace(pool, spec=dataclasses.replace(pool.spec, role=role))  # type: ignore[arg-type]
-        for pool, role in zip(pools, roles, strict=True)
-    )
-    resolved = _resolved(scenario, pools)
-    link = _link(resolved, model) if len(pools) == 2 else LinkSpec()
-    spec = FleetSpec(
-        pools=tuple(pool.spec for pool in pools),
-        transfer=link,
-        front_end=_front_end(scenario, pools[0], profile),
-        gateway=gateway_spec(scenario.admission, pools[0].spec, traffic),
-        retry=retry_spec(scenario.workload),
-    )
-    tariffs = tuple(tariff_of(scenario, pool.gpu, pool.tp) for pool in pools)
-    return FleetSetup(scenario=resolved, tariffs=tariffs, model=model, pools=pools, spec=spec, profile=profile)
-
-
-def _front_end(scenario: Scenario, pool: PoolSetup, profile: Profile | None) -> LinkSpec:
-    given = scenario.hardware.front_end or (profile.hardware.front_end if profile else None)
-    if given is not None:
-        return LinkSpec(latency_ns=parse_duration_ns(given))
-    if pool.deployment is None:
-        return LinkSpec()
-    return front_end_delay(profile.constants if profile else fitted_constants())
-
-
-def _pool(
-    scenario: Scenario,
-    name: str,
-    model: Model | None,
-    longest_request_tokens: int,
-    profile: Profile | None,
-    has_run: bool,
-) -> PoolSetup:
-    hardware, fleet = scenario.hardware, scenario.fleet
-    replicas, gpu, tp, router = {
-        "colocated": (fleet.replicas, None, None, fleet.router),
-        "prefill": (fleet.prefill, fleet.prefill_gpu, fleet.prefill_tp, fleet.router),
-        "decode": (fleet.decode, fleet.decode_gpu, fleet.decode_tp, fleet.decode_router or fleet.router),
-    }[name]
-    server, router = pool_server(scenario, name), router or DEFAULT_ROUTER
-    if name == "prefill":
-        # It never drafts, but holds the decode pool's drafter, whose KV and state it sends with the model's.
-        drafting = pool_server(scenario, "decode")
-        server = replace(server, draft_tokens=drafting.draft_tokens, draft_model=drafting.draft_model)
-    if hardware.step_time is not None or model is None:
-        return ideal_pool(
-            name, hardware.step_time or "", server, replicas or 1, router, kv_bytes_per_token(scenario, model)
-        )
-    gpu_flag = f"--{name}-gpu" if gpu else "--gpu"
-    gpu = gpu or hardware.gpu or DEFAULT_GPU
-    if "," in gpu:
-        raise InputError(f"{gpu_flag} {gpu}: a pool has one GPU type. Name one, or let `plan` choose among them.")
-    # One that is still being fitted has no file, and takes the pools as they were measured.
-    if profile is not None and hardware.profile is not None:
-        check_can_follow(profile, model, load_gpu(gpu), tp or hardware.tp or 1, hardware)
-    pool = gpu_pool(
-        name,
-        model,
-        load_gpu(gpu),
-        tp or hardware.tp or 1,
-        hardware,
-        server,
-        replicas=replicas or 1,
-        router=router,
-        longest_request_tokens=longest_request_tokens,
-        profile=profile,
-        tp_flags=_tp_flags(scenario, name) if tp else ("--tp",),
-        gpu_flag=gpu_flag,
-        has_run=has_run,
-    )
-    return _with_correction(pool) if profile is None else pool
-
-
-def _tp_flags(scenario: Scenario, name: str) -> tuple[str, ...]:
-    """What stops the prefill pool stops a decode pool of the same shape too, so advice has to change both."""
-    fleet = scenario.fleet
-    is_twin = name == "prefill" and (fleet.prefill_tp, fleet.prefill_gpu) == (fleet.decode_tp, fleet.decode_gpu)
-    return ("--prefill-tp", "--decode-tp") if is_twin else (f"--{name}-tp",)
-
-
-def _with_correction(pool: PoolSetup) -> PoolSetup:
-    """Step times with the measured bias of the pool's kind taken out."""
-    assert pool.deployment is not None
-    correction = evidence_for(pool.deployment, is_disaggregated=pool.name != "colocated").bias.correction
-    return dataclasses.replace(pool, spec=dataclasses.replace(pool.spec, cost=correction.applied_to(pool.spec.cost)))
-
-
-def _with_policies(pool: PoolSetup, scenario: Scenario, traffic: Traffic) -> PoolSetup:
-    server, spec = with_eviction(*with_scheduler(pool.server, pool.spec, scenario, traffic), pool.swap_hardware)
-    spec = with_router(with_host_cache(server, spec, pool.swap_hardware, pool.tp), scenario, traffic)
-    if pool.name != "prefill":
-        server, spec = with_drafts(server, spec)
-    shares = traffic.sample.tells_of_reuse
-    if spec.swap_delay_ns is not None and not (shares or scenario.workload.retries or scenario.scaling.fail):
-        # No request ever looks for its blocks again, so naming them at each page-out would only cost time.
-        spec = dataclasses.replace(spec, prefix_caching=False)
-    if not shares and has_ample_room_for_windows(spec):
-        # Following their blocks one by one would take ten times as long.
-        spec = dataclasses.replace(spec, hybrid=None)
-    return dataclasses.replace(pool, server=server, spec=with_scaling(spec, pool.name, scenario, traffic))
-
-
-def _resolved(scenario: Scenario, pools: tuple[PoolSetup, ...]) -> Scenario:
-    workload, hardware = scenario.workload, scenario.hardware
-    if workload.trace is None:
-        workload = replace(
-            workload,
-            prompt_tokens=workload.prompt_tokens or DEFAULT_PROMPT_TOKENS,
-            output_tokens=workload.output_tokens or DEFAULT_OUTPUT_TOKENS,
-        )
-    first, last = pools[0], pools[-1]
-    scenario = replace(scenario, fleet=replace(scenario.fleet, router=scenario.fleet.router or DEFAULT_ROUTER))
-    first_gpu, last_gpu = (pool.gpu.name if pool.gpu else None for pool in (first, last))
-    if first is last:
-        return replace(
-            scenario,
-            workload=workload,
-            hardware=replace(hardware, gpu=first_gpu, tp=first.tp),
-            fleet=replace(scenario.fleet, layout="colocated", replicas=first.spec.replicas),
-            server=first.server,
-        )
-    fleet = replace(
-        scenario.fleet,
-        layout="split",
-        prefill=first.spec.replicas,
-        decode=last.spec.replicas,
-        prefill_tp=first.tp,
-        decode_tp=last.tp,
-        prefill_gpu=first_gpu,
-        decode_gpu=last_gpu,
-        decode_router=scenario.fleet.decode_router or scenario.fleet.router,
-        kv_transfer=scenario.fleet.kv_transfer or ("0ms" if hardware.step_time else DEFAULT_LINK),
-    )
-    return replace(scenario, workload=workload, fleet=fleet, prefill_server=first.server, decode_server=last.server)
+        scenario = profiles.with_measured_hardware(scenario, profile)
+    return _Resolver(scenario, traffic, profile, has_run=has_run).fleet()
 
 
 def kv_bytes_per_token(scenario: Scenario, model: Model | None) -> int | None:
+    """Returns the size of a token's KV over all of a replica's GPUs. That of an ideal server may be unknown."""
     hardware = scenario.hardware
-    if hardware.kv_bytes_per_token is not None:
-        return hardware.kv_bytes_per_token
-    return None if model is None else model.kv_bytes_per_token(hardware.kv_cache_dtype)
+    return hardware.kv_bytes_per_token or (model.kv_bytes_per_token(hardware.kv_cache_dtype) if model else None)
 
 
-def _link(scenario: Scenario, model: Model | None) -> LinkSpec:
-    text = scenario.fleet.kv_transfer or DEFAULT_LINK
+class _Resolver:
+    """Holds what all the pools of one fleet are resolved from."""
+
+    def __init__(self, scenario: Scenario, traffic: Traffic, profile: Profile | None, *, has_run: bool) -> None:
+        self._scenario, self._traffic, self._profile, self._has_run = scenario, traffic, profile, has_run
+        roles: tuple[Role, ...] = ("prefill", "decode") if wants_split(scenario) else ("colocated",)
+        # Each pool sees the scenario with its own settings in the place of the shared ones.
+        self._by_role = {role: for_pool(scenario, role) for role in roles}
+        self._model = None
+        if scenario.hardware.model:
+            model = load_model(scenario.hardware.model, scenario.hardware.quantization)
+            # The length limit is the one that the server which takes prompts reads from the model's config.
+            self._model = self._engine(for_pool(scenario, "prefill").server).serving(model)
+
+    def fleet(self) -> Fleet:
+        scenario, model, profile = self._scenario, self._model, self._profile
+        pools = tuple(map(self._pool, self._by_role))
+        if profile is None and any(pool.gpu and model and UNKNOWN in (pool.gpu.name, model.name) for pool in pools):
+            raise InputError(
+                f"an {UNKNOWN} model or GPU has no step costs. Name it, or give the --profile that measured it."
+            )
+        resolved = _with_resolved_settings(scenario, pools)
+        spec = FleetSpec(pools=tuple(pool.spec for pool in pools), front_end=self._front_end())
+        spec = dataclasses.replace(
+            spec,
+            transfer=_kv_link(resolved, model) if spec.is_disaggregated else LinkSpec(),
+            gateway=gateway_spec(scenario.admission, spec.prefill_pool, self._traffic),
+            retry=retry_spec(scenario.workload),
+        )
+        tariffs = tuple(tariff_of(scenario, pool.gpu, pool.parallelism.gpus) for pool in pools)
+        return Fleet(pools=pools, tariffs=tariffs, scenario=resolved, model=model, profile=profile, spec=spec)
+
+    def _pool(self, role: Role) -> Pool:
+        server = self._by_role[role].server
+        if role == "prefill":
+            # It never drafts, but holds the decode pool's drafter, whose KV and state it sends with the model's.
+            drafting = self._by_role["decode"].server
+            server = replace(server, draft_tokens=drafting.draft_tokens, draft_model=drafting.draft_model)
+        if self._model is None or self._scenario.hardware.step_time is not None:
+            pool, token_bytes = self._ideal_pool(role, server), kv_bytes_per_token(self._scenario, self._model)
+        else:
+            deployment = self._deployment(role, self._model, server)
+            pool, token_bytes = self._gpu_pool(role, deployment, server), deployment.kv_bytes_per_token_per_gpu
+        return with_policies(pool, self._scenario, self._traffic, token_bytes)
+
+    def _ideal_pool(self, role: Role, given: Server) -> Pool:
+        """An ideal server is synchronous, and is limited only by what the user sets."""
+        server = replace(given, block_size=given.block_size or 1, async_scheduling=bool(given.async_scheduling))
+        kv_tokens = _given_kv_tokens(server)
+        server = replace(
+            _with_engine_defaults(server),
+            kv_tokens=kv_tokens,
+            max_num_seqs=server.max_num_seqs or server.max_num_batched_tokens,
+            max_model_len=server.max_model_len or kv_tokens,
+        )
+        terms_ps = parse_step_time(self._scenario.hardware.step_time or "")
+        cost = StepCost(token_curve=(), **{f"{term}_ps": ps for term, ps in terms_ps.items()})
+        return Pool(
+            role=role,
+            gpu=None,
+            parallelism=Parallelism(),
+            router=self._router(role),
+            server=server,
+            spec=self._spec(role, server, cost),
+            safe_length_tokens=kv_tokens or UNLIMITED,
+        )
+
+    def _deployment(self, role: Role, model: Model, server: Server) -> Deployment:
+        hardware = self._by_role[role].hardware
+        gpu_name, gpu_flag = hardware.gpu or DEFAULT_GPU, self._flag_for(role, "hardware.gpu")
+        if "," in gpu_name:
+            raise InputError(
+                f"{gpu_flag} {gpu_name}: a pool has one GPU type. Name one, or let `plan` choose among them."
+            )
+        gpu = load_gpu(gpu_name)
+        # A profile that is still being fitted has no file, and takes the pools as they were measured.
+        if self._profile is not None and hardware.profile is not None:
+            profiles.check_can_follow(self._profile, model, gpu, hardware)
+        engine = self._engine(server)
+        deployment = Deployment(
+            model=model,
+            gpu=gpu,
+            parallelism=Parallelism.of(hardware),
+            engine=engine.in_its_container() if self._has_run else engine,
+            kv_cache_dtype=hardware.kv_cache_dtype,
+            role=role,
+            tp_flags=self._tp_flags(role),
+            gpu_flag=gpu_flag,
+        )
+        check_parallelism(deployment)
+        return deployment
+
+    def _gpu_pool(self, role: Role, deployment: Deployment, given: Server) -> Pool:
+        model, gpu, profile = deployment.model, deployment.gpu, self._profile
+        unlike_profile = tuple(profiles.differences(profile, deployment)) if profile else ()
+        server, layout = self._started_server(deployment, given, unlike_profile)
+        given_kv_tokens = _given_kv_tokens(server)
+        kv_tokens = given_kv_tokens or layout.kv_tokens
+        room_tokens = max(1, layout.room_tokens)
+        safe_tokens = min(model.max_position_tokens, room_tokens if given_kv_tokens else _with_margin(room_tokens))
+        if not server.enable_chunked_prefill and safe_tokens < model.max_position_tokens:
+            safe_tokens = min(safe_tokens, layout.token_budget)
+        # A replay may go past the safe length, for requests that fit by the estimate.
+        enough_tokens = min(self._traffic.longest_request_tokens, room_tokens, model.max_position_tokens)
+        max_model_len = server.max_model_len or max(safe_tokens, enough_tokens)
+        resolved = replace(server, max_model_len=max_model_len, kv_tokens=kv_tokens)
+        if profile is not None:
+            timed = profiles.timed_deployment(profile, deployment)
+            cost = step_cost(timed, profile.constants)
+        else:
+            # The measured bias of this kind of deployment is taken out of its step times.
+            timed, bias = deployment, evidence_for(deployment, is_disaggregated=role != "colocated").bias
+            cost = bias.correction.applied_to(step_cost(deployment))
+        kv_share = kv_tokens * deployment.kv_bytes_per_token_per_gpu / gpu.memory_bytes
+        return Pool(
+            role=role,
+            gpu=gpu,
+            parallelism=deployment.parallelism,
+            router=self._router(role),
+            server=resolved,
+            spec=self._spec(role, resolved, cost, layout.sequence_blocks, _hybrid_spec(deployment)),
+            deployment=timed,
+            unlike_profile=unlike_profile,
+            length_lowered=server.max_model_len is None and max_model_len < model.max_position_tokens,
+            safe_length_tokens=safe_tokens,
+            estimated_kv_share=None if given_kv_tokens else kv_share,
+        )
+
+    def _started_server(
+        self, deployment: Deployment, given: Server, unlike_profile: tuple[str, ...]
+    ) -> tuple[Server, MemoryLayout]:
+        """Returns the settings that the server would start with, and its memory. Raises if it would not start."""
+        profile, engine, model = self._profile, self._engine(given), deployment.model
+        server = profiles.with_measured_server(given, profile, unlike_profile) if profile else given
+        # A profile shows that its server had the kernels, as a nightly build may before the release does.
+        is_as_measured = profile and engine == profiles.measured_engine(profile) and set(unlike_profile) <= {"--tp"}
+        if not (self._has_run or is_as_measured):
+            check_kernels(deployment, server)
+        server = replace(server, async_scheduling=_given_or(server.async_scheduling, engine.async_scheduling))
+        layout = memory_layout(deployment, server)
+        if profile is not None and not self._has_run:
+            # A limit that the profile brought is lowered to what the server takes. The user's own is refused below.
+            if server.max_model_len and not given.max_model_len and model.name != UNKNOWN:
+                server = replace(server, max_model_len=min(server.max_model_len, model.max_position_tokens))
+            if server.max_num_seqs and not given.max_num_seqs and layout.safe_seqs:
+                server = replace(server, max_num_seqs=min(server.max_num_seqs, layout.safe_seqs))
+            layout = memory_layout(deployment, server)
+        check_memory(deployment, server, layout)
+        if not self._has_run:
+            check_settings(deployment, given, layout)
+        started = replace(
+            server,
+            block_size=layout.block_size,
+            enable_prefix_caching=layout.prefix_caching,
+            max_num_batched_tokens=layout.token_budget,
+            max_num_seqs=layout.max_num_seqs,
+            gpu_memory_utilization=layout.utilization,
+        )
+        return _with_engine_defaults(started), layout
+
+    def _spec(
+        self, role: Role, server: Server, cost: StepCost, sequence_blocks: int = 0, hybrid: HybridSpec | None = None
+    ) -> PoolSpec:
+        """Puts a server's limits in the engine's terms. Refuses those that contradict each other, as vLLM does."""
+        block_size = server.block_size or 1
+        spec = PoolSpec(
+            role=role,
+            cost=cost,
+            replicas=self._by_role[role].fleet.replicas or 1,
+            token_budget=server.max_num_batched_tokens or UNLIMITED,
+            max_num_seqs=server.max_num_seqs or UNLIMITED,
+            max_model_len=server.max_model_len or UNLIMITED,
+            block_size=block_size,
+            blocks=server.kv_tokens // block_size if server.kv_tokens else UNLIMITED,
+            chunked_prefill=bool(server.enable_chunked_prefill),
+            reserve_full_prompt=bool(server.scheduler_reserve_full_isl),
+            truncate_output=load_engine(str(server.engine)).truncate_output,
+            async_scheduling=bool(server.async_scheduling),
+            sequence_blocks=sequence_blocks,
+            hybrid=hybrid,
+            prefix_caching=bool(server.enable_prefix_caching),
+            prefill_first=bool(server.prefill_first),
+            reserved_output_tokens=min(server.reserved_output_tokens or 0, server.max_model_len or UNLIMITED),
+            separate_first_token=bool(server.separate_first_token),
+        )
+        if spec.max_num_seqs > spec.token_budget:
+            raise DoesNotFitError(
+                f"--max-num-seqs {spec.max_num_seqs} is over the token budget of {spec.token_budget}. "
+                "Lower it, or raise --max-num-batched-tokens."
+            )
+        if server.kv_tokens and spec.max_model_len + sequence_blocks * block_size > server.kv_tokens:
+            raise DoesNotFitError(
+                f"a request of --max-model-len {spec.max_model_len} does not fit in the KV cache of "
+                f"{server.kv_tokens:,} tokens, so the server would not start. Lower it, or leave it out."
+            )
+        if not spec.chunked_prefill and spec.max_model_len > spec.token_budget:
+            raise DoesNotFitError(
+                f"without chunked prefill, the longest request must fit in the token budget of {spec.token_budget}. "
+                "Set --max-model-len no higher than --max-num-batched-tokens."
+            )
+        return spec
+
+    def _front_end(self) -> LinkSpec:
+        hardware, profile = self._scenario.hardware, self._profile
+        if (given := hardware.front_end or (profile.hardware.front_end if profile else None)) is not None:
+            return LinkSpec(latency_ns=parse_duration_ns(given))
+        if hardware.step_time is not None:
+            return LinkSpec()
+        return front_end_delay(profile.constants if profile else fitted_constants())
+
+    def _engine(self, server: Server) -> EngineDefaults:
+        if server.engine is None and self._profile is not None:
+            return profiles.measured_engine(self._profile)
+        return load_engine(server.engine or DEFAULT_ENGINE)
+
+    def _router(self, role: Role) -> str:
+        return self._by_role[role].fleet.router or DEFAULT_ROUTER
+
+    def _flag_for(self, role: Role, key: str) -> str:
+        """Returns the flag that advice should name: the pool's own if the user gave it, or else the shared one."""
+        own = SETTINGS[pool_key(role, key)]
+        is_given = attrgetter(own.key)(self._scenario) is not None
+        return own.flag if is_given else SETTINGS[key].flag
+
+    def _tp_flags(self, role: Role) -> tuple[str, ...]:
+        """What stops the prefill pool stops a decode pool of the same shape too, so advice has to change both."""
+        fleet, own = self._scenario.fleet, self._flag_for(role, "hardware.tp")
+        has_twin = (fleet.prefill_tp, fleet.prefill_gpu) == (fleet.decode_tp, fleet.decode_gpu)
+        return (own, "--decode-tp") if own == "--prefill-tp" and has_twin else (own,)
+
+
+def _with_engine_defaults(server: Server) -> Server:
+    """Fills in the rules of scheduling that were left open, from the server's release."""
+    engine = load_engine(server.engine or DEFAULT_ENGINE)
+    return replace(
+        server,
+        engine=engine.name,
+        enable_chunked_prefill=_given_or(server.enable_chunked_prefill, True),
+        enable_prefix_caching=_given_or(server.enable_prefix_caching, True),
+        prefill_first=_given_or(server.prefill_first, engine.prefill_first),
+        reserved_output_tokens=_given_or(server.reserved_output_tokens, engine.reserved_output_tokens),
+        scheduler_reserve_full_isl=_given_or(server.scheduler_reserve_full_isl, engine.reserve_full_prompt),
+    )
+
+
+def _given_or(value: _T | None, default: _T) -> _T:
+    return default if value is None else value
+
+
+def _given_kv_tokens(server: Server) -> int | None:
+    """Returns --kv-tokens in whole blocks, if it is given."""
+    if server.kv_tokens is None:
+        return None
+    block_size = server.block_size or 1
+    if server.kv_tokens < block_size:
+        raise InputError(
+            f"--kv-tokens {server.kv_tokens} is less than one block of {block_size} tokens. "
+            "Raise it, or lower --block-size."
+        )
+    return server.kv_tokens - server.kv_tokens % block_size
+
+
+def _with_margin(estimated_kv_tokens: int) -> int:
+    """Returns a round length that a cache of this estimated size is sure to hold."""
+    tokens = max(1, int(estimated_kv_tokens / _KV_MARGIN))
+    return tokens - tokens % _LENGTH_ROUNDING or tokens
+
+
+def _hybrid_spec(deployment: Deployment) -> HybridSpec | None:
+    """Describes a model's sliding windows or recurrent state, as its release of vLLM treats them."""
+    model, engine = deployment.model, deployment.engine
+    local_layers, full_layers = model.local_layers, model.growing_layers
+    # With far fewer of these layers, vLLM's blocks are smaller than those that the engine counts.
+    if engine.is_sglang or 1.5 * local_layers <= full_layers:
+        return None
+    # Layers share blocks in groups as large as the fewer kind, or as the other where there are nearly as many.
+    return HybridSpec(
+        groups=1 if local_layers < 1.5 * full_layers else -(-local_layers // full_layers),
+        window_tokens=model.narrow_window_tokens,
+        frees_windows_after_step=engine.frees_windows_after_step,
+        strands_states=engine.strands_states,
+        caches_every_local_block=engine.caches_every_local_block,
+        caches_shared_prefixes=engine.caches_shared_prefixes,
+        caches_state_within_chunk=engine.caches_state_within_chunk,
+        caches_decode_state=engine.caches_decode_state,
+    )
+
+
+def _kv_link(resolved: Scenario, model: Model | None) -> LinkSpec:
+    text = str(resolved.fleet.kv_transfer)
     speed = parse_link(text)
     if speed.bytes_per_s is None:
         return LinkSpec(latency_ns=speed.latency_ns)
-    token_bytes = kv_bytes_per_token(scenario, model)
+    token_bytes = kv_bytes_per_token(resolved, model)
     if token_bytes is None:
         raise InputError(f"--kv-transfer {text} needs the size of a token's KV. Give --model or --kv-bytes-per-token.")
     return LinkSpec(latency_ns=speed.latency_ns, token_ps=round(token_bytes * PS_PER_S / speed.bytes_per_s))
 
 
-def completed(scenario: Scenario, *, planning: bool) -> tuple[Scenario, list[str]]:
-    """With notes on what was filled in. A plan's generated traffic becomes the lasting load that it stands for."""
-    scenario, notes = with_defaults(with_profile(scenario), planning=planning)
-    return for_the_long_run(scenario) if planning else scenario, notes
+def _with_resolved_settings(scenario: Scenario, pools: tuple[Pool, ...]) -> Scenario:
+    """Writes every default back into the scenario, so that a stored result asks the same question again."""
+    workload = scenario.workload
+    shared: dict[str, Any] = {"fleet.layout": "colocated"}
+    if any(pool.role != "colocated" for pool in pools):
+        link = scenario.fleet.kv_transfer or ("0ms" if scenario.hardware.step_time else _DEFAULT_LINK)
+        shared = {"fleet.layout": "split", "fleet.kv_transfer": link}
+    if workload.trace is None:
+        shared["workload.prompt_tokens"] = workload.prompt_tokens or DEFAULT_PROMPT_TOKENS
+        shared["workload.output_tokens"] = workload.output_tokens or DEFAULT_OUTPUT_TOKENS
+    for pool in pools:
+        own = {
+            "fleet.replicas": pool.spec.replicas,
+            "fleet.router": pool.router,
+            "hardware.gpu": pool.gpu.name if pool.gpu else None,
+            "hardware.tp": pool.parallelism.tp,
+            **{f"server.{name}": value for name, value in asdict(pool.server).items()},
+        }
+        scenario = with_pool_values(scenario, pool.role, shared | own)
+    return scenario
+
+
+# TEMPORARY: the old names, until their uses have been carried over.
+set_up_fleet = resolve_fleet
+FleetSetup = Fleet
+
+
+def pool_server(scenario: Scenario, pool_name: Any) -> Server:  # TEMPORARY: use `for_pool(scenario, role).server`.
+    return for_pool(scenario, pool_name).server

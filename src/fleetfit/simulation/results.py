@@ -12,13 +12,13 @@ from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.summary import Latency, RequestCounts, RequestFigures, SessionFigures, TenantFigures, Throughput
 from fleetfit.analysis.traffic import TrafficProfile
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, WorstWindow, worst_verdict
-from fleetfit.engine import REASON_NAMES, STATUS_NAMES
+from fleetfit.engine import REASON_NAMES, STATUS_NAMES, Role
 from fleetfit.errors import InputError
 from fleetfit.files import check_output_path
 from fleetfit.hardware import ModelError
 from fleetfit.scenario.settings import FORMAT, Scenario
 from fleetfit.simulation.billing import ScalingFigures
-from fleetfit.simulation.pools import StockVllm
+from fleetfit.simulation.fleet import StockVllm
 from fleetfit.simulation.queueing import PrefillQueue
 from fleetfit.units import NS_PER_MS
 from fleetfit.workload import Labels, Trace, write_trace
@@ -96,7 +96,7 @@ class ReplayResult(Struct, Result, frozen=True, kw_only=True):
     queue_ms: Latency
     throughput: Throughput
     slo_attainment: float | None
-    pools: dict[str, PoolFigures]
+    pools: dict[Role, PoolFigures]
     classes: dict[str, RequestFigures]
     tenants: dict[str, TenantFigures]
     fairness_index: float | None

@@ -14,7 +14,7 @@ from fleetfit.engine import UNLIMITED, FleetSpec
 from fleetfit.scenario.parsing import SESSION, Limit, format_time
 from fleetfit.scenario.settings import Scenario, Workload
 from fleetfit.simulation.finite import cell_edges, first_measured, run_finite
-from fleetfit.simulation.pools import short_of
+from fleetfit.simulation.fleet import short_of
 from fleetfit.simulation.run import run_alone
 from fleetfit.simulation.steady_state import SteadyRun
 from fleetfit.simulation.target import CLEAR_MISS, Outcome, Progress, Target, no_progress, read_target

@@ -1,4 +1,4 @@
-"""Loads a user's policy, and stands between it and the engine."""
+"""Loads a user's scheduler, router or admission policy, checks it, and stands between it and the engine."""
 
 import ast
 import inspect
@@ -26,7 +26,7 @@ from fleetfit.workload import Trace
 Method = Literal["rank", "pick", "admit"]
 _FLAG_OF_METHOD = {"rank": "--scheduler", "pick": "--router", "admit": "--admission"}
 _HOOKS = ("rank", "quantum", "demote", "pick", "admit")
-# The fields that are the same for every request of traffic without this label.
+# In traffic that lacks one of these labels, its fields are the same for every request.
 _FIELDS_OF_LABEL = {"session": ("session", "attained_s"), "tenant": ("tenant",), "class": ("class_name",)}
 
 
@@ -45,6 +45,7 @@ class UserPolicy:
 
 
 def load_user_policy(text: str, method: Method, traffic: Traffic) -> UserPolicy:
+    """Reads `FILE.py:CLASS`, and checks that the class has the method which its flag calls for."""
     path, class_name = split_user_policy(text)
     try:
         source = Path(path).read_bytes()
@@ -61,17 +62,17 @@ def load_user_policy(text: str, method: Method, traffic: Traffic) -> UserPolicy:
 
 
 def user_policy_notes(spec: FleetSpec, trace: Trace) -> Iterator[str]:
-    """On the parts of users' policies that can do nothing in this run."""
-    roles = [
+    """Yields a note on each part of a user's policy that can do nothing in this run."""
+    uses = [
         *(("rank", pool.user_scheduler) for pool in spec.pools),
         *(("pick", pool.user_router) for pool in spec.pools),
         ("admit", spec.gateway.user_policy if spec.gateway else None),
     ]
-    for policy in dict.fromkeys(policy for _, policy in roles if isinstance(policy, UserPolicy)):
+    for policy in dict.fromkeys(policy for _, policy in uses if isinstance(policy, UserPolicy)):
         kind = getattr(_module(policy.path, policy.source), policy.class_name)
         named = _names_used_by(kind)
         for method, flag in _FLAG_OF_METHOD.items():
-            if hasattr(kind, method) and method not in named and (method, policy) not in roles:
+            if hasattr(kind, method) and method not in named and (method, policy) not in uses:
                 yield f"{policy.class_name}.{method} is not called, as the class is not given as {flag}."
         for label, fields in _FIELDS_OF_LABEL.items():
             if label not in trace.labels and (read := [field for field in fields if field in named]):
@@ -84,7 +85,7 @@ def user_policy_notes(spec: FleetSpec, trace: Trace) -> Iterator[str]:
 
 
 def _names_used_by(kind: type) -> set[str]:
-    """The attributes and globals in the code of a class and its bases."""
+    """Returns the attributes and globals that are named in the code of a class and its bases."""
     codes = [function.__code__ for base in kind.__mro__ for function in _methods(base).values()]
     for code in codes:
         codes += filter(inspect.iscode, code.co_consts)
@@ -98,7 +99,7 @@ def _methods(kind: type) -> dict[str, FunctionType]:
 
 @lru_cache(maxsize=16)
 def _check_hooks(kind: type, path: str, source: bytes) -> None:
-    """A public method that nothing calls was written for us to call, and the run would silently lack it."""
+    """Refuses a public method that nothing calls. It was meant as a hook, and the run would silently lack it."""
     nodes = list(ast.walk(ast.parse(source)))
     used = _names_used_by(kind) | {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     used |= {node.id for node in nodes if isinstance(node, ast.Name)}
@@ -119,6 +120,7 @@ def _check_hooks(kind: type, path: str, source: bytes) -> None:
 
 @lru_cache(maxsize=16)
 def _module(path: str, source: bytes) -> ModuleType:
+    """Runs the policy's source once, and returns it as a module."""
     module = ModuleType(f"fleetfit_policy_{abs(hash((path, source)))}")
     module.__file__ = path
     # Dataclasses look their module up by name.
@@ -131,6 +133,7 @@ def _module(path: str, source: bytes) -> ModuleType:
 
 
 def _failure(path: str, error: BaseException) -> InputError:
+    """Returns an error that names the last line of the policy's own file in the traceback."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
     line = error.lineno if isinstance(error, SyntaxError) else lines[-1] if lines else None
     place = path if line is None else f"{path}, line {line}"
@@ -138,6 +141,8 @@ def _failure(path: str, error: BaseException) -> InputError:
 
 
 class _Adapter:
+    """What the engine calls. It shows the policy the views of policy.py, and checks what the policy returns."""
+
     def __init__(self, policy: UserPolicy) -> None:
         self._policy = policy
         self._instance = self._call(getattr(_module(policy.path, policy.source), policy.class_name))
@@ -198,7 +203,7 @@ class _Adapter:
             raise _failure(self._policy.path, error) from None
 
     def _rank_key(self, method: str, rank: object) -> int:
-        """The engine orders integers, and those of a float's bits are in the float's order."""
+        """The engine orders integers. Read as an integer, the bits of a positive float keep the float's order."""
         if not isinstance(rank, Real) or math.isnan(value := self._call(float, rank)):
             raise self._wrong(method, rank, "a number")
         key: int = struct.unpack("q", struct.pack("d", abs(value)))[0]
@@ -210,5 +215,6 @@ class _Adapter:
 
 
 def _rank_of(key: int) -> float:
+    """Returns the rank that `_rank_key` made this key from."""
     rank: float = math.copysign(struct.unpack("d", struct.pack("q", abs(key)))[0], key)
     return int(rank) if rank.is_integer() else rank

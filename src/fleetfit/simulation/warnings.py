@@ -9,7 +9,7 @@ from fleetfit.analysis import summary
 from fleetfit.scenario.keys import flatten
 from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS
 from fleetfit.scenario.settings import Scenario, Workload
-from fleetfit.simulation.pools import PoolSetup, in_stock_vllm
+from fleetfit.simulation.fleet import Pool, in_stock_vllm
 from fleetfit.simulation.resolve import FleetSetup
 from fleetfit.simulation.simulator import SURGE, Trial
 from fleetfit.simulation.steady_state import PRECISION
@@ -214,7 +214,7 @@ def _reuse_notes(scenario: Scenario, setup: FleetSetup, trace: Trace) -> Iterato
         yield f"{where}, this model's sliding windows or recurrent state are cached for free, which flatters hits."
 
 
-def _unpaged_cache(pool: PoolSetup) -> str | None:
+def _unpaged_cache(pool: Pool) -> str | None:
     if pool.deployment is None:
         return None
     if pool.spec.paged_hybrid is None or in_stock_vllm(pool.server) == "no":

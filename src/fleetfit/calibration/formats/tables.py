@@ -98,7 +98,7 @@ _SETTING_KEYS = {
     for name, setting in NAMED_SETTINGS.items()
     if name not in (*_TAGS, *_READ_APART, *FILE_SETTINGS, "trace") and not setting.key.startswith("slo.")
 } | {"prefill_workers": "fleet.prefill", "decode_workers": "fleet.decode"}
-_SETTING_KEYS |= {key.replace("_server.", "_"): key for key in SETTINGS if key.startswith(POOL_SECTIONS)}
+_SETTING_KEYS |= {key.replace("_server.", "_"): key for key in SETTINGS if key.startswith(tuple(POOL_SECTIONS))}
 _KNOWN = {column_key(name): name for name in (*_TAGS, *_READ_APART, *_SETTING_KEYS)} | {
     column_key(theirs): ours for theirs, ours in SERVER_SPELLINGS.items()
 }

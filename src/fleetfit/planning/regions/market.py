@@ -19,10 +19,11 @@ from fleetfit.planning.candidates import KV_TOKENS_ARE_MEASURED, Fleet
 from fleetfit.planning.regions.capacity import Curve, GpuQuestion, Loads, RateSearch, Refusal, measure, on_gpu
 from fleetfit.planning.regions.placement import TOLERANCE, Placement, Pool, Problem, Unit, route, solve
 from fleetfit.scenario.keys import changed
+from fleetfit.scenario.loading import example_path
 from fleetfit.scenario.overrides import is_split
 from fleetfit.scenario.parsing import SESSION, parse_limit
 from fleetfit.scenario.prices import Offer
-from fleetfit.scenario.regions import Geography, RegionsFile, regions_example_path
+from fleetfit.scenario.regions import Geography, RegionsFile
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.profiles import with_profile
 from fleetfit.simulation.resolve import completed
@@ -59,7 +60,7 @@ def read_question(
 ) -> Question:
     if (source is None) == (example is None):
         raise InputError("give either a regions file or --example three-regions. docs/regions.md describes the file.")
-    file = RegionsFile(regions_example_path(str(example)) if source is None else Path(source))
+    file = RegionsFile(example_path(str(example), "regions") if source is None else Path(source))
     given = with_profile(file.scenario(settings, _refusal))
     workload, hardware = given.workload, given.hardware
     # Any rate will do: it keeps the bundled default's traffic out, and each simulation sets its own.
