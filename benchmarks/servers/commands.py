@@ -24,12 +24,12 @@ from fleetfit.hardware import Gpu, load_engine, load_gpu, load_model, model_name
 from fleetfit.hardware.catalogue import read_catalogue
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.parsing import parse_swap_space
-from fleetfit.simulation.policies import Pool
-from fleetfit.simulation.resolve import FleetSetup, set_up_fleet
+from fleetfit.simulation.fleet import Fleet, Pool
+from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.traffic import Traffic
 
 _CAPABILITIES = {"ampere": (8, 0), "ada": (8, 9), "hopper": (9, 0), "blackwell": (10, 0), "blackwell-rtx": (12, 0)}
-# Reserved for examples. Nothing connects to them.
+# These addresses are reserved for examples. Nothing connects to them.
 _ADDRESSES = {"NODE_IP": "192.0.2.1", "HEAD_IP": "192.0.2.2"}
 _DRAFTS = {"draft_tokens": 3, "draft_acceptance": 0.7}
 _SPLIT = {"prefill": 3, "decode": 2}
@@ -90,20 +90,20 @@ _OPTIONS_OF_EACH_KIND = [
 ]
 # The check must catch each: a flag that does not exist, a value that is not allowed, one that was not simulated.
 _FAULTS = [" --no-such-flag", " --kv-cache-dtype fp9", " --tensor-parallel-size 4"]
-# So that it cannot pass by refusing the fleets.
+# The check needs this many, so that it cannot pass by refusing the fleets.
 _LEAST_COMMANDS = 200
 
 
 @dataclass(frozen=True)
 class Case:
-    fleet: str
+    title: str
     command: str
     gpu: Gpu
     simulated: dict
 
 
 def questions() -> Iterator[tuple[str, dict]]:
-    """The catalogue's name of a model, and settings."""
+    """Yields the catalogue's name of a model, and the settings of a fleet of it."""
     for name in model_names():
         for model in (name, *read_catalogue("models")[name].get("checkpoints", ())):
             yield name, {"model": model, "gpu": "b200" if "FP4" in model else "h200"}
@@ -115,55 +115,55 @@ def questions() -> Iterator[tuple[str, dict]]:
         yield from ((option.get("model", name), {"model": name, "gpu": "h200"} | option) for option in options)
 
 
-def resolve(settings: dict) -> tuple[FleetSetup, dict[str, str]]:
-    """On the fewest GPUs that a plan would accept, unless the settings say how many."""
+def resolve(settings: dict) -> tuple[Fleet, dict[str, str]]:
+    """Returns a fleet and its commands, on the fewest GPUs that a plan would accept unless the settings say."""
     sizes = [{}] if {"tp", "prefill_tp"} & settings.keys() else [{"tp": tp} for tp in (1, 2, 4, 8, 16)]
     errors = []
     for size in sizes:
         try:
             scenario = load_scenario(settings=settings | size | {"count": 1})
-            setup = set_up_fleet(scenario, Traffic(scenario.workload))
-            check_launchable(scenario, setup)
-            return setup, launch_commands(scenario, setup)
+            fleet = resolve_fleet(scenario, Traffic(scenario.workload))
+            check_launchable(scenario, fleet)
+            return fleet, launch_commands(scenario, fleet)
         except InputError as error:
             errors.append(error)
     raise errors[-1]
 
 
 def cases(engine: str, root: Path, refusals: list[str]) -> Iterator[Case]:
-    """Writes the folders of their models under `root`."""
+    """Yields each command to check, and writes the folder of its model under `root`."""
     for name, settings in questions():
         if load_gpu(settings["gpu"]).generation not in _CAPABILITIES:
             continue
-        fleet = " ".join(f"{key}={value}" for key, value in settings.items())
+        title = " ".join(f"{key}={value}" for key, value in settings.items())
         if "draft_tokens" in settings and not load_model(name).drafts_itself:
             settings = {"draft_model": f"local/eagle3-for-{name}"} | settings
         try:
-            setup, commands = resolve(settings | {"engine": engine})
+            fleet, commands = resolve(settings | {"engine": engine})
         except InputError as error:
-            refusals.append(f"{fleet}: {error}")
+            refusals.append(f"{title}: {error}")
             continue
-        write_model(root, name, setup.model)
+        write_model(root, name, fleet.model)
         if drafter := settings.get("draft_model"):
-            write_drafter(root, drafter, setup.model, is_eagle3="eagle3" in settings.get("draft_method", drafter))
-        pools = {pool.name: pool for pool in setup.pools}
+            write_drafter(root, drafter, fleet.model, is_eagle3="eagle3" in settings.get("draft_method", drafter))
+        pools = {pool.role: pool for pool in fleet.pools}
         for key, command in commands.items():
-            pool_name, _, rank = key.partition("_node_")
-            pool = pools.get(pool_name, setup.pools[0])
-            wanted = _simulated_proxy(setup) if key == "proxy" else _simulated(setup, pool, int(rank or 0), settings)
-            yield Case(fleet, command, pool.gpu, wanted)
+            role, _, rank = key.partition("_node_")
+            pool = pools.get(role, fleet.prefill_pool)
+            wanted = _simulated_proxy(fleet) if key == "proxy" else _simulated(fleet, pool, int(rank or 0), settings)
+            yield Case(title, command, pool.gpu, wanted)
 
 
-def _simulated(setup: FleetSetup, pool: Pool, rank: int, settings: dict) -> dict:
-    """From the engine's own description of the pool, where that has the value."""
-    spec, model, server, admission = pool.spec, setup.model, pool.server, setup.scenario.admission
-    drafts, offloaded = setup.pools[-1].spec.draft, server.kv_offloading_size
+def _simulated(fleet: Fleet, pool: Pool, rank: int, settings: dict) -> dict:
+    """Returns what the server should parse, from the engine's own spec of the pool where that has the value."""
+    spec, model, server, admission = pool.spec, fleet.model, pool.server, fleet.scenario.admission
+    drafts, offloaded = fleet.decode_pool.spec.draft, server.kv_offloading_size
     host_bytes = parse_swap_space(offloaded) if offloaded and spec.prefix_caching else 0
     wanted = {
-        "tp": pool.tp,
-        "nodes": -(-pool.tp // 8),
+        "tp": pool.parallelism.tp,
+        "nodes": -(-pool.parallelism.gpus // 8),
         "node_rank": rank,
-        "expert_parallel": pool.deployment.parallelism.ep,
+        "expert_parallel": pool.parallelism.ep,
         "value_bytes": model.value_bytes,
         "is_quantized": model.quantization is not None,
         "fp8_kv_cache": pool.deployment.kv_cache_dtype == "fp8" or model.fp8_kv_cache,
@@ -173,14 +173,14 @@ def _simulated(setup: FleetSetup, pool: Pool, rank: int, settings: dict) -> dict
         "memory_share": server.gpu_memory_utilization,
         "by_priority": spec.scheduler != "fcfs",
         "draft_tokens": drafts.tokens if drafts else 0,
-        "role": pool.name,
+        "role": pool.role,
         "host_cache_bytes": host_bytes,
     }
-    if pool.name != "colocated":
-        wanted |= {"address": _ADDRESSES["NODE_IP"], "port": {"prefill": 8100, "decode": 8200}[pool.name]}
+    if pool.role != "colocated":
+        wanted |= {"address": _ADDRESSES["NODE_IP"], "port": {"prefill": 8100, "decode": 8200}[pool.role]}
     engine = load_engine(server.engine)
     if engine.is_sglang:
-        whole_gb = pool.tp * 10**9
+        whole_gb = pool.parallelism.gpus * 10**9
         return wanted | {
             "kv_tokens": spec.blocks * spec.block_size if "kv_tokens" in settings else None,
             "host_cache_bytes": host_bytes + -host_bytes % whole_gb,
@@ -198,8 +198,8 @@ def _simulated(setup: FleetSetup, pool: Pool, rank: int, settings: dict) -> dict
     return wanted | {"reserve_full_prompt": spec.reserve_full_prompt}
 
 
-def _simulated_proxy(setup: FleetSetup) -> dict:
-    prefill, decode = (pool.spec for pool in setup.pools)
+def _simulated_proxy(fleet: Fleet) -> dict:
+    prefill, decode = fleet.prefill_pool.spec, fleet.decode_pool.spec
     by_name = {"round-robin": "round_robin", "power-of-two": "power_of_two"}
     return {
         "prefill_urls": [f"http://prefill-{n + 1}:8100" for n in range(prefill.replicas)],
@@ -248,7 +248,7 @@ def faults(case: Case, parsed: dict) -> list[str]:
 def check(folder: Path, engine: str, only: str) -> bool:
     refusals: list[str] = []
     with tempfile.TemporaryDirectory() as directory:
-        real = [case for case in cases(engine, Path(directory), refusals) if only in case.fleet]
+        real = [case for case in cases(engine, Path(directory), refusals) if only in case.title]
         spoilt = [replace(real[0], command=real[0].command + fault) for fault in _FAULTS]
         asked = [as_run(case) for case in real + spoilt]
         answers = run_inside(folder, engine, f"ask_{load_engine(engine).kind}.py", Path(directory), asked)
@@ -256,11 +256,11 @@ def check(folder: Path, engine: str, only: str) -> bool:
     wrong = values = 0
     for case, parsed in zip(real, answers, strict=False):
         found = faults(case, parsed)
-        if "handshake" in parsed and handshakes.setdefault(case.fleet, parsed["handshake"]) != parsed["handshake"]:
+        if "handshake" in parsed and handshakes.setdefault(case.title, parsed["handshake"]) != parsed["handshake"]:
             found.append("NIXL's handshake differs from the prefill side's")
         wrong, values = wrong + bool(found), values + len(case.simulated)
         if found:
-            print(f"WRONG {engine} {case.fleet} ({case.simulated.get('role', 'proxy')}): {'; '.join(found)}")
+            print(f"WRONG {engine} {case.title} ({case.simulated.get('role', 'proxy')}): {'; '.join(found)}")
     distinct = len({case.command for case in real})
     caught = sum(bool(faults(case, parsed)) for case, parsed in zip(spoilt, answers[len(real) :], strict=True))
     for refusal in refusals if not only else ():

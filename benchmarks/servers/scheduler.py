@@ -107,11 +107,11 @@ def check(folder: Path, engine: str, seeds: range, only: str) -> bool:
                     continue
                 settings = {"model": model, "gpu": "h200", "tp": 1, "engine": engine, **limits}
                 settings |= {"max_model_len": 24_000, "enable_prefix_caching": True, "async_scheduling": is_async}
-                setup, commands = resolve(settings)
-                write_model(Path(directory), model, setup.model)
-                server = as_run(Case(title, commands["colocated"], setup.pools[0].gpu, {}))
+                fleet, commands = resolve(settings)
+                write_model(Path(directory), model, fleet.model)
+                server = as_run(Case(title, commands["colocated"], fleet.prefill_pool.gpu, {}))
                 for turns in map(conversations, seeds):
-                    cases.append((title, turns, ours(setup.spec, turns)))
+                    cases.append((title, turns, ours(fleet.spec, turns)))
                     clock = {"step_ns": _STEP_NS, "token_ns": _TOKEN_NS}
                     asked.append(server | clock | {"requests": list(map(as_asked, turns))})
         answers = run_inside(folder, engine, "drive_vllm.py", Path(directory), asked)

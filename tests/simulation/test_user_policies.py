@@ -7,7 +7,7 @@ from paths import ROOT
 
 import fleetfit
 from fleetfit.scenario.loading import load_scenario
-from fleetfit.simulation.resolve import set_up_fleet
+from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.simulation.user_policies import user_policy_notes
 
@@ -140,7 +140,7 @@ def test_the_parts_of_a_policy_that_can_do_nothing_are_named(policy):
     def notes(**settings):
         scenario = load_scenario(settings={"step_time": "10ms", "count": 3, "scheduler": own} | settings)
         traffic = Traffic(scenario.workload)
-        return " ".join(user_policy_notes(set_up_fleet(scenario, traffic).spec, traffic.trace))
+        return " ".join(user_policy_notes(resolve_fleet(scenario, traffic).spec, traffic.trace))
 
     assert re.search(r"admit is not called.*--admission.*request\.attained_s", notes())
     assert notes(turns=2, admission=own) == ""
