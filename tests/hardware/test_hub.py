@@ -7,7 +7,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-from hardware.test_models import SHAPE
+from hardware.helpers import SHAPE
 
 # The client waits between its retries.
 MAIN = "import sys, time; time.sleep = lambda _: None; from fleetfit.cli import main; sys.exit(main())"

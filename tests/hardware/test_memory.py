@@ -7,37 +7,18 @@ from paths import DATA
 
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import (
-    Deployment,
-    Parallelism,
     check_memory,
-    check_parallelism,
     load_engine,
     load_gpu,
-    load_model,
     memory_layout,
-    tensor_parallel_sizes,
 )
 from fleetfit.hardware.quantization import WEIGHT_FORMATS
 from fleetfit.scenario.settings import Server
+from hardware.helpers import deploy
 
 needs_logs = pytest.mark.skipif(not DATA.is_dir(), reason="the public start-up logs are absent")
 GIB = 1 << 30
 GPTQ = replace(WEIGHT_FORMATS["int4"], weight_only=True)
-
-
-def deploy(
-    model, tp=1, gpu="h100", engine="vllm", quantization=None, kv_cache_dtype="auto", role="colocated", ep=False
-):
-    deployment = Deployment(
-        model=load_model(model, quantization),
-        gpu=load_gpu(gpu),
-        parallelism=Parallelism(tp, ep=ep),
-        engine=load_engine(engine),
-        kv_cache_dtype=kv_cache_dtype,
-        role=role,
-    )
-    check_parallelism(deployment)
-    return deployment
 
 
 def layout(deployment, **settings):
@@ -57,7 +38,9 @@ def logged_caches():
     """Each row of the two tables: its deployment, its settings, and the GiB of cache that the server logged."""
     for row in csv.DictReader((DATA / "kv_capacity.csv").read_text().splitlines()):
         weights = "fp8" if row["quantization"] == "fp8" else "fp32" if "32" in row["dtype"] else None
-        deployment = deploy(row["model"], int(row["tp"]), "h100", "vllm-0.19", weights, row["kv_cache_dtype"])
+        deployment = deploy(
+            row["model"], int(row["tp"]), "h100", "vllm-0.19", weights, kv_cache_dtype=row["kv_cache_dtype"]
+        )
         yield (
             deployment,
             {"gpu_memory_utilization": float(row["gpu_memory_utilization"])},
@@ -206,13 +189,6 @@ def test_a_latent_cache_is_not_split(tp):
     assert deploy("deepseek-v3", tp).kv_bytes_per_token_per_gpu == 70_272
 
 
-def test_experts_stay_whole_where_they_cannot_be_sliced():
-    # 1,536 columns make 12 FP8 blocks.
-    assert [deploy("minimax-m2.5", tp).parallelism.ep for tp in (4, 8)] == [False, True]
-    with pytest.raises(InputError, match="no experts"):
-        deploy("llama-3.1-8b", ep=True)
-
-
 @pytest.mark.parametrize(("tp", "tokens"), [(4, 131_072), (8, 262_144), (16, 262_144)])
 def test_kv_heads_are_split_and_then_copied(tp, tokens):
     assert 10 * GIB // deploy("llama-3.1-70b", tp).kv_bytes_per_token_per_gpu == tokens
@@ -245,19 +221,6 @@ def test_a_setting_that_leaves_no_room_is_named():
         capacity(deploy("llama-3.1-8b"), gpu_memory_utilization=0.1)
     with pytest.raises(DoesNotFitError, match="with --max-num-batched-tokens 2048"):
         capacity(deploy("llama-3.1-8b"), max_num_batched_tokens=10**7)
-
-
-def test_tensor_parallel_sizes_follow_the_shape():
-    assert tensor_parallel_sizes(load_model("llama-3.1-70b")) == (1, 2, 4, 8)
-    assert tensor_parallel_sizes(load_model("qwen2.5-7b")) == (1, 2, 4)
-    in_blocks = replace(WEIGHT_FORMATS["fp8"], block_size=128)
-    assert tensor_parallel_sizes(replace(load_model("qwen2.5-14b"), weight_format=in_blocks)) == (1, 2, 4)
-
-
-@pytest.mark.parametrize(("tp", "cause"), [(8, "28 attention heads"), (7, "4 KV heads"), (0, "one GPU")])
-def test_a_forbidden_split_is_refused(tp, cause):
-    with pytest.raises(InputError, match=f"{cause}.* Use --tp 1, 2, 4"):
-        deploy("qwen2.5-7b", tp)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ from paths import DATA
 
 from fleetfit.errors import InputError
 from fleetfit.hardware import load_model, model_loader, model_names
+from fleetfit.hardware.layers import Experts, Mlp
+from hardware.helpers import SHAPE
 
 CONFIGS = DATA / "models"
 needs_configs = pytest.mark.skipif(not CONFIGS.is_dir(), reason="the published configs are absent")
@@ -42,17 +44,6 @@ PUBLISHED_BILLIONS = {
     "deepseek-v3.2": 671,
     "kimi-k2.5": 1_026,
 }
-SHAPE = {
-    "model_type": "mistral",
-    "num_hidden_layers": 40,
-    "hidden_size": 5120,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 131072,
-    "max_position_embeddings": 32768,
-}
 
 
 @pytest.fixture
@@ -77,6 +68,13 @@ def compressed(kind, bits, activations=True):
 @pytest.mark.parametrize("name", model_names())
 def test_catalogue_has_the_published_parameter_counts(name):
     assert load_model(name).parameters == pytest.approx(PUBLISHED_BILLIONS[name] * 1e9, rel=0.005)
+
+
+@pytest.mark.parametrize("name", model_names())
+def test_every_block_has_one_layer_of_attention_and_one_of_mlp(name):
+    model = load_model(name)
+    mlp_layers = sum(group.layers for group in model.groups if isinstance(group, Mlp | Experts))
+    assert mlp_layers == model.growing_layers + model.local_layers == model.layers
 
 
 def test_names_ignore_case_and_a_hub_id_is_served_as_given():

@@ -1,20 +1,22 @@
+from dataclasses import replace
 from itertools import pairwise, product
 
 import pytest
+from msgspec import structs
 
 from fleetfit.hardware import (
+    FACTORS,
     CostConstants,
-    Deployment,
-    Parallelism,
-    check_parallelism,
+    fitted_constants,
     gpu_names,
-    load_engine,
     load_gpu,
     load_model,
     model_names,
     step_cost,
     tensor_parallel_sizes,
 )
+from fleetfit.hardware.roofline import TERMS, Cost, Term, completed_constants
+from hardware.helpers import deploy
 
 # Nothing but arithmetic, at the datasheet's rate for each format.
 ARITHMETIC = {f"{name}_efficiency": 1 for name in ("widening", "eight_bit", "four_bit")} | {
@@ -26,14 +28,7 @@ ARITHMETIC = {f"{name}_efficiency": 1 for name in ("widening", "eight_bit", "fou
 
 
 def cost_of(model, gpu="h100", tp=1, quantization=None, kv_cache_dtype="auto", expert_parallel=False, **constants):
-    deployment = Deployment(
-        model=load_model(model, quantization),
-        gpu=load_gpu(gpu),
-        parallelism=Parallelism(tp, ep=expert_parallel),
-        engine=load_engine("vllm"),
-        kv_cache_dtype=kv_cache_dtype,
-    )
-    check_parallelism(deployment)
+    deployment = deploy(model, tp, gpu, quantization=quantization, ep=expert_parallel, kv_cache_dtype=kv_cache_dtype)
     return step_cost(deployment, CostConstants(**constants))
 
 
@@ -76,12 +71,12 @@ def test_at_full_efficiency_the_terms_are_the_textbook_roofline():
 
 @pytest.mark.parametrize("name", model_names())
 def test_every_curve_is_short_and_rising(name):
-    stored = load_model(name).quantization
-    for gpu, quantization in product(gpu_names(), (None, "fp4") if stored else (None, "fp8", "int4")):
-        for tp in tensor_parallel_sizes(load_model(name, quantization)):
+    for quantization in (None, "fp4") if load_model(name).quantization else (None, "fp8", "int4"):
+        model = load_model(name, quantization)
+        for gpu, tp in product(gpu_names(), tensor_parallel_sizes(model)):
             curve = cost_of(name, gpu, tp, quantization).token_curve
             assert curve[0][0] == 0
-            assert 2 <= len(curve) < (24 if load_model(name).experts else 16)
+            assert 2 <= len(curve) < (24 if model.experts else 16)
             assert all(x0 < x1 and y0 <= y1 for (x0, y0), (x1, y1) in pairwise(curve))
 
 
@@ -163,10 +158,39 @@ def test_a_step_beyond_the_largest_cuda_graph_waits_for_its_launches():
 
 @pytest.mark.parametrize("gpu", ["h100", "b200"])
 def test_the_fitted_constants_beat_no_datasheet(gpu):
-    deployment = Deployment(
-        model=load_model("llama-3.1-8b"), gpu=load_gpu(gpu), parallelism=Parallelism(), engine=load_engine("vllm")
-    )
-    cost, peak = step_cost(deployment), load_gpu(gpu)
+    cost, peak = step_cost(deploy("llama-3.1-8b", gpu=gpu)), load_gpu(gpu)
     assert curve_ps(cost, 1) > 15e9 / peak.memory_gb_per_s * 1e3
     assert curve_ps(cost, 8_192) > 8_192 * 14e9 / peak.bf16_tflops
     assert cost.context_token_ps > 131_072 / peak.memory_gb_per_s * 1e3
+
+
+def test_a_new_term_is_added_to_the_step(monkeypatch):
+    before = cost_of("qwen3-8b")
+    monkeypatch.setitem(TERMS, "extra", Term(lambda *_: Cost(base_s=1e-3, token_s=1e-6), None))
+    after = cost_of("qwen3-8b")
+    assert after.base_ps - before.base_ps == pytest.approx(1e9, abs=1)
+    assert curve_ps(after, 256) - curve_ps(before, 256) == pytest.approx(256e6, abs=1)
+    assert replace(after, base_ps=before.base_ps, token_curve=before.token_curve) == before
+
+
+@pytest.mark.parametrize("name", [name for name in TERMS if name in FACTORS])
+def test_a_factor_above_one_makes_its_term_slower(name):
+    deployment, constants = deploy("qwen3-235b-a22b", 8), fitted_constants()
+
+    def seconds(constants):
+        cost = TERMS[name].cost(deployment, constants)
+        return sum(cost._replace(curves=0)) + sum(curve.duration_s(1) for curve in cost.curves)
+
+    assert 1.5 < seconds(constants.scaled({name: 2})) / seconds(constants) < 2.001
+
+
+def test_a_profile_that_is_older_than_a_term_goes_without_it():
+    def without(*names):
+        return completed_constants({k: v for k, v in structs.asdict(CostConstants()).items() if k not in names})
+
+    deployment = deploy("llama-3.1-70b", 4)
+    assert without() == CostConstants()
+    assert step_cost(deployment, without("host_step_s")) == replace(cost_of("llama-3.1-70b", tp=4), host_base_ps=0)
+    assert step_cost(deployment, without("link_efficiency")) == cost_of("llama-3.1-70b", tp=4, link_efficiency=1e30)
+    # A term that the profile has other constants of is not new, and must not become free.
+    assert without("expert_memory_efficiency").expert_memory_efficiency == fitted_constants().expert_memory_efficiency

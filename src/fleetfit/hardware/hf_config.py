@@ -51,7 +51,7 @@ class Config:
             raise InputError(f"{path} is too large for a config. Give the model's config.json, not its weights.")
         remedy = "Use the file as it was published with the model."
         try:
-            # Published configs hold Infinity and NaN, which Python's reader takes and stricter ones do not.
+            # Some published configs hold Infinity, which Python's reader takes and stricter ones do not.
             values = json.loads(content)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not valid JSON ({error}). {remedy}") from None

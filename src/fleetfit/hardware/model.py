@@ -1,7 +1,7 @@
 """A model: its groups of layers and the format of its weights, and the sizes that follow from them."""
 
-from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 from fleetfit.errors import unknown_name
 from fleetfit.hardware.layers import Attention, Experts, LatentAttention, LayerGroup, Shard, SparseAttention
@@ -57,20 +57,20 @@ class Model:
 
     # What it is made of
 
-    @property
+    @cached_property
     def attention(self) -> list[Attention]:
         """The groups that cache KV. There is always at least one."""
         return [group for group in self.groups if isinstance(group, Attention)]
 
-    @property
+    @cached_property
     def experts(self) -> Experts | None:
         return next((group for group in self.groups if isinstance(group, Experts)), None)
 
-    @property
+    @cached_property
     def has_mla(self) -> bool:
         return any(isinstance(group, LatentAttention) for group in self.groups)
 
-    @property
+    @cached_property
     def has_sparse_attention(self) -> bool:
         return any(isinstance(group, SparseAttention) for group in self.groups)
 
@@ -78,11 +78,11 @@ class Model:
     def has_windows(self) -> bool:
         return any(group.window_tokens for group in self.attention)
 
-    @property
+    @cached_property
     def has_recurrent_state(self) -> bool:
         return any(group.is_recurrent for group in self.groups)
 
-    @property
+    @cached_property
     def narrow_windows(self) -> list[Attention]:
         """The sliding-window groups in which every request is taken to hold the whole window, and no more."""
         narrow = [group for group in self.attention if 0 < group.window_tokens <= _WIDEST_NARROW_WINDOW_TOKENS]
@@ -93,17 +93,16 @@ class Model:
         """The width of the narrow windows, or 0 if there are none."""
         return max((group.window_tokens for group in self.narrow_windows), default=0)
 
-    @property
+    @cached_property
     def growing_attention(self) -> list[Attention]:
         """The groups in which a request's cache grows with each token."""
-        narrow = self.narrow_windows
-        return [group for group in self.attention if group not in narrow]
+        return [group for group in self.attention if group not in self.narrow_windows]
 
-    @property
+    @cached_property
     def growing_layers(self) -> int:
         return sum(group.layers for group in self.growing_attention)
 
-    @property
+    @cached_property
     def local_layers(self) -> int:
         """The layers in which a request holds as much whatever its length: narrow windows and recurrent state."""
         recurrent = [group for group in self.groups if group.is_recurrent]
@@ -144,10 +143,10 @@ class Model:
 
     def matrices(self, shard: Shard) -> dict[str, int]:
         """The number of weights that every token is multiplied by, for each part of the layers."""
-        parameters = Counter[str]()
+        parameters: dict[str, int] = {}
         for group in self.groups:
             for part, count in group.matrices(shard).items():
-                parameters[part] += group.layers * count
+                parameters[part] = parameters.get(part, 0) + group.layers * count
         return parameters
 
     def expert_parameters(self, shard: Shard) -> int:

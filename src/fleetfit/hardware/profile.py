@@ -10,7 +10,7 @@ from fleetfit.errors import InputError, unreadable_format
 from fleetfit.files import replacing
 from fleetfit.hardware.bias import ModelError
 from fleetfit.hardware.catalogue import UNKNOWN
-from fleetfit.hardware.roofline import CostConstants, value_if_unfitted
+from fleetfit.hardware.roofline import CostConstants, completed_constants
 from fleetfit.scenario.keys import flatten
 from fleetfit.scenario.overrides import read_layer
 from fleetfit.scenario.settings import Hardware, Scenario, Server
@@ -108,8 +108,8 @@ def _decode(path: str, content: bytes) -> Profile:
     if missing := [name for name in _FIRST_CONSTANTS if name not in document["constants"]]:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise InputError(f"{path}: constants lacks {missing[0]}{more}. {_REMEDY}")
-    newer = {name: value_if_unfitted(name) for name in CostConstants.__struct_fields__ - document["constants"].keys()}
-    return structs.replace(profile, constants=structs.replace(profile.constants, **newer))
+    stored = {name: getattr(profile.constants, name) for name in document["constants"]}
+    return structs.replace(profile, constants=completed_constants(stored))
 
 
 def _check(path: str, profile: Profile) -> None:

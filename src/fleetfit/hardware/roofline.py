@@ -1,13 +1,14 @@
 """The cost of a step: a roofline model of the layers' work on the GPU's datasheet, as a sum of named terms.
 
-`TERMS`, at the foot of this file, lists them. To add one, write a function that returns its `Cost`, give it a row
-there, and put any constant that it needs in `CostConstants`. `step_cost` then sums it, calibration fits its factor,
-and profiles store it. Older profiles, which lack the constant, go on without the term.
+`TERMS`, at the foot of this file, lists them. To add one, write a function that returns its `Cost`, put the constants
+that its factor scales in `CostConstants`, and give it a row in `TERMS`. `step_cost` then sums it, calibration fits its
+factor, and profiles store it. Older profiles, which lack its constants, go on without it.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, reduce
+from operator import add
 from typing import NamedTuple
 
 from msgspec import Struct, convert, structs
@@ -25,13 +26,15 @@ _STRAIGHT_BEYOND = 16
 _MAX_KNEE_TOKENS = 1 << 14
 # The CPU runs ahead of the GPU, so launches and work overlap almost wholly.
 _LAUNCH_SHARPNESS = 6
+# Constants whose names end like this are speeds, so a larger one makes a step shorter.
+_SPEED_SUFFIXES = ("efficiency", "_per_s")
 
 
 class CostConstants(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What neither a model's shape nor a GPU's datasheet says. One set serves every model.
 
     These defaults are where a refit starts, and `fitted_constants` is what it found. A name that ends in `efficiency`
-    is a share of a peak, so more is faster; one that ends in `_s` is a time, and one in `_per_s` a rate.
+    is a share of a peak, one that ends in `_per_s` is a rate, and any other that ends in `_s` is a time.
     """
 
     # Real kernels reach these shares of the datasheet's peaks.
@@ -90,7 +93,7 @@ class CostConstants(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     def scaled(self, factors: Mapping[str, float]) -> "CostConstants":
         """Returns the constants with these of `FACTORS` applied, each rounded to five digits."""
         changes = {
-            name: float(f"{getattr(self, name) * factor ** (-1 if _is_efficiency(name) else 1):.5g}")
+            name: float(f"{getattr(self, name) * factor ** (-1 if name.endswith(_SPEED_SUFFIXES) else 1):.5g}")
             for factor_name, factor in factors.items()
             for name in FACTORS[factor_name].constants
         }
@@ -128,12 +131,9 @@ class Cost(NamedTuple):
     # A step that is too large for any CUDA graph lasts at least this long.
     launch_s: float = 0
 
-    def plus(self, other: "Cost") -> "Cost":
-        return Cost._make(mine + theirs for mine, theirs in zip(self, other, strict=True))  # type: ignore[operator]
-
 
 class Factor(NamedTuple):
-    """A number that calibration fits. It multiplies `constants`, but divides efficiencies, so more is slower."""
+    """A number that calibration fits. It multiplies `constants`, but divides speeds, so more is slower."""
 
     meaning: str
     constants: tuple[str, ...]
@@ -153,7 +153,8 @@ class Term(NamedTuple):
 def step_cost(deployment: Deployment, constants: CostConstants | None = None) -> StepCost:
     """Sums the terms into the coefficients by which the engine times a step."""
     constants = constants or fitted_constants()
-    total = reduce(Cost.plus, (term.cost(deployment, constants) for term in TERMS.values()))
+    costs = [term.cost(deployment, constants) for term in TERMS.values()]
+    total = Cost._make(reduce(add, parts) for parts in zip(*costs, strict=True))
     return StepCost(
         base_ps=_ps(total.base_s),
         prefill_base_ps=_ps(total.prefill_base_s),
@@ -184,7 +185,7 @@ def peak_constants() -> CostConstants:
     """The constants of a server that runs at the datasheet's peaks with no overhead. No real one is faster."""
     names = CostConstants.__struct_fields__
     return CostConstants(
-        **{name: 1.0 for name in names if _is_efficiency(name)},
+        **{name: 1.0 for name in names if name.endswith("efficiency")},
         **{name: 0.0 for name in names if name.endswith("_s") and not name.endswith("_per_s")},
         sampler_bytes_per_logit=0,
         expert_imbalance=1,
@@ -193,14 +194,19 @@ def peak_constants() -> CostConstants:
     )
 
 
-def value_if_unfitted(name: str) -> float:
-    """What a constant is in a profile that is older than it.
+def completed_constants(stored: Mapping[str, float]) -> CostConstants:
+    """Adds to a profile's constants any that are newer than the profile.
 
-    That fit put the cost of a newer term into the terms that it had, so the newer one must cost nothing.
+    A term that is wholly new is made to cost nothing, as the fit has already put its time into the other terms.
+    Any other new constant takes its built-in value.
     """
-    if any(name in factor.constants for factor in FACTORS.values() if factor.bounds is None):
-        return math.inf if _is_efficiency(name) else 0.0
-    return float(getattr(fitted_constants(), name))
+    free = {
+        name: math.inf if name.endswith(_SPEED_SUFFIXES) else 0.0
+        for factor in _TERM_FACTORS.values()
+        if stored.keys().isdisjoint(factor.constants)
+        for name in factor.constants
+    }
+    return structs.replace(fitted_constants(), **free, **stored)
 
 
 def _token_curve(total: Cost, knee_sharpness: float, graph_tokens: int) -> tuple[tuple[int, int], ...]:
@@ -208,7 +214,8 @@ def _token_curve(total: Cost, knee_sharpness: float, graph_tokens: int) -> tuple
 
     def duration_s(tokens: int) -> float:
         gpu_s = _overlapped_s(total.weight_read_s, tokens * total.matmul_token_s, knee_sharpness)
-        gpu_s += sum(curve.duration_s(tokens) for curve in total.curves)
+        for curve in total.curves:
+            gpu_s += curve.duration_s(tokens)
         gpu_s += tokens * total.token_s
         return gpu_s if tokens <= graph_tokens else _overlapped_s(gpu_s, total.launch_s, _LAUNCH_SHARPNESS)
 
@@ -430,10 +437,6 @@ def _is_block_scaled(deployment: Deployment, part: str) -> bool:
 def _overlapped_s(first_s: float, second_s: float, sharpness: float) -> float:
     """The length of two times that partly overlap: their sum at a sharpness of 1, and the longer at infinity."""
     return math.pow(first_s**sharpness + second_s**sharpness, 1 / sharpness)
-
-
-def _is_efficiency(constant: str) -> bool:
-    return constant.endswith("efficiency")
 
 
 def _ps(duration_s: float) -> int:
