@@ -14,7 +14,6 @@ from msgspec import structs
 
 from fleetfit.analysis.intervals import Floats
 from fleetfit.calibration.case import Case, Figure, load_numbers
-from fleetfit.calibration.coefficients import IS_TIME, adjusted, log_bounds
 from fleetfit.calibration.results import FittedCoefficient
 from fleetfit.calibration.solver import Objective, descend, measure_slopes, search_far
 from fleetfit.engine import FleetSpec
@@ -57,6 +56,9 @@ _VISIBLE_MOVE, _EXPLAINED_RESIDUAL = 0.05, 0.5
 _TOKENS_PER_STEP, _SMALL_TOKENS_PER_STEP = (2_048, 4_096, 8_192, 16_384), 512
 _KV_GRID_STEP, _KV_GRID_POINTS, _KV_REFINEMENTS = 1.25, 14, (0.88, 0.92, 0.96, 1.04, 1.08, 1.13)
 _KV_TOKENS_MULTIPLE = 64
+# The cost model says which of its factors scale a time. One with no bounds of its own stays within this logarithm.
+_IS_TIME = np.array([factor.is_time for factor in FACTORS.values()])
+_MAX_LOG_FACTOR = 12.0
 
 # Server settings by name, such as {"kv_tokens": 50_000}.
 _Settings = dict[str, int]
@@ -147,7 +149,7 @@ class _Fitter:
                 break
         if self._is_near():
             return
-        objective = self._widen_priors([True, *IS_TIME])
+        objective = self._widen_priors([True, *_IS_TIME])
         for _ in range(_FAR_SEARCH_ROUNDS):
             self._parameters = search_far(objective, partial(self._residuals, self._inferred), self._parameters)
             self._improve(objective)
@@ -191,7 +193,7 @@ class _Fitter:
     def _coefficients(self, residuals: Floats) -> dict[str, FittedCoefficient]:
         """Describe the coefficients that have an effect on some figure."""
         covariance = self._objective.noisier(_CAUTION).covariance(residuals, self._slopes)
-        mixing = np.column_stack([IS_TIME, np.eye(len(FACTORS))])
+        mixing = np.column_stack([_IS_TIME, np.eye(len(FACTORS))])
         deviations = np.sqrt(np.diag(mixing @ covariance @ mixing.T))
         is_pinned = deviations < np.minimum(_PINNED_SHARE * self._objective.prior_deviations[1:], _PINNED_DEVIATION)
         log_factors = _log_factors(self._parameters)
@@ -357,12 +359,12 @@ class _Fitter:
         return structs.replace(self._start, server=structs.replace(self._start.server, **settings))
 
     def _constants(self, parameters: Floats) -> CostConstants:
-        return adjusted(self._start.constants, _log_factors(parameters))
+        return self._start.constants.scaled(dict(zip(FACTORS, np.exp(_log_factors(parameters)), strict=True)))
 
 
 def _log_factors(parameters: Floats) -> Floats:
     """Return the logarithm of each coefficient's whole factor, which for a time includes the shared one."""
-    log_factors: Floats = parameters[1:] + parameters[0] * IS_TIME
+    log_factors: Floats = parameters[1:] + parameters[0] * _IS_TIME
     return log_factors
 
 
@@ -370,21 +372,33 @@ def _objective(cases: Sequence[Case], start: Profile, *, wide: bool) -> Objectiv
     """Say how far each figure is trusted, and how far each factor may stray. `wide` lets the times stray far."""
     shared, own = _SHARED_DEVIATION, np.array([coefficient.deviation for coefficient in FACTORS.values()])
     if wide:
-        shared, own = _WIDE_DEVIATION, own + _WIDE_EXTRA_DEVIATION * IS_TIME
+        shared, own = _WIDE_DEVIATION, own + _WIDE_EXTRA_DEVIATION * _IS_TIME
     noise = [
         _NOISE[figure.metric] * (1 if figure.statistic in ("mean", "p50") else _TAIL_NOISE_FACTOR)
         for case in cases
         for figure in case.figures
     ]
     # A time's bounds are split evenly between the shared parameter and its own.
-    lowest, highest = log_bounds(start.constants)
+    lowest, highest = _log_bounds(start.constants)
     return Objective(
         noise=np.array(noise),
         weights=np.concatenate([_weights(case.figures) for case in cases]),
         prior_deviations=np.array([shared, *own]),
-        lowest=np.array([lowest[0] / 2, *np.where(IS_TIME, lowest / 2, lowest)]),
-        highest=np.array([highest[0] / 2, *np.where(IS_TIME, highest / 2, highest)]),
+        lowest=np.array([lowest[0] / 2, *np.where(_IS_TIME, lowest / 2, lowest)]),
+        highest=np.array([highest[0] / 2, *np.where(_IS_TIME, highest / 2, highest)]),
     )
+
+
+def _log_bounds(constants: CostConstants) -> tuple[Floats, Floats]:
+    """Return the least and the greatest log factors. The range has room in it even if a constant sits at one end."""
+    bounds = [
+        np.log(np.array(factor.bounds) / getattr(constants, factor.constants[0]))
+        if factor.bounds
+        else (-_MAX_LOG_FACTOR, _MAX_LOG_FACTOR)
+        for factor in FACTORS.values()
+    ]
+    lowest, highest = np.array(bounds).T
+    return np.minimum(lowest, 0), np.maximum(highest, 0)
 
 
 def _weights(figures: Sequence[Figure]) -> Floats:

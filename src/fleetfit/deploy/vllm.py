@@ -152,7 +152,7 @@ class VllmLaunch(ServerLaunch):
         # vLLM keeps one block to itself.
         blocks = pool.spec.blocks + 1
         if self.engine.is_at_least("0.10.2"):
-            drafter = drafter_size(self.model, pool.server, self.hardware.kv_cache_dtype, pool.parallelism.tp)
+            drafter = drafter_size(self.model, pool.server, self.hardware.kv_cache_dtype, pool.parallelism)
             token_bytes = self.deployment.kv_bytes_per_token_per_gpu + drafter.kv_bytes_per_token
             command.add(flag.name, blocks * pool.spec.block_size * token_bytes)
         else:

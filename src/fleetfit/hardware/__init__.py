@@ -20,6 +20,7 @@ from fleetfit.hardware.roofline import (
     CostConstants,
     fitted_constants,
     front_end_delay,
+    largest_share_of_peak,
     peak_constants,
     step_cost,
 )
@@ -48,6 +49,7 @@ __all__ = [
     "fitted_constants",
     "front_end_delay",
     "gpu_names",
+    "largest_share_of_peak",
     "load_engine",
     "load_gpu",
     "load_model",

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from fleetfit.engine.spec import Role
 from fleetfit.errors import InputError
 from fleetfit.hardware.gpus import GPUS_PER_NODE, Gpu
 from fleetfit.hardware.layers import Shard
@@ -28,7 +29,7 @@ class Deployment:
     parallelism: Parallelism
     engine: EngineDefaults
     kv_cache_dtype: str = "auto"
-    role: str = "colocated"
+    role: Role = "colocated"
     # Advice in an error names these: the flags that set `tp`, this pool's own first, and the flag that chose the GPU.
     tp_flags: tuple[str, ...] = field(default=("--tp",), compare=False)
     gpu_flag: str = field(default="--gpu", compare=False)

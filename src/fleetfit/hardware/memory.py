@@ -1,7 +1,7 @@
 """How each server divides a GPU's memory, and what that leaves for the KV cache. docs/hardware.md has the rules."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fleetfit.hardware.deployment import Deployment
@@ -87,18 +87,19 @@ def kernel_block_size(deployment: Deployment) -> int:
     return 16
 
 
-def drafter_size(model: Model, server: Server, kv_cache_dtype: str, tp: int) -> DrafterSize:
+def drafter_size(model: Model, server: Server, kv_cache_dtype: str, parallelism: Parallelism) -> DrafterSize:
     """A drafter whose shape is not at hand is taken to be one block, as MTP and EAGLE are."""
     if not server.draft_tokens:
         return DrafterSize(0, 0)
-    parallelism = Parallelism(tp)
+    # A drafter is sharded as the model is, but its size is estimated without expert parallelism.
+    parallelism = replace(parallelism, ep=False)
     if drafter := known_drafter(server.draft_model):
         return DrafterSize(drafter.weight_bytes(parallelism), drafter.kv_bytes_per_token(kv_cache_dtype, parallelism))
     if model.drafts_itself and server.draft_model is None:
         weight_bytes = model.weight_bytes(parallelism) // model.layers
     else:
         parameters = model.hidden_size * (_EAGLE_SQUARES * model.hidden_size + _EAGLE_VOCAB_SIZE)
-        weight_bytes = parameters * model.value_bytes // tp
+        weight_bytes = parameters * model.value_bytes // parallelism.tp
     return DrafterSize(weight_bytes, model.layer_kv_bytes(model.shard(parallelism, kv_cache_dtype)))
 
 
@@ -121,7 +122,7 @@ def _vllm_layout(deployment: Deployment, server: Server) -> MemoryLayout:
 
 def _vllm_layout_at(deployment: Deployment, server: Server, max_num_seqs: int | None) -> MemoryLayout:
     engine, model, gpu = deployment.engine, deployment.model, deployment.gpu
-    drafter = drafter_size(model, server, deployment.kv_cache_dtype, deployment.parallelism.tp)
+    drafter = drafter_size(model, server, deployment.kv_cache_dtype, deployment.parallelism)
     token_bytes = deployment.kv_bytes_per_token_per_gpu + drafter.kv_bytes_per_token
     prefix_caching = _caches_prefixes(deployment, server)
     block_size = _vllm_block_size(deployment, server)
@@ -255,7 +256,7 @@ def _sglang_layout(deployment: Deployment, server: Server) -> MemoryLayout:
     if gpu.is_amd and not model.has_mla and (server.max_model_len or model.max_position_tokens) > 8192:
         # AITER's attention kernels keep a workspace outside the share.
         allowed_bytes *= 0.85
-    drafter = drafter_size(model, server, deployment.kv_cache_dtype, deployment.parallelism.tp)
+    drafter = drafter_size(model, server, deployment.kv_cache_dtype, deployment.parallelism)
     working_bytes = _position_table_bytes(model) + drafter.weight_bytes
     cache_bytes = allowed_bytes - working_bytes - deployment.weight_bytes_per_gpu
 

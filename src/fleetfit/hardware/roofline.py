@@ -16,8 +16,9 @@ from msgspec import Struct, convert, structs
 from fleetfit.engine.spec import LinkSpec, StepCost
 from fleetfit.hardware.catalogue import read_catalogue
 from fleetfit.hardware.deployment import Deployment
-from fleetfit.hardware.gpus import GPUS_PER_NODE
+from fleetfit.hardware.gpus import GPUS_PER_NODE, Gpu
 from fleetfit.hardware.layers import AttentionWork, Experts
+from fleetfit.hardware.model import Model
 from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS
 from fleetfit.units import NS_PER_S, PS_PER_S
 
@@ -192,6 +193,23 @@ def peak_constants() -> CostConstants:
         routing_diversity=0.3,
         knee_sharpness=20,
     )
+
+
+def largest_share_of_peak(constants: CostConstants, gpu: Gpu, model: Model | None) -> tuple[float, str]:
+    """Returns the highest share of the datasheet's peak at which these constants run any work, and that work.
+
+    Every slowdown that may apply is counted, so the share is not overstated. `model` is None if it is not at hand.
+    """
+    weights, matmul = constants.memory_efficiency, constants.matmul_efficiency
+    if gpu.is_blackwell:
+        weights *= constants.blackwell_memory_efficiency
+        matmul *= constants.blackwell_matmul_efficiency
+    if model is None or model.experts:
+        matmul *= constants.expert_matmul_efficiency
+    if model is None or model.quantization:
+        matmul *= constants.widening_efficiency
+    shares = {"weights": weights, "matmul": matmul, "context": constants.kv_read_efficiency}
+    return max((share, FACTORS[term].meaning) for term, share in shares.items())
 
 
 def completed_constants(stored: Mapping[str, float]) -> CostConstants:

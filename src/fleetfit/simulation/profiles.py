@@ -28,6 +28,7 @@ from fleetfit.hardware import (
     Parallelism,
     Profile,
     check_parallelism,
+    largest_share_of_peak,
     load_engine,
     load_gpu,
     load_model,
@@ -254,22 +255,8 @@ def impossible_speed(profile: Profile) -> str | None:
 
 def beyond_peak(profile: Profile, tolerance: float) -> str | None:
     """Says where the fitted kernels beat the GPU's datasheet by more than this factor."""
-    constants, hardware = profile.constants, profile.hardware
-    weights, matmul = constants.memory_efficiency, constants.matmul_efficiency
-    # Each factor that may apply is counted, so that these are the least shares of the peak.
-    if load_gpu(str(hardware.gpu)).generation == "blackwell":
-        weights *= constants.blackwell_memory_efficiency
-        matmul *= constants.blackwell_matmul_efficiency
-    model = _model_at_hand(hardware)
-    if model is None or model.experts:
-        matmul *= constants.expert_matmul_efficiency
-    if model is None or model.quantization:
-        matmul *= constants.widening_efficiency
-    share, work = max(
-        (weights, "reading weights"),
-        (matmul, "matrix products"),
-        (constants.kv_read_efficiency, "reading the KV cache"),
-    )
+    gpu, model = load_gpu(str(profile.hardware.gpu)), _model_at_hand(profile.hardware)
+    share, work = largest_share_of_peak(profile.constants, gpu, model)
     return f"runs at {share:,.1f} times the datasheet's peak in {work}" if share > tolerance else None
 
 
