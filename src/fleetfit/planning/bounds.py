@@ -1,11 +1,11 @@
-"""Replica counts outside which a search need not look."""
+"""Bounds on a pool's replicas, outside which a search need not look. They come from arithmetic, not from trials."""
 
 import math
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
+from fleetfit.analysis.intervals import Floats
 from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.traffic import reusable_tokens
 from fleetfit.engine import FleetSpec, PoolSpec
@@ -15,14 +15,15 @@ from fleetfit.units import PS_PER_NS
 from fleetfit.workload.sessions import parent_rows
 from fleetfit.workload.trace import Trace
 
-# The work of an endless stream is estimated from a sample of it.
+# The work of an endless stream is estimated from a sample of it, so only this share is counted on.
 _SAMPLING_ALLOWANCE = 0.9
 _EVEN_ROUTERS = ("least-loaded", "round-robin", "shared-queue")
+# Any other router may put two requests on one replica while others idle, so it may need this many times as many.
 _UNEVEN_ALLOWANCE = 4
 
 
-def fewest_replicas(simulator: Simulator, pool: PoolSpec, *, prefills: bool, decodes: bool, may_shed: bool) -> int:
-    """Any fewer could not do the work in time, even in perfect batches with no idle moment."""
+def fewest_replicas(simulator: Simulator, pool: PoolSpec, *, may_shed: bool) -> int:
+    """Return the count below which the pool could not do its work in time, even in perfect batches and never idle."""
     traffic = simulator.traffic
     # Where arrivals wait for the fleet, or work may be turned away, no amount of work has to be done in time.
     if traffic.closed_loop or (traffic.has_calls and not traffic.steady) or may_shed:
@@ -34,12 +35,13 @@ def fewest_replicas(simulator: Simulator, pool: PoolSpec, *, prefills: bool, dec
     output = trace.output_tokens[rows].astype(np.float64)
     # Requests that may be rejected or cut short are counted as no work.
     fits = prompt + output <= pool.max_model_len
+    prefills, decodes = pool.role != "decode", pool.role != "prefill"
     prefill_ns = fits * _prefill_ns(pool, prompt, reusable_tokens(trace)[rows].astype(np.float64)) * prefills
     whole_ns = prefill_ns + fits * _decode_ns(pool, prompt, output) * decodes
     if traffic.steady:
         return max(1, math.ceil(_SAMPLING_ALLOWANCE * whole_ns.sum() / max(span_ns, 1)))
 
-    # For each latency, a limit and the share of requests that may miss it.
+    # Each latency has a limit, and a share of the requests that may miss it.
     deadlines = {
         limit.metric: (limit.limit_ns, 1 - limit.percentile / 100)
         for limit in simulator.target.limits
@@ -53,15 +55,15 @@ def fewest_replicas(simulator: Simulator, pool: PoolSpec, *, prefills: bool, dec
     if "ttft" in deadlines and "tpot" in deadlines:
         (ttft_ns, ttft_share), (tpot_ns, tpot_share) = deadlines["ttft"], deadlines["tpot"]
         demands.append((whole_ns, ttft_ns + tpot_ns * int(output.max()), ttft_share + tpot_share))
-    needs = (_lightest_ns(work_ns, late_share) / (span_ns + limit_ns) for work_ns, limit_ns, late_share in demands)
+    needs = (_on_time_work_ns(work_ns, late_share) / (span_ns + limit_ns) for work_ns, limit_ns, late_share in demands)
     return max(1, math.ceil(max(needs, default=0) - 1e-9))
 
 
 def most_useful_replicas(simulator: Simulator, spec: FleetSpec, alone: RunLog) -> int:
-    """With this many, no request need meet another. More still add cache, and room for a router's bad luck."""
+    """Return the count above which more replicas cannot help. `alone` is a run in which no request met another."""
     traffic = simulator.traffic
     if traffic.closed_loop:
-        needed = (traffic.clients or 1) * _most_parallel(traffic.trace)
+        needed = (traffic.clients or 1) * _most_parallel_calls(traffic.trace)
     else:
         needed = int((np.searchsorted(alone.arrival_ns, alone.end_ns, side="right") - np.arange(len(alone))).max())
     if traffic.sample.prefixes is not None:
@@ -74,8 +76,8 @@ def most_useful_replicas(simulator: Simulator, spec: FleetSpec, alone: RunLog) -
     return max(1, needed) * (1 if is_plain else _UNEVEN_ALLOWANCE)
 
 
-def _most_parallel(trace: Trace) -> int:
-    """A session whose every call waits for the one before it has one at a time; any other, at most all of them."""
+def _most_parallel_calls(trace: Trace) -> int:
+    """Return the most calls that a session can have in flight: one if each waits for the last, and otherwise all."""
     calls = trace.calls
     if calls is None:
         return 1
@@ -90,13 +92,14 @@ def _replicas_to_cache_all(spec: FleetSpec, alone: RunLog) -> int:
     return math.ceil(tokens / (spec.pools[0].blocks * spec.pools[0].block_size))
 
 
-def _lightest_ns(work_ns: NDArray[np.float64], late_share: float) -> float:
-    """The work that must be on time, if the heaviest requests are the late ones."""
+def _on_time_work_ns(work_ns: Floats, late_share: float) -> float:
+    """Return the work that must be on time, if the heaviest requests are the late ones."""
     on_time = len(work_ns) - math.ceil(late_share * len(work_ns)) - 2
     return float(np.partition(work_ns, on_time)[:on_time].sum()) if on_time > 0 else 0.0
 
 
-def _prefill_ns(pool: PoolSpec, prompt: NDArray[np.float64], cached: NDArray[np.float64]) -> NDArray[np.float64]:
+def _prefill_ns(pool: PoolSpec, prompt: Floats, cached: Floats) -> Floats:
+    """Return each request's share of the time of full prefill steps."""
     cost = pool.cost
     token_ps = cost.prefill_token_ps + _curve_ps_per_token(pool) + cost.base_ps / pool.token_budget
     return (
@@ -105,7 +108,8 @@ def _prefill_ns(pool: PoolSpec, prompt: NDArray[np.float64], cached: NDArray[np.
     ) / PS_PER_NS
 
 
-def _decode_ns(pool: PoolSpec, prompt: NDArray[np.float64], output: NDArray[np.float64]) -> NDArray[np.float64]:
+def _decode_ns(pool: PoolSpec, prompt: Floats, output: Floats) -> Floats:
+    """Return each request's share of the time of full decode steps."""
     cost = pool.cost
     token_ps = cost.decode_token_ps + _curve_ps_per_token(pool) + cost.decode_base_ps / pool.max_num_seqs
     steps = (output - 1) / (1 if pool.draft is None else pool.draft.yield_millionths / 1e6)
@@ -113,7 +117,7 @@ def _decode_ns(pool: PoolSpec, prompt: NDArray[np.float64], output: NDArray[np.f
 
 
 def _curve_ps_per_token(pool: PoolSpec) -> float:
-    """The least that the token curve charges a token, at any batch size."""
+    """Return the least that the token curve charges a token, at any batch size."""
     knots = pool.cost.token_curve
     if not knots:
         return 0.0

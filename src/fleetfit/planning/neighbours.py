@@ -1,36 +1,38 @@
-"""What lies around a plan: the fleets next to it, and its latency at other loads."""
+"""What a plan's page shows around the answer: the fleets next to it, and its latency at other loads."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from msgspec import structs
-
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
+from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
 from fleetfit.planning.bisect import Headroom
-from fleetfit.planning.candidates import Fleet, Layout, open_layouts
+from fleetfit.planning.candidates import Layout, SizedFleet, open_layouts
 from fleetfit.planning.plan import headroom_on, matching_load, sample_of
 from fleetfit.planning.results import Candidate, PlanResult, TriedFleet
 from fleetfit.simulation.resolve import set_up_fleet
 from fleetfit.simulation.results import has_diverged
 from fleetfit.simulation.simulator import Simulator, judge
 from fleetfit.simulation.steady_state import first_sample_size
+from fleetfit.simulation.traffic import Traffic
 
-# A point of the load curve runs for this many times a first sample. It has its interval to show how rough it is.
-_CURVE_SAMPLES = 3
 # With more requests than this in all the replays that judge one fleet, fewer neighbours are tried.
 _MANY_REQUESTS = 250_000
-_NEIGHBOUR_STEP_SHARE = 0.05
+# Neighbours are a replica apart, or this share of a large pool.
+_STEP_SHARE = 0.05
+# The load curve has a point at each of these shares of the headroom.
 _LOAD_SHARES = (0.25, 0.5, 0.7, 0.85, 0.93, 1.0, 1.07, 1.15)
+# A point of the curve runs for this many times a first sample. Its interval shows how rough it is.
+_CURVE_SAMPLES = 3
 
 
 class LoadPoint(NamedTuple):
     factor: float
     checks: tuple[LimitCheck | RejectionCheck, ...]
-    # Where the fleet falls behind, latencies only say how long it ran.
+    # Where the fleet falls behind, its latencies only say how long it ran.
     diverged: bool
 
 
@@ -39,22 +41,22 @@ class Surroundings(NamedTuple):
     fleets: list[TriedFleet]
     # The plan's own fleet, or the closest to passing.
     chosen: TriedFleet | None
-    # Replica counts varied: around the best colocated fleet, and around the best split one. The chosen one's first.
+    # Fleets with other replica counts: first around the chosen one, then around the best of the other kind of layout.
     grids: list[list[TriedFleet]]
     loads: list[LoadPoint]
 
 
 def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
+    """Replay the neighbours of a plan's fleet that its search did not, and the fleet itself at other loads."""
     if not plan.candidates:
         return Surroundings(list(plan.tried), None, [], [])
-    lead = plan.candidates[0]
-    spec = set_up_fleet(lead.result.scenario, simulator.traffic).spec
-    progress = simulator.progress
+    lead, progress, traffic = plan.candidates[0], simulator.progress, simulator.traffic
+    spec = set_up_fleet(lead.result.scenario, traffic).spec
     simulator = replace(simulator, progress=lambda line: progress(f"replaying the neighbours: {line}"))
     if plan.sampled_requests and (sample := sample_of(simulator, plan.scenario.fleet.sample_above)):
         on_whole = Headroom(lead.headroom, lead.headroom_is_lower_bound)
         simulator = sample.at_load(matching_load(headroom_on(sample, spec), on_whole))
-    judges = simulator.for_plan().loads(plan.scenario.slo.min_headroom)
+    loads = simulator.for_plan().loads(plan.scenario.slo.min_headroom)
     layouts = open_layouts(plan.scenario, simulator.traffic)
     own_layouts = [
         layout
@@ -62,99 +64,75 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
         if (layout.setup.scenario.fleet.router, layout.setup.scenario.cost.region) == (lead.router, lead.region)
     ]
     # A tried fleet does not name its router or region, so it stands for a neighbour only if the search had just one.
-    known = {_identity(fleet): fleet for fleet in plan.tried} if own_layouts == layouts else {}
-    for candidate in plan.candidates:
-        # The search's figure may be that of a shorter run, or of one that it abandoned.
-        has_figures = candidate.result.stable
-        if candidate.router == lead.router and len(judges) == 1 and not plan.scenario.slo.spare and has_figures:
-            known[_identity(_as_tried(candidate))] = _as_tried(candidate)
-    chosen = _as_tried(lead)
-    reach = 1 if len(judges) * lead.result.requests.offered > _MANY_REQUESTS and not simulator.traffic.steady else 2
-    grids = []
-    within_reach = [fleet for fleet in (*plan.tried, *known.values()) if _layout_of(fleet, own_layouts)]
-    for centre in _centres(within_reach, chosen):
-        grid = []
-        for fleet in _neighbours(centre, own_layouts, reach):
-            entry = _entry(fleet, centre)
-            key = _identity(entry)
-            if key not in known or (known[key].share_of_limit == math.inf and not simulator.traffic.steady):
-                trial = judge(judges, fleet.spec, to_the_end=True)
-                known[key] = structs.replace(entry, verdict=trial.verdict, share_of_limit=trial.share_of_limit)
-            grid.append(known[key])
-        grids.append(grid)
-    rough = simulator.capped(_CURVE_SAMPLES * first_sample_size(spec, simulator.traffic))
-    loads = [point for factor in _load_factors(lead) if (point := _at_load(rough, lead, factor))]
-    searched = [] if own_layouts == layouts else plan.tried
+    reusable, unusable = (plan.tried, ()) if own_layouts == layouts else ((), plan.tried)
+    known = {_identity(fleet): fleet for fleet in reusable}
+    if len(loads) == 1 and not plan.scenario.slo.spare:
+        # A candidate's replay is then the whole trial, and surer than the search's shorter or abandoned run.
+        replayed = (each for each in plan.candidates if each.router == lead.router and each.result.stable)
+        known |= {_identity(fleet): fleet for fleet in (_record(each, traffic) for each in replayed)}
+
+    def judged(fleet: SizedFleet) -> TriedFleet:
+        key = fleet.layout.summary, fleet.counts
+        if key not in known or (known[key].share_of_limit == math.inf and not simulator.traffic.steady):
+            trial = judge(loads, fleet.spec, to_the_end=True)
+            known[key] = fleet.record(trial.verdict, trial.share_of_limit)
+        return known[key]
+
+    chosen = _record(lead, traffic)
+    steps = 1 if len(loads) * lead.result.requests.offered > _MANY_REQUESTS and not simulator.traffic.steady else 2
+    centres = _centres(chosen, [*plan.tried, *known.values()], own_layouts)
+    grids = [[judged(fleet) for fleet in _neighbours(centre, steps)] for centre in centres]
+    curve = list(_load_curve(simulator, lead, spec))
     return Surroundings(
-        list(dict.fromkeys([*searched, *known.values()])), known.get(_identity(chosen), chosen), grids, loads
+        list(dict.fromkeys([*unusable, *known.values()])), known.get(_identity(chosen), chosen), grids, curve
     )
 
 
-def _identity(fleet: TriedFleet) -> tuple[object, ...]:
-    return fleet.gpu, fleet.tp, fleet.replicas, fleet.max_num_batched_tokens
+def _identity(fleet: TriedFleet) -> tuple[tuple[object, ...], tuple[int, ...]]:
+    """Return the `summary` of the fleet's layout, and its counts."""
+    return (fleet.gpu, fleet.tp, fleet.max_num_batched_tokens), fleet.replicas
 
 
-def _as_tried(candidate: Candidate) -> TriedFleet:
-    pools, scenario = candidate.result.pools.values(), candidate.result.scenario
-    return TriedFleet(
-        gpu=tuple(pool.gpu or "" for pool in pools),
-        tp=tuple(pool.tp for pool in pools),
-        replicas=tuple(pool.replicas for pool in pools),
-        max_num_batched_tokens=(scenario.server if len(pools) == 1 else scenario.prefill_server).max_num_batched_tokens,
-        gpus=candidate.gpus,
-        cost_per_hour=candidate.cost_per_hour,
-        verdict=candidate.verdict,
-        share_of_limit=candidate.result.binding_check().share_of_limit,
-    )
+def _record(candidate: Candidate, traffic: Traffic) -> TriedFleet:
+    setup = set_up_fleet(candidate.result.scenario, traffic)
+    fleet = Layout({}, setup, {}).sized({pool.role: pool.replicas for pool in setup.spec.pools})
+    return fleet.record(candidate.verdict, candidate.result.binding_check().share_of_limit)
 
 
-def _centres(fleets: list[TriedFleet], chosen: TriedFleet) -> Iterator[TriedFleet]:
+def _centres(chosen: TriedFleet, tried: Sequence[TriedFleet], layouts: Sequence[Layout]) -> list[SizedFleet]:
+    """Return the chosen fleet and, if it is colocated, the best disaggregated one, or the other way round."""
+
     def merit(fleet: TriedFleet) -> tuple[float, float]:
         cost = fleet.cost_per_hour or fleet.gpus
         return (0, cost) if fleet.verdict == "pass" else (fleet.share_of_limit, -cost)
 
-    yield chosen
-    if others := [fleet for fleet in fleets if len(fleet.replicas) != len(chosen.replicas)]:
-        yield min(others, key=merit)
+    by_summary: dict[object, Layout] = {layout.summary: layout for layout in reversed(layouts)}
+    others = [
+        fleet for fleet in tried if len(fleet.replicas) != len(chosen.replicas) and _identity(fleet)[0] in by_summary
+    ]
+    centres = [chosen, min(others, key=merit)] if others else [chosen]
+    return [SizedFleet(by_summary[summary], counts) for summary, counts in map(_identity, centres)]
 
 
-def _layout_of(fleet: TriedFleet, layouts: list[Layout]) -> Layout | None:
-    shape = tuple(zip(fleet.gpu, fleet.tp, strict=True))
-    alike = (layout for layout in layouts if layout.shape == shape)
-    return next(
-        (each for each in alike if each.setup.pools[0].server.max_num_batched_tokens == fleet.max_num_batched_tokens),
-        None,
-    )
+def _neighbours(centre: SizedFleet, steps: int) -> Iterator[SizedFleet]:
+    """Yield a grid of fleets that reaches this many steps either way, shifted up where a pool would be empty."""
+    axes = []
+    for count in centre.counts:
+        step = max(1, round(_STEP_SHARE * count))
+        first = count - step * min(steps, (count - 1) // step)
+        axes.append(range(first, first + step * (2 * steps + 1), step))
+    return (SizedFleet(centre.layout, counts) for counts in product(*axes))
 
 
-def _neighbours(centre: TriedFleet, layouts: list[Layout], reach: int) -> Iterator[Fleet]:
-    layout = _layout_of(centre, layouts)
-    assert layout is not None
-    choices = []
-    for count in centre.replicas:
-        step = max(1, round(_NEIGHBOUR_STEP_SHARE * count))
-        first = count - step * min(reach, (count - 1) // step)
-        choices.append(range(first, first + step * (2 * reach + 1), step))
-    return (Fleet(layout, counts) for counts in product(*choices))
-
-
-def _entry(fleet: Fleet, like: TriedFleet) -> TriedFleet:
-    return structs.replace(
-        like, replicas=fleet.counts, gpus=fleet.gpus, cost_per_hour=like.cost_per_hour and fleet.cost
-    )
-
-
-def _load_factors(lead: Candidate) -> list[float]:
-    edge = lead.headroom or 1.0
-    return sorted({1.0, *(round(edge * share, 2) for share in _LOAD_SHARES)} - {0.0})
-
-
-def _at_load(simulator: Simulator, lead: Candidate, factor: float) -> LoadPoint | None:
-    result = lead.result
-    if factor == 1:
-        return LoadPoint(factor, result.all_checks(), has_diverged(result))
-    try:
-        outcome = simulator.at_load(factor).run(set_up_fleet(result.scenario, simulator.traffic).spec)
-    except InputError:
-        return None  # Thinned to nothing, or past a limit on size.
-    return LoadPoint(factor, outcome.all_checks, outcome.ceiling == "fail")
+def _load_curve(simulator: Simulator, lead: Candidate, spec: FleetSpec) -> Iterator[LoadPoint]:
+    rough = simulator.capped(_CURVE_SAMPLES * first_sample_size(spec, simulator.traffic))
+    factors = {1.0, *(round((lead.headroom or 1.0) * share, 2) for share in _LOAD_SHARES)} - {0.0}
+    for factor in sorted(factors):
+        if factor == 1:
+            yield LoadPoint(factor, lead.result.all_checks(), has_diverged(lead.result))
+            continue
+        try:
+            outcome = rough.at_load(factor).run(set_up_fleet(lead.result.scenario, rough.traffic).spec)
+        except InputError:
+            continue  # The traffic was thinned to nothing, or grew past a limit on its size.
+        yield LoadPoint(factor, outcome.all_checks, outcome.ceiling == "fail")

@@ -1,4 +1,4 @@
-"""The scenarios of a sweep or a comparison, checked before any is run."""
+"""The points of a sweep or a comparison: their scenarios, all checked before any is run, and their CSV file."""
 
 import math
 from collections.abc import Sequence
@@ -27,21 +27,26 @@ from fleetfit.workload.write import escape_formulas
 
 PointResult = ReplayResult | PlanResult
 
-_SETS_KV_CAPACITY = {
+_KEYS_THAT_SET_KV_CAPACITY = {
     *(f"hardware.{name}" for name in ("model", "gpu", "tp", "quantization", "kv_cache_dtype")),
-    *(f"fleet.{pool}_{name}" for pool in ("prefill", "decode") for name in ("gpu", "tp")),
+    *(f"fleet.{role}_{name}" for role in ("prefill", "decode") for name in ("gpu", "tp")),
     "server.gpu_memory_utilization",
 }
+_FLEET_COLUMNS = ("gpus", "gpu", "tp", "replicas", "prefill", "decode")
+_PLAN_COLUMNS = (*_FLEET_COLUMNS, "cost_per_hour", "cost_per_month", "headroom", "max_users")
+_STATISTICS = ("mean", "p50", "p90", "p95", "p99", "max")
 
 
 class Point(Struct, frozen=True, kw_only=True):
+    """The values of the varied settings, and the result that they gave."""
+
     set: dict[str, Any]
     result: PointResult
 
 
 @dataclass(frozen=True)
 class Job:
-    """One point, ready to run."""
+    """One point, ready to run. `recorded` is its trace as read, which points share where they can."""
 
     values: dict[str, Any]
     scenario: Scenario
@@ -51,31 +56,14 @@ class Job:
     progress: Progress
 
     def simulator(self) -> Simulator:
-        """Made anew each time, so that a long sweep does not keep every point's requests."""
+        """Make a new one each time, so that a long sweep does not keep every point's requests."""
         traffic = Traffic(self.scenario.workload, self.recorded)
         return Simulator.of(self.scenario, lambda line: self.progress(f"{self.title}: {line}"), traffic)
 
 
-def label(values: dict[str, Any]) -> str:
-    return ", ".join(f"{key}={value_text(value)}" for key, value in values.items())
-
-
-def value_text(value: object) -> str:
-    return (
-        f"{value:.10g}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)
-    )
-
-
-def _check_kv_tokens_apply(scenario: Scenario, variations: Sequence[Variation]) -> None:
-    varied = {variation.setting.key for variation in variations}
-    is_given = any(key.endswith(".kv_tokens") and key not in varied for key in flatten(scenario))
-    if is_given and scenario.hardware.step_time is None and varied & _SETS_KV_CAPACITY:
-        raise InputError(f"{KV_TOKENS_ARE_MEASURED} Leave it out, or vary something else.")
-
-
 def jobs_for(load: Loader, variations: Sequence[Variation], progress: Progress, *, planning: bool) -> list[Job]:
-    """Every point keeps the seed, so all draw the same random numbers."""
-    files: dict[object, Trace] = {}
+    """Return a job for each combination of values. Every point keeps the seed, so all draw the same random numbers."""
+    traces: dict[object, Trace] = {}
     jobs = []
     combinations = list(product(*(variation.values for variation in variations)))
     for number, combination in enumerate(combinations, start=1):
@@ -83,12 +71,11 @@ def jobs_for(load: Loader, variations: Sequence[Variation], progress: Progress, 
         try:
             scenario, notes = completed(varied_scenario(load, variations, combination), planning=planning)
             _check_kv_tokens_apply(scenario, variations)
-            workload = scenario.workload
-            file = tuple(getattr(workload, name) for name in TraceReading.__struct_fields__)
-            if workload.trace and file not in files:
-                files[file] = base_trace(workload)
+            reading = tuple(getattr(scenario.workload, name) for name in TraceReading.__struct_fields__)
+            if scenario.workload.trace and reading not in traces:
+                traces[reading] = base_trace(scenario.workload)
             title = f"{label(values)} ({number} of {len(combinations)})"
-            job = Job(values, scenario, notes, files.get(file), title, progress)
+            job = Job(values, scenario, notes, traces.get(reading), title, progress)
             if not planning:
                 set_up_fleet(scenario, job.simulator().traffic)
         except InputError as error:
@@ -97,25 +84,29 @@ def jobs_for(load: Loader, variations: Sequence[Variation], progress: Progress, 
     return jobs
 
 
-_PLAN_FIELDS = (
-    "gpus",
-    "gpu",
-    "tp",
-    "replicas",
-    "prefill",
-    "decode",
-    "cost_per_hour",
-    "cost_per_month",
-    "headroom",
-    "max_users",
-)
-_STATISTICS = ("mean", "p50", "p90", "p95", "p99", "max")
+def _check_kv_tokens_apply(scenario: Scenario, variations: Sequence[Variation]) -> None:
+    varied = {variation.setting.key for variation in variations}
+    is_given = any(key.endswith(".kv_tokens") and key not in varied for key in flatten(scenario))
+    if is_given and scenario.hardware.step_time is None and varied & _KEYS_THAT_SET_KV_CAPACITY:
+        raise InputError(f"{KV_TOKENS_ARE_MEASURED} Leave it out, or vary something else.")
+
+
+def label(values: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={value_text(value)}" for key, value in values.items())
+
+
+def value_text(value: object) -> str:
+    """Write a setting's value as a user would type it."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
 
 
 def write_points(points: Sequence[Point], path: str) -> None:
+    """Write a CSV file with one row for each point."""
     import polars as pl
 
-    rows = [_figures(point) for point in points]
+    rows = [_row(point) for point in points]
     names = dict.fromkeys(name for row in rows for name in row)
     columns = [pl.Series(name, [row.get(name) for row in rows], strict=False) for name in names]
     frame = pl.DataFrame([escape_formulas(column) if column.dtype == pl.String else column for column in columns])
@@ -124,18 +115,19 @@ def write_points(points: Sequence[Point], path: str) -> None:
         handle.write(frame.write_csv(float_scientific=False).encode())
 
 
-def _figures(point: Point) -> dict[str, Any]:
-    result = point.result
-    if not isinstance(result, PlanResult):
-        figures = _replay_figures(result)
-    elif result.best is None:
-        figures = {"reason": result.reason}
-    else:
-        figures = {name: getattr(result.best, name) for name in _PLAN_FIELDS} | _replay_figures(result.best.result)
-    if isinstance(result, PlanResult) and result.schedule is not None:
-        figures |= {f"schedule_{name}": getattr(result.schedule, name) for name in ("gpu_hours", "cost_per_month")}
+def _row(point: Point) -> dict[str, Any]:
+    figures = _plan_figures(point.result) if isinstance(point.result, PlanResult) else _replay_figures(point.result)
     finite = {name: None if value == math.inf else value for name, value in figures.items() if name not in point.set}
     return point.set | finite
+
+
+def _plan_figures(plan: PlanResult) -> dict[str, Any]:
+    if plan.best is None:
+        return {"reason": plan.reason}
+    figures = {name: getattr(plan.best, name) for name in _PLAN_COLUMNS} | _replay_figures(plan.best.result)
+    if plan.schedule is not None:
+        figures |= {f"schedule_{name}": getattr(plan.schedule, name) for name in ("gpu_hours", "cost_per_month")}
+    return figures
 
 
 def _replay_figures(result: ReplayResult) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from fleetfit.scenario.settings import FORMAT, Scenario
 from fleetfit.simulation.billing import Purchase
 from fleetfit.simulation.results import ReplayResult, Result
 
-Role = Literal[
+# Why a plan shows a fleet.
+CandidateRole = Literal[
     "best",
     "runner-up",
     "best-of-gpu",
@@ -22,6 +23,7 @@ Role = Literal[
     "holds-worst-window",
     "other-router",
 ]
+# Why a fleet misses the SLO.
 Cause = Literal[
     "queueing",
     "prefill-interference",
@@ -35,7 +37,7 @@ Cause = Literal[
 
 
 class BreakEven(Struct, frozen=True, kw_only=True):
-    """Above `load_scale` times the planned load, the fleet is the cheaper."""
+    """A fleet against a hosted API. Above `load_scale` times the planned load, the fleet is the cheaper."""
 
     api_cost_per_month: float
     load_scale: float | None
@@ -56,7 +58,7 @@ class Failover(Struct, frozen=True, kw_only=True):
 class Candidate(Struct, frozen=True, kw_only=True):
     """One fleet, confirmed by a full replay. `gpu` and `tp` are None where two pools differ."""
 
-    role: Role
+    role: CandidateRole
     gpus: int
     gpu: str | None
     tp: int | None
@@ -65,11 +67,11 @@ class Candidate(Struct, frozen=True, kw_only=True):
     decode: int | None
     cost_per_hour: float | None
     cost_per_month: float | None
-    # Prompt and output tokens together, then output tokens alone, at the planned load.
+    # These are at the planned load. The first counts prompt and output tokens together.
     cost_per_million_tokens: float | None
     cost_per_million_output_tokens: float | None
     region: str | None
-    # More than `gpus` where whole nodes are paid for.
+    # This is more than `gpus` where whole nodes are paid for.
     paid_gpus: int
     break_even: BreakEven | None
     price_source: Literal["indicative", "user"] | None
@@ -77,13 +79,13 @@ class Candidate(Struct, frozen=True, kw_only=True):
     cause: Cause | None
     headroom: float | None
     headroom_is_lower_bound: bool
-    # With --users: the most that the fleet holds, which is its headroom in users.
+    # With --users, this is the headroom in users.
     max_users: int | None
     router: str
     calibrated: bool | None
     # False for a kind of fleet with few measurements, which wins only if it is the cheapest at its slow end.
     well_measured: bool
-    # The GPUs needed if every step is faster, or slower, by the model's error. None: no number is enough.
+    # The GPUs needed if every step is faster, or slower, by the model's error. None means that no number is enough.
     gpus_range: tuple[int | None, int | None]
     flags: tuple[str, ...]
     launch: dict[str, str]
@@ -100,12 +102,12 @@ class TriedFleet(Struct, frozen=True, kw_only=True):
     gpus: int
     cost_per_hour: float | None
     verdict: Verdict
-    # Of the limit that binds. Infinite where the replay was abandoned as a wide miss.
+    # How near it came to the limit that binds. This is infinite where the replay was abandoned as a wide miss.
     share_of_limit: float
 
 
 class Period(Struct, frozen=True, kw_only=True):
-    """Its start is on the trace's clock."""
+    """The fleet's size in one period of a schedule. `start_s` is on the trace's clock."""
 
     start_s: float
     length_s: float
@@ -138,9 +140,9 @@ class PlanResult(Struct, Result, frozen=True, kw_only=True):
     candidates: tuple[Candidate, ...]
     fleets_tried: int
     tried: tuple[TriedFleet, ...]
-    # Where the search ran on a sample of a long trace.
+    # This is set where the search ran on a sample of a long trace.
     sampled_requests: int | None = None
-    # With --spare, and with --by.
+    # --spare adds the failovers, and --by the schedule.
     failovers: tuple[Failover, ...] = ()
     schedule: Schedule | None = None
     warnings: tuple[str, ...]
@@ -149,7 +151,7 @@ class PlanResult(Struct, Result, frozen=True, kw_only=True):
     scenario: Scenario
 
     def without_requests(self) -> "PlanResult":
-        """A copy that holds only the figures, and so takes little memory."""
+        """Return a copy that holds only the figures, and so takes little memory."""
         candidates = tuple(
             replace(candidate, result=candidate.result.without_requests()) for candidate in self.candidates
         )

@@ -1,4 +1,4 @@
-"""Results as JSON data that gives them back exactly: 0 apart from 0.0, a tuple from a list, infinity from None."""
+"""Keeps the finished points of a long sweep in a file, so that the same command can go on after an interruption."""
 
 import ast
 import dataclasses
@@ -6,175 +6,136 @@ import hashlib
 import json
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
-from msgspec import Struct
 
 from fleetfit.execution.versions import digests_of, named_in, versions
 from fleetfit.planning.points import Job, PointResult
 
+# A sweep that is over sooner than this writes nothing.
+SAVE_AFTER_S = 2.0
 
-def to_data(value: Any) -> Any:
-    """Whatever is not a plain JSON value becomes an object whose one key says what it is."""
-    if isinstance(value, Struct):
-        return {_name(type(value)): {name: to_data(getattr(value, name)) for name in value.__struct_fields__}}
-    if isinstance(value, dict):
-        return {"dict": [[to_data(key), to_data(item)] for key, item in value.items()]}
-    if type(value) is tuple:
-        return {"tuple": [to_data(item) for item in value]}
-    if isinstance(value, list):
-        return [to_data(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"float": str(float(value))}
-    if value is None or isinstance(value, str | int | float):
-        return value
-    raise TypeError(f"a result cannot hold a {type(value).__name__}")
-
-
-def from_data(data: Any) -> Any:
-    """Builds nothing but plain values and fleetfit's own structs."""
-    if isinstance(data, list):
-        return [from_data(item) for item in data]
-    if not isinstance(data, dict):
-        return data
-    [(kind, content)] = data.items()
-    if kind == "float":
-        return float(content)
-    if kind in ("dict", "tuple"):
-        return (dict if kind == "dict" else tuple)(from_data(content))
-    return _struct(kind)(**{name: from_data(item) for name, item in content.items()})
-
-
-def _name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__name__}"
-
-
-@cache
-def _struct(name: str) -> type[Struct]:
-    kinds: list[type[Struct]] = [Struct]
-    for kind in kinds:
-        if name.startswith("fleetfit.") and _name(kind) == name:
-            return kind
-        kinds += kind.__subclasses__()
-    raise ValueError(f"{name} is no part of a result")
-
-
-CACHE_VARIABLE = "FLEETFIT_CACHE"
-
-# A shorter sweep writes nothing.
-_LONG_S = 2.0
-_FORGOTTEN_S = 30 * 86_400
-# A policy that uses only these cannot depend on anything outside its own file.
+_CACHE_VARIABLE = "FLEETFIT_CACHE"
+_DELETE_AFTER_S = 30 * 86_400
+# A policy that imports only these modules, and uses none of these names, depends on nothing outside its own file.
 _PURE_MODULES = {"__future__", "bisect", "collections", "dataclasses", "enum", "fleetfit", "functools", "heapq"}
 _PURE_MODULES |= {"itertools", "math", "operator", "random", "statistics", "typing"}
 _IMPURE_NAMES = {"open", "eval", "exec", "input", "__import__"}
 
 
 class SavedPoints:
-    """The file is named for the settings. Each line has a point, under a digest of all that decided it."""
+    """The file of one sweep, which is named for its settings.
+
+    Each line holds a point's position, a checksum and its result. The checksum also covers everything that decided the
+    result, so a line is ignored if it is damaged, or if an input or fleetfit itself has changed.
+    """
 
     def __init__(self, jobs: Sequence[Job], notice: Callable[[str], None], *, plan: bool) -> None:
         self._jobs, self._notice = jobs, notice
-        self._settings = _digest(repr([plan, *((job.scenario, job.notes) for job in jobs)]))
-        self._path = _folder() / f"{self._settings[:16]}.jsonl"
-        self._inputs = digests_of(name for job in jobs for name in named_in(job.scenario))
-        self._stamp: str | None = None
+        self._settings_digest = _digest(repr([plan, *((job.scenario, job.notes) for job in jobs)]))
+        self._path = _folder() / f"{self._settings_digest[:16]}.jsonl"
+        self._input_digests = digests_of(name for job in jobs for name in named_in(job.scenario))
+        self._save_from_s = time.monotonic() + SAVE_AFTER_S
         self._unsaved: dict[int, PointResult] = {}
-        self._saved = 0
-        self._is_off = False
-        self._long_from_s = time.monotonic() + _LONG_S
+        self._saved_count = 0
+        self._has_given_up = False
 
-    def resumed(self) -> dict[int, PointResult]:
-        """By position."""
+    def load(self) -> dict[int, PointResult]:
+        """Return the results that an earlier run left, by the position of their point."""
         try:
             lines = self._path.read_bytes().splitlines()
         except OSError:
             return {}
         points = dict(point for line in lines if (point := self._read(line)))
-        self._saved = len(points)
+        self._saved_count = len(points)
         if points:
             self._notice(f"resuming: {len(points):,} of {len(self._jobs):,} points are from {self._path}")
         else:
             self._notice(f"starting afresh: an input or fleetfit has changed since {self._path} was saved")
-            self.discard()
+            self.delete()
         return points
 
     def add(self, position: int, result: PointResult) -> None:
+        """Keep a finished point. If that cannot be done safely, say so once and let the sweep go on."""
         self._unsaved[position] = result
-        if self._is_off or not (self._saved or time.monotonic() >= self._long_from_s):
+        if self._has_given_up or not (self._saved_count or time.monotonic() >= self._save_from_s):
             return
-        if obstacle := self._obstacle() or self._write():
-            self._is_off = True
+        if obstacle := self._why_unsafe() or self._write():
+            self._has_given_up = True
             self._notice(f"finished points are not being kept, as {obstacle}")
 
-    def discard(self) -> None:
+    def delete(self) -> None:
         with suppress(OSError):
             self._path.unlink()
 
     def reminder(self) -> tuple[str, ...]:
-        """For an interruption."""
-        kept = f"{self._saved:,} of {len(self._jobs):,} points are in {self._path}. The same command resumes."
-        return (kept,) if self._saved else ()
+        """Return what to tell a user who interrupts the sweep, if any point was kept."""
+        kept = f"{self._saved_count:,} of {len(self._jobs):,} points are in {self._path}. The same command resumes."
+        return (kept,) if self._saved_count else ()
 
-    def _obstacle(self) -> str | None:
-        if digests_of(self._inputs) != self._inputs:
+    def _why_unsafe(self) -> str | None:
+        if digests_of(self._input_digests) != self._input_digests:
             return "an input file changed during the sweep"
-        policies = () if self._saved else (name for kind, name in self._inputs if kind == "policy")
+        policies = () if self._saved_count else (name for kind, name in self._input_digests if kind == "policy")
         impure = next((path for path in policies if not _is_self_contained(path)), None)
         return impure and f"{impure} may depend on other files"
 
     def _write(self) -> str | None:
-        """The reason, if it fails. A line starts with its break, in case the one before was cut short."""
-        lines = ((position, json.dumps(to_data(result))) for position, result in self._unsaved.items())
-        text = "".join(f'\n[{position},"{self._seal(position, data.encode())}",{data}]' for position, data in lines)
+        """Append the unsaved points, and return the reason if that fails."""
+        encoded = ((position, json.dumps(_to_data(result))) for position, result in self._unsaved.items())
+        # A line starts with its break, in case a crash cut the one before it short.
+        text = "".join(f'\n[{at},"{self._checksum(at, data.encode())}",{data}]' for at, data in encoded)
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self._path.open("ab") as file:
                 file.write(text.encode())
         except OSError as error:
-            return f"{self._path} cannot be written ({error.strerror}). Set {CACHE_VARIABLE} to another folder."
-        is_first = not self._saved
-        self._saved += len(self._unsaved)
-        self._unsaved.clear()
-        if is_first:
+            return f"{self._path} cannot be written ({error.strerror}). Set {_CACHE_VARIABLE} to another folder."
+        if not self._saved_count:
             self._notice(f"keeping finished points in {self._path}, so that the same command can resume")
-            _forget_old(self._path.parent)
+            _delete_old_files(self._path.parent)
+        self._saved_count += len(self._unsaved)
+        self._unsaved.clear()
         return None
 
     def _read(self, line: bytes) -> tuple[int, PointResult] | None:
         with suppress(ValueError):
-            position, seal, data = msgspec.json.decode(line, type=tuple[int, str, msgspec.Raw])
-            if seal == self._seal(position, bytes(data)):
-                return position, from_data(json.loads(bytes(data)))
+            position, checksum, data = msgspec.json.decode(line, type=tuple[int, str, msgspec.Raw])
+            if checksum == self._checksum(position, bytes(data)):
+                return position, _from_data(json.loads(bytes(data)))
         return None
 
-    def _seal(self, position: int, data: bytes) -> str:
-        if self._stamp is None:
-            traces = {id(job.recorded): job.recorded for job in self._jobs}.values()
-            columns = (part for trace in traces for part in _parts(trace))
-            self._stamp = _digest(repr((self._settings, versions(), sorted(self._inputs.items()))), *columns)
-        return _digest(f"{self._stamp} {position}", data)
+    def _checksum(self, position: int, data: bytes) -> str:
+        return _digest(f"{self._question_digest} {position}", data)
+
+    @cached_property
+    def _question_digest(self) -> str:
+        """A digest of the settings, the versions, the input files and every trace's requests."""
+        traces = {id(job.recorded): job.recorded for job in self._jobs}.values()
+        return _digest(
+            repr((self._settings_digest, versions(), sorted(self._input_digests.items()))),
+            *(part for trace in traces for part in _contents(trace)),
+        )
 
 
 def _folder() -> Path:
-    if not (cache := os.environ.get(CACHE_VARIABLE)):
-        from platformdirs import user_cache_dir
+    from platformdirs import user_cache_dir
 
-        cache = user_cache_dir("fleetfit", appauthor=False)
-    return Path(cache, "sweeps")
+    return Path(os.environ.get(_CACHE_VARIABLE) or user_cache_dir("fleetfit", appauthor=False), "sweeps")
 
 
-def _forget_old(folder: Path) -> None:
+def _delete_old_files(folder: Path) -> None:
     for path in folder.glob("[0-9a-f]" * 16 + ".jsonl"):
         with suppress(OSError):
-            if path.stat().st_mtime < time.time() - _FORGOTTEN_S:
+            if path.stat().st_mtime < time.time() - _DELETE_AFTER_S:
                 path.unlink()
 
 
@@ -185,15 +146,15 @@ def _digest(*parts: Any) -> str:
     return digest.hexdigest()
 
 
-def _parts(value: Any) -> Iterator[Any]:
-    """All that a trace holds, wherever it came from."""
+def _contents(value: Any) -> Iterator[Any]:
+    """Yield all that a trace holds as text and buffers, whether it came from a file or from a data frame."""
     if isinstance(value, np.ndarray):
         yield from (f"{value.dtype}{value.shape}", np.ascontiguousarray(value))
     elif dataclasses.is_dataclass(value):
-        yield from _parts({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+        yield from _contents({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
     elif isinstance(value, dict):
         for key, item in value.items():
-            yield from (repr(key), *_parts(item))
+            yield from (repr(key), *_contents(item))
     else:
         yield repr(value)
 
@@ -207,3 +168,36 @@ def _is_self_contained(policy_path: str) -> bool:
     modules += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
     names = {node.id for node in nodes if isinstance(node, ast.Name)}
     return {module.partition(".")[0] for module in modules} <= _PURE_MODULES and not names & _IMPURE_NAMES
+
+
+def _to_data(value: Any) -> Any:
+    """Turn a result into JSON data in which any value that JSON lacks is an object whose one key names its type.
+
+    A typed decoder would turn 0 into 0.0, and so change a resumed sweep's JSON. Pickle would run code from the file.
+    """
+    if isinstance(value, msgspec.Struct):
+        fields = {name: _to_data(item) for name, item in msgspec.structs.asdict(value).items()}
+        return {f"{type(value).__module__}.{type(value).__name__}": fields}
+    if type(value) in (tuple, list, dict):
+        return {type(value).__name__: [_to_data(item) for item in (value.items() if type(value) is dict else value)]}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(float(value))}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise TypeError(f"a result cannot hold a {type(value).__name__}")
+
+
+def _from_data(data: Any) -> Any:
+    """Undo `_to_data`, building nothing but plain values and fleetfit's own structs."""
+    if isinstance(data, list):
+        return [_from_data(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    [(type_name, content)] = data.items()
+    if plain_type := {"tuple": tuple, "list": list, "dict": dict, "float": float}.get(type_name):
+        return plain_type(_from_data(content))
+    module, _, name = type_name.rpartition(".")
+    struct = getattr(sys.modules.get(module), name, None)
+    if not (module.startswith("fleetfit.") and isinstance(struct, type) and issubclass(struct, msgspec.Struct)):
+        raise ValueError(f"{type_name} is no part of a result")
+    return struct(**{field: _from_data(item) for field, item in content.items()})

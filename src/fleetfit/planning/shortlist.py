@@ -1,6 +1,9 @@
-"""Confirms fleets by a full replay, and describes them as a plan."""
+"""Confirms fleets by a full replay, and describes the winner and its rivals as a plan.
 
-from collections.abc import Iterable, Sequence
+A search judges fleets by probes, which stop early or run on a sample. Whatever a plan shows has been replayed in full.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,36 +13,33 @@ from fleetfit.deploy.launch import launch_commands
 from fleetfit.execution import run_each
 from fleetfit.hardware import ModelError
 from fleetfit.planning import explain
-from fleetfit.planning.bisect import Headroom, confirmed_headroom, find_headroom
-from fleetfit.planning.candidates import Fleet, Layout
-from fleetfit.planning.explain import diagnose
-from fleetfit.planning.results import BreakEven, Candidate, Cause, Failover, PlanResult, Role, TriedFleet
-from fleetfit.planning.search import ErrorEnds
+from fleetfit.planning.bisect import Headroom, confirm_headroom, find_headroom
+from fleetfit.planning.candidates import Layout, PlanQuestion, SizedFleet
+from fleetfit.planning.results import BreakEven, Candidate, CandidateRole, Cause, Failover, PlanResult
+from fleetfit.planning.search import RangeSearch
 from fleetfit.planning.sizing import Sizer
 from fleetfit.scenario.keys import as_flags, changed, flatten
 from fleetfit.scenario.parsing import format_time
-from fleetfit.scenario.prices import ApiPrices
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.finite import WORST_WINDOW_NS
 from fleetfit.simulation.pricing import api_prices
 from fleetfit.simulation.replay import replay_scenario
 from fleetfit.simulation.resolve import set_up_fleet
 from fleetfit.simulation.results import ReplayResult
-from fleetfit.simulation.simulator import Simulator, Trial
+from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.steady_state import could_pass, first_sample_size
+from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import HOURS_PER_MONTH, NS_PER_S
 
 # A steady state is replayed for these many times its first sample in turn, while it looks like a pass but is not clear.
 _REPLAY_SAMPLES = (2, 8, 32)
-_BURSTY_SAMPLES = 4
-_CAP = "workload.max_requests"
 _MOST_REPLAYED_REQUESTS = 1_500_000
-# The same GPUs are given up after staying marginal at this many token budgets or routers.
-_UNDECIDED_TUNINGS = 2
-# After this many estimates near a limit were overruled, the next on that hardware must be a step further from it.
-_OVERRULED_ESTIMATES, _NEAR_SHARE, _SHARE_STEP = 3, 0.9, 0.015
+# Bursty arrivals make rare, long spells of queueing, which a run of fewer samples than this may have been spared.
+_BURSTY_SAMPLES = 4
+# A steady state has no busiest moment, so a failover is tried on a run of this length.
+_FAILOVER_DURATION = "15m"
 # Of fleets that differ only in their token budget or router, the one with the later of these roles is shown.
-_ROLE_ORDER: tuple[Role, ...] = (
+_ROLE_ORDER: tuple[CandidateRole, ...] = (
     "runner-up",
     "best-of-gpu",
     "worth-measuring",
@@ -49,43 +49,12 @@ _ROLE_ORDER: tuple[Role, ...] = (
     "holds-worst-window",
 )
 
-
-class _Margins(NamedTuple):
-    headroom: Headroom
-    cause: Cause | None
-    gpus_range: tuple[int | None, int | None]
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Examination:
-    """The simulations that describe one fleet. They need nothing of another's."""
-
-    fleet: Fleet
-    is_best: bool
-    passes: bool
-    passes_at: float | None
-    known_headroom: Headroom | None
-    prober: Simulator
-    # Confirms the headroom, where `prober` only estimates it.
-    strict: Simulator | None
-    loads: Sequence[Simulator]
-    ends: ErrorEnds
-    error: ModelError | None
-    layouts: Sequence[Layout]
-
-    def run(self) -> _Margins:
-        fleet = self.fleet
-        headroom = self.known_headroom or find_headroom(
-            self.prober, fleet.spec, self.passes_at, roughly=not self.is_best
-        )
-        if self.strict and self.passes_at:
-            headroom = confirmed_headroom(self.strict, fleet.spec, headroom, self.passes_at)
-        cause = None if self.passes else diagnose(self.loads, fleet.spec)
-        return _Margins(headroom, cause, self.ends.gpus_range(fleet, self.error, headroom.factor, self.layouts))
+# A fleet to show, and why.
+Entry = tuple[SizedFleet, CandidateRole]
 
 
 def confirming_replay(scenario: Scenario, simulator: Simulator, notes: Sequence[str] = ()) -> ReplayResult:
-    """A steady state runs no longer than its verdict needs. The result's --max-requests repeats that run."""
+    """Replay a fleet, a steady state for no longer than its verdict needs. `as_replayed` repeats the run."""
     traffic = simulator.traffic
     if not traffic.steady:
         return replay_scenario(scenario, simulator, notes)
@@ -93,9 +62,10 @@ def confirming_replay(scenario: Scenario, simulator: Simulator, notes: Sequence[
     first = first_sample_size(spec, traffic)
     most = min(traffic.workload.max_requests, max(_MOST_REPLAYED_REQUESTS, _REPLAY_SAMPLES[1] * first))
     is_bursty = traffic.workload.arrival == "gamma" and (traffic.workload.burstiness or 0) < 1
+    # Lengths are rounded to two digits, as they are shown in the replay's flags.
     for requests in dict.fromkeys(min(most, int(float(f"{samples * first:.2g}"))) for samples in _REPLAY_SAMPLES):
-        result = replay_scenario(changed(scenario, {_CAP: requests}), simulator.capped(requests), notes)
-        # Bursty arrivals make rare, long spells of queueing, which the shortest run may have been spared.
+        capped = changed(scenario, {"workload.max_requests": requests})
+        result = replay_scenario(capped, simulator.capped(requests), notes)
         may_be_lucky = is_bursty and requests < _BURSTY_SAMPLES * first and result.verdict == "pass"
         is_undecided = result.verdict == "marginal" and could_pass(result.limits, most / requests)
         if not (may_be_lucky or (is_undecided and not simulator.tips(spec))):
@@ -104,84 +74,123 @@ def confirming_replay(scenario: Scenario, simulator: Simulator, notes: Sequence[
 
 
 def as_replayed(scenario: Scenario, result: ReplayResult) -> Scenario:
-    return changed(scenario, {_CAP: result.scenario.workload.max_requests})
+    """Return the scenario with the --max-requests at which its confirming replay stopped."""
+    return changed(scenario, {"workload.max_requests": result.scenario.workload.max_requests})
 
 
-def _figures(task: tuple[Scenario, Simulator, Sequence[str]]) -> ReplayResult:
+class Replays:
+    """The confirming replays of one plan. Each verdict overrules that of the sizer's probe."""
+
+    def __init__(self, question: PlanQuestion, sizer: Sizer) -> None:
+        self._question = question
+        self.sizer = sizer
+        self._results: dict[SizedFleet, ReplayResult] = {}
+
+    def __contains__(self, fleet: SizedFleet) -> bool:
+        return fleet in self._results
+
+    def of(self, fleet: SizedFleet) -> ReplayResult:
+        if fleet not in self._results:
+            self._keep(fleet, confirming_replay(*self._task(fleet)))
+        return self._results[fleet]
+
+    def passes(self, fleet: SizedFleet) -> bool:
+        return self.of(fleet).lasting_verdict() == "pass"
+
+    def with_requests(self, fleet: SizedFleet) -> ReplayResult:
+        """Return the replay with its per-request log, running it again if that was dropped."""
+        if fleet in self._results and not self._results[fleet].has_requests():
+            del self._results[fleet]
+        return self.of(fleet)
+
+    def run_side_by_side(self, fleets: Iterable[SizedFleet]) -> None:
+        new = [fleet for fleet in dict.fromkeys(fleets) if fleet not in self._results]
+        for fleet, result in zip(new, run_each(_replay_figures, map(self._task, new), "replays"), strict=True):
+            self._keep(fleet, result)
+
+    def marginal_tunings(self, fleet: SizedFleet) -> int:
+        """Count the token budgets and routers with which these same GPUs were marginal."""
+        return sum(
+            result.lasting_verdict() == "marginal"
+            for other, result in self._results.items()
+            if (other.layout.shape, other.counts) == (fleet.layout.shape, fleet.counts)
+        )
+
+    def switch_to(self, sizer: Sizer) -> None:
+        """Give every verdict, so far and to come, to another sizer."""
+        self.sizer = sizer
+        for fleet, result in self._results.items():
+            sizer.overrule(fleet, result.lasting_verdict())
+
+    def _task(self, fleet: SizedFleet) -> tuple[Scenario, Simulator, Sequence[str]]:
+        question = self._question
+        return changed(question.scenario, fleet.settings), question.simulator, question.notes
+
+    def _keep(self, fleet: SizedFleet, result: ReplayResult) -> None:
+        self._results[fleet] = result
+        self.sizer.overrule(fleet, result.lasting_verdict())
+        # To save memory, only the likely winners keep their requests: the latest fleet that passed, and the cheapest.
+        passed = [other for other, kept in self._results.items() if kept.lasting_verdict() == "pass"]
+        likely_winners = passed and [passed[-1], min(passed, key=lambda other: other.cost)]
+        for other in self._results.keys() - likely_winners:
+            self._results[other] = self._results[other].without_requests()
+
+
+def _replay_figures(task: tuple[Scenario, Simulator, Sequence[str]]) -> ReplayResult:
     return confirming_replay(*task).without_requests()
 
 
+class _Margins(NamedTuple):
+    headroom: Headroom
+    cause: Cause | None
+    gpus_range: tuple[int | None, int | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MarginsTask:
+    """The further simulations that describe one fleet. They need nothing of another's, so they can run on a worker."""
+
+    fleet: SizedFleet
+    passes: bool
+    error: ModelError | None
+    known_headroom: Headroom | None
+    is_best: bool
+    min_headroom: float
+    # The search's simulator, and the loads that a fleet must hold on it.
+    prober: Simulator
+    loads: Sequence[Simulator]
+    # The simulator that confirms the headroom, where `prober` only estimates it.
+    confirmer: Simulator | None
+    ranges: RangeSearch
+    range_layouts: Sequence[Layout]
+
+    def run(self) -> _Margins:
+        spec = self.fleet.spec
+        passes_at = self.min_headroom if self.passes else None
+        if not self.passes and self.min_headroom > 1 and self.prober.passes(spec):
+            passes_at = 1.0
+        headroom = self.known_headroom or find_headroom(self.prober, spec, passes_at, roughly=not self.is_best)
+        if self.confirmer and passes_at:
+            headroom = confirm_headroom(self.confirmer, spec, headroom, passes_at)
+        cause = None if self.passes else explain.diagnose(self.loads, spec)
+        gpus_range = self.ranges.gpus_range(self.fleet, self.error, headroom.factor, self.range_layouts)
+        return _Margins(headroom, cause, gpus_range)
+
+
+@dataclass(frozen=True)
 class Shortlist:
-    """Replays go through `simulator`; headroom, causes and ranges through that of `sizer`, which may be quicker."""
+    """Turns the fleets that a search picked into results."""
 
-    def __init__(
-        self, scenario: Scenario, simulator: Simulator, sizer: Sizer, layouts: Sequence[Layout], notes: Sequence[str]
-    ) -> None:
-        self._scenario = scenario
-        self._simulator = simulator
-        self.sizer = sizer
-        self.ends = ErrorEnds(scenario, sizer.trials.simulator)
-        self._layouts = layouts
-        # Those over which the best fleet's GPU range is found.
-        self.eligible = layouts
-        self._notes = notes
-        self._api = api_prices(scenario)
-        self.replays: dict[Fleet, ReplayResult] = {}
-        self._overruled_shares: dict[object, list[float]] = {}
-        # Those that are known already.
-        self.headrooms: dict[Fleet, Headroom] = {}
+    question: PlanQuestion
+    replays: Replays
+    ranges: RangeSearch
+    # The layouts over which the best fleet's GPU range is found.
+    eligible: Sequence[Layout]
+    # The headrooms that the search has already found.
+    headrooms: Mapping[SizedFleet, Headroom]
 
-    def confirm(self, fleet: Fleet) -> bool:
-        """A steady-state probe stops early, and the replay has the last word."""
-        if fleet not in self.replays:
-            self._keep(fleet, confirming_replay(*self._replay_task(fleet)))
-        return self.replays[fleet].lasting_verdict() == "pass"
-
-    def try_to_confirm(self, fleet: Fleet) -> bool:
-        """Like `confirm`, but learns from estimates that replays did not bear out, so that a search comes to an end."""
-        if fleet in self.replays:
-            return self.confirm(fleet)
-        estimate, shape = self.sizer.trial(*fleet), fleet.layout.shape
-        undecided = sum(
-            result.lasting_verdict() == "marginal"
-            for other, result in self.replays.items()
-            if (other.layout.shape, other.counts) == (shape, fleet.counts)
-        )
-        if undecided >= _UNDECIDED_TUNINGS:
-            self.sizer.overrule(fleet, "marginal")
-            return False
-        if self.confirm(fleet):
-            return True
-        # Hardware that sits just under a limit at any size would otherwise be replayed at every size.
-        if estimate.passes and estimate.share_of_limit > _NEAR_SHARE:
-            shares = self._overruled_shares.setdefault(shape, [])
-            shares.append(estimate.share_of_limit)
-            if len(shares) >= _OVERRULED_ESTIMATES:
-                self.sizer.doubted_shares[shape] = max(shares[-_OVERRULED_ESTIMATES:]) - _SHARE_STEP
-        return False
-
-    def _replay_task(self, fleet: Fleet) -> tuple[Scenario, Simulator, Sequence[str]]:
-        return changed(self._scenario, fleet.settings), self._simulator, self._notes
-
-    def _keep(self, fleet: Fleet, result: ReplayResult) -> None:
-        """Only the latest fleet that passed, and the cheapest, keep their requests."""
-        self.replays[fleet] = result
-        self._overrule_probe(fleet)
-        passed = [other for other, kept in self.replays.items() if kept.lasting_verdict() == "pass"]
-        likely = passed and (passed[-1], min(passed, key=lambda other: other.cost))
-        for other in self.replays.keys() - likely:
-            self.replays[other] = self.replays[other].without_requests()
-
-    def _overrule_probe(self, fleet: Fleet) -> None:
-        verdict = self.replays[fleet].lasting_verdict()
-        self.sizer.overrule(fleet, verdict)
-
-    def use(self, sizer: Sizer) -> None:
-        self.sizer = sizer
-        for fleet in self.replays:
-            self._overrule_probe(fleet)
-
-    def plan(self, best: Fleet, others: Iterable[tuple[Fleet, Role]]) -> PlanResult:
+    def plan(self, best: SizedFleet, others: Iterable[Entry]) -> PlanResult:
+        question, sizer = self.question, self.replays.sizer
         candidates = self.candidates([(best, "best"), *_each_once(best, others)])
         lead = candidates[0]
         claim = "The cheapest fleet that passes"
@@ -191,89 +200,78 @@ class Shortlist:
             best=lead,
             reason=explain.what_binds(lead, claim),
             candidates=tuple(candidates),
-            fleets_tried=len(self.sizer.tried),
-            tried=tried_fleets(self.sizer),
-            failovers=failovers(changed(self._scenario, best.settings), self._simulator, list(lead.result.pools)),
+            fleets_tried=len(sizer.tried),
+            tried=sizer.records(),
+            failovers=tuple(_failovers(question, best)),
             warnings=tuple(explain.plan_warnings(lead)),
-            assumptions=tuple(explain.assumptions(best.layout, self._layouts, self._simulator.traffic)),
-            notes=(*lead.result.notes, *explain.gpus_without_fleet(self._layouts, candidates)),
-            scenario=self._scenario,
+            assumptions=tuple(explain.assumptions(best.layout, question)),
+            notes=(*lead.result.notes, *explain.gpus_without_fleet(question.layouts, candidates)),
+            scenario=question.scenario,
         )
 
-    def candidate(self, fleet: Fleet, role: Role) -> Candidate:
-        return self.candidates([(fleet, role)])[0]
-
-    def candidates(self, entries: Iterable[tuple[Fleet, Role]]) -> list[Candidate]:
-        listed, results = list(entries), {}
-        for fleet, role in listed:
-            if role == "best":
-                # Taken now, as it may lose its requests to a later entry.
-                if fleet in self.replays and not self.replays[fleet].has_requests():
-                    del self.replays[fleet]
-                self.confirm(fleet)
-                results[fleet] = self.replays[fleet]
-        new = list(dict.fromkeys(fleet for fleet, _ in listed if fleet not in self.replays))
-        replayed = dict(zip(new, run_each(_figures, map(self._replay_task, new), "replays"), strict=True))
-        examinations = []
-        for fleet, role in listed:
-            if fleet not in self.replays:
-                self._keep(fleet, replayed[fleet])
-            results.setdefault(fleet, self.replays[fleet])
-            examinations.append(self._examination(fleet, role, results[fleet]))
-        margins = run_each(_Examination.run, examinations, "candidates")
+    def candidates(self, entries: Sequence[Entry]) -> list[Candidate]:
+        # The best fleet's replay is taken first, as a later replay may make it drop its requests.
+        whole = {fleet: self.replays.with_requests(fleet) for fleet, role in entries if role == "best"}
+        self.replays.run_side_by_side(fleet for fleet, _ in entries)
+        margins = run_each(_MarginsTask.run, [self._margins_task(*entry) for entry in entries], "candidates")
         return [
-            self._described(fleet, role, results[fleet], found)
-            for (fleet, role), found in zip(listed, margins, strict=True)
+            self._candidate(fleet, role, whole.get(fleet) or self.replays.of(fleet), found)
+            for (fleet, role), found in zip(entries, margins, strict=True)
         ]
 
-    def _examination(self, fleet: Fleet, role: Role, result: ReplayResult) -> _Examination:
-        passes, slo = self.confirm(fleet), self._scenario.slo
-        is_best, prober = role == "best", self.sizer.trials.simulator
+    def _margins_task(self, fleet: SizedFleet, role: CandidateRole) -> _MarginsTask:
+        is_best, sizer = role == "best", self.replays.sizer
+        prober = sizer.simulator
         is_estimate = prober.estimates and (prober.traffic.steady or prober.lasting is not None)
-        passes_as_is = slo.min_headroom > 1 and not passes and prober.passes(fleet.spec)
-        return _Examination(
+        tuned_alike = (
+            layout
+            for layout in self.eligible
+            if (layout.gpu_names, layout.tuning) == (fleet.layout.gpu_names, fleet.layout.tuning)
+        )
+        return _MarginsTask(
             fleet=fleet,
-            is_best=is_best,
-            passes=passes,
-            passes_at=slo.min_headroom if passes else 1.0 if passes_as_is else None,
+            passes=self.replays.passes(fleet),
+            error=self.replays.of(fleet).model_error,
             known_headroom=self.headrooms.get(fleet),
+            is_best=is_best,
+            min_headroom=self.question.scenario.slo.min_headroom,
             prober=prober,
-            strict=self._simulator if is_best and is_estimate else None,
-            loads=self.sizer.trials.loads,
-            ends=self.ends,
-            error=result.model_error,
-            layouts=[layout for layout in self.eligible if is_best and _is_tuned_alike(layout, fleet.layout)],
+            loads=sizer.trials.loads,
+            confirmer=self.question.simulator if is_best and is_estimate else None,
+            ranges=self.ranges,
+            range_layouts=list(tuned_alike) if is_best else [],
         )
 
-    def _described(self, fleet: Fleet, role: Role, result: ReplayResult, margins: _Margins) -> Candidate:
-        scenario = as_replayed(changed(self._scenario, fleet.settings), result)
-        setup = set_up_fleet(scenario, self._simulator.traffic)
-        headroom = margins.headroom
-        gpus, tps = ({part[position] for part in fleet.layout.shape} for position in (0, 1))
+    def _candidate(self, fleet: SizedFleet, role: CandidateRole, result: ReplayResult, margins: _Margins) -> Candidate:
+        traffic, headroom = self.question.simulator.traffic, margins.headroom
+        scenario = as_replayed(changed(self.question.scenario, fleet.settings), result)
+        setup = set_up_fleet(scenario, traffic)
+        gpu, *other_gpus = fleet.layout.gpu_names
+        tp, *other_tps = {pool.parallelism.tp for pool in fleet.layout.shape}
         cost = setup.cost_per_hour
         prompt_per_s = (result.throughput.prompt_tokens_per_s or 0) * result.active_share
         output_per_s = (result.throughput.output_tokens_per_s or 0) * result.active_share
         return Candidate(
             role=role,
             gpus=fleet.gpus,
-            gpu=(fleet.layout.shape[0][0] or None) if len(gpus) == 1 else None,
-            tp=setup.pools[0].tp if len(tps) == 1 else None,
-            replicas=None if fleet.layout.is_split else fleet.counts[0],
-            prefill=fleet.counts[0] if fleet.layout.is_split else None,
-            decode=fleet.counts[1] if fleet.layout.is_split else None,
+            gpu=None if other_gpus else gpu or None,
+            tp=None if other_tps else tp,
+            replicas=fleet.replicas.get("colocated"),
+            prefill=fleet.replicas.get("prefill"),
+            decode=fleet.replicas.get("decode"),
             cost_per_hour=cost,
             cost_per_month=cost and round(cost * HOURS_PER_MONTH, 2),
-            cost_per_million_tokens=_per_million(cost, prompt_per_s + output_per_s),
-            cost_per_million_output_tokens=_per_million(cost, output_per_s),
+            cost_per_million_tokens=_cost_per_million(cost, prompt_per_s + output_per_s),
+            cost_per_million_output_tokens=_cost_per_million(cost, output_per_s),
             price_source=None if cost is None else "indicative" if setup.tariffs[0].is_indicative else "user",
             region=scenario.cost.region,
             paid_gpus=sum(fleet.paid_gpus.values()),
-            break_even=break_even(self._api, result, headroom.factor),
+            break_even=api_break_even(scenario, result, headroom.factor),
             verdict=result.lasting_verdict(),
             cause=margins.cause,
             headroom=headroom.factor,
-            headroom_is_lower_bound=headroom.at_least,
-            max_users=self._max_users(headroom.factor),
+            headroom_is_lower_bound=headroom.is_lower_bound,
+            max_users=_max_users(traffic, headroom.factor),
             router=str(setup.scenario.fleet.router),
             calibrated=result.calibrated,
             well_measured=setup.is_well_measured,
@@ -283,102 +281,70 @@ class Shortlist:
             result=result if role == "best" else result.without_requests(),
         )
 
-    def _max_users(self, headroom: float | None) -> int | None:
-        traffic = self._simulator.traffic
-        if not (traffic.closed_loop and traffic.has_calls):
-            return None
-        if not headroom:
-            return 0
-        most = traffic.scaled(headroom)
-        # A user with no session to run is no load.
-        return most.clients if most.endless else min(most.clients or 0, len(most.trace.labels["session"].names))
 
-
-def _is_tuned_alike(layout: Layout, best: Layout) -> bool:
-    return (layout.gpu_names, layout.tuning) == (best.gpu_names, best.tuning)
-
-
-def _each_once(best: Fleet, others: Iterable[tuple[Fleet, Role]]) -> list[tuple[Fleet, Role]]:
-    shown: dict[object, tuple[Fleet, Role]] = {}
+def _each_once(best: SizedFleet, others: Iterable[Entry]) -> list[Entry]:
+    """Keep one entry for each set of GPUs, and every entry that is there to show another router."""
+    shown: dict[object, Entry] = {}
     for fleet, role in others:
         if role in ("runner-up", "best-of-gpu") and fleet.cost < best.cost and not fleet.layout.setup.is_well_measured:
             role = "worth-measuring"
-        key = fleet if role == "other-router" else (fleet.layout.shape, fleet.counts)
         if role == "best-of-gpu" and fleet.layout.gpu_names == best.layout.gpu_names:
             continue
+        key = fleet if role == "other-router" else (fleet.layout.shape, fleet.counts)
         if key not in shown or role == "other-router" or _ROLE_ORDER.index(role) >= _ROLE_ORDER.index(shown[key][1]):
             shown[key] = fleet, role
     return list(shown.values())
 
 
-def tried_fleets(sizer: Sizer) -> tuple[TriedFleet, ...]:
-    return tuple(_tried_fleet(fleet, sizer.trial(*fleet)) for fleet in list(sizer.tried))
-
-
-def _tried_fleet(fleet: Fleet, trial: Trial) -> TriedFleet:
-    setup = fleet.layout.setup
-    return TriedFleet(
-        gpu=tuple(gpu for gpu, _ in fleet.layout.shape),
-        tp=tuple(tp for _, tp in fleet.layout.shape),
-        replicas=fleet.counts,
-        max_num_batched_tokens=setup.pools[0].server.max_num_batched_tokens,
-        gpus=fleet.gpus,
-        cost_per_hour=setup.cost_per_hour and fleet.cost,
-        verdict=trial.verdict,
-        share_of_limit=trial.share_of_limit,
-    )
-
-
-def _per_million(cost_per_hour: float | None, tokens_per_s: float | None) -> float | None:
+def _cost_per_million(cost_per_hour: float | None, tokens_per_s: float) -> float | None:
     return cost_per_hour / 3_600 / tokens_per_s * 1e6 if cost_per_hour and tokens_per_s else None
 
 
-def break_even(api: ApiPrices | None, result: ReplayResult, headroom: float | None) -> BreakEven | None:
-    rates = result.throughput
+def _max_users(traffic: Traffic, headroom: float | None) -> int | None:
+    if not (traffic.closed_loop and traffic.has_calls):
+        return None
+    if not headroom:
+        return 0
+    most = traffic.scaled(headroom)
+    # A user with no session to run is no load.
+    return most.clients if most.endless else min(most.clients or 0, len(most.trace.labels["session"].names))
+
+
+def api_break_even(scenario: Scenario, result: ReplayResult, headroom: float | None) -> BreakEven | None:
+    """Compare the fleet's cost with that of the same tokens from a hosted API, if the scenario gives its prices."""
+    api, rates = api_prices(scenario), result.throughput
     if api is None or not (result.cost_per_hour and rates.requests_per_s):
         return None
     cached_price = api.prompt if api.cached_prompt is None else api.cached_prompt
     prompt_price = api.prompt + (cached_price - api.prompt) * (result.prefix_hit_rate or 0)
-    per_hour = (
-        ((rates.prompt_tokens_per_s or 0) * prompt_price + (rates.output_tokens_per_s or 0) * api.output) * 3_600 / 1e6
-    )
-    per_hour *= result.active_share
-    scale = result.cost_per_hour / per_hour if per_hour else None
+    priced_per_s = (rates.prompt_tokens_per_s or 0) * prompt_price + (rates.output_tokens_per_s or 0) * api.output
+    api_cost_per_hour = priced_per_s * 3_600 / 1e6 * result.active_share
+    scale = result.cost_per_hour / api_cost_per_hour if api_cost_per_hour else None
     return BreakEven(
-        api_cost_per_month=round(per_hour * HOURS_PER_MONTH, 2),
+        api_cost_per_month=round(api_cost_per_hour * HOURS_PER_MONTH, 2),
         load_scale=scale,
         requests_per_s=scale and scale * rates.requests_per_s * result.active_share,
         within_headroom=scale is not None and scale <= (headroom or 0),
     )
 
 
-# A steady state has no busiest moment, so a run of this length stands in for it.
-_STEADY_DURATION = "15m"
-
-
-def failovers(scenario: Scenario, simulator: Simulator, pools: list[str]) -> tuple[Failover, ...]:
-    spare, traffic = scenario.slo.spare, simulator.traffic
+def _failovers(question: PlanQuestion, fleet: SizedFleet) -> Iterator[Failover]:
+    """Replay the loss of each pool's spare replicas, in the middle of the busiest five minutes."""
+    spare, traffic = question.scenario.slo.spare, question.simulator.traffic
     if not spare:
-        return ()
-    scenario = changed(scenario, {"slo.spare": 0, "slo.min_headroom": 1.0})
+        return
+    scenario = changed(question.scenario, fleet.settings | {"slo.spare": 0, "slo.min_headroom": 1.0})
     if traffic.steady:
-        scenario, traffic = (
-            changed(scenario, {"workload.duration": _STEADY_DURATION}),
-            traffic.varied(duration=_STEADY_DURATION),
-        )
-    simulator = Simulator.of(scenario, simulator.progress, traffic)
+        scenario = changed(scenario, {"workload.duration": _FAILOVER_DURATION})
+        traffic = traffic.varied(duration=_FAILOVER_DURATION)
+    simulator = Simulator.of(scenario, question.simulator.progress, traffic)
     arrival_ns = simulator.run(set_up_fleet(scenario, traffic).spec).measurement.arrival_ns
-    ahead = np.searchsorted(arrival_ns, arrival_ns + WORST_WINDOW_NS) - np.arange(len(arrival_ns))
-    first = int(ahead.argmax())
-    time_ns = int(arrival_ns[first + ahead[first] // 2])
-    results = []
-    for pool in pools:
-        failures = tuple(
-            f"{format_time(time_ns)}{':prefill' * (pool == 'prefill')}:{replica}" for replica in range(spare)
-        )
+    in_window = np.searchsorted(arrival_ns, arrival_ns + WORST_WINDOW_NS) - np.arange(len(arrival_ns))
+    busiest = int(in_window.argmax())
+    time_ns = int(arrival_ns[busiest + in_window[busiest] // 2])
+    for role in fleet.layout.roles:
+        when = format_time(time_ns) + (":prefill" if role == "prefill" else "")
+        failures = tuple(f"{when}:{replica}" for replica in range(spare))
         result = replay_scenario(changed(scenario, {"scaling.fail": failures}), simulator)
         missed = result.scaling.missed_windows if result.scaling else ()
-        results.append(
-            Failover(pool=pool, time_s=time_ns / NS_PER_S, verdict=result.verdict or "pass", missed_windows=missed)
-        )
-    return tuple(results)
+        yield Failover(pool=role, time_s=time_ns / NS_PER_S, verdict=result.verdict or "pass", missed_windows=missed)

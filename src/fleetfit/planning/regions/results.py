@@ -9,9 +9,11 @@ from fleetfit.simulation.results import ReplayResult, Result
 
 
 class PoolPlan(Struct, frozen=True, kw_only=True):
+    """The replicas of one GPU type in one region."""
+
     gpu: str
     tp: int
-    # In its fullest hour. Hourly counts include the reserved GPUs, and those that only fill a node.
+    # This is for its fullest hour. Counts include the reserved GPUs, and those that only fill a node.
     gpus: int
     reserved_gpus: int
     quota: int | None
@@ -21,7 +23,7 @@ class PoolPlan(Struct, frozen=True, kw_only=True):
     load_per_s: tuple[float, ...]
     capacity_per_s: tuple[float, ...]
     launch: str | None
-    # As a plan's `launch`: that command, and those of a replica's other nodes.
+    # Like a plan's `launch`, this has that command and those for a replica's other nodes.
     launch_commands: dict[str, str]
 
 
@@ -41,13 +43,13 @@ class Confirmation(Struct, frozen=True, kw_only=True):
 
 class RegionPlan(Struct, frozen=True, kw_only=True):
     name: str
-    # In its fullest hour.
+    # This is for its fullest hour.
     gpus: int
     reserved_gpus: int
     cost_per_month: float
-    # None if it cannot serve its users alone.
+    # This is None if the region cannot serve its users alone.
     standalone_cost_per_month: float | None
-    # The worst of its own replays; without GPUs, of those of the regions that serve its users.
+    # This is the worst verdict of its own replays or, if it has no GPUs, of the regions that serve its users.
     verdict: Verdict
     demand_per_s: tuple[float, ...]
     gpus_by_hour: tuple[int, ...]
@@ -62,7 +64,7 @@ class Route(Struct, frozen=True, kw_only=True):
     region: str
     round_trip_ms: float
     rates_per_s: tuple[float, ...]
-    # Of all that they send.
+    # This is the share of all that they send.
     share: float
 
 
@@ -87,9 +89,9 @@ class RegionsResult(Struct, Result, frozen=True, kw_only=True):
     standalone_cost_per_month: float | None = None
     # No placement costs less, given the simulated capacities.
     lower_bound_per_month: float | None = None
-    # The most that run at once, in all regions together.
+    # The most GPUs that run at once, in all regions together.
     peak_gpus: int | None = None
-    # Estimates for steps that are faster, or slower, by the model's error. None: no number is enough.
+    # These are estimates for steps that are faster, or slower, by the model's error. None means no number is enough.
     gpus_range: tuple[int | None, int | None] = (None, None)
     cost_range_per_month: tuple[float | None, float | None] = (None, None)
     calibrated: bool | None = None
@@ -98,7 +100,7 @@ class RegionsResult(Struct, Result, frozen=True, kw_only=True):
     hours: int
     regions: tuple[RegionPlan, ...] = ()
     routes: tuple[Route, ...] = ()
-    # By the region that is lost.
+    # The key is the region that is lost.
     failover_routes: dict[str, tuple[Route, ...]] = {}
     capacities: tuple[Capacity, ...]
     # How often a replay missed, and the problem was solved again.

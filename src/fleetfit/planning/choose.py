@@ -1,0 +1,123 @@
+"""Chooses among kinds of fleet, so that none wins because its step times are the more hopeful guess.
+
+A well measured kind competes at its cost. Any other competes at what it would cost at the slow end of its own range.
+That only picks the kind: the fleet that is named is the smallest that passes as simulated.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from fleetfit.planning.candidates import LEAST_SAVING, Layout, SizedFleet
+from fleetfit.planning.search import FAR_COST_RATIO, RangeSearch
+
+# Once a GPU type has a fleet to show, its less sure kinds are searched only this far above the cost to beat.
+_NEAR_COST_RATIO = 1.5
+
+# Returns the cheapest passing fleet of these layouts that costs no more than this.
+_Cheapest = Callable[[Sequence[Layout], float], SizedFleet | None]
+
+
+class Choice(NamedTuple):
+    best: SizedFleet
+    # The well measured layouts, and those of the winner's kind. No fleet of another layout may take its place.
+    eligible: list[Layout]
+    # For each other GPU type, the fleet that would be chosen on it alone.
+    of_each_gpu: list[SizedFleet]
+    # The fleets that are cheaper than `best` as simulated, but not at their slow end.
+    worth_measuring: list[SizedFleet]
+
+
+class _Contender(NamedTuple):
+    fleet: SizedFleet
+    # The cost at which it competes. This is infinite if nothing within reach passes at the slow end.
+    cost: float
+
+    def rank(self) -> tuple[float, float, bool, bool]:
+        layout = self.fleet.layout
+        # Where neither kind passes at its slow end, the width of their ranges must decide.
+        slowed_cost = self.fleet.cost * _slow_factor(layout) if self.cost == math.inf else 0
+        return self.cost, slowed_cost, not layout.setup.is_well_measured, layout.is_disaggregated
+
+
+def choose(
+    layouts: Sequence[Layout], cheapest: _Cheapest, ranges: RangeSearch, *, each_gpu: bool = True
+) -> Choice | None:
+    """Return the winner, or None if nothing passes. Without `each_gpu`, no GPU type is searched above the best cost."""
+    by_gpus = _grouped(layouts, lambda layout: layout.gpu_names)
+    has_rival_kinds = len(_grouped(layouts, _kind)) > 1
+    winners: list[_Contender] = []
+    passed: list[SizedFleet] = []
+    for group in sorted(by_gpus, key=lambda group: (len(group[0].gpu_names), not group[0].setup.is_well_measured)):
+        to_beat = _least_cost(winners)
+        is_listed = each_gpu and len(group[0].gpu_names) == 1
+        found = _cheapest_by_kind(group, cheapest, math.inf if is_listed else to_beat, _NEAR_COST_RATIO * to_beat)
+        passed += found
+        contenders: list[_Contender] = []
+        for fleet, kind in found.items():
+            # The slow end cannot matter to a fleet that has no rival, or that has lost already.
+            is_decided = len(found) == 1 and (not has_rival_kinds or fleet.cost > to_beat)
+            cost = fleet.cost if is_decided else _cost_at_slow_end(fleet, kind, ranges, _least_cost(contenders))
+            contenders.append(_Contender(fleet, cost))
+        if contenders:
+            winners.append(min(contenders, key=_Contender.rank))
+    if not winners:
+        return None
+    best = min(winners, key=_Contender.rank).fleet
+    others = [fleet for fleet, _ in winners if fleet != best and len(fleet.layout.gpu_names) == 1]
+    return Choice(
+        best=best,
+        eligible=[layout for layout in layouts if _kind(layout) in (None, _kind(best.layout))],
+        of_each_gpu=sorted(others, key=lambda fleet: fleet.cost) if each_gpu else [],
+        worth_measuring=sorted((fleet for fleet in passed if fleet.cost < best.cost), key=lambda fleet: fleet.cost),
+    )
+
+
+def _cheapest_by_kind(
+    layouts: Sequence[Layout], cheapest: _Cheapest, max_cost: float, near_cost: float
+) -> dict[SizedFleet, list[Layout]]:
+    """Return each kind's cheapest fleet, with the layouts of that kind, the surest kind first.
+
+    A later fleet must cost less than the one before it, and no more than `near_cost`.
+    """
+    found = {}
+    for kind in sorted(_grouped(layouts, _kind), key=lambda kind: _doubt(kind[0])):
+        if fleet := cheapest(kind, max_cost):
+            found[fleet] = kind
+            max_cost = min(fleet.cost - LEAST_SAVING, near_cost)
+    return found
+
+
+def _cost_at_slow_end(fleet: SizedFleet, kind: Sequence[Layout], ranges: RangeSearch, to_beat: float) -> float:
+    setup = fleet.layout.setup
+    if setup.is_well_measured or setup.model_error is None:
+        return fleet.cost
+    alike = [layout for layout in kind if layout.tuning == fleet.layout.tuning]
+    slow = ranges.cheapest(alike, setup.model_error, "slow", min(to_beat, FAR_COST_RATIO * fleet.cost))
+    return max(slow.cost, fleet.cost) if slow else math.inf
+
+
+def _kind(layout: Layout) -> Hashable:
+    """Return what layouts share if their step times are equally sure. All well measured ones are the kind None."""
+    setup = layout.setup
+    return None if setup.is_well_measured else (layout.gpu_names, setup.kind_of_fleet, setup.model_error)
+
+
+def _doubt(layout: Layout) -> tuple[bool, bool, float]:
+    return not layout.setup.is_well_measured, layout.is_disaggregated, _slow_factor(layout)
+
+
+def _slow_factor(layout: Layout) -> float:
+    error = layout.setup.model_error
+    return error.tpot.high if error else 1
+
+
+def _least_cost(contenders: Iterable[_Contender]) -> float:
+    return min((contender.cost for contender in contenders), default=math.inf)
+
+
+def _grouped(layouts: Iterable[Layout], key: Callable[[Layout], Hashable]) -> list[list[Layout]]:
+    groups: dict[Hashable, list[Layout]] = {}
+    for layout in layouts:
+        groups.setdefault(key(layout), []).append(layout)
+    return list(groups.values())
