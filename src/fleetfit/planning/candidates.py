@@ -25,7 +25,7 @@ from fleetfit.scenario.settings import DEFAULT_ENGINE, DEFAULT_GPU, DEFAULT_ROUT
 from fleetfit.simulation.fleet import at_speed
 from fleetfit.simulation.pricing import Tariff, gpus_by_tariff, listed_offers, region_names
 from fleetfit.simulation.profiles import check_can_plan
-from fleetfit.simulation.resolve import DEFAULT_GPU, FleetSetup, at_speed, pool_server, set_up_fleet, wants_split
+from fleetfit.simulation.resolve import FleetSetup, pool_server, set_up_fleet
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.traffic import Traffic
 

@@ -15,7 +15,7 @@ from fleetfit.hardware import ModelError
 from fleetfit.planning.candidates import LEAST_SAVING, Layout, Shape, SizedFleet, Tuning
 from fleetfit.planning.sizing import Floor, Sizer, Trials, without_idle_routers
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.resolve import at_speed
+from fleetfit.simulation.fleet import at_speed
 from fleetfit.simulation.simulator import Simulator, Trial, worst_trial
 
 # Cheaper fleets that the search passed over are tried too, if that takes no more than this many requests in all.
@@ -187,7 +187,11 @@ class RangeSearch:
         return found.gpus if found else None
 
     def _sizer(self, error: ModelError, end: _End, max_gpus: int | None = None) -> Sizer:
-        simulator, min_headroom, allowed = self._simulator, self._scenario.slo.min_headroom, self._scenario.fleet.max_gpus
+        simulator, min_headroom, allowed = (
+            self._simulator,
+            self._scenario.slo.min_headroom,
+            self._scenario.fleet.max_gpus,
+        )
         limits_ttft = any(limit.metric == "ttft" for limit in simulator.target.limits)
         factor = max(1.0, error.ttft.high / error.tpot.high) if end == "slow" and limits_ttft else 1.0
         if factor not in self._trials_by_ttft_factor:

@@ -17,8 +17,7 @@ from fleetfit.planning.bounds import fewest_replicas, most_useful_replicas
 from fleetfit.planning.candidates import LEAST_SAVING, Layout, Shape, SizedFleet
 from fleetfit.planning.results import TriedFleet
 from fleetfit.scenario.parsing import CACHE_FOLLOWING_ROUTERS
-from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.pools import DEFAULT_ROUTER
+from fleetfit.scenario.settings import DEFAULT_ROUTER, Scenario
 from fleetfit.simulation.run import with_free_decode, with_free_prefill
 from fleetfit.simulation.simulator import Simulator, Trial, judge
 

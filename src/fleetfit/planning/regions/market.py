@@ -22,6 +22,7 @@ from fleetfit.planning.regions.capacity import Curve, GpuStudy, Loads, Refusal
 from fleetfit.planning.regions.placement import Pool, Problem, Shortfall, Solved, Unit, solve, worst_shortfall
 from fleetfit.scenario.keys import changed
 from fleetfit.scenario.loading import example_path
+from fleetfit.scenario.loading import example_path
 from fleetfit.scenario.overrides import is_split
 from fleetfit.scenario.parsing import SESSION, parse_limit
 from fleetfit.scenario.prices import Offer
@@ -59,7 +60,7 @@ def read_question(
     """Read a regions file or a bundled example, and apply the user's flags to it."""
     if (source is None) == (example is None):
         raise InputError("give either a regions file or --example three-regions. docs/regions.md describes the file.")
-    file = RegionsFile(regions_example_path(str(example)) if source is None else Path(source))
+    file = RegionsFile(example_path(str(example), "regions") if source is None else Path(source))
     given = with_profile(file.scenario(settings, _why_refused))
     workload, hardware = given.workload, given.hardware
     # Any rate will do: it keeps the bundled default's traffic out, and each simulation sets its own.
