@@ -24,7 +24,7 @@ from fleetfit.errors import DoesNotFitError
 from fleetfit.hardware import load_model
 from fleetfit.scenario.keys import changed
 from fleetfit.scenario.loading import load_scenario
-from fleetfit.simulation.resolve import set_up_fleet
+from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.run import run_trace
 from fleetfit.simulation.traffic import Traffic
 
@@ -105,7 +105,7 @@ class LongRun:
         ending = {"workload.count": sessions, "workload.duration": None, "workload.warmup": None, "workload.seed": seed}
         scenario = changed(scenario, ending)
         traffic = Traffic(scenario.workload)
-        setup = set_up_fleet(scenario, traffic)
+        setup = resolve_fleet(scenario, traffic)
         self.log = log = run_trace(traffic.drive(setup.spec), traffic.trace)
         self.is_open = not traffic.closed_loop
         lengths = log.trace.prompt_tokens + log.trace.output_tokens

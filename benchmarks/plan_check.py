@@ -6,7 +6,7 @@ from pathlib import Path
 import fleetfit
 from fleetfit.errors import DoesNotFitError
 from fleetfit.scenario.keys import changed
-from fleetfit.simulation.resolve import set_up_fleet
+from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.simulator import Simulator
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
@@ -23,7 +23,7 @@ def main(trace: str, load_scale: str = "1") -> int:
     tried, passing = 0, []
     for settings in candidates(plan.best.gpus - 1, [QUESTION["gpu"]]):
         try:
-            spec = set_up_fleet(changed(plan.scenario, settings), simulator.traffic).spec
+            spec = resolve_fleet(changed(plan.scenario, settings), simulator.traffic).spec
         except DoesNotFitError:
             continue
         tried += 1

@@ -4,7 +4,7 @@ from itertools import product
 
 from fleetfit.errors import DoesNotFitError
 from fleetfit.scenario.keys import changed
-from fleetfit.simulation.resolve import set_up_fleet
+from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.simulator import Simulator
 
 BUDGETS = (512, 1024, 2048, 4096, 8192, 16384)
@@ -40,11 +40,11 @@ def candidates(max_gpus, gpu_names=(), sizes=(1, 2, 4, 8)):
 def cheapest_cost(scenario, fleets):
     """For an hour; None if none passes. Fleets are replayed from the cheapest up."""
     simulator = Simulator.of(scenario)
-    setups = []
+    resolved = []
     for settings in fleets:
         try:
-            setups.append(set_up_fleet(changed(scenario, settings), simulator.traffic))
+            resolved.append(resolve_fleet(changed(scenario, settings), simulator.traffic))
         except DoesNotFitError:
             continue
-    setups.sort(key=lambda setup: setup.cost_per_hour)
-    return next((setup.cost_per_hour for setup in setups if simulator.run(setup.spec).verdict == "pass"), None)
+    resolved.sort(key=lambda fleet: fleet.cost_per_hour)
+    return next((fleet.cost_per_hour for fleet in resolved if simulator.run(fleet.spec).verdict == "pass"), None)

@@ -10,7 +10,7 @@ from report.browser import HOSTILE, page, report, rows, tile, traces  # noqa: F4
 import fleetfit
 from fleetfit.engine import COMPILED
 from fleetfit.planning.regions import capacity
-from fleetfit.planning.regions import placement as solving
+from fleetfit.planning.regions import placement
 
 # A request takes one step of 100 ms alone on a replica, and they come evenly. So a replica carries 10 a second.
 SERVER = """format = 1
@@ -129,8 +129,8 @@ def test_a_simulated_plan_costs_the_same_as_exhaustive_search(regions, seed):
 @pytest.mark.parametrize("is_large", [False, True])
 def test_a_replay_that_misses_repairs_the_plan(regions, monkeypatch, is_large):
     if is_large:
-        monkeypatch.setattr(solving, "_SMALL", 0)
-        monkeypatch.setattr(solving, "_MOST_CELLS", 0)
+        monkeypatch.setattr(placement, "SMALL_PROGRAMME", 0)
+        monkeypatch.setattr(placement, "MAX_TABLE_CELLS", 0)
     honest = capacity.interpolated
     monkeypatch.setattr(capacity, "interpolated", lambda *arguments: 1.3 * honest(*arguments))
     plan = regions("[regions.a]\ndemand = [12, 24]\n", offer("a", on_demand=1)).json

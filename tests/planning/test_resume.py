@@ -36,7 +36,7 @@ def cases(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def every_sweep_is_long(monkeypatch):
-    monkeypatch.setattr(resume, "_LONG_S", 0)
+    monkeypatch.setattr(resume, "SAVE_AFTER_S", 0)
 
 
 class Sweep:
@@ -168,5 +168,5 @@ def test_the_command_line_says_where_and_a_short_sweep_writes_nothing(cases, cli
     words = "sweep --step-time 10ms --rate 5 --count 20 --vary replicas=1,2"
     assert f"keeping finished points in {cases.folder / 'cache' / 'sweeps'}" in cli(words).err
     assert "keeping" not in cli(words, "--no-resume").err
-    monkeypatch.setattr(resume, "_LONG_S", 3600)
+    monkeypatch.setattr(resume, "SAVE_AFTER_S", 3600)
     assert "keeping" not in cli(words).err

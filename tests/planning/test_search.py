@@ -64,11 +64,11 @@ def least_cost_shown(plan):
 def test_cost_equals_that_of_trying_every_candidate(seed, monkeypatch):
     gpus, settings = small_problem(seed)
     # Following a loose SLO to a thousand times the load takes longer than the search.
-    monkeypatch.setattr(bisect, "_MAX_REQUESTS", 0)
+    monkeypatch.setattr(bisect, "HEADROOM_REQUESTS", 0)
     expected = cheapest_cost(load_scenario(settings=settings), candidates(settings["max_gpus"], gpus))
     assert least_cost_shown(fleetfit.plan(**settings)) == expected
     # Large problems get the pruned search alone, so that must be right by itself.
-    monkeypatch.setattr(search, "_EXHAUSTIVE_REQUESTS", 0)
+    monkeypatch.setattr(search, "EXHAUSTIVE_REQUESTS", 0)
     assert least_cost_shown(fleetfit.plan(**settings)) == expected
 
 

@@ -89,7 +89,7 @@ def _most_parallel_calls(trace: Trace) -> int:
 
 def _replicas_to_cache_all(spec: FleetSpec, alone: RunLog) -> int:
     tokens = int((alone.trace.prompt_tokens + alone.generated_tokens - alone.cached_tokens).sum(dtype=np.int64))
-    return math.ceil(tokens / (spec.pools[0].blocks * spec.pools[0].block_size))
+    return math.ceil(tokens / (spec.prefill_pool.blocks * spec.prefill_pool.block_size))
 
 
 def _on_time_work_ns(work_ns: Floats, late_share: float) -> float:

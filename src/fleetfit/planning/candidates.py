@@ -12,20 +12,26 @@ from typing import Any, NamedTuple
 
 from fleetfit.analysis.verdicts import Verdict
 from fleetfit.deploy.launch import check_launchable
-from fleetfit.engine import UNLIMITED, FleetSpec
-from fleetfit.engine.spec import Role
+from fleetfit.engine import UNLIMITED, FleetSpec, Role
 from fleetfit.errors import DoesNotFitError, InputError
-from fleetfit.hardware import load_engine, load_gpu, load_model, read_profile, rentable_gpu_names, tensor_parallel_sizes
-from fleetfit.hardware.parallelism import Parallelism
+from fleetfit.hardware import (
+    Parallelism,
+    load_engine,
+    load_gpu,
+    load_model,
+    read_profile,
+    rentable_gpu_names,
+    tensor_parallel_sizes,
+)
 from fleetfit.planning.results import TriedFleet
-from fleetfit.scenario.keys import changed
+from fleetfit.scenario.keys import changed, flatten, for_pool, pool_key
 from fleetfit.scenario.overrides import wants_split
 from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS
-from fleetfit.scenario.settings import DEFAULT_ENGINE, DEFAULT_GPU, DEFAULT_ROUTER, Scenario, Server
-from fleetfit.simulation.fleet import at_speed
+from fleetfit.scenario.settings import DEFAULT_ENGINE, DEFAULT_GPU, DEFAULT_ROUTER, Scenario
+from fleetfit.simulation.fleet import Fleet, at_speed
 from fleetfit.simulation.pricing import Tariff, gpus_by_tariff, listed_offers, region_names
 from fleetfit.simulation.profiles import check_can_plan
-from fleetfit.simulation.resolve import FleetSetup, pool_server, set_up_fleet
+from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.traffic import Traffic
 
@@ -60,15 +66,14 @@ class Tuning(NamedTuple):
 class Layout:
     # The settings that the search picked, and the fleet to which they resolve.
     settings: dict[str, Any]
-    setup: FleetSetup
+    resolved: Fleet
     # The replica counts that the user gave.
     fixed: Mapping[Role, int]
 
     @cached_property
     def shape(self) -> Shape:
         return tuple(
-            PoolShape(pool.spec.role, pool.gpu.name if pool.gpu else "", Parallelism(tp=pool.tp))
-            for pool in self.setup.pools
+            PoolShape(pool.role, pool.gpu.name if pool.gpu else "", pool.parallelism) for pool in self.resolved.pools
         )
 
     @cached_property
@@ -77,7 +82,7 @@ class Layout:
 
     @property
     def is_disaggregated(self) -> bool:
-        return "colocated" not in self.roles
+        return self.resolved.is_disaggregated
 
     @cached_property
     def gpu_names(self) -> tuple[str, ...]:
@@ -85,40 +90,39 @@ class Layout:
 
     @cached_property
     def tuning(self) -> Tuning:
-        spec = next(pool for pool in self.setup.spec.pools if pool.role != "decode")
+        spec = self.resolved.spec.prefill_pool
         return Tuning(spec.token_budget, spec.router)
 
     @cached_property
     def summary(self) -> tuple[tuple[str, ...], tuple[int, ...], int | None]:
         """What a `TriedFleet` says of its layout: `gpu`, `tp` and `max_num_batched_tokens`."""
-        server = next(pool.server for pool in self.setup.pools if pool.spec.role != "decode")
         gpus, tps = tuple(pool.gpu for pool in self.shape), tuple(pool.parallelism.tp for pool in self.shape)
-        return gpus, tps, server.max_num_batched_tokens
+        return gpus, tps, self.resolved.prefill_pool.server.max_num_batched_tokens
 
     @cached_property
     def replica_costs(self) -> tuple[float, ...]:
         """The hourly cost of one replica of each pool. Where there is no price, each GPU counts as 1."""
         return tuple(
             pool.parallelism.gpus * (tariff.steady_rate or 1.0)
-            for pool, tariff in zip(self.shape, self.setup.tariffs, strict=True)
+            for pool, tariff in zip(self.shape, self.resolved.tariffs, strict=True)
         )
 
     @cached_property
     def has_linear_cost(self) -> bool:
         """Whether each replica costs the same, and any number can be had."""
-        return all(tariff.unit_gpus == 1 and tariff.quota is None for tariff in self.setup.tariffs)
+        return all(tariff.unit_gpus == 1 and tariff.quota is None for tariff in self.resolved.tariffs)
 
     def sized(self, replicas: Mapping[Role, int]) -> "SizedFleet":
         return SizedFleet(self, tuple(replicas[role] for role in self.roles))
 
     def without_quotas(self) -> "Layout":
-        tariffs = tuple(tariff._replace(quota=None) for tariff in self.setup.tariffs)
-        return replace(self, setup=replace(self.setup, tariffs=tariffs))
+        tariffs = tuple(tariff._replace(quota=None) for tariff in self.resolved.tariffs)
+        return replace(self, resolved=replace(self.resolved, tariffs=tariffs))
 
     def at_speed(self, factor: float) -> "Layout":
         """Return this layout with steps that take `factor` times as long, every count open, and no quota."""
-        setup = replace(self.setup, spec=at_speed(self.setup.spec, factor))
-        return replace(self, setup=setup, fixed={}).without_quotas()
+        resolved = replace(self.resolved, spec=at_speed(self.resolved.spec, factor))
+        return replace(self, resolved=resolved, fixed={}).without_quotas()
 
 
 class SizedFleet(NamedTuple):
@@ -137,7 +141,7 @@ class SizedFleet(NamedTuple):
 
     @property
     def paid_gpus(self) -> dict[Tariff, int]:
-        return gpus_by_tariff(self.layout.setup.tariffs, self._gpus_by_pool())
+        return gpus_by_tariff(self.layout.resolved.tariffs, self._gpus_by_pool())
 
     @property
     def cost(self) -> float:
@@ -148,18 +152,18 @@ class SizedFleet(NamedTuple):
 
     @property
     def spec(self) -> FleetSpec:
-        spec, replicas = self.layout.setup.spec, self.replicas
+        spec, replicas = self.layout.resolved.spec, self.replicas
         return replace(spec, pools=tuple(replace(pool, replicas=replicas[pool.role]) for pool in spec.pools))
 
     @property
     def settings(self) -> dict[str, Any]:
         """What to add to the user's scenario to replay this fleet."""
         settings = self.layout.settings | {_REPLICA_KEYS[role]: count for role, count in self.replicas.items()}
-        pools = self.layout.setup.pools
-        lowered = {pool.spec.role: pool.spec.max_model_len for pool in pools if pool.length_lowered}
+        pools = self.layout.resolved.pools
+        lowered = {pool.role: pool.spec.max_model_len for pool in pools if pool.length_lowered}
         if len(lowered) == len(pools) and len(set(lowered.values())) == 1:
             return settings | {"server.max_model_len": min(lowered.values())}
-        return settings | {f"{_server_table(role)}.max_model_len": length for role, length in lowered.items()}
+        return settings | {pool_key(role, "server.max_model_len"): length for role, length in lowered.items()}
 
     def is_within(self, max_cost: float, max_gpus: int) -> bool:
         """Whether the fleet keeps to this cost, to this many GPUs, and to the quotas."""
@@ -185,7 +189,7 @@ class SizedFleet(NamedTuple):
             replicas=self.counts,
             max_num_batched_tokens=max_num_batched_tokens,
             gpus=self.gpus,
-            cost_per_hour=self.layout.setup.cost_per_hour and self.cost,
+            cost_per_hour=self.layout.resolved.cost_per_hour and self.cost,
             verdict=verdict,
             share_of_limit=share_of_limit,
         )
@@ -227,26 +231,26 @@ def open_layouts(scenario: Scenario, traffic: Traffic) -> list[Layout]:
     _check_kv_tokens_apply(scenario, options)
     given = {"colocated": scenario.fleet.replicas, "prefill": scenario.fleet.prefill, "decode": scenario.fleet.decode}
     layouts: list[Layout] = []
-    too_small: list[FleetSetup] = []
+    too_small: list[Fleet] = []
     refusal: DoesNotFitError | None = None
     for option, router in product(options, _routers(scenario, traffic)):
         settings = option.settings | router
         try:
-            setup = set_up_fleet(changed(scenario, settings), traffic)
-            if lengths := _lengths_to_raise(scenario, setup, traffic):
-                too_small.append(setup)
-                if _safe_length(setup) < _length_needed(setup, traffic):
+            resolved = resolve_fleet(changed(scenario, settings), traffic)
+            if lengths := _lengths_to_raise(scenario, resolved, traffic):
+                too_small.append(resolved)
+                if _safe_length(resolved) < _length_needed(resolved, traffic):
                     continue
                 settings |= lengths
-                setup = set_up_fleet(changed(scenario, settings), traffic)
-            check_launchable(changed(scenario, settings), setup)
+                resolved = resolve_fleet(changed(scenario, settings), traffic)
+            check_launchable(changed(scenario, settings), resolved)
         except DoesNotFitError as error:
             # What would mend a colocated layout is the simpler advice.
             if not option.has_decode_pool or options[0].has_decode_pool:
                 refusal = error
             continue
-        fixed = {pool.role: count for pool in setup.spec.pools if (count := given[pool.role])}
-        layouts.append(Layout(settings, setup, fixed))
+        fixed = {pool.role: count for pool in resolved.spec.pools if (count := given[pool.role])}
+        layouts.append(Layout(settings, resolved, fixed))
     if not layouts and too_small:
         raise _too_long(too_small, traffic)
     if not layouts and refusal is not None:
@@ -260,7 +264,7 @@ def with_other_routers(layout: Layout, scenario: Scenario, traffic: Traffic) -> 
     for router in ("kv-aware", "round-robin") if _routing_affects_hit_rate(scenario, traffic) else ():
         if router != own and not (router in CACHE_AWARE_ROUTERS and own in CACHE_AWARE_ROUTERS):
             settings = layout.settings | {"fleet.router": router}
-            yield Layout(settings, set_up_fleet(changed(scenario, settings), traffic), layout.fixed)
+            yield Layout(settings, resolve_fleet(changed(scenario, settings), traffic), layout.fixed)
 
 
 def _options_in_each_region(scenario: Scenario) -> Iterator[_Option]:
@@ -290,14 +294,14 @@ def _options(scenario: Scenario) -> Iterator[_Option]:
 def _gpus_by_role(scenario: Scenario, *, colocated: bool, disaggregated: bool) -> Iterator[dict[Role, str]]:
     offered = tuple(offer.gpu for offer in listed_offers(scenario))
     gpus = _gpu_names(scenario.hardware.gpu) or offered or rentable_gpu_names()
-    if colocated:
-        yield from ({"colocated": gpu} for gpu in gpus)
+    for gpu in gpus if colocated else ():
+        yield {"colocated": gpu}
     # Indicative prices are too rough to justify two GPU types, so only a price file's are mixed unasked.
     groups = [(gpu,) for gpu in gpus] + [gpus] * bool(offered)
     prefill_gpus, decode_gpus = _gpu_names(scenario.fleet.prefill_gpu), _gpu_names(scenario.fleet.decode_gpu)
     pairs = dict.fromkeys(pair for group in groups for pair in product(prefill_gpus or group, decode_gpus or group))
-    if disaggregated:
-        yield from ({"prefill": prefill, "decode": decode} for prefill, decode in pairs)
+    for prefill, decode in pairs if disaggregated else ():
+        yield {"prefill": prefill, "decode": decode}
 
 
 def _gpu_names(names: str | None) -> tuple[str, ...]:
@@ -305,29 +309,25 @@ def _gpu_names(names: str | None) -> tuple[str, ...]:
 
 
 def _parallelisms(scenario: Scenario, role: Role) -> list[Parallelism]:
-    hardware, fleet = scenario.hardware, scenario.fleet
-    if tp := {"prefill": fleet.prefill_tp, "decode": fleet.decode_tp}.get(role) or hardware.tp:
-        return [Parallelism(tp=tp)]
+    hardware = for_pool(scenario, role).hardware
+    if hardware.tp:
+        return [Parallelism(tp=hardware.tp)]
     return [Parallelism(tp=tp) for tp in tensor_parallel_sizes(load_model(hardware.model or "", hardware.quantization))]
 
 
 def _shape_settings(shape: Shape) -> dict[str, Any]:
-    pools = {pool.role: pool for pool in shape}
-    if colocated := pools.get("colocated"):
-        return {"hardware.gpu": colocated.gpu, "hardware.tp": colocated.parallelism.tp}
-    prefill, decode = pools["prefill"], pools["decode"]
-    return {
-        "hardware.gpu": decode.gpu,
-        "fleet.prefill_gpu": None if prefill.gpu == decode.gpu else prefill.gpu,
-        "fleet.decode_gpu": None,
-        "fleet.prefill_tp": prefill.parallelism.tp,
-        "fleet.decode_tp": decode.parallelism.tp,
-    }
+    """Return the settings that ask for this shape. --gpu names the decoding pool's GPU, and any that is the same."""
+    shared_gpu = next(pool.gpu for pool in shape if pool.role != "prefill")
+    settings: dict[str, Any] = {}
+    for role, gpu, parallelism in shape:
+        settings[pool_key(role, "hardware.gpu")] = None if gpu == shared_gpu else gpu
+        settings[pool_key(role, "hardware.tp")] = parallelism.tp
+    return settings | {"hardware.gpu": shared_gpu}
 
 
 def _token_budgets(scenario: Scenario, role: Role) -> list[dict[str, int]]:
     """Return the budgets to try for the pool that prefills. A decode pool computes too few tokens for it to matter."""
-    server = pool_server(scenario, role)
+    server = for_pool(scenario, role).server
     if server.max_num_batched_tokens is not None or server.enable_chunked_prefill is False:
         return [{}]
     most = max(_TOKEN_BUDGETS)
@@ -335,7 +335,8 @@ def _token_budgets(scenario: Scenario, role: Role) -> list[dict[str, int]]:
         # A larger budget than that of the measured server would take memory from its cache.
         gpu, *_ = _gpu_names(scenario.hardware.gpu) or (DEFAULT_GPU,)
         most = load_engine(server.engine or DEFAULT_ENGINE).token_budget(load_gpu(gpu))
-    return [{f"{_server_table(role)}.max_num_batched_tokens": budget} for budget in _TOKEN_BUDGETS if budget <= most]
+    key = pool_key(role, "server.max_num_batched_tokens")
+    return [{key: budget} for budget in _TOKEN_BUDGETS if budget <= most]
 
 
 def _routers(scenario: Scenario, traffic: Traffic) -> list[dict[str, Any]]:
@@ -349,47 +350,41 @@ def _routing_affects_hit_rate(scenario: Scenario, traffic: Traffic) -> bool:
     return traffic.sample.prefixes is not None and scenario.server.enable_prefix_caching is not False
 
 
-def _server_table(role: Role) -> str:
-    return "server" if role == "colocated" else f"{role}_server"
-
-
 def _check_kv_tokens_apply(scenario: Scenario, options: Sequence[_Option]) -> None:
     """Refuse a logged KV capacity that the search would apply to more than one GPU type or parallelism."""
-    hardware_by_table: dict[str, set[tuple[str, Parallelism]]] = {}
-    for pool in {pool for option in options for pool in option.shape}:
-        if pool_server(scenario, pool.role).kv_tokens is not None:
-            own_table = _server_table(pool.role)
-            own: Server = getattr(scenario, own_table)
-            table = "server" if own.kv_tokens is None else own_table
-            hardware_by_table.setdefault(table, set()).add((pool.gpu, pool.parallelism))
-    if any(len(hardware) > 1 for hardware in hardware_by_table.values()):
+    given = flatten(scenario)
+    hardware_by_key: dict[str, set[tuple[str, Parallelism]]] = {}
+    for role, gpu, parallelism in {pool for option in options for pool in option.shape}:
+        if key := next((key for key in (pool_key(role, "server.kv_tokens"), "server.kv_tokens") if key in given), None):
+            hardware_by_key.setdefault(key, set()).add((gpu, parallelism))
+    if any(len(hardware) > 1 for hardware in hardware_by_key.values()):
         raise InputError(f"{KV_TOKENS_ARE_MEASURED} Name them with --gpu and --tp, or leave it out.")
 
 
-def _lengths_to_raise(scenario: Scenario, setup: FleetSetup, traffic: Traffic) -> dict[str, int]:
+def _lengths_to_raise(scenario: Scenario, resolved: Fleet, traffic: Traffic) -> dict[str, int]:
     """Return a safe --max-model-len for each pool whose own, which the user did not choose, is unsafe or too short."""
-    needed = _length_needed(setup, traffic)
+    needed = _length_needed(resolved, traffic)
     return {
-        f"{_server_table(pool.spec.role)}.max_model_len": pool.safe_length_tokens
-        for pool in setup.pools
-        if pool_server(scenario, pool.spec.role).max_model_len is None
-        and min(pool.spec.max_model_len, pool.safe_length_tokens) < needed
+        pool_key(pool.role, "server.max_model_len"): pool.safe_length_tokens
+        for pool in resolved.pools
+        if min(pool.spec.max_model_len, pool.safe_length_tokens) < needed
+        and for_pool(scenario, pool.role).server.max_model_len is None
     }
 
 
-def _length_needed(setup: FleetSetup, traffic: Traffic) -> int:
-    has_gpus = all(pool.gpu is not None for pool in setup.pools)
-    return traffic.length_needed(setup.model.max_position_tokens if setup.model and has_gpus else UNLIMITED)
+def _length_needed(resolved: Fleet, traffic: Traffic) -> int:
+    has_gpus = all(pool.gpu is not None for pool in resolved.pools)
+    return traffic.length_needed(resolved.model.max_position_tokens if resolved.model and has_gpus else UNLIMITED)
 
 
-def _safe_length(setup: FleetSetup) -> int:
-    return min(pool.safe_length_tokens for pool in setup.pools)
+def _safe_length(resolved: Fleet) -> int:
+    return min(pool.safe_length_tokens for pool in resolved.pools)
 
 
-def _too_long(setups: Sequence[FleetSetup], traffic: Traffic) -> TooLongError:
-    most = max(map(_safe_length, setups))
+def _too_long(fleets: Sequence[Fleet], traffic: Traffic) -> TooLongError:
+    most = max(map(_safe_length, fleets))
     return TooLongError(
-        f"No layout in this search has safe room for the longest request, of {_length_needed(setups[0], traffic):,} "
+        f"No layout in this search has safe room for the longest request, of {_length_needed(fleets[0], traffic):,} "
         f"tokens: the most is {most:,}. It takes more KV memory: a larger GPU or --tp, or --kv-cache-dtype fp8. "
         f"To refuse or cut the longer requests, give --max-model-len {most}, and with --max-rejected the share allowed."
     )

@@ -37,7 +37,7 @@ class _Contender(NamedTuple):
         layout = self.fleet.layout
         # Where neither kind passes at its slow end, the width of their ranges must decide.
         slowed_cost = self.fleet.cost * _slow_factor(layout) if self.cost == math.inf else 0
-        return self.cost, slowed_cost, not layout.setup.is_well_measured, layout.is_disaggregated
+        return self.cost, slowed_cost, not layout.resolved.is_well_measured, layout.is_disaggregated
 
 
 def choose(
@@ -48,7 +48,7 @@ def choose(
     has_rival_kinds = len(_grouped(layouts, _kind)) > 1
     winners: list[_Contender] = []
     passed: list[SizedFleet] = []
-    for group in sorted(by_gpus, key=lambda group: (len(group[0].gpu_names), not group[0].setup.is_well_measured)):
+    for group in sorted(by_gpus, key=lambda group: (len(group[0].gpu_names), not group[0].resolved.is_well_measured)):
         to_beat = _least_cost(winners)
         is_listed = each_gpu and len(group[0].gpu_names) == 1
         found = _cheapest_by_kind(group, cheapest, math.inf if is_listed else to_beat, _NEAR_COST_RATIO * to_beat)
@@ -89,26 +89,26 @@ def _cheapest_by_kind(
 
 
 def _cost_at_slow_end(fleet: SizedFleet, kind: Sequence[Layout], ranges: RangeSearch, to_beat: float) -> float:
-    setup = fleet.layout.setup
-    if setup.is_well_measured or setup.model_error is None:
+    resolved = fleet.layout.resolved
+    if resolved.is_well_measured or resolved.model_error is None:
         return fleet.cost
     alike = [layout for layout in kind if layout.tuning == fleet.layout.tuning]
-    slow = ranges.cheapest(alike, setup.model_error, "slow", min(to_beat, FAR_COST_RATIO * fleet.cost))
+    slow = ranges.cheapest(alike, resolved.model_error, "slow", min(to_beat, FAR_COST_RATIO * fleet.cost))
     return max(slow.cost, fleet.cost) if slow else math.inf
 
 
 def _kind(layout: Layout) -> Hashable:
     """Return what layouts share if their step times are equally sure. All well measured ones are the kind None."""
-    setup = layout.setup
-    return None if setup.is_well_measured else (layout.gpu_names, setup.kind_of_fleet, setup.model_error)
+    resolved = layout.resolved
+    return None if resolved.is_well_measured else (layout.gpu_names, resolved.kind_of_fleet, resolved.model_error)
 
 
 def _doubt(layout: Layout) -> tuple[bool, bool, float]:
-    return not layout.setup.is_well_measured, layout.is_disaggregated, _slow_factor(layout)
+    return not layout.resolved.is_well_measured, layout.is_disaggregated, _slow_factor(layout)
 
 
 def _slow_factor(layout: Layout) -> float:
-    error = layout.setup.model_error
+    error = layout.resolved.model_error
     return error.tpot.high if error else 1
 
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.verdicts import MissedWindow, missed_windows
-from fleetfit.engine.spec import Role
+from fleetfit.engine import Role
 from fleetfit.errors import InputError
 from fleetfit.planning import explain
 from fleetfit.planning.bisect import find_headroom
@@ -31,7 +31,7 @@ from fleetfit.scenario.keys import as_flags, changed, flatten
 from fleetfit.scenario.parsing import format_schedule, format_time
 from fleetfit.simulation.billing import cheapest_mix, monthly_bill
 from fleetfit.simulation.replay import replay_scenario
-from fleetfit.simulation.resolve import set_up_fleet
+from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import NS_PER_S, parse_duration_ns
 from fleetfit.workload import Trace
@@ -227,7 +227,7 @@ class _DayPlanner:
 
     def _misses(self, table: _Timetable) -> list[MissedWindow]:
         simulator = self._question.simulator
-        target, spec = simulator.target, set_up_fleet(changed(self._scenario, table.settings), simulator.traffic).spec
+        target, spec = simulator.target, resolve_fleet(changed(self._scenario, table.settings), simulator.traffic).spec
         finite_loads = [load for load in self._whole.trials.loads if not load.traffic.steady]
         missed: list[MissedWindow] = []
         for each, load in product(filter(None, simulator.to_hold(spec)), finite_loads):
@@ -260,7 +260,9 @@ class _DayPlanner:
         sizer = self._searches[hardest].sizer
         headrooms = {fixed: find_headroom(question.simulator, fixed.spec, scenario.slo.min_headroom, roughly=True)}
         ranges = RangeSearch(scenario, sizer.simulator)
-        [best] = Shortlist(question, Replays(question, sizer), ranges, eligible, headrooms).candidates([(fixed, "best")])
+        [best] = Shortlist(question, Replays(question, sizer), ranges, eligible, headrooms).candidates(
+            [(fixed, "best")]
+        )
         schedule = self._schedule(table, best)
         return PlanResult(
             best=best,

@@ -107,7 +107,7 @@ def no_plan(question: PlanQuestion, reason: str) -> PlanResult:
 
 def out_of_reach(layouts: Sequence[Layout], sizer: Sizer) -> str | None:
     """Say why no count of replicas can help, if that is so."""
-    floors = {layout: sizer.trials.floor(layout.setup.spec) for layout in layouts}
+    floors = {layout: sizer.trials.floor(layout.resolved.spec) for layout in layouts}
     if any(floor.in_reach for floor in floors.values()):
         return None
     # The best layout is the one that comes nearest on the limit that it misses most.
@@ -125,7 +125,7 @@ def out_of_reach(layouts: Sequence[Layout], sizer: Sizer) -> str | None:
 
 def _too_many_refused(layout: Layout, traffic: Traffic, limit_name: str) -> str:
     """Name the length limit that refuses them. It is the model's or the user's, as the search never lowers it so."""
-    longest, model = min(pool.max_model_len for pool in layout.setup.spec.pools), layout.setup.model
+    longest, model = min(pool.max_model_len for pool in layout.resolved.spec.pools), layout.resolved.model
     share = float(np.mean(traffic.trace.prompt_tokens + traffic.trace.output_tokens > longest))
     allowed = math.ceil(110 * share + 0.5) / 100
     allowance = f", or plan for the others with --max-rejected {allowed:g}" if allowed < 1 else ""
@@ -141,13 +141,13 @@ def _too_many_refused(layout: Layout, traffic: Traffic, limit_name: str) -> str:
 
 def over_quota(layouts: Sequence[Layout], sizer: Sizer) -> str | None:
     """Say what it would take, if only the quotas are in the way."""
-    if all(tariff.quota is None for layout in layouts for tariff in layout.setup.tariffs):
+    if all(tariff.quota is None for layout in layouts for tariff in layout.resolved.tariffs):
         return None
     originals = {layout.without_quotas(): layout for layout in layouts}
     if (fleet := Search(sizer).cheapest(list(originals))) is None:
         return None
     limited = SizedFleet(originals[fleet.layout], fleet.counts)
-    where = f" in {region}" if (region := limited.layout.setup.scenario.cost.region) else ""
+    where = f" in {region}" if (region := limited.layout.resolved.scenario.cost.region) else ""
     needs = [
         f"{gpus:,} x {tariff.gpu}{where}, against a quota of {tariff.quota:,}"
         for tariff, gpus in limited.paid_gpus.items()
@@ -209,31 +209,31 @@ def sample_warning(sampled: int, requests: int, load: float) -> str:
 
 
 def assumptions(chosen: Layout, question: PlanQuestion) -> Iterator[str]:
-    setup, layouts, traffic = chosen.setup, question.layouts, question.simulator.traffic
-    prices = {pool.gpu.name: pool.gpu.price_per_hour for pool in setup.pools if pool.gpu}
+    resolved, layouts, traffic = chosen.resolved, question.layouts, question.simulator.traffic
+    prices = {pool.gpu.name: pool.gpu.price_per_hour for pool in resolved.pools if pool.gpu}
     searched = {(pool.gpu, pool.parallelism) for layout in layouts for pool in layout.shape}
     if traffic.steady or traffic.without_end():
         yield "a load that lasts (--one-off)"
-    if any(tariff.reserved and tariff.reserved == tariff.steady_rate for tariff in setup.tariffs):
+    if any(tariff.reserved and tariff.reserved == tariff.steady_rate for tariff in resolved.tariffs):
         yield "reserved rates for GPUs that run all the time"
-    if prices and setup.tariffs[0].is_indicative:
+    if prices and resolved.tariffs[0].is_indicative:
         listed = ", ".join(f"{gpu} ${price:.2f}/h" for gpu, price in prices.items() if price)
         yield f"indicative prices, {listed} (--gpu-price)" if listed else "no price (--gpu-price)"
-    elif setup.scenario.hardware.gpu_price and len({gpu for gpu, _ in searched}) > 1:
+    elif resolved.scenario.hardware.gpu_price and len({gpu for gpu, _ in searched}) > 1:
         yield "the one --gpu-price for every GPU type"
-    if setup.calibrated and len(searched) == 1:
+    if resolved.calibrated and len(searched) == 1:
         yield "the profile's GPU and tensor parallelism (--gpu, --tp)"
     disaggregated = [layout for layout in layouts if layout.is_disaggregated]
     if len(disaggregated) == len(layouts):
         yield "split pools only, as the settings ask"
     if disaggregated:
-        yield f"KV link {disaggregated[0].setup.scenario.fleet.kv_transfer} (--kv-transfer)"
-    if lowered := [pool.spec.max_model_len for pool in setup.pools if pool.length_lowered]:
+        yield f"KV link {disaggregated[0].resolved.scenario.fleet.kv_transfer} (--kv-transfer)"
+    if lowered := [pool.spec.max_model_len for pool in resolved.pools if pool.length_lowered]:
         yield f"no request over {min(lowered):,} tokens (--max-model-len, lowered to fit the KV cache)"
     if prices:
-        yield f"{setup.pools[0].server.engine} defaults (--engine)"
+        yield f"{resolved.prefill_pool.server.engine} defaults (--engine)"
     rate = traffic.workload.prefix_hit_rate
-    if not setup.spec.pools[0].prefix_caching or not traffic.sample.tells_of_reuse:
+    if not resolved.spec.prefill_pool.prefix_caching or not traffic.sample.tells_of_reuse:
         yield "no prefix reuse"
     elif traffic.sample.prefixes is None:
         yield "the log's own cache hits" if rate is None else f"{rate:.0%} of every prompt cached (--prefix-hit-rate)"

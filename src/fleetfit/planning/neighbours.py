@@ -13,7 +13,7 @@ from fleetfit.planning.bisect import Headroom
 from fleetfit.planning.candidates import Layout, SizedFleet, open_layouts
 from fleetfit.planning.plan import headroom_on, matching_load, sample_of
 from fleetfit.planning.results import Candidate, PlanResult, TriedFleet
-from fleetfit.simulation.resolve import set_up_fleet
+from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.results import has_diverged
 from fleetfit.simulation.simulator import Simulator, judge
 from fleetfit.simulation.steady_state import first_sample_size
@@ -51,7 +51,7 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
     if not plan.candidates:
         return Surroundings(list(plan.tried), None, [], [])
     lead, progress, traffic = plan.candidates[0], simulator.progress, simulator.traffic
-    spec = set_up_fleet(lead.result.scenario, traffic).spec
+    spec = resolve_fleet(lead.result.scenario, traffic).spec
     simulator = replace(simulator, progress=lambda line: progress(f"replaying the neighbours: {line}"))
     if plan.sampled_requests and (sample := sample_of(simulator, plan.scenario.fleet.sample_above)):
         on_whole = Headroom(lead.headroom, lead.headroom_is_lower_bound)
@@ -61,7 +61,7 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
     own_layouts = [
         layout
         for layout in layouts
-        if (layout.setup.scenario.fleet.router, layout.setup.scenario.cost.region) == (lead.router, lead.region)
+        if (layout.resolved.scenario.fleet.router, layout.resolved.scenario.cost.region) == (lead.router, lead.region)
     ]
     # A tried fleet does not name its router or region, so it stands for a neighbour only if the search had just one.
     reusable, unusable = (plan.tried, ()) if own_layouts == layouts else ((), plan.tried)
@@ -94,8 +94,8 @@ def _identity(fleet: TriedFleet) -> tuple[tuple[object, ...], tuple[int, ...]]:
 
 
 def _record(candidate: Candidate, traffic: Traffic) -> TriedFleet:
-    setup = set_up_fleet(candidate.result.scenario, traffic)
-    fleet = Layout({}, setup, {}).sized({pool.role: pool.replicas for pool in setup.spec.pools})
+    resolved = resolve_fleet(candidate.result.scenario, traffic)
+    fleet = Layout({}, resolved, {}).sized({pool.role: pool.replicas for pool in resolved.spec.pools})
     return fleet.record(candidate.verdict, candidate.result.binding_check().share_of_limit)
 
 
@@ -132,7 +132,7 @@ def _load_curve(simulator: Simulator, lead: Candidate, spec: FleetSpec) -> Itera
             yield LoadPoint(factor, lead.result.all_checks(), has_diverged(lead.result))
             continue
         try:
-            outcome = rough.at_load(factor).run(set_up_fleet(lead.result.scenario, rough.traffic).spec)
+            outcome = rough.at_load(factor).run(resolve_fleet(lead.result.scenario, rough.traffic).spec)
         except InputError:
             continue  # The traffic was thinned to nothing, or grew past a limit on its size.
         yield LoadPoint(factor, outcome.all_checks, outcome.ceiling == "fail")

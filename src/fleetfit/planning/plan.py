@@ -7,8 +7,7 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
-from fleetfit.engine import FleetSpec
-from fleetfit.engine.spec import Role
+from fleetfit.engine import FleetSpec, Role
 from fleetfit.errors import InputError
 from fleetfit.planning import explain
 from fleetfit.planning.bisect import Headroom, find_headroom, first_true, most_headroom

@@ -17,7 +17,7 @@ from fleetfit.scenario.keys import flatten
 from fleetfit.scenario.parsing import METRICS
 from fleetfit.scenario.settings import Scenario, TraceReading
 from fleetfit.scenario.variations import Loader, Variation, varied_scenario
-from fleetfit.simulation.resolve import completed, set_up_fleet
+from fleetfit.simulation.resolve import completed, resolve_fleet
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Progress
@@ -77,7 +77,7 @@ def jobs_for(load: Loader, variations: Sequence[Variation], progress: Progress, 
             title = f"{label(values)} ({number} of {len(combinations)})"
             job = Job(values, scenario, notes, traces.get(reading), title, progress)
             if not planning:
-                set_up_fleet(scenario, job.simulator().traffic)
+                resolve_fleet(scenario, job.simulator().traffic)
         except InputError as error:
             raise InputError(f"at {label(values)}: {error}") from None
         jobs.append(job)

@@ -8,8 +8,7 @@ from operator import call
 from typing import Literal
 
 from fleetfit.analysis.verdicts import Verdict
-from fleetfit.engine import FleetSpec
-from fleetfit.engine.spec import Role
+from fleetfit.engine import FleetSpec, Role
 from fleetfit.execution import run_each
 from fleetfit.hardware import ModelError
 from fleetfit.planning.candidates import LEAST_SAVING, Layout, Shape, SizedFleet, Tuning
@@ -176,10 +175,10 @@ class RangeSearch:
         growth = factor * self._scenario.slo.min_headroom / (headroom or 1)
         sizer = self._sizer(error, end, max_gpus=None if layouts else FAR_COST_RATIO * fleet.gpus)
         found = sizer.rescaled(SizedFleet(fleet.layout.at_speed(factor), fleet.counts), growth)
-        for stated in dict.fromkeys(layout.setup.model_error for layout in layouts):
-            alike = [layout for layout in layouts if layout.setup.model_error == stated]
+        for stated in dict.fromkeys(layout.resolved.model_error for layout in layouts):
+            alike = [layout for layout in layouts if layout.resolved.model_error == stated]
             # The fleet's own error may have been widened for its load, and that holds for the others of its kind.
-            theirs = own_error if stated is None or stated == fleet.layout.setup.model_error else stated
+            theirs = own_error if stated is None or stated == fleet.layout.resolved.model_error else stated
             if cheaper := self.cheapest(alike, theirs, end, found.cost - LEAST_SAVING if found else math.inf):
                 found, error = cheaper, theirs
         if found and layouts and self._on_whole:

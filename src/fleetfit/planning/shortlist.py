@@ -24,7 +24,7 @@ from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.finite import WORST_WINDOW_NS
 from fleetfit.simulation.pricing import api_prices
 from fleetfit.simulation.replay import replay_scenario
-from fleetfit.simulation.resolve import set_up_fleet
+from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.steady_state import could_pass, first_sample_size
@@ -58,7 +58,7 @@ def confirming_replay(scenario: Scenario, simulator: Simulator, notes: Sequence[
     traffic = simulator.traffic
     if not traffic.steady:
         return replay_scenario(scenario, simulator, notes)
-    spec = set_up_fleet(scenario, traffic).spec
+    spec = resolve_fleet(scenario, traffic).spec
     first = first_sample_size(spec, traffic)
     most = min(traffic.workload.max_requests, max(_MOST_REPLAYED_REQUESTS, _REPLAY_SAMPLES[1] * first))
     is_bursty = traffic.workload.arrival == "gamma" and (traffic.workload.burstiness or 0) < 1
@@ -245,10 +245,10 @@ class Shortlist:
     def _candidate(self, fleet: SizedFleet, role: CandidateRole, result: ReplayResult, margins: _Margins) -> Candidate:
         traffic, headroom = self.question.simulator.traffic, margins.headroom
         scenario = as_replayed(changed(self.question.scenario, fleet.settings), result)
-        setup = set_up_fleet(scenario, traffic)
+        resolved = resolve_fleet(scenario, traffic)
         gpu, *other_gpus = fleet.layout.gpu_names
         tp, *other_tps = {pool.parallelism.tp for pool in fleet.layout.shape}
-        cost = setup.cost_per_hour
+        cost = resolved.cost_per_hour
         prompt_per_s = (result.throughput.prompt_tokens_per_s or 0) * result.active_share
         output_per_s = (result.throughput.output_tokens_per_s or 0) * result.active_share
         return Candidate(
@@ -263,7 +263,7 @@ class Shortlist:
             cost_per_month=cost and round(cost * HOURS_PER_MONTH, 2),
             cost_per_million_tokens=_cost_per_million(cost, prompt_per_s + output_per_s),
             cost_per_million_output_tokens=_cost_per_million(cost, output_per_s),
-            price_source=None if cost is None else "indicative" if setup.tariffs[0].is_indicative else "user",
+            price_source=None if cost is None else "indicative" if resolved.tariffs[0].is_indicative else "user",
             region=scenario.cost.region,
             paid_gpus=sum(fleet.paid_gpus.values()),
             break_even=api_break_even(scenario, result, headroom.factor),
@@ -272,12 +272,12 @@ class Shortlist:
             headroom=headroom.factor,
             headroom_is_lower_bound=headroom.is_lower_bound,
             max_users=_max_users(traffic, headroom.factor),
-            router=str(setup.scenario.fleet.router),
+            router=str(resolved.scenario.fleet.router),
             calibrated=result.calibrated,
-            well_measured=setup.is_well_measured,
+            well_measured=resolved.is_well_measured,
             gpus_range=margins.gpus_range,
             flags=tuple(as_flags(flatten(scenario))),
-            launch=launch_commands(scenario, setup),
+            launch=launch_commands(scenario, resolved),
             result=result if role == "best" else result.without_requests(),
         )
 
@@ -286,7 +286,11 @@ def _each_once(best: SizedFleet, others: Iterable[Entry]) -> list[Entry]:
     """Keep one entry for each set of GPUs, and every entry that is there to show another router."""
     shown: dict[object, Entry] = {}
     for fleet, role in others:
-        if role in ("runner-up", "best-of-gpu") and fleet.cost < best.cost and not fleet.layout.setup.is_well_measured:
+        if (
+            role in ("runner-up", "best-of-gpu")
+            and fleet.cost < best.cost
+            and not fleet.layout.resolved.is_well_measured
+        ):
             role = "worth-measuring"
         if role == "best-of-gpu" and fleet.layout.gpu_names == best.layout.gpu_names:
             continue
@@ -338,7 +342,7 @@ def _failovers(question: PlanQuestion, fleet: SizedFleet) -> Iterator[Failover]:
         scenario = changed(scenario, {"workload.duration": _FAILOVER_DURATION})
         traffic = traffic.varied(duration=_FAILOVER_DURATION)
     simulator = Simulator.of(scenario, question.simulator.progress, traffic)
-    arrival_ns = simulator.run(set_up_fleet(scenario, traffic).spec).measurement.arrival_ns
+    arrival_ns = simulator.run(resolve_fleet(scenario, traffic).spec).measurement.arrival_ns
     in_window = np.searchsorted(arrival_ns, arrival_ns + WORST_WINDOW_NS) - np.arange(len(arrival_ns))
     busiest = int(in_window.argmax())
     time_ns = int(arrival_ns[busiest + in_window[busiest] // 2])

@@ -10,8 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict
-from fleetfit.engine import FleetSpec, PoolSpec
-from fleetfit.engine.spec import Role
+from fleetfit.engine import FleetSpec, PoolSpec, Role
 from fleetfit.planning.bisect import COUNT_GROWTH, fewest_passing, first_true
 from fleetfit.planning.bounds import fewest_replicas, most_useful_replicas
 from fleetfit.planning.candidates import LEAST_SAVING, Layout, Shape, SizedFleet
@@ -133,7 +132,7 @@ class Sizer:
     def smallest(self, layout: Layout) -> SizedFleet:
         """Return the fleet at the lower bound on each pool's replicas, or at the count that the user gave."""
         replicas = dict(layout.fixed)
-        for pool in layout.setup.spec.pools:
+        for pool in layout.resolved.spec.pools:
             if pool.role not in replicas:
                 if pool not in self._fewest:
                     self._fewest[pool] = fewest_replicas(self.trials.loads[0], pool, may_shed=self._may_shed(layout))
@@ -147,7 +146,7 @@ class Sizer:
             return None
         max_replicas = self.max_gpus
         if max_cost == math.inf:
-            floor = self.trials.floor(layout.setup.spec)
+            floor = self.trials.floor(layout.resolved.spec)
             if not floor.in_reach:
                 return None
             max_replicas = max(floor.replicas, *smallest.counts)
@@ -181,7 +180,7 @@ class Sizer:
         elif guess < most and passes(guess + 1):
             size = guess + 1
         else:
-            floor = self.trials.floor(layout.setup.spec)
+            floor = self.trials.floor(layout.resolved.spec)
             size = first_true(passes, guess + 2, min(most, floor.replicas), from_top=False) if floor.in_reach else None
         return None if size is None else at(size)
 
@@ -214,7 +213,7 @@ class Sizer:
                 break
             # The pools were sized without the KV transfer, which may miss a limit by itself.
             looks_hopeless = best is None and prefill == start.replicas["prefill"] + _MISSES_BEFORE_FLOOR
-            if looks_hopeless and not self.trials.floor(start.layout.setup.spec).in_reach:
+            if looks_hopeless and not self.trials.floor(start.layout.resolved.spec).in_reach:
                 break
             prefill += 1
         return best
@@ -232,7 +231,7 @@ class Sizer:
         slows_arrivals = traffic.clients is not None or (traffic.has_calls and not traffic.steady)
         if not waits_count or slows_arrivals or self._may_shed(layout):
             return fleet
-        for pool in reversed(layout.setup.spec.pools):
+        for pool in reversed(layout.resolved.spec.pools):
             if pool.role in layout.fixed:
                 continue
             count = first_true(
@@ -267,5 +266,5 @@ class Sizer:
         return fleet
 
     def _may_shed(self, layout: Layout) -> bool:
-        spec = layout.setup.spec
+        spec = layout.resolved.spec
         return bool(spec.gateway or spec.retry.timeout_ns or self.simulator.target.max_rejected)

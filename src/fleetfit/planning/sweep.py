@@ -27,7 +27,7 @@ from fleetfit.scenario.settings import FORMAT
 from fleetfit.scenario.variations import Loader, Variation
 from fleetfit.simulation.policies import changes_size
 from fleetfit.simulation.replay import replay_scenario
-from fleetfit.simulation.resolve import set_up_fleet
+from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.results import ReplayResult, Result
 from fleetfit.simulation.run import run_trace
 from fleetfit.simulation.simulator import Simulator
@@ -181,7 +181,7 @@ class _Landmarks:
         return cls(
             top=top,
             top_rate=top_rate,
-            spec=set_up_fleet(top.scenario, traffic).spec,
+            spec=resolve_fleet(top.scenario, traffic).spec,
             load_field=load.setting.key.removeprefix("workload."),
             loads=[job.values[load.key] / top.values[load.key] for job, _ in points],
             results=[result for _, result in points],

@@ -106,24 +106,38 @@ def purchases(setup: FleetSetup, log: RunLog, span_ns: tuple[int, int] | None) -
 
 
 def cheapest_mix(tariff: Tariff, time_at_gpus: Mapping[int, float]) -> Purchase:
-    """A GPU is worth reserving if it is in use for a larger share of the time than its rate is of the on-demand one."""
-    total, peak = sum(time_at_gpus.values()), max(time_at_gpus)
-
-    def on_demand_gpus(reserved: int) -> float:
-        return sum(max(0, gpus - reserved) * time for gpus, time in time_at_gpus.items()) / total
-
-    def cost_per_hour(reserved: int) -> float:
-        return reserved * (tariff.reserved or 0) + on_demand_gpus(reserved) * (tariff.on_demand or 0)
-
-    options = [0] if tariff.reserved is None else [peak] if tariff.on_demand is None else [0, *sorted(time_at_gpus)]
-    reserved = min(options, key=lambda gpus: round(cost_per_hour(gpus), 9))
+    """Return the cheapest mix of reserved and on-demand GPUs, given the time for which each count is in use."""
+    reserved = worth_reserving(time_at_gpus, tariff.on_demand, tariff.reserved)
+    on_demand = _mean_above(time_at_gpus, reserved)
+    cost_per_hour = reserved * (tariff.reserved or 0) + on_demand * (tariff.on_demand or 0)
     return Purchase(
         gpu=tariff.gpu or None,
-        peak_gpus=peak,
+        peak_gpus=max(time_at_gpus),
         reserved_gpus=reserved,
-        on_demand_gpu_hours_per_month=round(on_demand_gpus(reserved) * HOURS_PER_MONTH, 2),
-        cost_per_month=round(cost_per_hour(reserved) * HOURS_PER_MONTH, 2) or None,
+        on_demand_gpu_hours_per_month=round(on_demand * HOURS_PER_MONTH, 2),
+        cost_per_month=round(cost_per_hour * HOURS_PER_MONTH, 2) or None,
     )
+
+
+def worth_reserving(
+    time_at_count: Mapping[int, float], on_demand_rate: float | None, reserved_rate: float | None
+) -> int:
+    """Return how many GPUs or nodes to reserve, given the time for which each count is in use.
+
+    One is worth reserving if it is in use for a larger share of the time than its rate is of the on-demand rate.
+    """
+    if reserved_rate is None:
+        return 0
+    if on_demand_rate is None:
+        return max(time_at_count)
+    return min(
+        [0, *sorted(time_at_count)],
+        key=lambda count: round(count * reserved_rate + _mean_above(time_at_count, count) * on_demand_rate, 9),
+    )
+
+
+def _mean_above(time_at_count: Mapping[int, float], reserved: int) -> float:
+    return sum(max(0, count - reserved) * time for count, time in time_at_count.items()) / sum(time_at_count.values())
 
 
 def monthly_bill(bought: Sequence[Purchase]) -> float | None:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from fleetfit.analysis.run_log import Measurement
 from fleetfit.analysis.verdicts import Verdict, worst_verdict
@@ -57,6 +58,8 @@ class Simulator:
     probe_requests: int = 80_000
     # This is cleared where a probe's values are wanted even if it cannot pass.
     gives_up: bool = True
+    # The answers of `tips` so far. Copies share them, so that a probe and each longer replay need only one surge.
+    _known_tips: dict[tuple[FleetSpec, str], bool] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def of(cls, scenario: Scenario, progress: Progress = no_progress, traffic: Traffic | None = None) -> "Simulator":
@@ -169,7 +172,11 @@ class Simulator:
         traffic, pool = self.traffic, spec.pools[0]
         if traffic.closed_loop or not (traffic.has_calls and pool.prefix_caching and pool.blocks < UNLIMITED):
             return False
-        return SteadyRun(spec, traffic.scaled(SURGE), self.target, self.progress).collapses()
+        # The surge has its own length, so --max-requests makes no difference to it.
+        key = spec, repr(structs.replace(traffic.workload, max_requests=1))
+        if key not in self._known_tips:
+            self._known_tips[key] = SteadyRun(spec, traffic.scaled(SURGE), self.target, self.progress).collapses()
+        return self._known_tips[key]
 
     def floor(self, spec: FleetSpec) -> Outcome:
         """Return the outcome if no request ever met another, which no number of replicas can beat."""

@@ -16,7 +16,7 @@ from fleetfit.analysis.intervals import Floats
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import DoesNotFitError, InputError
-from fleetfit.hardware.parallelism import Parallelism
+from fleetfit.hardware import Parallelism
 from fleetfit.planning.bisect import highest_passing_load
 from fleetfit.planning.candidates import Layout, SizedFleet, open_layouts
 from fleetfit.planning.explain import binding_check
@@ -155,7 +155,7 @@ class Curve:
 
         As in `plan`, TPOT's error applies to every limit, and TTFT's error to the limits on TTFT as well.
         """
-        error = self.layout.setup.model_error
+        error = self.layout.resolved.model_error
         if error is None:
             return 1
         count = max(count for count in self.counts if count <= min(replicas, _ERROR_REPLICAS))
@@ -251,7 +251,9 @@ class GpuStudy:
         scenario = self.loads.scenario
         gpu = self.gpu if scenario.hardware.step_time is None else None
         try:
-            layouts = open_layouts(changed(scenario, {"fleet.layout": "colocated", "hardware.gpu": gpu}), self.loads.traffic)
+            layouts = open_layouts(
+                changed(scenario, {"fleet.layout": "colocated", "hardware.gpu": gpu}), self.loads.traffic
+            )
         except DoesNotFitError as error:
             return Refusal("Memory", str(error).rstrip("."))
         layouts.sort(key=_gpus_per_replica)
@@ -271,7 +273,7 @@ class GpuStudy:
         return self._why_too_slow(too_slow)
 
     def _alone(self, layout: Layout) -> Outcome:
-        return self.loads.simulator(self.loads.scenario).floor(layout.setup.spec)
+        return self.loads.simulator(self.loads.scenario).floor(layout.resolved.spec)
 
     def _best_layout(self, first: Layout, others: Sequence[Layout]) -> Layout:
         """Return the layout that carries most on the GPUs of a usual pool. Each is first tried at the rate to beat."""

@@ -22,7 +22,6 @@ from fleetfit.planning.regions.capacity import Curve, GpuStudy, Loads, Refusal
 from fleetfit.planning.regions.placement import Pool, Problem, Shortfall, Solved, Unit, solve, worst_shortfall
 from fleetfit.scenario.keys import changed
 from fleetfit.scenario.loading import example_path
-from fleetfit.scenario.loading import example_path
 from fleetfit.scenario.overrides import is_split
 from fleetfit.scenario.parsing import SESSION, parse_limit
 from fleetfit.scenario.prices import Offer
@@ -162,7 +161,7 @@ class Market:
 
         What stays is sized as simulated. Each offer that was rented only on that hope gets a note.
         """
-        doubted = {gpu: curve for gpu, curve in self.curves.items() if not curve.layout.setup.is_well_measured}
+        doubted = {gpu: curve for gpu, curve in self.curves.items() if not curve.layout.resolved.is_well_measured}
         if not doubted or len(self.curves) == 1:
             return self, []
         if not (hoped := [offer for offer in self._rented_offers() if offer.gpu in doubted]):

@@ -31,7 +31,7 @@ from fleetfit.scenario.keys import as_flags, changed, flatten
 from fleetfit.scenario.parsing import parse_limit
 from fleetfit.scenario.regions import Geography
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.resolve import set_up_fleet
+from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.target import Progress
 from fleetfit.units import NS_PER_MS, format_count, format_ms
@@ -78,7 +78,9 @@ def plan_regions(scenario: Scenario, geography: Geography, progress: Progress, n
         repairs += 1
         market = _with_lower_capacities(market, missed, 1 - repairs * _REPAIR_STEP)
     reason, blockers = market.explain_shortfall(shortfall)
-    return structs.replace(_bare_result(market, repairs, notes), reason=" ".join((reason, *blockers)), blockers=blockers)
+    return structs.replace(
+        _bare_result(market, repairs, notes), reason=" ".join((reason, *blockers)), blockers=blockers
+    )
 
 
 class _Solver:
@@ -147,7 +149,9 @@ def _hardest_hours(market: Market, placement: Placement) -> Iterator[_PoolHour]:
     for position, pool in enumerate(problem.pools):
         flows, running = placement.flows[..., position], placement.running[:, position]
         rates = flows.sum(axis=2)
-        capacities = [[pool.capacity_for(state)[running[hour]] for state in states] for hour, states in enumerate(flows)]
+        capacities = [
+            [pool.capacity_for(state)[running[hour]] for state in states] for hour, states in enumerate(flows)
+        ]
         fullness = rates / np.maximum(capacities, 1e-12)
         same_region = [at for at, other in enumerate(problem.pools) if other.region == pool.region]
         busiest = placement.flows[:, 0][..., same_region].sum(axis=(1, 2)).argmax()
@@ -269,7 +273,7 @@ class _Summary:
         flows = placement.flows[:, 0, :, position]
         capacities = [pool.capacity_for(hour)[units] for hour, units in zip(flows, running, strict=True)]
         scenario = changed(market.loads.scenario, curve.fleet(1).settings)
-        commands = launch_commands(scenario, set_up_fleet(scenario, market.loads.traffic))
+        commands = launch_commands(scenario, resolve_fleet(scenario, market.loads.traffic))
         return PoolPlan(
             gpu=pool.offer.gpu,
             tp=curve.parallelism.tp,
@@ -437,9 +441,9 @@ def _assumptions(market: Market) -> Iterator[str]:
         yield "a lost region's users move at once to GPUs that already run"
     yield "no charge for traffic between regions"
     yield "colocated replicas"
-    setup = next((curve.layout.setup for curve in market.curves.values()), None)
-    if setup and setup.calibrated is not None:
-        yield f"{setup.pools[0].server.engine} defaults (--engine)"
+    resolved = next((curve.layout.resolved for curve in market.curves.values()), None)
+    if resolved and resolved.calibrated is not None:
+        yield f"{resolved.prefill_pool.server.engine} defaults (--engine)"
     if not traffic.sample.tells_of_reuse:
         yield "no prefix reuse"
 

@@ -8,10 +8,10 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 
-from fleetfit.planning.regions import placement as solving
+from fleetfit.planning.regions import placement
 from fleetfit.planning.regions.capacity import interpolated
 from fleetfit.planning.regions.market import worst_shortfall
-from fleetfit.planning.regions.placement import Pool, Problem, Unit, cheapest_by_table, route
+from fleetfit.planning.regions.placement import Pool, Problem, Unit, cheapest_by_table, route, solve
 from fleetfit.scenario.prices import Offer
 
 
@@ -58,7 +58,7 @@ def can_serve(pools, units, demand):
 
 
 def serves_every_state(problem, units, hour):
-    losses = [None, *(range(problem.demand.shape[1]) if problem.survive else ())]
+    losses = [None, *(range(problem.demand.shape[1]) if problem.survive_region_loss else ())]
     return all(
         can_serve(
             problem.pools, tuple(n * (p.region != lost) for p, n in zip(problem.pools, units, strict=True)), tuple(hour)
@@ -88,8 +88,8 @@ def exhaustive_cost(seed, regions=None):
     )
 
 
-def check_is_feasible(problem, placement):
-    for demand, running in zip(problem.demand, placement.running, strict=True):
+def check_is_feasible(problem, found):
+    for demand, running in zip(problem.demand, found.running, strict=True):
         assert serves_every_state(problem, running, demand * (1 - 1e-5))
         for lost in problem.losses:
             flows = route(problem, demand, running, lost)
@@ -105,29 +105,29 @@ def test_costs_the_same_as_exhaustive_search(seed):
     problem, expected = random_problem(seed), exhaustive_cost(seed)
     assert (worst_shortfall(problem) is None) == (expected < math.inf)
     if expected < math.inf:
-        placement, bound = solving.solve(problem)
-        assert (placement.cost_per_month, bound) == pytest.approx((expected, expected), rel=1e-6)
-        check_is_feasible(problem, placement)
+        found, bound = solve(problem)
+        assert (found.cost_per_month, bound) == pytest.approx((expected, expected), rel=1e-6)
+        check_is_feasible(problem, found)
 
 
 def test_the_seeded_cases_cover_each_kind():
-    kinds = {(random_problem(seed).survive, exhaustive_cost(seed) < math.inf) for seed in range(40)}
+    kinds = {(random_problem(seed).survive_region_loss, exhaustive_cost(seed) < math.inf) for seed in range(40)}
     assert len(kinds) == 4
     assert sum(exhaustive_cost(seed) < math.inf for seed in range(40)) >= 30
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_hour_by_hour_is_feasible_and_brackets_the_best(seed, monkeypatch):
-    monkeypatch.setattr(solving, "_SMALL", 0)
+    monkeypatch.setattr(placement, "SMALL_PROGRAMME", 0)
     if seed % 2:
-        monkeypatch.setattr(solving, "_RELAXED_VARIABLES", 1)
+        monkeypatch.setattr(placement, "RELAXED_VARIABLES", 1)
     problem, expected = random_problem(seed), exhaustive_cost(seed)
     if expected == math.inf:
         assert worst_shortfall(problem)
         return
-    placement, bound = solving.solve(problem)
-    assert bound - 0.01 <= expected <= placement.cost_per_month + 0.01
-    check_is_feasible(problem, placement)
+    found, bound = solve(problem)
+    assert bound - 0.01 <= expected <= found.cost_per_month + 0.01
+    check_is_feasible(problem, found)
 
 
 @pytest.mark.parametrize("seed", range(20))
