@@ -9,8 +9,7 @@ from report.browser import HOSTILE, page, report, rows, tile, traces  # noqa: F4
 
 import fleetfit
 from fleetfit.engine import COMPILED
-from fleetfit.planning.regions import capacity
-from fleetfit.planning.regions import placement
+from fleetfit.planning.regions import capacity, placement
 
 # A request takes one step of 100 ms alone on a replica, and they come evenly. So a replica carries 10 a second.
 SERVER = """format = 1
