@@ -64,7 +64,9 @@ class Model:
 
     @cached_property
     def experts(self) -> Experts | None:
-        return next((group for group in self.groups if isinstance(group, Experts)), None)
+        groups = [group for group in self.groups if isinstance(group, Experts)]
+        assert len(groups) <= 1, "weights and step costs count only one group of experts"
+        return groups[0] if groups else None
 
     @cached_property
     def has_mla(self) -> bool:

@@ -147,6 +147,8 @@ class Factor(NamedTuple):
 
 
 class Term(NamedTuple):
+    """One part of a step's cost, and the factor by which calibration scales it."""
+
     cost: Callable[[Deployment, CostConstants], Cost]
     factor: Factor | None
 
