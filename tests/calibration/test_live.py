@@ -17,8 +17,8 @@ import pytest
 
 import fleetfit
 from fleetfit.calibration.formats import read_measurements
-from fleetfit.calibration.formats.records import RequestRow
 from fleetfit.calibration.live import STAGES, Pace, measure_server, write_run
+from fleetfit.calibration.measurements import RequestRow
 from fleetfit.errors import InputError
 
 PREFILL_MS = 20

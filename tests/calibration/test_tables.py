@@ -8,7 +8,7 @@ from paths import DATA
 
 import fleetfit
 from fleetfit.calibration.formats import read_measurements
-from fleetfit.calibration.formats.records import mix_of_mean, mix_of_spread
+from fleetfit.calibration.measurements import mix_of_mean, mix_of_spread
 from fleetfit.errors import InputError
 from fleetfit.scenario.keys import unflatten
 from fleetfit.scenario.parsing import parse_lengths

@@ -1,4 +1,7 @@
-"""The two calls made to an OpenAI-compatible server."""
+"""A client of an OpenAI-compatible server, which lists its models and times one streamed completion.
+
+It contacts only the given address, and keeps the API key out of every message.
+"""
 
 import json
 import re
@@ -8,20 +11,61 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any, TypeVar
 
-from fleetfit.calibration.formats.document import Fields
-from fleetfit.calibration.formats.records import output_length, prompt_length
+import httpx
+import msgspec
+from msgspec import Meta, Struct
+
+from fleetfit.calibration.measurements import PromptTokens, Tokens
 from fleetfit.errors import InputError
 from fleetfit.text import quoted
 
-if TYPE_CHECKING:
-    import httpx
-
 _CONNECT_TIMEOUT_S = 10
 _BUSY_STATUSES, _DEFAULT_WAIT_S = (429, 503), 1.0
-_DELTA_TEXTS = ("content", "reasoning_content", "reasoning")
 _URL_REMEDY = "Give the server's address, as in http://HOST:8000."
+
+_Limit = Annotated[float, Meta(ge=0, le=1e19)]
+_T = TypeVar("_T")
+
+
+class _ModelMeta(Struct):
+    n_ctx: _Limit | None = None
+
+
+class _Model(Struct):
+    id: str = ""
+    # vLLM and SGLang state the context limit in the first of these, and llama.cpp in the second.
+    max_model_len: _Limit | None = None
+    meta: _ModelMeta | None = None
+
+
+class _Models(Struct):
+    data: list[_Model] | None = None
+
+
+class _Choice(Struct):
+    text: str | None = None
+    delta: dict[str, Any] | None = None
+    token_ids: Any = None
+    finish_reason: Any = None
+
+    @property
+    def is_empty(self) -> bool:
+        has_text = self.text or any(map((self.delta or {}).get, ("content", "reasoning_content", "reasoning")))
+        return not (has_text or self.token_ids or self.finish_reason)
+
+
+class _Chunk(Struct):
+    choices: list[_Choice] | None = None
+    # Only the last usage is read, as `_Usage`. Earlier ones may be partial.
+    usage: dict[str, Any] | None = None
+    error: Any = None
+
+
+class _Usage(Struct):
+    prompt_tokens: PromptTokens
+    completion_tokens: Tokens
 
 
 class StatusError(InputError):
@@ -30,13 +74,13 @@ class StatusError(InputError):
     def __init__(self, message: str, status: int, retry_after_s: float | None = None) -> None:
         super().__init__(message)
         self.status = status
-        # Where the server is only busy: how long to wait.
+        # How long to wait before asking again, if the server is only busy.
         self.retry_after_s = retry_after_s
 
 
 @dataclass
 class Completion:
-    """Filled in as it streams, so that a request that is cut off still shows the load that it added."""
+    """The progress of one request. It is filled in as it streams, so that one that is cut off still shows its load."""
 
     prompt_tokens: int
     output_tokens: int = 0
@@ -45,15 +89,13 @@ class Completion:
     last_ns: int = 0
 
     async def on_http_event(self, event: str, _: object) -> None:
-        # Connecting is no part of the server's latency.
+        # The clock starts again here, because connecting is no part of the server's latency.
         if event == "http11.send_request_headers.started":
             self.sent_ns = time.perf_counter_ns()
 
 
 class Endpoint:
     def __init__(self, url: str, api_key: str | None) -> None:
-        import httpx
-
         self.url = _api_root(url)
         self._api_key = (api_key or "").strip()
         if not re.fullmatch(r"[!-~]*", self._api_key):
@@ -74,17 +116,14 @@ class Endpoint:
         await self._client.aclose()
 
     async def models(self) -> dict[str, int]:
-        """The context limit of each model that is served; 0 where it is not stated."""
+        """Return the context limit of each model that is served, or 0 where it is not stated."""
         async with self._call("GET", "models") as response:
             await response.aread()
-        limits = {}
-        for model in self._fields("models", response.text).sections("data"):
-            # vLLM and SGLang state the first, llama.cpp the second.
-            stated = model.optional_number("max_model_len") or model.section("meta").optional_number("n_ctx")
-            limits[model.text("id")] = int(stated or 0)
-        return limits
+        models = self._convert("models", self._object("models", response.text), _Models).data or []
+        return {model.id: int(model.max_model_len or (model.meta and model.meta.n_ctx) or 0) for model in models}
 
     async def complete(self, model: str, prompt: str, max_tokens: int, completion: Completion) -> None:
+        """Stream one completion, and record its times and the server's counts of its tokens in `completion`."""
         body = {
             "model": model,
             "prompt": prompt,
@@ -102,26 +141,24 @@ class Endpoint:
                 now_ns = time.perf_counter_ns()
                 if not line.startswith("data:") or (data := line.removeprefix("data:").strip()) in ("", "[DONE]"):
                     continue
-                chunk = self._fields("completions", data)
-                if "error" in chunk:
-                    raise InputError(f"{chunk.place} failed with {self._excerpt(data)}. See the server's log.")
-                if any(_has_token(choice, is_first=not completion.first_ns) for choice in chunk.sections("choices")):
+                chunk = self._convert("completions", self._object("completions", data), _Chunk)
+                if chunk.error not in (None, ""):
+                    raise InputError(f"{self.url}/completions failed with {self._excerpt(data)}. See the server's log.")
+                # Some servers open with an empty chunk, before any prefill. Later, that may be a special token.
+                if any(completion.first_ns or not choice.is_empty for choice in chunk.choices or ()):
                     completion.first_ns, completion.last_ns = completion.first_ns or now_ns, now_ns
                     completion.output_tokens += 1
-                if "usage" in chunk:
-                    usage = chunk.section("usage")
+                usage = chunk.usage or usage
         if usage is None or not completion.first_ns:
             raise InputError(
                 f"{self.url}/completions did not stream tokens and then their usage. "
                 "Use a server that supports stream and stream_options.include_usage."
             )
-        completion.prompt_tokens = prompt_length(usage, "prompt_tokens")
-        completion.output_tokens = output_length(usage, "completion_tokens")
+        counts = self._convert("completions", usage, _Usage)
+        completion.prompt_tokens, completion.output_tokens = counts.prompt_tokens, counts.completion_tokens
 
     @asynccontextmanager
-    async def _call(self, method: str, path: str, **options: Any) -> AsyncIterator["httpx.Response"]:
-        import httpx
-
+    async def _call(self, method: str, path: str, **options: Any) -> AsyncIterator[httpx.Response]:
         url = f"{self.url}/{path}"
         try:
             async with self._client.stream(method, url, **options) as response:
@@ -138,29 +175,28 @@ class Endpoint:
             reason = self._excerpt(str(error) or type(error).__name__)
             raise InputError(f"the connection to {url} failed with {reason}. Check that the server is up.") from None
 
-    def _fields(self, path: str, text: str) -> Fields:
+    def _object(self, path: str, text: str) -> dict[str, Any]:
         try:
             values = json.loads(text)
         except (ValueError, RecursionError):
             values = None
         if not isinstance(values, dict):
             raise InputError(f"{self.url}/{path} answered {self._excerpt(text)}, not a JSON object. {_URL_REMEDY}")
-        return Fields(f"{self.url}/{path}", values)
+        return values
+
+    def _convert(self, path: str, values: dict[str, Any], layout: type[_T]) -> _T:
+        try:
+            return msgspec.convert(values, layout, strict=False)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            raise InputError(f"{self.url}/{path} gave an unusable answer: {error}. {_URL_REMEDY}") from None
 
     def _excerpt(self, text: str) -> str:
         # Some servers repeat a key that they refuse.
         return quoted(text.replace(self._api_key, "[key]") if self._api_key else text, 200)
 
 
-def _has_token(choice: Fields, *, is_first: bool) -> bool:
-    """Some servers open with an empty chunk, before any prefill. Later, a special token may have no text either."""
-    delta = choice.section("delta")
-    has_text = choice.values.get("text") or any(delta.values.get(name) for name in _DELTA_TEXTS)
-    return bool(has_text or choice.get("token_ids") or choice.get("finish_reason") or not is_first)
-
-
 def _retry_after_s(status: int, header: str) -> float | None:
-    """The header is a number of seconds or a date. Without it, only a 429 says that waiting will help."""
+    """Read Retry-After, which is seconds or a date. Without it, only a 429 says that waiting will help."""
     if status not in _BUSY_STATUSES:
         return None
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", header):
@@ -172,8 +208,6 @@ def _retry_after_s(status: int, header: str) -> float | None:
 
 
 def _api_root(url: str) -> str:
-    import httpx
-
     # The messages leave the URL out, as it may hold a secret.
     try:
         parts = httpx.URL(url.strip())

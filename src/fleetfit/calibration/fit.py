@@ -1,7 +1,7 @@
 """Fits the coefficients of one deployment, infers the server settings that nobody stated, and cross-validates.
 
 The fit's parameters are logarithms. The first is of a factor on every time at once, since most of the roofline
-model's error is shared, and the rest are of each coefficient's own factor. A residual is the logarithm of a
+model's error is shared, and the rest are of each of the cost model's `FACTORS`. A residual is the logarithm of a
 figure's predicted value over its measured one.
 """
 
@@ -23,6 +23,8 @@ from fleetfit.simulation.profiles import running_requests
 from fleetfit.simulation.target import Progress
 from fleetfit.units import MS_PER_S
 
+_IS_TIME = np.array([factor.is_time for factor in FACTORS.values()])
+_MAX_LOG_FACTOR = 12.0
 # The residual of a mean or a median that is put down to chance. That of another percentile is so many times more.
 _NOISE, _TAIL_NOISE_FACTOR = {"ttft": 0.05, "tpot": 0.015, "e2e": 0.015}, 2.0
 # The figures of a metric other than its primary one share this weight.
@@ -390,7 +392,7 @@ def _objective(cases: Sequence[Case], start: Profile, *, wide: bool) -> Objectiv
 
 
 def _log_bounds(constants: CostConstants) -> tuple[Floats, Floats]:
-    """Return the least and the greatest log factors. The range has room in it even if a constant sits at one end."""
+    """Return the lowest and the highest logarithm of each factor. The range always includes the start."""
     bounds = [
         np.log(np.array(factor.bounds) / getattr(constants, factor.constants[0]))
         if factor.bounds

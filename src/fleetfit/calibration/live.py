@@ -1,4 +1,4 @@
-"""The loads that are offered, and how they shrink to suit a slow server or a short context."""
+"""Measures a running server: offers it a series of loads, within a budget of time and of requests, and times them."""
 
 import asyncio
 import math
@@ -10,38 +10,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fleetfit.calibration.endpoint import Completion, Endpoint, StatusError
-from fleetfit.calibration.formats.records import RequestRow, run_of
-from fleetfit.calibration.measurements import RequestRun
+from fleetfit.calibration.measurements import RequestRow, RequestRun, run_of
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_SPAN_S
 from fleetfit.units import MS_PER_S, NS_PER_MS, format_count
 from fleetfit.workload import write_trace
 
-MIN_PROMPT_TOKENS = 16
-MIN_OUTPUT_TOKENS = 4
-
-# Multiples of an irrational number spread evenly over a range, however few are taken.
-_PROMPT_STRIDE = (math.sqrt(5) - 1) / 2
-_OUTPUT_STRIDE = math.sqrt(2) - 1
-# Prompt lengths are only estimated, so they keep clear of the limit.
-_USABLE_CONTEXT = 0.85
-# Of a stage's time: what one round of prefills may take, and what one request's decoding may.
-_PHASE_SHARE = 0.2
-# Of a stage's time, where the bound on prefill would account for all of it.
-_MIN_DECODE_SHARE = 0.25
-
 
 class Stage(NamedTuple):
+    """A closed loop of clients, whose lengths are spread between these bounds."""
+
     name: str
     clients: int
     prompt_tokens: tuple[int, int]
     output_tokens: tuple[int, int]
-    # Its weight in the budget of requests.
+    # The budget of requests is shared among the stages in proportion to this.
     requests: int
 
 
-WARM_UP = Stage("warm-up", 1, (16, 32), (8, 8), 2)
-# Each changes one thing, so that the cost of a step, a prompt token, a sequence and a context token come apart.
+_WARM_UP = Stage("warm-up", 1, (16, 32), (8, 8), 2)
+# Each stage changes one thing, which tells apart the costs of a step, a prompt token, a request and a context token.
 STAGES = (
     Stage("prefill alone", 1, (32, 8_192), (4, 8), 12),
     Stage("decode alone", 1, (32, 128), (32, 128), 6),
@@ -54,97 +42,21 @@ STAGES = (
 )
 
 
-@dataclass
-class Pace:
-    """What the server has shown that it can take."""
-
-    context_tokens: int = MAX_REQUEST_TOKENS
-    longest_accepted_tokens: int = 0
-    _prefill_token_s: float = math.inf
-    _output_token_s: float = math.inf
-
-    def learn(self, row: RequestRow) -> None:
-        """The quickest request bounds each cost from above, as every latency also holds overheads and waiting."""
-        self.longest_accepted_tokens = max(self.longest_accepted_tokens, row.prompt_tokens + row.output_tokens)
-        if math.isnan(row.e2e_ms):
-            return
-        self._prefill_token_s = min(self._prefill_token_s, row.ttft_ms / MS_PER_S / row.prompt_tokens)
-        if row.output_tokens > 1:
-            step_s = (row.e2e_ms - row.ttft_ms) / MS_PER_S / (row.output_tokens - 1)
-            self._output_token_s = min(self._output_token_s, step_s)
-
-    def learn_batched(self, rows: Sequence[RequestRow], busy_s: float) -> None:
-        """Only a stage's throughput shows what batching saves: some of its clients may have been queued."""
-        prefill_s = self._prefill_token_s * sum(row.prompt_tokens for row in rows)
-        decode_s = max(busy_s - prefill_s, _MIN_DECODE_SHARE * busy_s)
-        self._output_token_s = decode_s / sum(row.output_tokens for row in rows)
-
-    def clients(self, stage: Stage, stage_s: float) -> int:
-        return max(1, min(stage.clients, _affordable(stage_s, MIN_PROMPT_TOKENS * self._prefill_token_s)))
-
-    def lengths(self, stage: Stage, number: int, clients: int, stage_s: float) -> tuple[int, int]:
-        """The prompt and output tokens of a stage's request of this number."""
-        usable_tokens = int(self.context_tokens * _USABLE_CONTEXT)
-        most_output = min(usable_tokens // 4, _affordable(stage_s, clients * self._output_token_s))
-        output = _drawn(stage.output_tokens, max(MIN_OUTPUT_TOKENS, most_output), number * _OUTPUT_STRIDE)
-        most_prompt = min(usable_tokens - output, _affordable(stage_s, clients * self._prefill_token_s))
-        return _drawn(stage.prompt_tokens, max(MIN_PROMPT_TOKENS, most_prompt), number * _PROMPT_STRIDE), output
-
-
-def _affordable(stage_s: float, each_s: float) -> int:
-    """With no cost seen yet, nothing is held back."""
-    return int(_PHASE_SHARE * stage_s / each_s) if 0 < each_s < math.inf else MAX_REQUEST_TOKENS
-
-
-def _drawn(bounds: tuple[int, int], most: int, position: float) -> int:
-    high = min(bounds[1], most)
-    low = bounds[0] if high == bounds[1] else min(bounds[0], high // 2)
-    return round(low * math.pow(high / low, position % 1))
-
-
-# Common words are one token each under most tokenizers, which keeps the length predictable.
-_VOCABULARY = """
-air answer apple area back bank bed bird black blue boat book box bread bridge call car cat chair city cloud cold
-corn day dog door dream earth east egg eye farm field fire fish floor food forest friend game garden glass gold
-green hand heart hill home horse house ice iron island key king lake land light line map market milk money moon
-morning music name night north number ocean page paper park plant rain red river road rock room salt sand school
-sea ship sky snow song south star stone story street summer sun table time town train tree water west wind winter
-"""
-_WORDS = _VOCABULARY.split()
-
-
-class PromptWriter:
-    def __init__(self) -> None:
-        # Unseeded, or a second measurement would find the prompts of the first in the server's cache.
-        self._random = random.Random()
-        self._words_counted = 1
-        self._tokens_counted = 1
-
-    def write(self, tokens: int) -> str:
-        words = max(1, round(tokens * self._words_counted / self._tokens_counted))
-        return " ".join(self._random.choices(_WORDS, k=words))
-
-    def learn(self, prompt: str, tokens: int) -> None:
-        """Take in the server's count of a prompt's tokens."""
-        self._words_counted += prompt.count(" ") + 1
-        self._tokens_counted += tokens
-
-
 _MIN_STAGE_REQUESTS = 3
-_MIN_REQUESTS = WARM_UP.requests + _MIN_STAGE_REQUESTS
-# Of a stage's time. The rest lets its last requests finish.
+_MIN_REQUESTS = _WARM_UP.requests + _MIN_STAGE_REQUESTS
+# Requests are sent for this share of a stage's time. The rest lets the last ones finish.
 _SENDING_SHARE = 0.6
-# Kept back from the budget, to close the connections in.
+# This much of the budget is kept back for closing the connections.
 _CLOSING_S = 0.25
-# Between the first requests of a stage's clients, so that they reach the server in the order recorded.
+# A stage's clients start this far apart, so that their requests reach the server in the order that is recorded.
 _STAGGER_S = 0.005
-# No server decodes this fast: the tokens were held back and came together.
+# No server decodes this fast, so such tokens were held in a buffer and came together.
 _MIN_TOKEN_GAP_MS = 0.1
-# A client this busy reads tokens late, and would time itself.
+# A client this busy reads tokens late, and would be timing itself.
 _MAX_CLIENT_CPU_SHARE = 0.85
 _TOO_LONG_STATUSES = (400, 413, 422)
 _MIN_CONTEXT_TOKENS = 64
-# A busy server is asked again so often in a row, after at most this wait each time.
+# A busy server is asked again this many times in a row, after a wait between these bounds.
 _MAX_WAITS, _LEAST_WAIT_S, _MAX_WAIT_S = 8, 0.05, 60
 
 
@@ -181,17 +93,24 @@ def measure_server(
         reason = " ".join(driver.notes) or f"Allow more than {max_seconds:g} s."
         raise InputError(f"no request to {endpoint.url} was measured. {reason}")
     tags |= {"served_model": driver.model, "most_clients": str(driver.most_clients)}
-    return run_of(driver.rows, failed=driver.failed, settings={}, tags=tags, origin=endpoint.url, notes=driver.notes)
+    return run_of(endpoint.url, driver.rows, failed=driver.failed, tags=tags, notes=driver.notes)
+
+
+def write_run(run: RequestRun, path: str | Path) -> None:
+    """Write a table of requests, which is both a measurement and a trace. It appears whole or not at all."""
+    write_trace(run.trace, path, {"ttft_ms": run.ttft_ms, "e2e_ms": run.e2e_ms})
 
 
 class _Driver:
+    """Runs the stages. What it has measured stays in its public fields, since Ctrl-C may end `run` at any point."""
+
     def __init__(
         self, endpoint: Endpoint, deadline_s: float, max_requests: int, progress: Callable[[str], None]
     ) -> None:
         self.model = ""
         self.rows: list[RequestRow] = []
         self.failed = 0
-        # Of the stages that ran to their end.
+        # Only the stages that ran to their end count towards this.
         self.most_clients = 1
         self.notes: list[str] = []
         self._endpoint = endpoint
@@ -199,11 +118,11 @@ class _Driver:
         self._requests_left = max_requests
         self._progress = progress
         self._pace = Pace()
-        self._prompts = PromptWriter()
+        self._prompts = _PromptWriter()
         self._failure: InputError | None = None
-        # No request is sent before this time. The waits are those since the last answer.
+        # No request is sent before `_resume_s`. `_waits` counts the waits since the last answer.
         self._resume_s, self._waits = 0.0, 0
-        # Of the present stage.
+        # How long the present stage has waited for a busy server.
         self._paused_s = 0.0
 
     def has_measured(self) -> bool:
@@ -213,7 +132,7 @@ class _Driver:
         try:
             async with asyncio.timeout(self._seconds_left()):
                 await self._choose_model(served_model)
-                await self._offer(WARM_UP, WARM_UP.requests, self._seconds_left() / 2)
+                await self._offer(_WARM_UP, _WARM_UP.requests, self._seconds_left() / 2)
                 await self._offer_stages()
         except TimeoutError:
             self._note("Time ran out before the last stage ended. Allow more to measure them all.")
@@ -245,7 +164,7 @@ class _Driver:
             await self._wait()
 
     def _will_wait(self, error: InputError) -> bool:
-        """Clients that are turned away together share one wait."""
+        """Arrange a wait if the server is only busy. Clients that are turned away together share one wait."""
         if not isinstance(error, StatusError) or error.retry_after_s is None:
             return False
         now_s = time.monotonic()
@@ -309,7 +228,7 @@ class _Driver:
             )
 
     async def _request(self, stage: Stage, prompt_tokens: int, output_tokens: int) -> bool:
-        """False if it is to be sent again."""
+        """Send one request and record it. Return False if the server was busy, and it is to be sent again."""
         prompt = self._prompts.write(prompt_tokens)
         completion = Completion(prompt_tokens)
         try:
@@ -339,11 +258,11 @@ class _Driver:
             self._note("Some answers came all at once, and are not fitted. Turn off buffering in any proxy.")
             row = _without_latencies(row)
         self._pace.learn(row)
-        self.rows.append(_without_latencies(row) if stage is WARM_UP else row)
+        self.rows.append(_without_latencies(row) if stage is _WARM_UP else row)
         return True
 
     def _shortened_context(self, error: InputError, request_tokens: int) -> bool:
-        """Servers word it differently, so a refusal of the longest request yet is taken to be about its length."""
+        """Lower the context limit if this was the longest request yet. Servers word that refusal in many ways."""
         accepted_tokens = self._pace.longest_accepted_tokens
         if not isinstance(error, StatusError) or error.status not in _TOO_LONG_STATUSES:
             return False
@@ -365,6 +284,95 @@ def _without_latencies(row: RequestRow) -> RequestRow:
     return row._replace(ttft_ms=math.nan, e2e_ms=math.nan)
 
 
-def write_run(run: RequestRun, path: str | Path) -> None:
-    """The file appears whole or not at all, and is both a measurement and a trace."""
-    write_trace(run.trace, path, {"ttft_ms": run.ttft_ms, "e2e_ms": run.e2e_ms})
+# The lengths of the requests
+
+_MIN_PROMPT_TOKENS, _MIN_OUTPUT_TOKENS = 16, 4
+# Multiples of an irrational number spread evenly over a range, however few are taken.
+_PROMPT_STRIDE, _OUTPUT_STRIDE = (math.sqrt(5) - 1) / 2, math.sqrt(2) - 1
+# Prompt lengths are only estimated, so requests use at most this share of the context limit.
+_USABLE_CONTEXT = 0.85
+# One round of prefills may take this share of a stage's time, and so may one request's decoding.
+_PHASE_SHARE = 0.2
+# Decoding is taken to have had at least this share of a stage's time.
+_MIN_DECODE_SHARE = 0.25
+
+
+@dataclass
+class Pace:
+    """Learns what the server can take, and shrinks the stages to suit a slow server or a short context."""
+
+    context_tokens: int = MAX_REQUEST_TOKENS
+    longest_accepted_tokens: int = 0
+    _prefill_token_s: float = math.inf
+    _output_token_s: float = math.inf
+
+    def learn(self, row: RequestRow) -> None:
+        """The quickest request bounds each cost from above, as every latency also holds overheads and waiting."""
+        self.longest_accepted_tokens = max(self.longest_accepted_tokens, row.prompt_tokens + row.output_tokens)
+        if math.isnan(row.e2e_ms):
+            return
+        self._prefill_token_s = min(self._prefill_token_s, row.ttft_ms / MS_PER_S / row.prompt_tokens)
+        if row.output_tokens > 1:
+            step_s = (row.e2e_ms - row.ttft_ms) / MS_PER_S / (row.output_tokens - 1)
+            self._output_token_s = min(self._output_token_s, step_s)
+
+    def learn_batched(self, rows: Sequence[RequestRow], busy_s: float) -> None:
+        """Only a stage's throughput shows what batching saves: some of its clients may have been queued."""
+        prefill_s = self._prefill_token_s * sum(row.prompt_tokens for row in rows)
+        decode_s = max(busy_s - prefill_s, _MIN_DECODE_SHARE * busy_s)
+        self._output_token_s = decode_s / sum(row.output_tokens for row in rows)
+
+    def clients(self, stage: Stage, stage_s: float) -> int:
+        return max(1, min(stage.clients, _affordable(stage_s, _MIN_PROMPT_TOKENS * self._prefill_token_s)))
+
+    def lengths(self, stage: Stage, number: int, clients: int, stage_s: float) -> tuple[int, int]:
+        """Return the prompt and output tokens of the stage's request with this number."""
+        usable_tokens = int(self.context_tokens * _USABLE_CONTEXT)
+        most_output = min(usable_tokens // 4, _affordable(stage_s, clients * self._output_token_s))
+        output = _drawn(stage.output_tokens, max(_MIN_OUTPUT_TOKENS, most_output), number * _OUTPUT_STRIDE)
+        most_prompt = min(usable_tokens - output, _affordable(stage_s, clients * self._prefill_token_s))
+        return _drawn(stage.prompt_tokens, max(_MIN_PROMPT_TOKENS, most_prompt), number * _PROMPT_STRIDE), output
+
+
+def _affordable(stage_s: float, each_s: float) -> int:
+    """Return how many things of this cost fit in a stage. Before a cost has been seen, nothing is held back."""
+    return int(_PHASE_SHARE * stage_s / each_s) if 0 < each_s < math.inf else MAX_REQUEST_TOKENS
+
+
+def _drawn(bounds: tuple[int, int], most: int, position: float) -> int:
+    """Pick a length on a logarithmic scale between the bounds, which are lowered to keep it within `most`."""
+    high = min(bounds[1], most)
+    low = bounds[0] if high == bounds[1] else min(bounds[0], high // 2)
+    return round(low * math.pow(high / low, position % 1))
+
+
+# The text of the prompts
+
+# Common words are one token each under most tokenizers, which keeps the length predictable.
+_VOCABULARY = """
+air answer apple area back bank bed bird black blue boat book box bread bridge call car cat chair city cloud cold
+corn day dog door dream earth east egg eye farm field fire fish floor food forest friend game garden glass gold
+green hand heart hill home horse house ice iron island key king lake land light line map market milk money moon
+morning music name night north number ocean page paper park plant rain red river road rock room salt sand school
+sea ship sky snow song south star stone story street summer sun table time town train tree water west wind winter
+"""
+_WORDS = _VOCABULARY.split()
+
+
+class _PromptWriter:
+    """Writes prompts of about a given length that share no prefix."""
+
+    def __init__(self) -> None:
+        # It has no seed, or a second measurement would find the prompts of the first in the prefix cache.
+        self._random = random.Random()
+        self._words_counted = 1
+        self._tokens_counted = 1
+
+    def write(self, tokens: int) -> str:
+        words = max(1, round(tokens * self._words_counted / self._tokens_counted))
+        return " ".join(self._random.choices(_WORDS, k=words))
+
+    def learn(self, prompt: str, tokens: int) -> None:
+        """Take in the server's count of a prompt's tokens."""
+        self._words_counted += prompt.count(" ") + 1
+        self._tokens_counted += tokens

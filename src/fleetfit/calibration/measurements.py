@@ -1,22 +1,41 @@
-"""What every format is read into. Metrics have our definitions, whatever the tool called them."""
+"""What every benchmark is read into: a run of single requests, or the summary of one load.
 
+A reader finds the numbers in its tool's file, and passes them to `run_of`, `point_of_requests` or `point_of_summary`.
+The metrics then have our definitions, whatever the tool called them.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from msgspec import Meta
 from numpy.typing import NDArray
 
+from fleetfit.errors import InputError
+from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_SPAN_S
 from fleetfit.scenario.keys import find_setting
+from fleetfit.units import NS_PER_S, format_count, format_number
 from fleetfit.workload import Trace
 
-# Tags that say what was deployed.
+PromptTokens = Annotated[int, Meta(ge=1, le=MAX_REQUEST_TOKENS)]
+Tokens = Annotated[int, Meta(ge=0, le=MAX_REQUEST_TOKENS)]
+# The keys are mean, min, max, and percentiles such as p50.
+Statistics = dict[str, float]
+PERCENTILES = (50, 90, 95, 99)
+
+# These tags say what was deployed, although they are not settings.
 PARALLELISM_COLUMNS = tuple(f"{pool}{name}" for pool in ("", "prefill_", "decode_") for name in ("dp", "pp", "ep"))
 DEPLOYMENT_COLUMNS = (
     *PARALLELISM_COLUMNS,
     *("gpus", "speculative", "speculative_tokens", "accept_length", "checkpoint"),
     *("routing", "shared_prefix_tokens", "prefix_groups", "prompts_per_group"),
 )
-# What vLLM, SGLang and their benchmarks call our columns.
+# The columns of these settings are not named as their flags are.
+COLUMN_NAMES = {"quantization": "dtype", "prefill": "prefill_workers", "decode": "decode_workers"}
+# This maps the names that vLLM, SGLang and their benchmarks use to our columns.
 SERVER_SPELLINGS = {
     theirs: ours
     for ours, spellings in {
@@ -32,7 +51,10 @@ SERVER_SPELLINGS = {
 }
 
 
-COLUMN_NAMES = {"quantization": "dtype", "prefill": "prefill_workers", "decode": "decode_workers"}
+# Some tools read the clock twice for a request's only chunk, so that it seems to end before its first token.
+_CLOCK_SLACK_MS = 1.0
+# A client that sent less than this share of the rate that was asked for has fallen behind.
+_KEPT_UP_SHARE = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,3 +100,199 @@ class LoadPoint(_Stated):
 
 
 Measurement = RequestRun | LoadPoint
+
+
+# From single requests
+
+
+class RequestRow(NamedTuple):
+    start_ns: int
+    prompt_tokens: int
+    output_tokens: int
+    ttft_ms: float = math.nan
+    e2e_ms: float = math.nan
+
+    def checked(self, place: str) -> "RequestRow":
+        """Tidy a row that a tool wrote at `place`. A latency of 0 means that none was measured."""
+        if self.ttft_ms < 0 or self.e2e_ms < 0:
+            raise InputError(f"{place}: the answer comes before the request. Use the file as the tool wrote it.")
+        if self.output_tokens == 0:
+            # An empty answer still took a prefill, so it stays in as load.
+            return RequestRow(self.start_ns, self.prompt_tokens, 1)
+        ttft_ms, e2e_ms = self.ttft_ms or math.nan, self.e2e_ms or math.nan
+        if e2e_ms < ttft_ms - _CLOCK_SLACK_MS:
+            raise InputError(f"{place}: the request ends before its first token. Use the file as the tool wrote it.")
+        return self._replace(ttft_ms=ttft_ms, e2e_ms=ttft_ms if e2e_ms < ttft_ms else e2e_ms)
+
+
+def run_of(
+    origin: str,
+    rows: Sequence[RequestRow],
+    *,
+    failed: int,
+    tags: dict[str, str],
+    settings: dict[str, Any] | None = None,
+    notes: Sequence[str] = (),
+) -> RequestRun:
+    """Build a run from the requests that succeeded, in any order."""
+    all_notes = (*_row_notes(origin, rows, failed), *notes)
+    starts_ns, prompts, outputs, ttfts_ms, e2es_ms = zip(*sorted(rows, key=lambda row: row.start_ns), strict=True)
+    if starts_ns[-1] - starts_ns[0] > MAX_SPAN_S * NS_PER_S:
+        raise InputError(f"{origin}: the start times span over ten years. Check their values and unit.")
+    return RequestRun(
+        origin=origin,
+        settings=settings or {},
+        tags=tags,
+        notes=all_notes,
+        trace=Trace(
+            arrival_ns=np.array([start_ns - starts_ns[0] for start_ns in starts_ns], dtype=np.int64),
+            prompt_tokens=np.array(prompts, dtype=np.int32),
+            output_tokens=np.array(outputs, dtype=np.int32),
+        ),
+        ttft_ms=np.array(ttfts_ms),
+        e2e_ms=np.array(e2es_ms),
+    )
+
+
+def point_of_requests(
+    origin: str,
+    rows: Sequence[RequestRow],
+    *,
+    failed: int,
+    tags: dict[str, str],
+    settings: dict[str, Any],
+    notes: Sequence[str] = (),
+) -> LoadPoint:
+    """Summarise requests whose start times are unknown. The load keeps their real mix of lengths."""
+    all_notes = (*_row_notes(origin, rows, failed), *notes)
+    samples_ms = {
+        "ttft": [row.ttft_ms for row in rows],
+        "tpot": [(row.e2e_ms - row.ttft_ms) / (row.output_tokens - 1) for row in rows if row.output_tokens > 1],
+        "e2e": [row.e2e_ms for row in rows],
+    }
+    latencies_ms = {}
+    for metric, values_ms in samples_ms.items():
+        if measured_ms := [value_ms for value_ms in values_ms if value_ms > 0]:
+            latencies_ms[metric, "mean"] = float(np.mean(measured_ms))
+            latencies_ms |= {(metric, f"p{rank}"): float(np.percentile(measured_ms, rank)) for rank in PERCENTILES}
+    workload = {
+        "workload.count": len(rows) + failed,
+        "workload.prompt_tokens": _mix_of_values(row.prompt_tokens for row in rows),
+        "workload.output_tokens": _mix_of_values(row.output_tokens for row in rows),
+    }
+    return LoadPoint(origin=origin, settings=settings | workload, tags=tags, notes=all_notes, latencies_ms=latencies_ms)
+
+
+def _row_notes(origin: str, rows: Sequence[RequestRow], failed: int) -> list[str]:
+    """Note the requests that failed or have no latency, and refuse a benchmark that has no others."""
+    unmeasured = sum(math.isnan(row.ttft_ms) and math.isnan(row.e2e_ms) for row in rows)
+    if unmeasured == len(rows):
+        raise InputError(
+            f"{origin}: no request has a latency ({failed:,} of {len(rows) + failed:,} failed). "
+            "Run the benchmark again, with streaming."
+        )
+    notes = _failure_notes(failed, len(rows) + failed)
+    if unmeasured:
+        notes.append(f"{format_count(unmeasured, 'request')} without latencies: counted as load, not fitted.")
+    return notes
+
+
+def _failure_notes(failed: int, total: int) -> list[str]:
+    return [f"{failed:,} of {total:,} requests failed, and are in no latency figure."] if failed else []
+
+
+# From a summary
+
+
+def point_of_summary(
+    origin: str,
+    *,
+    completed: int,
+    failed: int,
+    cut_off: int = 0,
+    prompts: Statistics,
+    outputs: Statistics,
+    latencies_ms: Mapping[str, Statistics],
+    tags: dict[str, str],
+    settings: dict[str, Any],
+    notes: Sequence[str] = (),
+) -> LoadPoint:
+    """Build a load from a tool's statistics of the lengths, and of the latencies by metric."""
+    if not completed:
+        raise InputError(f"{origin}: no request completed. Run the benchmark again, or remove this result.")
+    count = completed + failed + cut_off
+    workload = {
+        "workload.count": count,
+        "workload.prompt_tokens": _mix_of_statistics(origin, "prompt", prompts),
+        "workload.output_tokens": _mix_of_statistics(origin, "output", outputs),
+    }
+    # Tools write 0 for a latency that had no samples.
+    measured_ms = {
+        (metric, statistic): value_ms
+        for metric, values_ms in latencies_ms.items()
+        for statistic, value_ms in values_ms.items()
+        if statistic not in ("min", "max") and value_ms > 0
+    }
+    if not measured_ms:
+        raise InputError(f"{origin}: every latency is 0 or missing. Run the benchmark again, with streaming.")
+    all_notes = (*_failure_notes(failed, count), *notes)
+    return LoadPoint(origin=origin, settings=settings | workload, tags=tags, notes=all_notes, latencies_ms=measured_ms)
+
+
+def derived_tpot_ms(ttft_ms: Statistics, e2e_ms: Statistics, outputs: Statistics) -> Statistics:
+    """Work out mean TPOT from the other means, for a tool whose own figure is something else. It may be empty."""
+    if not ttft_ms.get("mean") or not e2e_ms.get("mean") or outputs.get("mean", 0) <= 1:
+        return {}
+    return {"mean": (e2e_ms["mean"] - ttft_ms["mean"]) / (outputs["mean"] - 1)}
+
+
+def lag_notes(asked_per_s: float, sent_per_s: float) -> list[str]:
+    """Note a client that did not keep up with the rate that it was asked for."""
+    if sent_per_s >= _KEPT_UP_SHARE * asked_per_s:
+        return []
+    return [
+        f"The client sent {format_number(sent_per_s)} requests a second of the {format_number(asked_per_s)} "
+        "asked for, so the latencies flatter that rate."
+    ]
+
+
+# Lengths, written as the mixes that --prompt-tokens takes
+
+
+def _mix_of_values(lengths: Iterable[int]) -> str:
+    counts = Counter(lengths)
+    if len(counts) == 1:
+        return str(*counts)
+    return ",".join(f"{length}:{count}" for length, count in sorted(counts.items()))
+
+
+def _mix_of_statistics(origin: str, kind: str, tokens: Statistics) -> str:
+    mean = tokens.get("mean", 0)
+    if mean < 1 or not all(0 <= value <= MAX_REQUEST_TOKENS for value in tokens.values()):
+        raise InputError(
+            f"{origin}: the {kind} lengths are missing or not within 1 to {MAX_REQUEST_TOKENS:,} tokens. "
+            "Use the whole file of a benchmark that generated text."
+        )
+    if "min" in tokens and "max" in tokens:
+        return mix_of_spread(max(1, round(tokens["min"])), mean, round(tokens["max"]))
+    return mix_of_mean(mean)
+
+
+def mix_of_mean(mean: float) -> str:
+    """Mix the two nearest whole lengths, weighted to keep the mean."""
+    below, share_above = divmod(round(mean * 1_000), 1_000)
+    if share_above == 0:
+        return str(below)
+    return f"{below}:{(1_000 - share_above) / 1_000:g},{below + 1}:{share_above / 1_000:g}"
+
+
+def mix_of_spread(low: int, mean: float, high: int) -> str:
+    """Spread lengths from `low` to `high` with this mean, uniformly on each side of it."""
+    if abs(mean - (low + high) / 2) < 1e-3:
+        return f"{low}..{high}" if low < high else str(low)
+    split = min(math.floor(mean), high - 1)
+    lower_mean, upper_mean = (low + split) / 2, (split + 1 + high) / 2
+    if not low <= mean <= high or not lower_mean < mean < upper_mean:
+        return mix_of_mean(mean)
+    lower_share = (upper_mean - mean) / (upper_mean - lower_mean)
+    return f"{low}..{split}:{lower_share:.6g},{split + 1}..{high}:{1 - lower_share:.6g}"

@@ -1,14 +1,18 @@
-"""The scenario that a measurement describes, with the user's settings filling its gaps."""
+"""Works out the scenario that a measurement describes.
+
+What the file states comes first, and the user's flags fill its gaps. A column that changes the deployment without
+being one of our settings, such as `dp` or `routing`, is turned into settings, or else the measurement is refused.
+"""
 
 import math
 import re
-from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from fleetfit.calibration.formats.document import Fields
+from fleetfit.calibration.formats.record import Record
 from fleetfit.calibration.measurements import (
     DEPLOYMENT_COLUMNS,
     PARALLELISM_COLUMNS,
@@ -28,102 +32,117 @@ from fleetfit.simulation.policies import tokens_a_step
 from fleetfit.simulation.profiles import local_model
 from fleetfit.units import format_count
 
-# Long enough for a percentile, where a summary gives a rate and no end.
+# A load that states no end gets this many requests, which is enough for a percentile.
 _DEFAULT_COUNT = 1_000
 _LOAD_KEYS = ("workload.rate", "workload.concurrency")
-_KEPT_FOR_A_RUN = ("workload.concurrency", "workload.warmup")
+# A run brings its own requests, so these are the only workload flags that apply to it.
+_RUN_KEYS = ("workload.concurrency", "workload.warmup")
+
+# Scenario settings by dotted key.
+_Settings = dict[str, Any]
 
 
-def scenario_of(measured: Measurement, given: Scenario, profile: Profile | None = None) -> tuple[Scenario, list[str]]:
-    """With notes on what was assumed. A model or GPU that we cannot find is left open."""
+def scenario_of(
+    measurement: Measurement, given: Scenario, profile: Profile | None = None
+) -> tuple[Scenario, list[str]]:
+    """Return the scenario, and notes on what was assumed. A model or GPU that cannot be found is left open."""
     flags = {key: value for key, value in flatten(given).items() if key != "workload.trace"}
-    stated, notes = _usable_hardware(dict(measured.settings), flags)
-    stated |= _engine(measured, flags, profile)
+    stated, notes = _without_unknown_hardware(measurement.settings, flags)
+    stated |= _engine(measurement, flags, profile)
     notes += [
         f"{find_setting(key).flag} {flags[key]} is not used where a file states its own."
         for key, value in stated.items()
-        if flags.get(key, value) != value and not key.startswith("workload.") and not _same_model(key, flags, value)
+        if not key.startswith("workload.") and not _agree(key, flags.get(key, value), value)
     ]
-    if not isinstance(measured, LoadPoint):
-        flags = {
-            key: value for key, value in flags.items() if not key.startswith("workload.") or key in _KEPT_FOR_A_RUN
-        }
-        stated["workload.trace"] = measured.origin
-        notes += _complete_fleet(measured, stated, flags)
-        stated |= {key: flags[key] for key in _KEPT_FOR_A_RUN if key in flags}
+    if isinstance(measurement, RequestRun):
+        replicas, replica_notes = _replicas(measurement, flags)
+        stated |= {"workload.trace": measurement.origin} | replicas | {k: flags[k] for k in _RUN_KEYS if k in flags}
+        flags = {key: value for key, value in flags.items() if not key.startswith("workload.") or key in _RUN_KEYS}
+        notes += replica_notes
     elif any(key in stated for key in _LOAD_KEYS):
         flags = {key: value for key, value in flags.items() if key not in _LOAD_KEYS}
-    layers = ({key: Given(value, key) for key, value in layer.items()} for layer in (flags, stated))
-    values = merge(layers)
-    if isinstance(measured, LoadPoint):
-        notes += _complete_workload(values)
-    apply_columns(measured, values, _model(values.get("hardware.model")))
-    return unflatten(values), notes
+    settings = merge({key: Given(value, key) for key, value in layer.items()} for layer in (flags, stated))
+    if isinstance(measurement, LoadPoint):
+        count, load_notes = _load_defaults(settings)
+        settings |= count
+        notes += load_notes
+    return unflatten(_DeploymentColumns(measurement, settings).applied()), notes
 
 
-def _usable_hardware(stated: dict[str, Any], flags: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def _without_unknown_hardware(stated: _Settings, flags: _Settings) -> tuple[_Settings, list[str]]:
     """A file often has the name that a model was served under, which says nothing of its shape."""
-    notes = []
-    for key, load in (("hardware.model", _stated_model), ("hardware.gpu", _gpu_name)):
-        if key in stated and stated[key] != flags.get(key) and load(stated[key]) is None:
-            name, flag = stated.pop(key), find_setting(key).flag
+    known, notes = dict(stated), []
+    for key, is_known in (("hardware.model", _is_local_model), ("hardware.gpu", _is_known_gpu)):
+        if key in known and known[key] != flags.get(key) and not is_known(known[key]):
+            name, flag = known.pop(key), find_setting(key).flag
             remedy = f"{flag} is used" if key in flags else f"give {flag} if you know it"
             if key == "hardware.model" and key not in flags and is_hub_id(name):
                 remedy = f"give {flag} {name} to fetch it from Hugging Face"
             notes.append(f"The file's {flag.removeprefix('--')} {name!r} is not in the catalogue or on disk: {remedy}.")
-    return stated, notes
+    return known, notes
 
 
-def _engine(measured: Measurement, flags: dict[str, Any], profile: Profile | None) -> dict[str, Any]:
-    engine, version = measured.tags.get("engine", ""), measured.tags.get("version")
+def _engine(measurement: Measurement, flags: _Settings, profile: Profile | None) -> _Settings:
+    """Return the engine that the file's engine and version imply, if it should override the flags."""
+    engine, version = measurement.tags.get("engine", ""), measurement.tags.get("version")
     if (engine or flags.get("server.engine", "")).strip().lower() == "sglang":
-        # A profile's step costs hold under the scheduler that they were fitted with.
+        # A profile's step costs hold only under the scheduler that they were fitted with.
         is_settled = profile is not None or (not version and "server.engine" in flags)
         return {} if is_settled else {"server.engine": "sglang"}
-    # Only a table says that a blank version is an old one. Other files just do not record it.
-    is_silent = not version and ("server.engine" in flags or not engine or not isinstance(measured, LoadPoint))
+    # Only in a table of loads does a blank version mean an old one. Other files just do not record it.
+    is_silent = not version and ("server.engine" in flags or not engine or isinstance(measurement, RequestRun))
     try:
         return {} if is_silent else {"server.engine": engine_for_version(engine, version)}
     except InputError:
         return {}
 
 
-def _complete_fleet(run: RequestRun, stated: dict[str, Any], flags: dict[str, Any]) -> list[str]:
-    """Several replicas would otherwise be fitted as one fast one. Flags come first: the column hides a split."""
+def _replicas(run: RequestRun, flags: _Settings) -> tuple[_Settings, list[str]]:
+    """Take the number of replicas from a run's replica column, or several would be fitted as one fast one.
+
+    Flags come first, because the column does not show whether the fleet was disaggregated.
+    """
     if run.replicas is None or any(is_split(key, value) for key, value in flags.items()):
-        return []
+        return {}, []
     named = f"The replica column names {format_count(run.replicas, 'replica')}"
     if given := flags.get("fleet.replicas"):
-        return [] if given == run.replicas else [f"{named}, but --replicas {given} is used."]
+        return {}, [] if given == run.replicas else [f"{named}, but --replicas {given} is used."]
     if run.replicas == 1:
-        return []
-    stated["fleet.replicas"] = run.replicas
-    return [f"{named}, so that many are simulated. For a split fleet, give --prefill and --decode."]
+        return {}, []
+    note = f"{named}, so that many are simulated. For a split fleet, give --prefill and --decode."
+    return {"fleet.replicas": run.replicas}, [note]
 
 
-def _complete_workload(values: dict[str, Any]) -> list[str]:
+def _load_defaults(settings: _Settings) -> tuple[_Settings, list[str]]:
+    """Refuse a load that lacks its lengths or its size, and give it a count if it has no end."""
     for key in ("workload.prompt_tokens", "workload.output_tokens"):
-        if key not in values and not any(name.startswith("workload.classes.") for name in values):
+        if key not in settings and not any(name.startswith("workload.classes.") for name in settings):
             setting = find_setting(key)
             raise InputError(f"{setting.name} is not stated. Add that column, or give {setting.flag}.")
-    if not any(key in values for key in _LOAD_KEYS):
+    if not any(key in settings for key in _LOAD_KEYS):
         # A count alone would be simulated as one burst.
         raise InputError("the load is not stated. Give --concurrency or --rate, or add that column to a table.")
     notes = []
-    if "workload.rate" in values and "workload.arrival" not in values:
+    if "workload.rate" in settings and "workload.arrival" not in settings:
         notes.append("Arrivals are taken to be Poisson (--arrival).")
-    if "workload.count" in values or "workload.duration" in values:
-        return notes
-    values["workload.count"] = max(_DEFAULT_COUNT, 10 * values.get("workload.concurrency", 0))
-    return [*notes, f"With no count or duration, a load is taken to last {_DEFAULT_COUNT:,} requests or more."]
+    if "workload.count" in settings or "workload.duration" in settings:
+        return {}, notes
+    notes.append(f"With no count or duration, a load is taken to last {_DEFAULT_COUNT:,} requests or more.")
+    return {"workload.count": max(_DEFAULT_COUNT, 10 * settings.get("workload.concurrency", 0))}, notes
 
 
-def _same_model(key: str, flags: dict[str, Any], stated: Any) -> bool:
-    models = (_model(flags[key]), _model(stated)) if key == "hardware.model" else (None, None)
-    return models[0] is not None and models[1] is not None and models[0].parameters == models[1].parameters
+def _agree(key: str, flag: Any, stated: Any) -> bool:
+    """Two names of a model agree if the models are of one size."""
+    if flag == stated or key != "hardware.model":
+        return bool(flag == stated)
+    one, other = _model(flag), _model(stated)
+    return one is not None and other is not None and one.parameters == other.parameters
 
 
-_stated_model = lru_cache(maxsize=64)(local_model)
+@lru_cache(maxsize=64)
+def _is_local_model(name: str) -> bool:
+    """A name that comes from a file may be private, so it is never looked up on Hugging Face."""
+    return local_model(name) is not None
 
 
 @lru_cache(maxsize=64)
@@ -134,164 +153,170 @@ def _model(name: str | None) -> Model | None:
         return None
 
 
-def _gpu_name(name: str) -> str | None:
+def _is_known_gpu(name: str) -> bool:
     try:
-        return load_gpu(name).name
+        load_gpu(name)
     except InputError:
-        return None
+        return False
+    return True
 
 
-# Words in the name of any other column that show it to describe the server or its cache.
+# Columns that change the deployment
+
+# A column that we do not know describes the server or its cache if its name has one of these words.
 _DEPLOYMENT_WORD = re.compile(
     r"(^| )(tp|dp|pp|ep|cp|dcp|pcp|mtp|spec|nodes|nnodes|workers|replicas|gpus|kv)( |$)"
     r"|parallel|specul|draft|eagle|medusa|lora|prefix|cache|offload|disagg|quant(?!ile)|eager|rout(er|ing)"
 )
-# Those that name an outcome, such as kv_cache_usage, change nothing.
+# But one that names an outcome, such as kv_cache_usage, changes nothing.
 _OUTCOME_WORD = re.compile(r"(^| )(usage|used|throughput|per|ms|s|latency|time)( |$)")
 _OFF = ("0", "0.0", "no", "none", "null", "off", "false", "disabled", "auto", "default", "n/a", "-")
-# In llm-d's benchmarks, `precise` scores by the real contents of each cache.
+# In llm-d's benchmarks, `precise` routes by the real contents of each cache.
 _ROUTERS = {"precise": "llm-d", "load": "least-loaded"} | {name: name for name in ROUTERS}
 _LEAVE_OUT = "Remove such rows, or select others with --filter."
 
 
-def apply_columns(measured: Measurement, values: dict[str, Any], model: Model | None) -> None:
-    """Adds to the settings in `values` what the columns say. Raises `InputError` for what cannot be simulated."""
-    row = Fields("the row", dict(measured.tags), "column ")
-    for name, value in measured.tags.items():
-        if name not in DEPLOYMENT_COLUMNS and _changes_deployment(name, value):
-            raise _refusal(row, name, "that is not simulated", "Remove the column if it changed nothing.")
-    gpus = sum(_parallelism(row, pool, values, model) for pool in _pools(values))
-    _expert_parallelism(row, values, model)
-    if _count(row, "gpus", gpus) != gpus:
-        raise _refusal(row, "gpus", f"tp and the replicas come to {gpus}", "State tp and replicas.")
-    _speculation(row, values)
-    _routing(row, values)
-    if isinstance(measured, LoadPoint):
-        _shared_prefixes(row, values)
-    if row.text("checkpoint") not in ("", measured.settings.get("hardware.model"), values.get("hardware.model")):
-        _checkpoint(row, values)
+class _DeploymentColumns:
+    """Turns the deployment columns of one measurement into settings."""
+
+    def __init__(self, measurement: Measurement, settings: _Settings) -> None:
+        self._measurement, self._settings = measurement, dict(settings)
+        self._row = Record("the row", measurement.tags, "column ")
+        self._model = _model(settings.get("hardware.model"))
+        # The names of each pool's own columns start with one of these.
+        self._pools = ("prefill_", "decode_") if any(is_split(*setting) for setting in settings.items()) else ("",)
+
+    def applied(self) -> _Settings:
+        """Return the settings with what the columns say. Raises `InputError` for what cannot be simulated."""
+        for name, value in self._measurement.tags.items():
+            if name not in DEPLOYMENT_COLUMNS and _changes_deployment(name, value):
+                raise self._refusal(name, "that is not simulated", "Remove the column if it changed nothing.")
+        gpus = sum(self._apply_parallelism(pool) for pool in self._pools)
+        self._apply_expert_parallelism()
+        if self._count("gpus", gpus) != gpus:
+            raise self._refusal("gpus", f"tp and the replicas come to {gpus}", "State tp and replicas.")
+        self._apply_speculation()
+        self._apply_routing()
+        if isinstance(self._measurement, LoadPoint):
+            self._apply_shared_prefixes()
+        self._apply_checkpoint()
+        return self._settings
+
+    def _apply_parallelism(self, pool: str) -> int:
+        """Return the pool's GPUs. Without experts, data-parallel ranks share nothing, and so count as replicas."""
+        for name in () if pool else PARALLELISM_COLUMNS:
+            if "_" in name and self._count(name) > 1:
+                raise self._refusal(name, "the fleet has no such pool", "State prefill_workers and decode_workers.")
+        if self._count(pp := self._column(pool, "pp")) > 1:
+            raise self._refusal(pp, "pipeline parallelism is not simulated")
+        key = f"fleet.{pool.removesuffix('_') or 'replicas'}"
+        if (ranks := self._count(dp := self._column(pool, "dp"))) > 1:
+            if self._model is None or self._model.experts:
+                raise self._refusal(dp, "data parallelism is simulated only for a known model without experts")
+            self._settings[key] = ranks * self._settings.get(key, 1)
+        return int(self._settings.get(key, 1)) * self._tp(pool)
+
+    def _apply_expert_parallelism(self) -> None:
+        if self._model is None or not self._model.experts:
+            return
+        column_by_is_spread = {}
+        for pool in self._pools:
+            name, tp = self._column(pool, "ep"), self._tp(pool)
+            if self._count(name) not in (1, tp):
+                raise self._refusal(name, f"experts are simulated as spread over all of tp {tp}, or not at all")
+            if tp > 1:
+                column_by_is_spread[self._count(name) > 1] = name
+        if len(column_by_is_spread) > 1:
+            raise self._refusal(column_by_is_spread[True], "expert parallelism in one pool alone is not simulated")
+        if True in column_by_is_spread:
+            self._settings["hardware.enable_expert_parallel"] = True
+
+    def _apply_speculation(self) -> None:
+        row, settings = self._row, self._settings
+        if row.text("speculative").lower() in _OFF:
+            settings.pop("server.draft_tokens", None)
+            return
+        names = ("speculative", "speculative_tokens", "accept_length")
+        if not (stated := [name for name in names if name in row and row.text(name) not in _OFF]):
+            return
+        if not (drafts := self._count("speculative_tokens", settings.get("server.draft_tokens", 0))):
+            remedy = "Add a speculative_tokens column, or give --draft-tokens."
+            raise self._refusal(stated[0], "the draft tokens per step are not stated", remedy)
+        settings |= row.setting("speculative_tokens", "server.draft_tokens", drafts)
+        if "accept_length" in stated:
+            # Find the acceptance rate that gives this many tokens per step.
+            rates = np.linspace(0, 1, 101)
+            lengths = [tokens_a_step(drafts, rate) for rate in rates]
+            acceptance = np.interp(row.number("accept_length", 1, drafts + 1), lengths, rates)
+            settings["server.draft_acceptance"] = round(float(acceptance), 3)
+        if "server.draft_acceptance" not in settings:
+            remedy = "Add a draft_acceptance column, or give --draft-acceptance."
+            raise self._refusal(stated[0], "the share of drafts accepted is not stated", remedy)
+
+    def _apply_routing(self) -> None:
+        has_choice = any(self._settings.get(f"fleet.{pool}", 1) > 1 for pool in ("replicas", "prefill", "decode"))
+        if "routing" in self._row and has_choice:
+            name = re.sub(r"[\s_]+", "-", self._row.text("routing").lower())
+            if name not in _ROUTERS:
+                raise self._refusal("routing", "that router is not simulated", f"These are: {', '.join(_ROUTERS)}.")
+            self._settings["fleet.router"] = _ROUTERS[name]
+
+    def _apply_shared_prefixes(self) -> None:
+        """A benchmark counts the shared prefix as part of the prompt, whereas our system prompt is added before it."""
+        settings = self._settings
+        shared_tokens, groups = self._count("shared_prefix_tokens", 0), self._count("prefix_groups")
+        if settings.get("server.enable_prefix_caching") is False:
+            return
+        if 0 < groups * self._count("prompts_per_group", 0) < settings.get("workload.count", math.inf):
+            raise self._refusal("prompts_per_group", "whole prompts then repeat, which is not simulated")
+        if not shared_tokens:
+            if groups > 1:
+                remedy = "Add shared_prefix_tokens."
+                raise self._refusal("prefix_groups", "the length of a prefix is not stated", remedy)
+            return
+        mix = parse_lengths(settings.get("workload.prompt_tokens", "1"))
+        if min(part.low for part in mix) <= shared_tokens:
+            raise self._refusal("shared_prefix_tokens", "some prompts are no longer", "Count it in prompt_tokens too.")
+        settings["workload.system_prompt_tokens"], settings["workload.system_prompts"] = shared_tokens, groups
+        settings["workload.prompt_tokens"] = ",".join(
+            f"{part.low - shared_tokens}..{part.high - shared_tokens}:{part.share:.6g}" for part in mix
+        )
+
+    def _apply_checkpoint(self) -> None:
+        """A checkpoint that we do not have is taken to be the row's model in the checkpoint's weight format."""
+        name, settings = self._row.text("checkpoint"), self._settings
+        if name in ("", self._measurement.settings.get("hardware.model"), settings.get("hardware.model")):
+            return
+        if local_model(name):
+            settings["hardware.model"] = name
+        elif "hardware.quantization" not in settings:
+            formats = {FORMAT_ALIASES.get(word) for word in re.split(r"[^a-z\d]", name.lower())} - {None}
+            if len(formats) != 1:
+                remedy = "Add dtype, or give --quantization."
+                raise self._refusal("checkpoint", "its weight format is not stated", remedy)
+            settings["hardware.quantization"] = formats.pop()
+
+    def _column(self, pool: str, name: str) -> str:
+        """Return the pool's own column of this name, or else the one for the whole fleet."""
+        return pool + name if pool + name in self._row else name
+
+    def _tp(self, pool: str) -> int:
+        return int(self._settings.get(f"fleet.{pool}tp") or self._settings.get("hardware.tp") or 1)
+
+    def _count(self, name: str, default: int = 1) -> int:
+        """Read a whole number. A blank gives the default, and so does 0, which is a way to say that there is none."""
+        with suppress(InputError):
+            if (number := self._row.number(name) if name in self._row else 0.0).is_integer():
+                return int(number) or default
+        raise self._refusal(name, "must be a whole number", "Correct it, or leave it blank.")
+
+    def _refusal(self, name: str, reason: str, remedy: str = _LEAVE_OUT) -> InputError:
+        return InputError(f"{name} is {self._row.text(name)}, but {reason}. {remedy}")
 
 
 def _changes_deployment(name: str, value: str) -> bool:
+    """Judge a column that we do not know by its name, unless its value says that the feature was off."""
     words = " ".join(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
     is_degree = re.search(r"parallel|size|nodes|workers|replicas|gpus|\b[a-z]{1,2}p$", words)
     is_off = value.lower() in _OFF or (is_degree and value in ("1", "1.0"))
     return bool(_DEPLOYMENT_WORD.search(words) and not _OUTCOME_WORD.search(words) and not is_off)
-
-
-def _refusal(row: Fields, name: str, reason: str, remedy: str = _LEAVE_OUT) -> InputError:
-    return InputError(f"{name} is {row.text(name)}, but {reason}. {remedy}")
-
-
-def _count(row: Fields, name: str, default: int = 1) -> int:
-    """0 is a way to say that there is none."""
-    try:
-        return (row.integer(name) if name in row else 0) or default
-    except InputError:
-        raise _refusal(row, name, "must be a whole number", "Correct it, or leave it blank.") from None
-
-
-def _pools(values: Mapping[str, Any]) -> tuple[str, ...]:
-    """The start of the names of each pool's columns."""
-    return ("prefill_", "decode_") if any(is_split(key, value) for key, value in values.items()) else ("",)
-
-
-def _column(row: Fields, pool: str, name: str) -> str:
-    return pool + name if pool + name in row else name
-
-
-def _tp(values: Mapping[str, Any], pool: str) -> int:
-    return int(values.get(f"fleet.{pool}tp") or values.get("hardware.tp") or 1)
-
-
-def _parallelism(row: Fields, pool: str, values: dict[str, Any], model: Model | None) -> int:
-    """The pool's GPUs. Without experts, data-parallel ranks share nothing, and so are replicas."""
-    for name in () if pool else PARALLELISM_COLUMNS:
-        if "_" in name and _count(row, name) > 1:
-            raise _refusal(row, name, "the fleet has no such pool", "State prefill_workers and decode_workers.")
-    if _count(row, pp := _column(row, pool, "pp")) > 1:
-        raise _refusal(row, pp, "pipeline parallelism is not simulated")
-    key = f"fleet.{pool.removesuffix('_') or 'replicas'}"
-    if (ranks := _count(row, dp := _column(row, pool, "dp"))) > 1:
-        if model is None or model.experts:
-            raise _refusal(row, dp, "data parallelism is simulated only for a known model without experts")
-        values[key] = ranks * values.get(key, 1)
-    return int(values.get(key, 1)) * _tp(values, pool)
-
-
-def _expert_parallelism(row: Fields, values: dict[str, Any], model: Model | None) -> None:
-    if model is None or not model.experts:
-        return
-    spread = {}
-    for pool in _pools(values):
-        name, tp = _column(row, pool, "ep"), _tp(values, pool)
-        if _count(row, name) not in (1, tp):
-            raise _refusal(row, name, f"experts are simulated as spread over all of tp {tp}, or not at all")
-        if tp > 1:
-            spread[_count(row, name) > 1] = name
-    if len(spread) > 1:
-        raise _refusal(row, spread[True], "expert parallelism in one pool alone is not simulated")
-    if True in spread:
-        values["hardware.enable_expert_parallel"] = True
-
-
-def _speculation(row: Fields, values: dict[str, Any]) -> None:
-    if row.text("speculative").lower() in _OFF:
-        values.pop("server.draft_tokens", None)
-        return
-    stated = [name for name in ("speculative", "speculative_tokens", "accept_length") if name in row]
-    if not (stated := [name for name in stated if row.text(name) not in _OFF]):
-        return
-    if not (drafts := _count(row, "speculative_tokens", values.get("server.draft_tokens", 0))):
-        remedy = "Add a speculative_tokens column, or give --draft-tokens."
-        raise _refusal(row, stated[0], "the draft tokens per step are not stated", remedy)
-    values |= row.checked_setting("speculative_tokens", "server.draft_tokens", drafts)
-    if "accept_length" in stated:
-        chances = np.linspace(0, 1, 101)
-        lengths = [tokens_a_step(drafts, chance) for chance in chances]
-        acceptance = np.interp(row.number("accept_length", 1, drafts + 1), lengths, chances)
-        values["server.draft_acceptance"] = round(float(acceptance), 3)
-    if "server.draft_acceptance" not in values:
-        remedy = "Add a draft_acceptance column, or give --draft-acceptance."
-        raise _refusal(row, stated[0], "the share of drafts accepted is not stated", remedy)
-
-
-def _routing(row: Fields, values: dict[str, Any]) -> None:
-    has_choice = any(values.get(f"fleet.{pool}", 1) > 1 for pool in ("replicas", "prefill", "decode"))
-    if "routing" in row and has_choice:
-        name = re.sub(r"[\s_]+", "-", row.text("routing").lower())
-        if name not in _ROUTERS:
-            raise _refusal(row, "routing", "that router is not simulated", f"These are: {', '.join(_ROUTERS)}.")
-        values["fleet.router"] = _ROUTERS[name]
-
-
-def _shared_prefixes(row: Fields, values: dict[str, Any]) -> None:
-    """A benchmark counts the shared start as part of the prompt, where our system prompt comes before it."""
-    shared_tokens, groups = _count(row, "shared_prefix_tokens", 0), _count(row, "prefix_groups")
-    if values.get("server.enable_prefix_caching") is False:
-        return
-    if 0 < groups * _count(row, "prompts_per_group", 0) < values.get("workload.count", math.inf):
-        raise _refusal(row, "prompts_per_group", "whole prompts then repeat, which is not simulated")
-    if not shared_tokens:
-        if groups > 1:
-            raise _refusal(row, "prefix_groups", "the length of a prefix is not stated", "Add shared_prefix_tokens.")
-        return
-    mix = parse_lengths(values.get("workload.prompt_tokens", "1"))
-    if min(part.low for part in mix) <= shared_tokens:
-        raise _refusal(row, "shared_prefix_tokens", "some prompts are no longer", "Count it in prompt_tokens too.")
-    values["workload.system_prompt_tokens"], values["workload.system_prompts"] = shared_tokens, groups
-    values["workload.prompt_tokens"] = ",".join(
-        f"{part.low - shared_tokens}..{part.high - shared_tokens}:{part.share:.6g}" for part in mix
-    )
-
-
-def _checkpoint(row: Fields, values: dict[str, Any]) -> None:
-    """A copy that we do not have is the row's model in the copy's weight format."""
-    name = row.text("checkpoint")
-    if local_model(name):
-        values["hardware.model"] = name
-    elif "hardware.quantization" not in values:
-        formats = {FORMAT_ALIASES.get(word) for word in re.split(r"[^a-z\d]", name.lower())} - {None}
-        if len(formats) != 1:
-            raise _refusal(row, "checkpoint", "its weight format is not stated", "Add dtype, or give --quantization.")
-        values["hardware.quantization"] = formats.pop()

@@ -1,8 +1,11 @@
-"""The formats of measurement files. A new one is a module with `matches` and `read`, and a line of `FORMATS`."""
+"""Reads the files of benchmark tools, and selects among their measurements.
+
+A new format is a file with two functions, and a line of `_FORMATS`. The first function judges a `Document` by its
+names alone, so that a bad value is reported by the second, which reads it.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from os import PathLike, fspath
-from pathlib import Path
 
 from fleetfit.calibration.formats import aiperf, bench_serving, guidellm, inference_perf, llmperf, tables, vllm_spans
 from fleetfit.calibration.formats.document import Document
@@ -11,11 +14,10 @@ from fleetfit.errors import InputError, unknown_name
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.text import quoted
 
-Format = tuple[Callable[[Document], bool], Callable[[Document], list[Measurement]]]
-
+Files = str | PathLike[str] | Iterable[str | PathLike[str]]
 
 # The first that matches is used. SGLang writes the keys of vLLM and more, so it comes before it.
-FORMATS: dict[str, Format] = {
+_FORMATS: dict[str, tuple[Callable[[Document], bool], Callable[[Document], Sequence[Measurement]]]] = {
     "the printed result of vllm bench serve or bench_serving": (bench_serving.is_printed, bench_serving.read_printed),
     "a table of requests": (tables.is_request_table, tables.read_request_table),
     "a table of loads": (tables.is_load_table, tables.read_load_table),
@@ -31,26 +33,23 @@ FORMATS: dict[str, Format] = {
     "LLMPerf": (llmperf.is_llmperf, llmperf.read_llmperf),
     "genai-bench": (llmperf.is_genai_bench, llmperf.read_genai_bench),
 }
+_MAX_VALUES_SHOWN = 12
 
 
-def read_measurements(path: str | Path, settings: TraceReading | None = None) -> list[Measurement]:
-    document = Document(str(path), settings or TraceReading())
-    for matches, read in FORMATS.values():
+def read_measurements(path: str | PathLike[str], settings: TraceReading | None = None) -> list[Measurement]:
+    """Return everything that a file measured, which is at least one item. The format is found from the content."""
+    document = Document(fspath(path), settings or TraceReading())
+    for matches, read in _FORMATS.values():
         if matches(document):
-            return read(document)
+            return list(read(document))
     if document.table and len(document.names) == 1:
         found = f"{quoted(document.names[0])} is not JSON, nor the header of a table"
     else:
         found = f"no known measurements in {quoted(','.join(document.names), 100)}"
     raise InputError(
-        f"{document.header_place}: Unknown format: {found}. Give one of: {', '.join(FORMATS)}. A table starts with a "
+        f"{document.header_place}: Unknown format: {found}. Give one of: {', '.join(_FORMATS)}. A table starts with a "
         "header, such as arrival_s,prompt_tokens,output_tokens,ttft_ms,e2e_ms or concurrency,ttft_mean_ms,tpot_mean_ms."
     )
-
-
-Files = str | PathLike[str] | Iterable[str | PathLike[str]]
-
-_MAX_VALUES_SHOWN = 12
 
 
 def paths_of(files: Files) -> list[str]:
@@ -60,9 +59,9 @@ def paths_of(files: Files) -> list[str]:
 def read_selected(
     paths: Sequence[str], conditions: str | Iterable[str], settings: TraceReading | None = None
 ) -> list[Measurement]:
-    """Conditions such as `tp=4` must all hold. `version=` selects blanks."""
-    selected = [measured for path in paths for measured in read_measurements(path, settings)]
-    known = sorted({name for measured in selected for name in measured.columns()})
+    """Read the files, and keep the measurements that meet every condition, such as `tp=4`. `version=` means blank."""
+    selected = [measurement for path in paths for measurement in read_measurements(path, settings)]
+    known = sorted({name for measurement in selected for name in measurement.columns()})
     for condition in [conditions] if isinstance(conditions, str) else conditions:
         name, equals, wanted = (part.strip() for part in condition.partition("="))
         if not equals:
@@ -71,8 +70,8 @@ def read_selected(
         name = COLUMN_NAMES.get(name, name)
         if name not in known:
             raise InputError(f"--filter {condition}: {unknown_name('column', name, known)}")
-        values = [measured.columns().get(name, "") for measured in selected]
-        selected = [measured for measured, value in zip(selected, values, strict=True) if _equal(value, wanted)]
+        values = [measurement.columns().get(name, "") for measurement in selected]
+        selected = [measurement for measurement, value in zip(selected, values, strict=True) if _equal(value, wanted)]
         if not selected:
             offered = ", ".join(value or "(blank)" for value in sorted(set(values))[:_MAX_VALUES_SHOWN])
             raise InputError(f"--filter {condition} leaves no measurement. The others have {name}: {offered}.")

@@ -1,89 +1,120 @@
-"""AIPerf's `profile_export_aiperf.json`."""
+"""Reads the exports of AIPerf, in which every metric states its unit."""
 
-from typing import Any
+import math
+from typing import Any, Literal
 
-from fleetfit.calibration.formats.document import Document, Fields
-from fleetfit.calibration.formats.records import (
+from msgspec import Struct, field
+
+from fleetfit.calibration.formats.document import Document
+from fleetfit.calibration.formats.record import ClockNs, Count, Distribution, Number, Record
+from fleetfit.calibration.measurements import (
+    LoadPoint,
+    PromptTokens,
     RequestRow,
-    Statistics,
-    checked_row,
-    completed_count,
-    failure_notes,
-    latency_table,
-    length_settings,
-    output_length,
-    prompt_length,
-    request_count,
+    RequestRun,
+    Tokens,
+    point_of_summary,
     run_of,
-    statistics_of,
 )
-from fleetfit.calibration.measurements import LoadPoint, Measurement
 
+_Unit = Literal["ns", "us", "ms", "s", "sec"]
 _MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
+
+# The summary of one load: profile_export_aiperf.json.
+
 _REMEDY = "Give the run's profile_export.jsonl instead."
+
+
+class _Metric(Distribution[Number], frozen=True):
+    mean: Number | None = field(name="avg", default=None)
+
+
+class _Latency(_Metric, frozen=True, kw_only=True):
+    unit: _Unit
+
+
+class _Requests(Struct, frozen=True):
+    avg: Count = 0
+
+
+class _Endpoint(Struct, frozen=True):
+    model_names: tuple[str, ...] = ()
+
+
+class _Model(Struct, frozen=True):
+    name: str | None = None
+
+
+class _Models(Struct, frozen=True):
+    items: tuple[_Model, ...] = ()
+
+
+class _Config(Struct):
+    # Early versions have these three, and write only the options that were given.
+    endpoint: _Endpoint = _Endpoint()
+    input: dict[str, Any] = field(default_factory=dict)
+    loadgen: dict[str, Any] = field(default_factory=dict)
+    # Later versions have these two.
+    models: _Models = _Models()
+    phases: list[dict[str, Any]] | None = None
+
+
+class _Summary(Struct):
+    request_count: _Requests = _Requests()
+    error_request_count: _Requests = _Requests()
+    input_sequence_length: _Metric = _Metric()
+    output_sequence_length: _Metric = _Metric()
+    ttft: _Latency | None = field(name="time_to_first_token", default=None)
+    tpot: _Latency | None = field(name="inter_token_latency", default=None)
+    itl: _Latency | None = field(name="inter_chunk_latency", default=None)
+    e2e: _Latency | None = field(name="request_latency", default=None)
+    input_config: _Config = field(default_factory=_Config)
 
 
 def is_summary(document: Document) -> bool:
     return document.has("request_latency", "request_count", "input_sequence_length")
 
 
-def read_summary(document: Document) -> list[Measurement]:
-    return [_point(summary) for summary in document.records]
+def read_summary(document: Document) -> list[LoadPoint]:
+    return [_point(record) for record in document.records]
 
 
-def ms_per_unit(metric: Fields) -> float:
-    if metric.text("unit") not in _MS_PER_UNIT:
-        raise metric.error("unit", "is not a unit of time", f"Use one of {', '.join(_MS_PER_UNIT)}.")
-    return _MS_PER_UNIT[metric.text("unit")]
-
-
-def _point(summary: Fields) -> LoadPoint:
-    def statistics(name: str, scale: float = 1) -> Statistics:
-        return statistics_of(summary.section(name), {"mean": "avg"}, scale=scale)
-
-    def statistics_ms(name: str) -> Statistics:
-        return statistics(name, ms_per_unit(summary.section(name))) if name in summary else {}
-
-    failed = request_count(summary.section("error_request_count"), "avg")
-    count = completed_count(summary.section("request_count"), "avg") + failed
-    config = summary.section("input_config")
-    load = _phase_load(config) if "phases" in config else _loadgen_load(config)
-    model = config.section("endpoint").array("model_names").setting("[0]", "hardware.model")
-    model |= config.section("models").array("items").section("[0]").setting("name", "hardware.model")
-    lengths = length_settings(summary.place, statistics("input_sequence_length"), statistics("output_sequence_length"))
-    return LoadPoint(
-        settings=model | load | {"workload.count": count} | lengths,
-        latencies_ms=latency_table(
-            summary.place,
-            ttft=statistics_ms("time_to_first_token"),
-            tpot=statistics_ms("inter_token_latency"),
-            itl=statistics_ms("inter_chunk_latency"),
-            e2e=statistics_ms("request_latency"),
-        ),
+def _point(record: Record) -> LoadPoint:
+    summary = record.parse(_Summary)
+    config = summary.input_config
+    names = [*(model.name for model in config.models.items[:1]), *config.endpoint.model_names[:1]]
+    model = record.settings({"hardware.model": next(filter(None, names), None)})
+    latencies = {"ttft": summary.ttft, "tpot": summary.tpot, "itl": summary.itl, "e2e": summary.e2e}
+    return point_of_summary(
+        record.place,
+        completed=summary.request_count.avg,
+        failed=summary.error_request_count.avg,
+        prompts=summary.input_sequence_length.statistics(),
+        outputs=summary.output_sequence_length.statistics(),
+        latencies_ms={name: each.statistics(_MS_PER_UNIT[each.unit]) for name, each in latencies.items() if each},
         tags={"source": "AIPerf"},
-        origin=summary.place,
-        notes=tuple(failure_notes(failed, count)),
+        settings=model | (_early_load(record, config) if config.phases is None else _phase_load(record, config.phases)),
     )
 
 
-def _loadgen_load(config: Fields) -> dict[str, Any]:
-    """Early versions, which write only the options that were given."""
-    loadgen = config.section("loadgen")
-    if config.section("input").get("fixed_schedule"):
-        raise config.section("input").error("fixed_schedule", "is not a steady load", _REMEDY)
-    pattern = "arrival_pattern" if "arrival_pattern" in loadgen else "request_rate_mode"
-    return _load(loadgen, "request_rate", pattern, "arrival_smoothness")
+def _early_load(record: Record, config: _Config) -> dict[str, Any]:
+    if config.input.get("fixed_schedule"):
+        raise record.inner("input_config.input", config.input).error("fixed_schedule", "is not a steady load", _REMEDY)
+    options = record.inner("input_config.loadgen", config.loadgen)
+    pattern = "arrival_pattern" if "arrival_pattern" in options else "request_rate_mode"
+    return _load(options, "request_rate", pattern, "arrival_smoothness")
 
 
-def _phase_load(config: Fields) -> dict[str, Any]:
-    phases = [
-        phase
-        for phase in config.sections("phases")
+def _phase_load(record: Record, phases: list[dict[str, Any]]) -> dict[str, Any]:
+    measured = [
+        record.inner(f"input_config.phases[{index}]", phase)
+        for index, phase in enumerate(phases)
         if not phase.get("exclude_from_results") and "warmup" not in (phase.get("kind"), phase.get("name"))
     ]
-    if len(phases) != 1:
-        raise config.refusal("phases", f"the summary covers {len(phases)} phases, and not one load. {_REMEDY}")
-    (phase,) = phases
+    if len(measured) != 1:
+        fault = f"the summary covers {len(measured)} phases, and not one load"
+        raise record.refusal("input_config.phases", f"{fault}. {_REMEDY}")
+    (phase,) = measured
     if phase.text("type") == "concurrency":
         return {"workload.concurrency": 1} | phase.setting("concurrency", "workload.concurrency")
     if "rate" not in phase:
@@ -91,7 +122,8 @@ def _phase_load(config: Fields) -> dict[str, Any]:
     return _load(phase, "rate", "type", "smoothness")
 
 
-def _load(options: Fields, rate: str, pattern: str, smoothness: str) -> dict[str, Any]:
+def _load(options: Record, rate: str, pattern: str, smoothness: str) -> dict[str, Any]:
+    """Read the load from options in which the rate, its pattern and its smoothness have these names."""
     for name in options.values:
         if options.get(name) and any(word in name for word in ("ramp", "series", "user_centric")):
             raise options.error(name, "is not a steady load", _REMEDY)
@@ -106,33 +138,59 @@ def _load(options: Fields, rate: str, pattern: str, smoothness: str) -> dict[str
     return load | options.setting(rate, "workload.rate") | {"workload.arrival": arrival}
 
 
+# Single requests: profile_export.jsonl, with one line for each.
+
+
+class _Prompt(Struct):
+    value: PromptTokens
+
+
+class _Output(Struct):
+    value: Tokens
+
+
+class _Time(Struct):
+    value: Number
+    unit: _Unit
+
+    @property
+    def ms(self) -> float:
+        return self.value * _MS_PER_UNIT[self.unit]
+
+
+class _RequestMetrics(Struct):
+    input_sequence_length: _Prompt
+    output_sequence_length: _Output
+    request_latency: _Time | None = None
+    # Only a streamed request has this one.
+    time_to_first_token: _Time | None = None
+
+
+class _Metadata(Struct):
+    request_start_ns: ClockNs | None = None
+    benchmark_phase: str = ""
+    was_cancelled: bool = False
+
+
 def is_requests(document: Document) -> bool:
     return document.table is None and document.has("metadata", "metrics")
 
 
-def read_requests(document: Document) -> list[Measurement]:
-    records = document.records
-    rows = [
-        _row(record)
-        for record in records
-        if "error" not in record and not record.section("metadata").get("was_cancelled")
-    ]
-    return [run_of(rows, failed=len(records) - len(rows), settings={}, tags={"source": "AIPerf"}, origin=document.path)]
+def read_requests(document: Document) -> list[RequestRun]:
+    rows = [row for record in document.records if "error" not in record and (row := _row(record))]
+    return [run_of(document.path, rows, failed=len(document.records) - len(rows), tags={"source": "AIPerf"})]
 
 
-def _row(record: Fields) -> RequestRow:
-    metadata, metrics = record.section("metadata"), record.section("metrics")
-    row = RequestRow(
-        metadata.integer("request_start_ns"),
-        prompt_length(metrics.section("input_sequence_length"), "value"),
-        output_length(metrics.section("output_sequence_length"), "value"),
-    )
-    if metadata.text("benchmark_phase") != "warmup":
-        row = row._replace(e2e_ms=_value_ms(metrics.section("request_latency")))
-        if "time_to_first_token" in metrics:  # Only a streamed request has it.
-            row = row._replace(ttft_ms=_value_ms(metrics.section("time_to_first_token")))
-    return checked_row(row, metrics, "request_latency")
-
-
-def _value_ms(metric: Fields) -> float:
-    return metric.number("value") * ms_per_unit(metric)
+def _row(record: Record) -> RequestRow | None:
+    """Return None for a request that was cancelled. One of the warm-up only adds load."""
+    metadata = record.convert("metadata", record.get("metadata"), _Metadata)
+    if metadata.was_cancelled:
+        return None
+    metrics = record.convert("metrics", record.get("metrics"), _RequestMetrics)
+    ttft_ms = e2e_ms = math.nan
+    if metadata.benchmark_phase != "warmup":
+        ttft_ms = metrics.time_to_first_token.ms if metrics.time_to_first_token else math.nan
+        e2e_ms = record.required("metrics.request_latency", metrics.request_latency).ms
+    start_ns = int(record.required("metadata.request_start_ns", metadata.request_start_ns))
+    lengths = metrics.input_sequence_length.value, metrics.output_sequence_length.value
+    return RequestRow(start_ns, *lengths, ttft_ms, e2e_ms).checked(record.at("metrics.request_latency"))

@@ -1,165 +1,59 @@
-"""What `vllm bench serve` and SGLang's `bench_serving` share, as both grew from one script."""
+"""Reads the results of `vllm bench serve` and of SGLang's `bench_serving`, as JSON or as they print them.
+
+Both tools grew from one script, so their results share most of their keys, and all three forms end in `_measurement`.
+"""
 
 import math
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
 
-from fleetfit.calibration.formats.document import Document, Fields
-from fleetfit.calibration.formats.records import (
+from msgspec import Meta, Struct
+
+from fleetfit.calibration.formats.document import Document
+from fleetfit.calibration.formats.record import AS_WRITTEN, Count, Number, Record
+from fleetfit.calibration.measurements import (
+    DEPLOYMENT_COLUMNS,
+    SERVER_SPELLINGS,
+    Measurement,
+    PromptTokens,
     RequestRow,
     Statistics,
-    checked_row,
-    completed_count,
-    failure_notes,
-    latency_table,
-    length_settings,
-    output_length,
-    point_of,
-    prompt_length,
-    request_count,
+    Tokens,
+    point_of_requests,
+    point_of_summary,
     run_of,
 )
-from fleetfit.calibration.measurements import DEPLOYMENT_COLUMNS, SERVER_SPELLINGS, LoadPoint, Measurement
 from fleetfit.errors import InputError
 from fleetfit.hardware.quantization import FORMAT_ALIASES
 from fleetfit.units import MS_PER_S, NS_PER_S
 
-_LATENCY = re.compile(r"(mean|median|p\d\d?(?:\.\d+)?)_(ttft|tpot|itl|e2el|e2e_latency)_ms")
-_PER_REQUEST = ("input_lens", "output_lens", "ttfts", "itls")
-_OPTIONAL_PER_REQUEST = ("errors", "latencies", "start_times")
+_LATENCY_KEY = re.compile(r"(mean|median|p\d\d?(?:\.\d+)?)_(ttft|tpot|itl|e2el|e2e_latency)_ms")
+_NumberOrInfinity = Annotated[float, Meta(ge=0)]
 
 
-def read_result(
-    result: Fields,
-    *,
-    settings: dict[str, Any],
-    tags: dict[str, str],
-    notes: list[str],
-    prompt_bounds: Statistics,
-    output_bounds: Statistics,
-) -> Measurement:
-    """The bounds are the `min` and `max` of the lengths, where the file gives them away."""
-    tags = tags | {name: result.text(name) for name in ("backend", "label", "dataset_name") if name in result}
-    if tags.get("backend", "").startswith("sglang"):
-        tags["engine"] = "sglang"
-    tags = _speculation(result) | _metadata(result) | tags
-    if "tp" in tags:
-        settings = result.checked_setting("tp", "hardware.tp", tags.pop("tp")) | settings
-    if result.get("request_rate") == "trace":
-        notes = [
-            *notes,
-            "The file lacks the times of the trace, so its requests are taken to arrive at their mean rate.",
-        ]
-    completed = completed_count(result, "completed")
-    if "ttfts" in result:
-        rows, failed = _rows(result)
-        if "start_times" in result:
-            return run_of(rows, failed=failed, settings=settings, tags=tags, origin=result.place, notes=notes)
-        return point_of(
-            rows,
-            failed=failed,
-            settings=settings | _load(result, len(rows) + failed),
-            tags=tags,
-            origin=result.place,
-            notes=notes,
-        )
+class _Result(Struct):
+    """Beside these it has the totals of tokens, latencies under keys such as p99_ttft_ms, and any --metadata."""
 
-    failed = max(request_count(result, "failed"), request_count(result, "num_prompts") - completed)
-    prompts = prompt_bounds | {"mean": result.number("total_input_tokens") / completed}
-    outputs = output_bounds | {"mean": result.number("total_output_tokens") / completed}
-    if not prompt_bounds:
-        notes = [*notes, "The file has only mean lengths, so every request is taken to have them."]
-    return LoadPoint(
-        settings=settings | _load(result, completed + failed) | length_settings(result.place, prompts, outputs),
-        latencies_ms=_latencies_ms(result),
-        tags=tags,
-        origin=result.place,
-        notes=(*failure_notes(failed, completed + failed), *notes),
-    )
+    completed: Count
+    failed: Count = 0
+    num_prompts: Count = 0
+    request_rate: _NumberOrInfinity | Literal["trace"] | None = None
+    burstiness: _NumberOrInfinity = 1.0
+    max_concurrency: Count | None = None
+    spec_decode_num_drafts: Number = 0
 
 
-def _speculation(result: Fields) -> dict[str, str]:
-    tags = {}
-    for name in ("accept_length", "spec_decode_acceptance_length"):
-        if result.optional_number(name):
-            tags["accept_length"] = result.text(name)
-    if steps := result.optional_number("spec_decode_num_drafts"):
-        tags["speculative_tokens"] = str(math.ceil(result.number("spec_decode_draft_tokens") / steps))
-    return tags
+class _Details(Struct):
+    """What --save-detailed and --output-details add. Each list has one value per request, and times are in seconds."""
 
-
-def _metadata(result: Fields) -> dict[str, str]:
-    """vLLM's --metadata writes any key beside the results."""
-    ours = {name: SERVER_SPELLINGS.get(name, name) for name in result.values if result.get(name)}
-    return {column: result.text(name) for name, column in ours.items() if column in ("tp", *DEPLOYMENT_COLUMNS)}
-
-
-def _latencies_ms(result: Fields) -> dict[tuple[str, str], float]:
-    by_metric: dict[str, Statistics] = {}
-    for name in result.values:
-        if name in result and (match := _LATENCY.fullmatch(name)):
-            metric = "e2e" if match[2].startswith("e2e") else match[2]
-            by_metric.setdefault(metric, {})[match[1].replace("median", "p50")] = result.number(name)
-    return latency_table(result.place, **by_metric)
-
-
-def _load(result: Fields, count: int) -> dict[str, Any]:
-    if "ramp_up_strategy" in result:
-        raise result.error("ramp_up_strategy", "means that the rate changed", "Run it again with --save-detailed.")
-    load = result.checked_setting("completed", "workload.count", count)
-    load |= result.setting("max_concurrency", "workload.concurrency")
-    if "request_rate" not in result:
-        return load
-    if result.get("request_rate") == "trace":
-        return load | result.checked_setting("duration", "workload.rate", count / result.number("duration", 0.001))
-    if _is_infinite(result, "request_rate"):
-        return {"workload.concurrency": count} | load
-    load |= result.checked_setting("request_rate", "workload.rate", result.number("request_rate"))
-    if _is_infinite(result, "burstiness"):
-        return load | {"workload.arrival": "constant"}
-    if result.optional_number("burstiness") in (None, 1):
-        return load | {"workload.arrival": "poisson"}
-    return load | {"workload.arrival": "gamma"} | result.setting("burstiness", "workload.burstiness")
-
-
-def _is_infinite(result: Fields, name: str) -> bool:
-    return result.get(name) in (math.inf, "inf", "Infinity")
-
-
-def _rows(result: Fields) -> tuple[list[RequestRow], int]:
-    """The requests that succeeded, and how many failed."""
-    arrays = {name: result.array(name) for name in (*_PER_REQUEST, *_OPTIONAL_PER_REQUEST)}
-    indexes = arrays["ttfts"].values
-    for name, array in arrays.items():
-        if (name in result or name in _PER_REQUEST) and len(array.values) != len(indexes):
-            raise result.refusal(
-                name,
-                f"it has {len(array.values):,} values, but ttfts has {len(indexes):,}. "
-                "Use the file as the tool wrote it.",
-            )
-    rows = []
-    for index in indexes:
-        if arrays["errors"].get(index):
-            continue
-        ttft_s = arrays["ttfts"].number(index)
-        if "latencies" in result:
-            e2e_s = arrays["latencies"].number(index)
-        else:
-            gaps = arrays["itls"].array(index)
-            e2e_s = ttft_s and ttft_s + sum(gaps.number(gap) for gap in gaps.values)
-        row = RequestRow(
-            round(arrays["start_times"].number(index) * NS_PER_S) if "start_times" in result else 0,
-            prompt_length(arrays["input_lens"], index),
-            output_length(arrays["output_lens"], index),
-            ttft_s * MS_PER_S,
-            e2e_s * MS_PER_S,
-        )
-        rows.append((checked_row(row, arrays["latencies"], index), row.output_tokens))
-    # An HTTP error may come with no text, and then only the count of completed requests gives it away.
-    has_silent_failures = len(rows) > result.integer("completed")
-    kept = [row for row, output_tokens in rows if output_tokens or not has_silent_failures]
-    return kept, len(indexes) - len(kept)
+    input_lens: list[Tokens]
+    output_lens: list[Tokens]
+    ttfts: list[Number]
+    itls: list[list[Number]]
+    errors: list[Any] | None = None
+    latencies: list[Number] | None = None
+    start_times: list[Number] | None = None
 
 
 def is_vllm(document: Document) -> bool:
@@ -168,29 +62,169 @@ def is_vllm(document: Document) -> bool:
 
 def read_vllm(document: Document) -> list[Measurement]:
     return [
-        read_result(
-            result,
-            settings=result.setting("model_id", "hardware.model"),
-            tags={"source": "vllm bench serve"},
-            notes=[],
-            prompt_bounds={},
-            output_bounds={},
-        )
-        for result in document.records
+        _measurement(record, {"source": "vllm bench serve"}, record.setting("model_id", "hardware.model"))
+        for record in document.records
     ]
 
 
-_PARALLELISM = ("dp_size", "pp_size", "ep_size")
-_LIMITS = {
-    "max_total_num_tokens": "kv_tokens",
-    "chunked_prefill_size": "max_num_batched_tokens",
-    "max_running_requests": "max_num_seqs",
-}
-_SHARED_PREFIX = {
+def _measurement(
+    record: Record,
+    tags: dict[str, str],
+    settings: dict[str, Any],
+    notes: Sequence[str] = (),
+    bounds: tuple[Statistics, Statistics] | None = None,
+) -> Measurement:
+    """Read one result. `bounds` has the `min` and `max` of the prompt and output lengths, if the file shows them."""
+    result, origin = record.parse(_Result), record.place
+    if not result.completed:
+        raise record.refusal("completed", "no request completed. Run the benchmark again, or remove this result.")
+    tags = _tags(record, result, tags)
+    if "tp" in tags:
+        settings = record.setting("tp", "hardware.tp", tags.pop("tp")) | settings
+    if result.request_rate == "trace":
+        note = "The file lacks the times of the trace, so its requests are taken to arrive at their mean rate."
+        notes = [*notes, note]
+    if "ttfts" in record:
+        rows, failed = _rows(record, result.completed)
+        if "start_times" in record:
+            return run_of(origin, rows, failed=failed, tags=tags, settings=settings, notes=notes)
+        settings = settings | _load(record, result, len(rows) + failed)
+        return point_of_requests(origin, rows, failed=failed, tags=tags, settings=settings, notes=notes)
+
+    if bounds is None:
+        bounds, notes = ({}, {}), [*notes, "The file has only mean lengths, so every request is taken to have them."]
+    failed = max(result.failed, result.num_prompts - result.completed)
+    return point_of_summary(
+        origin,
+        completed=result.completed,
+        failed=failed,
+        prompts=bounds[0] | {"mean": record.number("total_input_tokens") / result.completed},
+        outputs=bounds[1] | {"mean": record.number("total_output_tokens") / result.completed},
+        latencies_ms=_latencies_ms(record),
+        tags=tags,
+        settings=settings | _load(record, result, result.completed + failed),
+        notes=notes,
+    )
+
+
+def _tags(record: Record, result: _Result, known: dict[str, str]) -> dict[str, str]:
+    tags = {}
+    for name in ("accept_length", "spec_decode_acceptance_length"):
+        if name in record and record.number(name):
+            tags["accept_length"] = record.text(name)
+    if steps := result.spec_decode_num_drafts:
+        tags["speculative_tokens"] = str(math.ceil(record.number("spec_decode_draft_tokens") / steps))
+    # vLLM's --metadata writes any key beside the results.
+    for name in filter(record.get, record.values):
+        if (column := SERVER_SPELLINGS.get(name, name)) in ("tp", *DEPLOYMENT_COLUMNS):
+            tags[column] = record.text(name)
+    tags |= known | {name: record.text(name) for name in ("backend", "label", "dataset_name") if name in record}
+    return tags | {"engine": "sglang"} if record.text("backend").startswith("sglang") else tags
+
+
+def _latencies_ms(record: Record) -> dict[str, Statistics]:
+    by_metric: dict[str, Statistics] = {}
+    for name in record.values:
+        if name in record and (match := _LATENCY_KEY.fullmatch(name)):
+            metric = "e2e" if match[2].startswith("e2e") else match[2]
+            by_metric.setdefault(metric, {})[match[1].replace("median", "p50")] = record.number(name)
+    return by_metric
+
+
+def _load(record: Record, result: _Result, count: int) -> dict[str, Any]:
+    if "ramp_up_strategy" in record:
+        raise record.error("ramp_up_strategy", "means that the rate changed", "Run it again with --save-detailed.")
+    load: dict[str, Any] = {"workload.count": count, "workload.concurrency": result.max_concurrency}
+    if result.request_rate == "trace":
+        load["workload.rate"] = count / record.number("duration", 0.001)
+    elif result.request_rate == math.inf:
+        load["workload.concurrency"] = count if result.max_concurrency is None else result.max_concurrency
+    elif result.request_rate is not None:
+        load["workload.rate"] = result.request_rate
+        load["workload.arrival"] = {math.inf: "constant", 1: "poisson"}.get(result.burstiness, "gamma")
+        if load["workload.arrival"] == "gamma":
+            load["workload.burstiness"] = result.burstiness
+    return record.settings(load)
+
+
+def _rows(record: Record, completed: int) -> tuple[list[RequestRow], int]:
+    """Return the requests that succeeded, and how many failed."""
+    details = record.parse(_Details)
+    count = len(details.ttfts)
+    for name in details.__struct_fields__:
+        if (values := getattr(details, name)) is not None and len(values) != count:
+            raise record.refusal(name, f"it has {len(values):,} values, but ttfts has {count:,}. {AS_WRITTEN}")
+    succeeded = [index for index in range(count) if not (details.errors and details.errors[index])]
+    if len(succeeded) > completed:
+        # An HTTP error may come with no text, and then only the count of completed requests gives it away.
+        succeeded = [index for index in succeeded if details.output_lens[index]]
+    rows = []
+    for index in succeeded:
+        ttft_s = details.ttfts[index]
+        e2e_s = details.latencies[index] if details.latencies else ttft_s and ttft_s + sum(details.itls[index])
+        row = RequestRow(
+            round(details.start_times[index] * NS_PER_S) if details.start_times else 0,
+            record.required(f"input_lens[{index}]", details.input_lens[index] or None),
+            details.output_lens[index],
+            ttft_s * MS_PER_S,
+            e2e_s * MS_PER_S,
+        )
+        rows.append(row.checked(record.at(f"latencies[{index}]")))
+    return rows, count - len(rows)
+
+
+# SGLang writes one line per run, with its server's own report of its arguments.
+
+_SHARED_PREFIX_COLUMNS = {
     "gsp_system_prompt_len": "shared_prefix_tokens",
     "gsp_num_groups": "prefix_groups",
     "gsp_prompts_per_group": "prompts_per_group",
 }
+_PARALLELISM = ("dp_size", "pp_size", "ep_size")
+
+
+class _Server(Struct, frozen=True):
+    model_path: str | None = None
+    version: str = ""
+    quantization: str = ""
+    kv_cache_dtype: str = ""
+    tp_size: int | None = None
+    dp_size: int = 0
+    pp_size: int = 0
+    ep_size: int = 0
+    enable_dp_attention: bool = False
+    # For these three limits, -1 means that there is none.
+    max_total_num_tokens: int = -1
+    chunked_prefill_size: int = -1
+    max_running_requests: int = -1
+    disable_radix_cache: bool = False
+    speculative_algorithm: str = ""
+    speculative_num_steps: int = 0
+    # A router lists the workers of each pool instead.
+    prefill: tuple["_Server", ...] = ()
+    decode: tuple["_Server", ...] = ()
+
+
+class _CacheReport(Struct, frozen=True):
+    total_cached_tokens: Number = 0
+    total_prompt_tokens: Number = 0
+
+
+class _Sglang(Struct):
+    backend: str = "sglang"
+    dataset_name: str = ""
+    server_info: _Server = _Server()
+    cache_report: _CacheReport = _CacheReport()
+
+
+class _RandomLengths(Struct):
+    random_input_len: PromptTokens
+    random_output_len: PromptTokens
+    # Unlike vLLM's ratio, this one is the shortest length over the longest, so 1 means fixed lengths.
+    random_range_ratio: Annotated[float, Meta(ge=0, le=1)]
+
+    def bounds(self, longest: int) -> Statistics:
+        return {"min": int(longest * self.random_range_ratio), "max": longest}
 
 
 def is_sglang(document: Document) -> bool:
@@ -198,75 +232,66 @@ def is_sglang(document: Document) -> bool:
 
 
 def read_sglang(document: Document) -> list[Measurement]:
-    return [_measured(result) for result in document.records]
+    return [_sglang_measurement(record) for record in document.records]
 
 
-def _measured(result: Fields) -> Measurement:
-    server = result.section("server_info")
-    # Behind a router, it lists the workers of each pool.
-    pools = {pool: server.sections(pool) for pool in ("prefill", "decode") if server.get(pool)}
-    workers = [worker for pool in pools.values() for worker in pool] or [server]
-    settings, tags = _server(workers[-1], "decode_server" if pools else "server")
-    for pool, members in pools.items():
-        settings |= {f"fleet.{pool}": len(members)} | members[0].setting("tp_size", f"fleet.{pool}_tp")
-        tags |= _stated(members[0], {name: f"{pool}_{SERVER_SPELLINGS[name]}" for name in _PARALLELISM})
-    if result.text("backend").startswith("sglang") or "backend" not in result:
+def _sglang_measurement(record: Record) -> Measurement:
+    run = record.parse(_Sglang)
+    settings, tags = _sglang_deployment(run.server_info)
+    if run.backend.startswith("sglang"):
         tags["engine"] = "sglang"
-    if result.text("dataset_name") == "generated-shared-prefix":
-        tags |= _stated(result, _SHARED_PREFIX)
-    elif cached := (report := result.section("cache_report")).optional_number("total_cached_tokens"):
-        hit_rate = cached / report.number("total_prompt_tokens", cached)
-        settings |= report.checked_setting("total_cached_tokens", "workload.prefix_hit_rate", hit_rate)
-    notes = []
-    if "errors" not in result:
-        notes.append("Without --output-details, SGLang does not say whether any request failed.")
-    return read_result(
-        result,
-        settings=settings,
-        tags=tags | {"source": "SGLang bench_serving"},
-        notes=notes,
-        prompt_bounds=_bounds(result, "random_input_len"),
-        output_bounds=_bounds(result, "random_output_len"),
-    )
+    if run.dataset_name == "generated-shared-prefix":
+        tags |= {column: record.text(name) for name, column in _SHARED_PREFIX_COLUMNS.items() if record.get(name)}
+    elif cached := run.cache_report.total_cached_tokens:
+        if (prompt_tokens := run.cache_report.total_prompt_tokens) < cached:
+            raise record.refusal("cache_report", f"it has more cached tokens than prompt tokens. {AS_WRITTEN}")
+        settings["workload.prefix_hit_rate"] = cached / prompt_tokens
+    bounds = None
+    # The lengths are written for every dataset, but only these two use them.
+    if run.dataset_name in ("random", "random-ids"):
+        lengths = record.parse(_RandomLengths)
+        bounds = lengths.bounds(lengths.random_input_len), lengths.bounds(lengths.random_output_len)
+    notes = [] if "errors" in record else ["Without --output-details, SGLang does not say whether any request failed."]
+    return _measurement(record, tags | {"source": "SGLang bench_serving"}, record.settings(settings), notes, bounds)
 
 
-def _server(server: Fields, section: str) -> tuple[dict[str, Any], dict[str, str]]:
-    """The settings and the tags that a server's own report of its arguments gives."""
-    settings = server.setting("model_path", "hardware.model") | server.setting("tp_size", "hardware.tp")
-    for name, ours in _LIMITS.items():
-        # -1 turns a limit off.
-        if server.get(name) != -1:
-            settings |= server.setting(name, f"{section}.{ours}")
-    if server.get("disable_radix_cache"):
-        settings[f"{section}.enable_prefix_caching"] = False
-    if server.text("quantization") in FORMAT_ALIASES:
-        settings |= server.setting("quantization", "hardware.quantization")
-    if server.text("kv_cache_dtype").startswith("fp8"):
-        settings["hardware.kv_cache_dtype"] = "fp8"
-    names = [*_PARALLELISM, "version", "enable_dp_attention", "speculative_algorithm"]
-    names += ["speculative_num_steps"] * ("speculative_algorithm" in server)
-    return settings, _stated(server, {name: SERVER_SPELLINGS.get(name, name) for name in names})
+def _sglang_deployment(info: _Server) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the settings and the tags that describe the server, or the pools behind a router."""
+    pools = {pool: workers for pool, workers in (("prefill", info.prefill), ("decode", info.decode)) if workers}
+    server, section = ((*info.prefill, *info.decode)[-1], "decode_server") if pools else (info, "server")
+    limits = {
+        "kv_tokens": server.max_total_num_tokens,
+        "max_num_batched_tokens": server.chunked_prefill_size,
+        "max_num_seqs": server.max_running_requests,
+    }
+    settings = {
+        "hardware.model": server.model_path,
+        "hardware.tp": server.tp_size,
+        **{f"{section}.{name}": limit for name, limit in limits.items() if limit != -1},
+        f"{section}.enable_prefix_caching": False if server.disable_radix_cache else None,
+        "hardware.quantization": server.quantization if server.quantization in FORMAT_ALIASES else None,
+        "hardware.kv_cache_dtype": "fp8" if server.kv_cache_dtype.startswith("fp8") else None,
+    }
+    speculation = ("speculative_algorithm", "speculative_num_steps") if server.speculative_algorithm else ()
+    tags = _server_tags(server, (*_PARALLELISM, "version", "enable_dp_attention", *speculation))
+    for pool, workers in pools.items():
+        settings |= {f"fleet.{pool}": len(workers), f"fleet.{pool}_tp": workers[0].tp_size}
+        tags |= _server_tags(workers[0], _PARALLELISM, f"{pool}_")
+    return settings, tags
 
 
-def _stated(fields: Fields, columns: dict[str, str]) -> dict[str, str]:
-    return {column: fields.text(name) for name, column in columns.items() if fields.get(name)}
+def _server_tags(server: _Server, names: Sequence[str], prefix: str = "") -> dict[str, str]:
+    return {prefix + SERVER_SPELLINGS.get(name, name): str(value) for name in names if (value := getattr(server, name))}
 
 
-def _bounds(result: Fields, name: str) -> Statistics:
-    # The lengths are written for every dataset, but only these use them.
-    if result.text("dataset_name") not in ("random", "random-ids"):
-        return {}
-    # Unlike vLLM's ratio, this one is the shortest length over the longest: 1 means fixed.
-    longest = result.integer(name, 1)
-    return {"min": int(longest * result.number("random_range_ratio", 0, 1)), "max": longest}
-
+# What either tool prints, saved from a terminal or within a log.
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _TITLE = re.compile(r"=\sServing\sBenchmark\sResult\s=")
 _END = "=" * 20
-# JSON results may quote the title in a generated text.
+# A JSON result may quote the title within a generated text.
 _JSON_START = re.compile(r"\s*\[?\s*\{")
-# By the label of a line: the key that the tool gives the figure in JSON.
+# This maps the label of a line to the key that the tool gives the same figure in JSON.
 _KEYS = {
     "Backend": "backend",
     "Traffic request rate": "request_rate",
@@ -294,18 +319,14 @@ def is_printed(document: Document) -> bool:
 
 
 def read_printed(document: Document) -> list[Measurement]:
-    return [
-        read_result(result, settings={}, tags={"source": "printed"}, notes=[], prompt_bounds={}, output_bounds={})
-        for result in _results(document)
-    ]
+    return [_measurement(record, {"source": "printed"}, {}) for record in _printed_results(document)]
 
 
-def _results(document: Document) -> Iterator[Fields]:
-    """vLLM prints the load as a run starts, so the lines above a title count too."""
+def _printed_results(document: Document) -> Iterator[Record]:
+    """Give each result the keys that it has in JSON. vLLM prints the load earlier, so lines above a title count too."""
     place, values = "", dict[str, str]()
-    for number, line in enumerate(
-        _COLOUR.sub("", document.text).replace("\N{NO-BREAK SPACE}", " ").split("\n"), start=1
-    ):
+    lines = _COLOUR.sub("", document.text).replace("\N{NO-BREAK SPACE}", " ").split("\n")
+    for number, line in enumerate(lines, start=1):
         if _TITLE.search(line):
             if place:
                 break
@@ -313,7 +334,7 @@ def _results(document: Document) -> Iterator[Fields]:
         elif place and _END in line:
             # A rate is left out only if there is no limit to it. Early versions print neither.
             unlimited = {"request_rate": "inf"} if "max_concurrency" in values else {}
-            yield Fields(place, unlimited | values, "")
+            yield Record(place, unlimited | values, "")
             place, values = "", {}
         elif figure := _FIGURE.search(line):
             values[_KEYS[figure[1]]] = figure[2]

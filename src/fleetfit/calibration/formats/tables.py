@@ -1,24 +1,33 @@
-"""Our table of requests: a trace with `ttft_ms` and `e2e_ms`, as `--requests` writes it."""
+"""Reads our own two layouts, which people make from any tool: a table of requests, and a table of loads."""
 
 import math
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fleetfit.calibration.formats.document import Document, Fields
-from fleetfit.calibration.formats.records import mix_of_mean, mix_of_spread
-from fleetfit.calibration.measurements import DEPLOYMENT_COLUMNS, SERVER_SPELLINGS, LoadPoint, Measurement, RequestRun
+from fleetfit.calibration.formats.document import Document
+from fleetfit.calibration.formats.record import MAX_NUMBER, Record
+from fleetfit.calibration.measurements import (
+    DEPLOYMENT_COLUMNS,
+    SERVER_SPELLINGS,
+    LoadPoint,
+    RequestRun,
+    mix_of_mean,
+    mix_of_spread,
+)
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_SPAN_S
 from fleetfit.scenario.keys import NAMED_SETTINGS, POOL_SECTIONS, SETTINGS
 from fleetfit.scenario.parsing import plain_number
 from fleetfit.scenario.settings import FILE_SETTINGS, TABLE_SETTINGS, TraceReading
-from fleetfit.units import format_count
+from fleetfit.units import MS_PER_S, format_count
 from fleetfit.workload import Trace, read_trace
 from fleetfit.workload.read.names import column_key
 
-_COLUMNS = ("ttft_ms", "e2e_ms", "status", "replica")
+# A table of requests is a trace with `ttft_ms` and `e2e_ms`, as --requests writes it.
+
 _STATUSES_WITH_WHOLE_OUTPUT = ("", "completed", "ok", "success", "200")
 
 
@@ -29,9 +38,9 @@ def is_request_table(document: Document) -> bool:
     return document.has("arrival_s") or (is_timed and is_trace_header(document.names, TraceReading()))
 
 
-def read_request_table(document: Document) -> list[Measurement]:
+def read_request_table(document: Document) -> list[RequestRun]:
     spelt = {column_key(name): name for name in document.names}
-    ttft, e2e, status, replica = (spelt.get(column_key(name), name) for name in _COLUMNS)
+    ttft, e2e, status, replica = (spelt.get(column_key(n), n) for n in ("ttft_ms", "e2e_ms", "status", "replica"))
     if not document.has(ttft) and not document.has(e2e):
         raise InputError(
             f"{document.header_place}: no column ttft_ms or e2e_ms. Add the latencies that were measured, in ms."
@@ -70,22 +79,27 @@ def _trace(document: Document) -> Trace:
     try:
         return read_trace(document.path, TraceReading(all_models=True, **stated))
     except InputError as error:
-        # Without a row, the load on the server would not be the measured one.
+        # Skipping the row is no remedy here, because the load would then not be the measured one.
         raise InputError(str(error).removesuffix(SKIPPING_HINT)) from None
 
 
-def _request_latencies_ms(row: Fields, ttft: str, e2e: str) -> tuple[float, float]:
-    ttft_ms, e2e_ms = (row.number(name, 0, MAX_SPAN_S * 1e3) if name in row else math.nan for name in (ttft, e2e))
-    for name, value_ms in ((ttft, ttft_ms), (e2e, e2e_ms)):
-        if value_ms == 0:
-            raise row.error(name, "is no time at all", "Leave it blank if it was not measured.")
+def _request_latencies_ms(row: Record, ttft: str, e2e: str) -> tuple[float, float]:
+    ttft_ms, e2e_ms = (_time_ms(row, name, MAX_SPAN_S * MS_PER_S) if name in row else math.nan for name in (ttft, e2e))
     if e2e_ms < ttft_ms:
         raise row.error(e2e, f"is less than {ttft}", "Give both in milliseconds from the request's arrival.")
     return ttft_ms, e2e_ms
 
 
-REQUESTS_PER_CLIENT = 10
+def _time_ms(row: Record, name: str, longest_ms: float = MAX_NUMBER) -> float:
+    if (value_ms := row.number(name, 0, longest_ms)) == 0:
+        raise row.error(name, "is no time at all", "Leave it blank if it was not measured.")
+    return value_ms
 
+
+# A table of loads has one row for each load, with its settings and the statistics of its latencies.
+
+_REQUESTS_PER_CLIENT = 10
+# These two match column keys, which have no spaces or underscores.
 _LATENCY = re.compile(r"(ttft|tpot|itl|e2e)(mean|median|p\d\d?(?:\.\d+)?)ms")
 _METRIC = re.compile(r"ttft|tpot|e2e|^itl")
 _TAGS = (
@@ -93,19 +107,22 @@ _TAGS = (
     *DEPLOYMENT_COLUMNS,
 )
 _READ_APART = ("arrival", "prompt_tokens", "output_tokens")
+# This maps each column that is simply a setting to the setting's dotted key.
 _SETTING_KEYS = {
     name: setting.key
     for name, setting in NAMED_SETTINGS.items()
     if name not in (*_TAGS, *_READ_APART, *FILE_SETTINGS, "trace") and not setting.key.startswith("slo.")
 } | {"prefill_workers": "fleet.prefill", "decode_workers": "fleet.decode"}
 _SETTING_KEYS |= {key.replace("_server.", "_"): key for key in SETTINGS if key.startswith(tuple(POOL_SECTIONS))}
-_KNOWN = {column_key(name): name for name in (*_TAGS, *_READ_APART, *_SETTING_KEYS)} | {
+# This maps the key of each column that we know to our name for it.
+_OUR_NAMES = {column_key(name): name for name in (*_TAGS, *_READ_APART, *_SETTING_KEYS)} | {
     column_key(theirs): ours for theirs, ours in SERVER_SPELLINGS.items()
 }
+_TOTALS = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 _DTYPE_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
+# These are the forms of the column length_distribution.
 _UNIFORM = re.compile(r"uniform (?:\+-|\+/-|±) ?(\d\d?(?:\.\d+)?) ?%(?: around (\d{1,8})/(\d{1,8}))?")
 _OUTPUT_CAP = re.compile(r"output capped at (\d{1,8})")
-_TOTALS = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 _NO_SPREAD = re.compile(r"\b(fixed|nominal)\b")
 
 
@@ -113,71 +130,59 @@ def is_load_table(document: Document) -> bool:
     return any(_LATENCY.fullmatch(column_key(name)) for name in document.names)
 
 
-def read_load_table(document: Document) -> list[Measurement]:
+def read_load_table(document: Document) -> list[LoadPoint]:
     for name in document.names:
         if _METRIC.search(key := column_key(name)) and not _LATENCY.fullmatch(key):
             raise InputError(
                 f"{document.header_place}: column {name} looks like a latency. "
                 "Name it as in ttft_mean_ms or tpot_p99_ms, with values in ms, or remove it."
             )
-    known = [_KNOWN.get(column_key(name)) for name in document.names]
+    known = [_OUR_NAMES.get(column_key(name)) for name in document.names]
     if same := [name for name, ours in zip(document.names, known, strict=True) if ours and known.count(ours) > 1]:
         raise InputError(f"{document.header_place}: {len(same)} columns are named {' or '.join(same)}. Keep one.")
     unknown = [name for name in document.names if name and not _is_known(name)]
-    notes = (f"These columns are not settings and have no effect: {', '.join(unknown)}.",) if unknown else ()
-    return [_point(_with_our_spelling(row), notes) for row in document.records]
+    notes = [f"These columns are not settings and have no effect: {', '.join(unknown)}."] if unknown else []
+    return [_point(row, notes) for row in document.records]
 
 
 def _is_known(name: str) -> bool:
-    return column_key(name) in _KNOWN or bool(_LATENCY.fullmatch(column_key(name)))
+    return column_key(name) in _OUR_NAMES or bool(_LATENCY.fullmatch(column_key(name)))
 
 
-def _with_our_spelling(row: Fields) -> Fields:
-    values = {_KNOWN.get(column_key(name), name): value for name, value in row.values.items()}
-    return Fields(row.place, values, row.prefix, row.decimal_mark)
-
-
-def _point(row: Fields, notes: tuple[str, ...]) -> LoadPoint:
-    first = next((name for name in row.values if name in row), "")
-    if _TOTALS.fullmatch(row.text(first)):
-        raise row.error(first, "marks a row of totals", "Remove it, so that each row is one load.")
-    settings = _quantization(row)
+def _point(row: Record, table_notes: list[str]) -> LoadPoint:
+    row = replace(row, values={_OUR_NAMES.get(column_key(name), name): value for name, value in row.values.items()})
+    filled = [name for name in row.values if name in row]
+    if filled and _TOTALS.fullmatch(row.text(filled[0])):
+        raise row.error(filled[0], "marks a row of totals", "Remove it, so that each row is one load.")
+    settings: dict[str, Any] = {}
+    notes = [*table_notes]
+    if (dtype := row.text("dtype").lower()) not in ("", "auto") and "default" not in dtype:
+        settings["hardware.quantization"] = _DTYPE_ALIASES.get(dtype, dtype)
     for name, key in _SETTING_KEYS.items():
-        settings |= row.setting(name, key)
+        if name in row.values:
+            settings |= row.setting(name, key)
     settings |= _arrival(row)
     lengths, length_notes = _lengths(row)
     if "concurrency" in row and not any(name in row for name in ("rate", "count", "duration")):
-        settings["workload.count"] = REQUESTS_PER_CLIENT * settings["workload.concurrency"]
-        notes += (f"With no count, each client is taken to send {REQUESTS_PER_CLIENT} requests.",)
+        settings["workload.count"] = _REQUESTS_PER_CLIENT * settings["workload.concurrency"]
+        notes.append(f"With no count, each client is taken to send {_REQUESTS_PER_CLIENT} requests.")
+    latencies_ms = {
+        (match[1], match[2].replace("median", "p50")): _time_ms(row, name)
+        for name in filled
+        if (match := _LATENCY.fullmatch(column_key(name)))
+    }
+    if not latencies_ms:
+        raise InputError(f"{row.place}: every latency is blank. Give at least one, or remove the row.")
     return LoadPoint(
-        settings=settings | lengths,
-        latencies_ms=_latencies_ms(row),
-        tags={name: row.text(name) for name in row.values if name in row and (name in _TAGS or not _is_known(name))},
         origin=row.place,
+        settings=settings | lengths,
+        tags={name: row.text(name) for name in filled if name in _TAGS or not _is_known(name)},
         notes=(*notes, *length_notes),
+        latencies_ms=latencies_ms,
     )
 
 
-def _latencies_ms(row: Fields) -> dict[tuple[str, str], float]:
-    latencies_ms = {}
-    for name in row.values:
-        if name in row and (match := _LATENCY.fullmatch(column_key(name))):
-            if row.number(name) == 0:
-                raise row.error(name, "is no time at all", "Leave it blank if it was not measured.")
-            latencies_ms[match[1], match[2].replace("median", "p50")] = row.number(name)
-    if not latencies_ms:
-        raise InputError(f"{row.place}: every latency is blank. Give at least one, or remove the row.")
-    return latencies_ms
-
-
-def _quantization(row: Fields) -> dict[str, Any]:
-    dtype = row.text("dtype").lower()
-    if dtype in ("", "auto") or "default" in dtype:
-        return {}
-    return {"hardware.quantization": _DTYPE_ALIASES.get(dtype, dtype)}
-
-
-def _arrival(row: Fields) -> dict[str, Any]:
+def _arrival(row: Record) -> dict[str, Any]:
     # A remark may follow in brackets.
     arrival = row.text("arrival").partition("(")[0].strip().lower()
     if arrival == "closed":
@@ -187,28 +192,22 @@ def _arrival(row: Fields) -> dict[str, Any]:
     if arrival:
         if "concurrency" in row and "rate" not in row:
             raise row.error("arrival", "needs a rate", "Give one, or write closed.")
-        return row.checked_setting("arrival", "workload.arrival", arrival)
+        return row.setting("arrival", "workload.arrival", arrival)
     return {"workload.arrival": "gamma"} if "burstiness" in row else {}
 
 
-def _lengths(row: Fields) -> tuple[dict[str, Any], tuple[str, ...]]:
+def _lengths(row: Record) -> tuple[dict[str, Any], list[str]]:
+    """Return the mixes of prompt and output lengths, and notes. A mean is spread as length_distribution says."""
     distribution = row.text("length_distribution").lower()
     uniform, cap = _UNIFORM.search(distribution), _OUTPUT_CAP.search(distribution)
     settings: dict[str, Any] = {}
-    notes: tuple[str, ...] = ()
+    notes = []
     if distribution and not (uniform or cap or _NO_SPREAD.search(distribution)):
-        notes += (f"The length_distribution {distribution!r} is not understood. Lengths are used as written.",)
+        notes.append(f"The length_distribution {distribution!r} is not understood. Lengths are used as written.")
     for name, nominal_group in (("prompt_tokens", 2), ("output_tokens", 3)):
-        mix = row.text(name)
-        # No mix has a length that starts with 0.
-        if row.decimal_mark == "," or re.fullmatch(r"\d+(,0\d\d|\W\d{3}\.\d+|[^\w.,:]\d{3})", mix):
-            mix = plain_number(mix, row.decimal_mark or ".") or mix
-        if re.fullmatch(r"\d{1,3}(,\d{3})+(\.\d+)?", mix):
-            raise row.error(name, "may be one length or several", "Write 1024 for one, or 128:1,512:1 for a mix.")
-        if re.fullmatch(r"\d\.\d{3}", mix) and row.decimal_mark != ",":
-            raise row.error(name, "may be a thousand or more", "Write 1024, or a mean to two decimals.")
+        mix = _length_text(row, name)
         if re.fullmatch(r"\d+(\.\d*)?([eE][+-]?\d+)?", mix):
-            mean = Fields(row.place, {name: mix}, row.prefix).number(name, 1, MAX_REQUEST_TOKENS)
+            mean = Record(row.place, {name: mix}, row.prefix).number(name, 1, MAX_REQUEST_TOKENS)
             mix = mix_of_mean(mean)
             if uniform:
                 nominal, spread = float(uniform[nominal_group] or mean), float(uniform[1]) / 100
@@ -216,13 +215,26 @@ def _lengths(row: Fields) -> tuple[dict[str, Any], tuple[str, ...]]:
                 mix = _spread(row, name, low, mean, high)
             elif cap and name == "output_tokens":
                 mix = _spread(row, name, 1, mean, int(cap[1]))
-                notes += ("Output lengths are taken to spread from 1 to their cap, keeping the mean.",)
+                notes.append("Output lengths are taken to spread from 1 to their cap, keeping the mean.")
         if mix:
-            settings |= row.checked_setting(name, f"workload.{name}", mix)
+            settings |= row.setting(name, f"workload.{name}", mix)
     return settings, notes
 
 
-def _spread(row: Fields, name: str, low: int, mean: float, high: int) -> str:
+def _length_text(row: Record, name: str) -> str:
+    """Return a cell that holds one number or a mix. A comma may belong to either, so a doubtful one is refused."""
+    text = row.text(name)
+    # These can only be numbers: 1,024 (no length starts with 0), 1,200.5 and 1 200.
+    if row.decimal_mark == "," or re.fullmatch(r"\d+(,0\d\d|\W\d{3}\.\d+|[^\w.,:]\d{3})", text):
+        text = plain_number(text, row.decimal_mark or ".") or text
+    if re.fullmatch(r"\d{1,3}(,\d{3})+(\.\d+)?", text):
+        raise row.error(name, "may be one length or several", "Write 1024 for one, or 128:1,512:1 for a mix.")
+    if re.fullmatch(r"\d\.\d{3}", text) and row.decimal_mark != ",":
+        raise row.error(name, "may be a thousand or more", "Write 1024, or a mean to two decimals.")
+    return text
+
+
+def _spread(row: Record, name: str, low: int, mean: float, high: int) -> str:
     if not low <= mean <= high:
         raise row.error(name, f"is outside the {low} to {high} of length_distribution", "Correct one of them.")
     return mix_of_spread(low, mean, high)

@@ -1,10 +1,13 @@
-"""vLLM's OpenTelemetry spans, as the OTLP JSON that a collector's file exporter writes."""
+"""Reads vLLM's OpenTelemetry spans, in the OTLP JSON that a collector's file exporter writes."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from typing import Any
 
-from fleetfit.calibration.formats.document import Document, Fields
-from fleetfit.calibration.formats.records import RequestRow, checked_row, output_length, prompt_length, run_of
-from fleetfit.calibration.measurements import Measurement, RequestRun
+from msgspec import Struct, field
+
+from fleetfit.calibration.formats.document import Document
+from fleetfit.calibration.formats.record import ClockNs, Number, Record
+from fleetfit.calibration.measurements import PromptTokens, RequestRow, RequestRun, Tokens, run_of
 from fleetfit.errors import InputError
 from fleetfit.units import MS_PER_S, format_count
 
@@ -12,59 +15,86 @@ _SERVER_ATTRIBUTES = ("service.name", "service.instance.id", "host.name", "k8s.p
 _ERROR_CODES = (2, "STATUS_CODE_ERROR")
 
 
+class _Attribute(Struct, frozen=True):
+    key: str = ""
+    # The value is wrapped in an object that names its type, as in {"intValue": "50"}.
+    value: dict[str, Any] = field(default_factory=dict)
+
+
+class _Resource(Struct, frozen=True, rename="camel"):
+    attributes: tuple[_Attribute, ...] = ()
+
+    def record(self, place: str) -> Record:
+        values = {attribute.key: next(iter(attribute.value.values()), None) for attribute in self.attributes}
+        return Record(place, values, "attribute ")
+
+
+class _Span(_Resource, frozen=True):
+    name: str = ""
+    trace_id: str = ""
+    span_id: str = ""
+    start_time_unix_nano: ClockNs | None = None
+    status: dict[str, Any] = field(default_factory=dict)
+
+
+class _ScopeSpans(Struct):
+    spans: tuple[_Span, ...] = ()
+
+
+class _ResourceSpans(Struct, rename="camel"):
+    resource: _Resource = _Resource()
+    scope_spans: tuple[_ScopeSpans, ...] = ()
+
+
+class _Export(Struct, rename="camel"):
+    resource_spans: tuple[_ResourceSpans, ...] = ()
+
+
+class _Request(Struct):
+    """The attributes of a span named llm_request."""
+
+    prompt_tokens: PromptTokens = field(name="gen_ai.usage.prompt_tokens")
+    output_tokens: Tokens = field(name="gen_ai.usage.completion_tokens")
+    ttft_s: Number = field(name="gen_ai.latency.time_to_first_token")
+    e2e_s: Number = field(name="gen_ai.latency.e2e")
+
+
 def is_spans(document: Document) -> bool:
     return document.has("resourceSpans")
 
 
-def read_spans(document: Document) -> list[Measurement]:
-    """One run a server, as each had its own queue."""
-    servers: dict[str, list[Fields]] = {}
-    for server, span in _request_spans(document):
-        servers.setdefault(server, []).append(span)
+def read_spans(document: Document) -> list[RequestRun]:
+    """Return one run per server, since each had its own queue."""
+    servers: dict[str, list[tuple[Record, _Span]]] = defaultdict(list)
+    for record in document.records:
+        for group in record.parse(_Export).resource_spans:
+            resource = group.resource.record(record.place)
+            server = "/".join(resource.text(name) for name in _SERVER_ATTRIBUTES if name in resource)
+            for span in (span for scope in group.scope_spans for span in scope.spans if span.name == "llm_request"):
+                servers[server].append((record, span))
     if not servers:
         raise InputError(f"{document.path} has no span named llm_request. Start vLLM with --otlp-traces-endpoint.")
     return [
-        _run(spans, f"{document.path}, server {server}" if len(servers) > 1 else document.path)
+        _run(f"{document.path}, server {server}" if len(servers) > 1 else document.path, spans)
         for server, spans in servers.items()
     ]
 
 
-def _request_spans(document: Document) -> Iterator[tuple[str, Fields]]:
-    for export in document.records:
-        for resource in export.sections("resourceSpans"):
-            attributes = _attributes(resource.section("resource"))
-            server = "/".join(attributes.text(name) for name in _SERVER_ATTRIBUTES if name in attributes)
-            for scope in resource.sections("scopeSpans"):
-                yield from ((server, span) for span in scope.sections("spans") if span.get("name") == "llm_request")
-
-
-def _run(spans: list[Fields], origin: str) -> RequestRun:
+def _run(origin: str, spans: list[tuple[Record, _Span]]) -> RequestRun:
     # An exporter that retries sends a span again.
-    distinct = {(span.text("spanId") or place, span.text("traceId")): span for place, span in enumerate(spans)}
-    rows = [_row(span) for span in distinct.values() if span.section("status").get("code") not in _ERROR_CODES]
+    distinct = {(span.span_id or index, span.trace_id): (record, span) for index, (record, span) in enumerate(spans)}
+    rows = [_row(record, span) for record, span in distinct.values() if span.status.get("code") not in _ERROR_CODES]
     notes = ["Spans are taken to cover every request: if they were sampled, the load is understated."]
     if repeats := len(spans) - len(distinct):
         notes.append(f"{format_count(repeats, 'repeated span')}: counted once.")
     tags = {"source": "vLLM spans", "engine": "vllm"}
-    return run_of(rows, failed=len(distinct) - len(rows), settings={}, tags=tags, origin=origin, notes=notes)
+    return run_of(origin, rows, failed=len(distinct) - len(rows), tags=tags, notes=notes)
 
 
-def _row(span: Fields) -> RequestRow:
-    attributes = _attributes(span)
-    row = RequestRow(
-        span.integer("startTimeUnixNano"),
-        prompt_length(attributes, "gen_ai.usage.prompt_tokens"),
-        output_length(attributes, "gen_ai.usage.completion_tokens"),
-        attributes.number("gen_ai.latency.time_to_first_token") * MS_PER_S,
-        attributes.number("gen_ai.latency.e2e") * MS_PER_S,
-    )
-    return checked_row(row, attributes, "gen_ai.latency.e2e")
-
-
-def _attributes(owner: Fields) -> Fields:
-    # Each value is wrapped in an object that names its type.
-    values = {
-        attribute.text("key"): next(iter(attribute.section("value").values.values()), None)
-        for attribute in owner.sections("attributes")
-    }
-    return Fields(owner.place, values, f"{owner.prefix}attributes.")
+def _row(export: Record, span: _Span) -> RequestRow:
+    attributes = span.record(f"{export.place}, span {span.span_id[:32]!r}")
+    request = attributes.parse(_Request)
+    start_ns = int(export.required("startTimeUnixNano", span.start_time_unix_nano))
+    lengths = request.prompt_tokens, request.output_tokens
+    row = RequestRow(start_ns, *lengths, request.ttft_s * MS_PER_S, request.e2e_s * MS_PER_S)
+    return row.checked(attributes.at("gen_ai.latency.e2e"))
