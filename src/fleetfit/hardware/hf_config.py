@@ -395,6 +395,7 @@ _FAMILIES = {
     "deepseek_v3": _Family((_EXPERTS, _MLA), runs_own_code=True),
     "kimi_k2": _Family((_EXPERTS, _MLA), runs_own_code=True),
     "deepseek_v32": _Family((_EXPERTS, _MLA, _SPARSE), vllm_since="0.11"),
+    "glm_moe_dsa": _Family((_EXPERTS, _MLA, _SPARSE), vllm_since="0.16"),
     "qwen3_next": _Family((_EXPERTS, _LINEAR), _QWEN_HYBRID, vllm_since="0.10.2"),
     "qwen3_5_text": _Family((_LINEAR,), _QWEN_HYBRID, vllm_since="0.17"),
     "qwen3_5_moe_text": _Family((_EXPERTS, _LINEAR), _QWEN_HYBRID, vllm_since="0.17"),

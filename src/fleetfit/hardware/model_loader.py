@@ -74,7 +74,9 @@ def _from_config(path: Path) -> Model:
 def _from_catalogue(row: Row, name: str) -> Model:
     """If `name` is one of the row's Hugging Face ids, that is the checkpoint to serve."""
     hub_ids, checkpoints = row.pop("hub_ids"), row.pop("checkpoints", {})
-    serve_id = next((id_ for id_ in (*hub_ids, *checkpoints) if id_.lower() == name.strip().lower()), hub_ids[0])
+    # An alias that is a quantised copy's id without its owner means that copy.
+    ids = {id_.partition("/")[2].lower(): id_ for id_ in checkpoints} | {i.lower(): i for i in (*hub_ids, *checkpoints)}
+    serve_id = ids.get(name.strip().lower(), hub_ids[0])
     if serve_id in checkpoints:
         row |= checkpoints[serve_id] | {"name": serve_id}
     row["groups"] = tuple(LAYER_KINDS[group.pop("kind")](**group) for group in map(dict, row["groups"]))
