@@ -28,8 +28,6 @@ _SHORT_RUNS_SOURCE = "cloudrift"
 _SKETCH_REQUESTS = 1_280
 _DEPLOYMENT_SETTINGS = ("hardware.model", "hardware.gpu", "hardware.tp", "fleet.prefill_tp", "fleet.decode_tp")
 _DEPLOYMENT_TAGS = ("ep", "dtype", "engine", "version")
-# Measured GPUs that the catalogue lacks.
-_MORE_GPUS = Path(__file__).parent / "gpus"
 # That edition has 12% more bandwidth than the catalogue's, so these rows can only understate how slow it is.
 _HARMLESS_CAUTIONS = ("", "RTX PRO 6000 edition is Workstation or not stated")
 _PARALLELISM = ("dp", "pp", "prefill_dp", "decode_dp")
@@ -112,8 +110,7 @@ def _can_be_stated(record: dict[str, str]) -> bool:
 
 def _with_local_hardware(record: dict[str, str], data: Path) -> dict[str, str]:
     model = data / "models_more" / record["model"].rpartition("/")[2]
-    gpu = _MORE_GPUS / f"{record['gpu']}.toml"
-    return record | {name: str(path) for name, path in (("model", model), ("gpu", gpu)) if path.exists()}
+    return record | {"model": str(model)} if model.exists() else record
 
 
 def _without_start(record: dict[str, str]) -> dict[str, str]:

@@ -23,8 +23,11 @@ CONSTANTS_FILE = Path(__file__).parents[1] / "src" / "fleetfit" / "hardware" / "
 FITTED_GROUPS = ("dense", "moe")
 STATED_COVERAGE = 0.87
 
-# No public row has PCIe links, and only other engines' rows span nodes.
-_UNMEASURED = ("pcie_latency_s", "network_latency_s", "network_bytes_per_s")
+# None of the fitted rows has PCIe links, several nodes, data-parallel ranks or pipeline stages.
+_UNMEASURED = (
+    *("pcie_latency_s", "network_latency_s", "network_bytes_per_s", "stage_hop_s"),
+    *("all_to_all_s", "all_to_all_efficiency", "rank_sync_s", "expert_popularity_spread"),
+)
 _NAMES = [name for name in CostConstants.__struct_fields__ if name not in _UNMEASURED]
 _START = np.array([getattr(CostConstants(), name) for name in _NAMES])
 # Nothing beats its datasheet, even if that would explain a setting that a row leaves unstated.

@@ -20,12 +20,12 @@ SHAPE = {
 _load_model = cache(load_model)
 
 
-def deploy(model, tp=1, gpu="h100", engine="vllm", quantization=None, ep=False, **more):
+def deploy(model, tp=1, gpu="h100", engine="vllm", quantization=None, ep=False, dp=1, pp=1, **more):
     """`model` is a name or a `Model`."""
     deployment = Deployment(
         model=_load_model(model, quantization) if isinstance(model, str) else model,
         gpu=load_gpu(gpu),
-        parallelism=Parallelism(tp, ep=ep),
+        parallelism=Parallelism(tp, dp, pp, ep),
         engine=load_engine(engine),
         **more,
     )

@@ -38,7 +38,7 @@ def test_every_listed_gpu_has_a_generation():
 
 
 def test_plans_leave_out_consumer_cards():
-    assert set(gpu_names()) - set(rentable_gpu_names()) == {"rtx-4090"}
+    assert set(gpu_names()) - set(rentable_gpu_names()) == {"rtx-4090", "rtx-5090"}
 
 
 def test_a_mesh_gives_a_pair_only_their_own_link():

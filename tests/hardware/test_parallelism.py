@@ -14,12 +14,6 @@ def test_expert_parallelism_takes_no_more_gpus():
     assert Parallelism(tp=2, dp=3, pp=4).gpus == Parallelism(tp=2, dp=3, pp=4, ep=True).gpus == 24
 
 
-@pytest.mark.parametrize("parallelism", [Parallelism(dp=2), Parallelism(tp=2, pp=2)])
-def test_a_layout_that_has_no_cost_model_is_refused(parallelism):
-    with pytest.raises(InputError, match="data and pipeline parallelism are not modelled"):
-        replace(deploy("qwen3-30b-a3b"), parallelism=parallelism)
-
-
 def test_experts_stay_whole_where_they_cannot_be_sliced():
     # 1,536 columns make 12 FP8 blocks.
     assert [deploy("minimax-m2.5", tp).parallelism.ep for tp in (4, 8)] == [False, True]

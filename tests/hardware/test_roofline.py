@@ -179,7 +179,7 @@ def test_a_factor_above_one_makes_its_term_slower(name):
 
     def seconds(constants):
         cost = TERMS[name].cost(deployment, constants)
-        return sum(cost._replace(curves=0)) + sum(curve.duration_s(1) for curve in cost.curves)
+        return sum(cost._replace(curves=0, shared_curves=0)) + sum(curve.duration_s(1) for curve in cost.curves)
 
     assert 1.5 < seconds(constants.scaled({name: 2})) / seconds(constants) < 2.001
 

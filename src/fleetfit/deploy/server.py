@@ -15,7 +15,7 @@ from msgspec.structs import asdict, replace
 
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import Deployment, Gpu, Model, memory_layout
-from fleetfit.hardware.gpus import GPUS_PER_NODE
+from fleetfit.hardware.gpus import USUAL_NODE_GPUS
 from fleetfit.hardware.model_loader import known_drafter
 from fleetfit.scenario.declaration import Flag, NoFlag
 from fleetfit.scenario.keys import NAMED_SETTINGS, as_flags, for_pool
@@ -121,8 +121,8 @@ class ServerLaunch(ABC):
     @property
     def nodes(self) -> int:
         """The nodes that a replica spans. Each holds the same number of its GPUs."""
-        gpus = self.pool.parallelism.gpus
-        return next(nodes for nodes in count(-(-gpus // GPUS_PER_NODE)) if gpus % nodes == 0)
+        gpus, node_gpus = self.pool.parallelism.gpus, self.pool.gpu.node_gpus if self.pool.gpu else USUAL_NODE_GPUS
+        return next(nodes for nodes in count(-(-gpus // node_gpus)) if gpus % nodes == 0)
 
     @cached_property
     def drafter(self) -> Drafter | None:

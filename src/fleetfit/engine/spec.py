@@ -27,14 +27,19 @@ class StepCost:
     window_tokens: int = 0
     # (tokens in the step, ps) knots of a rising line: none, or two or more starting at 0 tokens.
     token_curve: tuple[tuple[int, int], ...] = ()
+    # Likewise, for the tokens of all data-parallel ranks together. It is empty where there is one rank.
+    expert_curve: tuple[tuple[int, int], ...] = ()
     host_base_ps: int = 0
     host_sequence_ps: int = 0
 
     def scaled(self, factor: float) -> "StepCost":
         """Every step takes `factor` times as long."""
         terms = {f.name: round(getattr(self, f.name) * factor) for f in fields(self) if f.name.endswith("_ps")}
-        curve = tuple((tokens, round(ps * factor)) for tokens, ps in self.token_curve)
-        return replace(self, token_curve=curve, **terms)
+        own, shared = (
+            tuple((tokens, round(ps * factor)) for tokens, ps in curve)
+            for curve in (self.token_curve, self.expert_curve)
+        )
+        return replace(self, token_curve=own, expert_curve=shared, **terms)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ measurements show, and profile.py stores a fit to a user's own.
 
 from fleetfit.hardware.bias import ErrorRange, ModelError
 from fleetfit.hardware.catalogue import UNKNOWN
-from fleetfit.hardware.deployment import Deployment, tensor_parallel_sizes
+from fleetfit.hardware.deployment import Deployment, parallelisms, tensor_parallel_sizes
 from fleetfit.hardware.gpus import Gpu, gpu_names, load_gpu, rentable_gpu_names
 from fleetfit.hardware.memory import MemoryLayout, memory_layout
 from fleetfit.hardware.model import Model
@@ -55,6 +55,7 @@ __all__ = [
     "load_model",
     "memory_layout",
     "model_names",
+    "parallelisms",
     "peak_constants",
     "read_profile",
     "rentable_gpu_names",

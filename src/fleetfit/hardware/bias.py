@@ -11,7 +11,7 @@ from msgspec import Struct, convert
 from fleetfit.engine.spec import StepCost
 from fleetfit.hardware.catalogue import read_catalogue
 from fleetfit.hardware.deployment import Deployment
-from fleetfit.hardware.gpus import GPUS_PER_NODE, Gpu, load_gpu
+from fleetfit.hardware.gpus import Gpu, load_gpu
 from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS
 
 FAMILY_NAMES = {
@@ -26,6 +26,8 @@ FAMILY_NAMES = {
 _WELL_MEASURED_DEPLOYMENTS = 10
 # GPUs of one generation speak for each other if their peaks are within this factor, as the H100's and H200's are.
 _ALIKE_FACTOR = 1.5
+
+_Knots = tuple[tuple[int, int], ...]
 
 
 class ErrorRange(Struct, frozen=True, forbid_unknown_fields=True):
@@ -80,17 +82,24 @@ class Correction(Struct, frozen=True, forbid_unknown_fields=True):
     def applied_to(self, cost: StepCost) -> StepCost:
         """A step's tokens count as decode work up to the usual CUDA graph, and as prefill work beyond it."""
         decode, prefill = cost.scaled(self.decode), cost.scaled(self.prefill)
-        shift_ps = dict(decode.token_curve)[USUAL_GRAPH_TOKENS] - dict(prefill.token_curve)[USUAL_GRAPH_TOKENS]
-        small = [knot for knot in decode.token_curve if knot[0] <= USUAL_GRAPH_TOKENS]
-        large = [(tokens, ps + shift_ps) for tokens, ps in prefill.token_curve if tokens > USUAL_GRAPH_TOKENS]
         return replace(
             decode,
             prefill_base_ps=prefill.prefill_base_ps,
             prefill_token_ps=prefill.prefill_token_ps,
             attention_pair_ps=prefill.attention_pair_ps,
             window_pair_ps=prefill.window_pair_ps,
-            token_curve=(*small, *large),
+            token_curve=_spliced(decode.token_curve, prefill.token_curve),
+            expert_curve=_spliced(decode.expert_curve, prefill.expert_curve),
         )
+
+
+def _spliced(decode: _Knots, prefill: _Knots) -> _Knots:
+    """Follows the first curve up to the usual CUDA graph, and rises as the second does from there."""
+    if not decode:
+        return ()
+    shift_ps = dict(decode)[USUAL_GRAPH_TOKENS] - dict(prefill)[USUAL_GRAPH_TOKENS]
+    small = [knot for knot in decode if knot[0] <= USUAL_GRAPH_TOKENS]
+    return (*small, *((tokens, ps + shift_ps) for tokens, ps in prefill if tokens > USUAL_GRAPH_TOKENS))
 
 
 class Bias(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -133,14 +142,14 @@ def evidence_for(deployment: Deployment, *, is_disaggregated: bool) -> Evidence:
     gpu = deployment.gpu
     kind = FleetKind(gpu_family(gpu), deployment.model.experts is not None, is_disaggregated)
     bias = measured_bias(kind)
-    if not _deployments_like(gpu, FleetKind(kind.family, kind.has_experts)):
+    # The deployments that are counted have one rank and one stage, in one node.
+    is_plain = deployment.parallelism.gpus == deployment.parallelism.tp
+    if not (is_plain and _deployments_like(gpu, FleetKind(kind.family, kind.has_experts))):
         # Its family's correction is the best guess, but it is as unsure as a GPU with no family.
         unmeasured = measured_bias(FleetKind("other", kind.has_experts, is_disaggregated))
         bias = Bias(correction=bias.correction, error=bias.error.widened(unmeasured.error), deployments={})
-    # No measured replica of vLLM spans nodes.
-    is_well_measured = (
-        _deployments_like(gpu, kind) >= _WELL_MEASURED_DEPLOYMENTS and deployment.parallelism.gpus <= GPUS_PER_NODE
-    )
+    is_in_node = is_plain and deployment.parallelism.gpus <= gpu.node_gpus
+    is_well_measured = is_in_node and _deployments_like(gpu, kind) >= _WELL_MEASURED_DEPLOYMENTS
     return Evidence(kind=kind, bias=bias, is_well_measured=is_well_measured)
 
 

@@ -8,7 +8,8 @@ from fleetfit.errors import InputError, unknown_name
 from fleetfit.hardware.catalogue import UNKNOWN, find_row, read_catalogue
 from fleetfit.units import GIB
 
-GPUS_PER_NODE = 8
+# Unless a GPU says otherwise, a host has this many, and each has one 400 Gbit/s network port.
+USUAL_NODE_GPUS, USUAL_NETWORK_GB_PER_S = 8, 50
 GENERATIONS = ("ampere", "ada", "hopper", "blackwell", "blackwell-rtx", "cdna3", "cdna4", "other")
 _PCIE_4_GB_PER_S = 32
 # These are wide enough for any GPU, and narrow enough to catch a figure in the wrong unit.
@@ -17,6 +18,9 @@ _RANGES = {
     "memory_gib": (1, 4_096),
     "memory_gb_per_s": (20, 200_000),
     "link_gb_per_s": (1, 20_000),
+    "network_gb_per_s": (0.1, 2_000),
+    "link_latency_us": (0.1, 1_000),
+    "network_latency_us": (0.1, 10_000),
     **{f"{kind}_tflops": (1, 500_000) for kind in ("fp32", "bf16", "fp8", "int8", "fp4")},
 }
 
@@ -42,6 +46,16 @@ class Gpu:
     mesh_links: bool = False
     link_gb_per_s: float
     pcie_generation: int = 4
+    node_gpus: int = USUAL_NODE_GPUS
+    rack_gpus: int | None = None
+    network_gb_per_s: float = USUAL_NETWORK_GB_PER_S
+    link_latency_us: float | None = None
+    network_latency_us: float | None = None
+
+    @property
+    def domain_gpus(self) -> int:
+        """The GPUs that reach each other without the network: those of a rack that NVLink joins, or else of a node."""
+        return self.rack_gpus or self.node_gpus
 
     @property
     def memory_bytes(self) -> int:
@@ -63,7 +77,7 @@ class Gpu:
 
     def link_bytes_per_s(self, gpus: int) -> float:
         """The bandwidth from one GPU to the others in a group of this size, in one direction."""
-        share = max(1, gpus - 1) / (GPUS_PER_NODE - 1) if self.mesh_links else 1
+        share = max(1, gpus - 1) / max(1, self.domain_gpus - 1) if self.mesh_links else 1
         return self.link_gb_per_s * 1e9 * share
 
     def has_units(self, arithmetic: str) -> bool:
@@ -74,6 +88,13 @@ class Gpu:
         if arithmetic == "fp32" and self.fp32_tflops is None:
             raise InputError(f"{self.name}: fp32_tflops is missing. Add it, or serve the model in 16 bits.")
         return float(getattr(self, f"{arithmetic}_tflops") or self.bf16_tflops) * 1e12
+
+
+def gb_per_s_between(first: Gpu, second: Gpu, gpus: int) -> float:
+    """The bandwidth from one pool to another, in a fleet of this many GPUs. Only a rack is sure to hold both pools."""
+    if first == second and gpus <= (first.rack_gpus or 0):
+        return first.link_gb_per_s
+    return min(first.network_gb_per_s, second.network_gb_per_s)
 
 
 def gpu_names() -> tuple[str, ...]:
@@ -126,7 +147,10 @@ def _read_gpu_file(path: str) -> Gpu:
     if missing := [key for key, field in known.items() if field.default is MISSING and key not in row]:
         raise InputError(f"{path} lacks {', '.join(missing)}. docs/hardware.md has an example.")
     row.setdefault("description", Path(path).stem)
-    return Gpu(name=path, **row)
+    gpu = Gpu(name=path, **row)
+    if gpu.domain_gpus % gpu.node_gpus:
+        raise InputError(f"{path}: rack_gpus is {gpu.rack_gpus}. Set it to a multiple of node_gpus, {gpu.node_gpus}.")
+    return gpu
 
 
 def _unmet_expectation(key: str, value: object) -> str | None:
@@ -139,6 +163,8 @@ def _unmet_expectation(key: str, value: object) -> str | None:
         return None if value in GENERATIONS else f"one of {', '.join(GENERATIONS)}"
     if key == "pcie_generation":
         return None if value in (3, 4, 5, 6, 7) else "a whole number from 3 to 7"
+    if key in ("node_gpus", "rack_gpus"):
+        return None if type(value) is int and 1 <= value <= 1_024 else "a whole number from 1 to 1,024"
     if key == "description":
         return None if isinstance(value, str) else "text in quotes"
     return None if isinstance(value, bool) else "true or false"

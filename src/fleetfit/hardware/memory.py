@@ -213,11 +213,11 @@ def _vllm_resident_bytes(deployment: Deployment, token_budget: int) -> float:
     """What one GPU holds for good, besides weights and cache."""
     model = deployment.model
     total_bytes = _LIBRARY_BYTES + _position_table_bytes(model) + _collective_buffer_bytes(deployment)
+    total_bytes += _exchange_bytes(deployment, token_budget)
     if deployment.engine.reserves_cuda_graphs:
         recurrent = sum(group.layers for group in model.groups if group.is_recurrent)
-        total_bytes += (
-            model.layers - recurrent
-        ) * _GRAPH_BYTES_PER_LAYER + recurrent * _GRAPH_BYTES_PER_RECURRENT_LAYER
+        graph_bytes = (model.layers - recurrent) * _GRAPH_BYTES_PER_LAYER + recurrent * _GRAPH_BYTES_PER_RECURRENT_LAYER
+        total_bytes += graph_bytes * deployment.stage_share(model.layers)
         # The figures above are for the usual graphs. Larger ones also keep the activations of their largest step.
         graph_tokens = min(token_budget, deployment.engine.graph_tokens(deployment.gpu))
         total_bytes += _layer_activation_bytes(deployment, max(0, graph_tokens - USUAL_GRAPH_TOKENS))
@@ -232,6 +232,9 @@ def _vllm_peak_activation_bytes(deployment: Deployment, token_budget: int, max_n
     sampler_bytes = token_budget * model.hidden_size * model.value_bytes
     sampler_bytes += logits * (model.value_bytes + engine.sampler_bytes_per_logit)
     expert_bytes = token_budget * experts.workspace_bytes(deployment.shard) if experts else 0
+    if not deployment.parallelism.ep:
+        # A shard of every expert serves the tokens of all ranks. Whole experts serve as many as their rank sends.
+        expert_bytes *= deployment.parallelism.dp
     if engine.keeps_expert_workspace:
         return _ACTIVATION_BASE_BYTES + max(layer_bytes, sampler_bytes) + expert_bytes
     return _ACTIVATION_BASE_BYTES + max(layer_bytes + expert_bytes, sampler_bytes)
@@ -261,7 +264,7 @@ def _sglang_layout(deployment: Deployment, server: Server) -> MemoryLayout:
     cache_bytes = allowed_bytes - working_bytes - deployment.weight_bytes_per_gpu
 
     max_num_seqs = chosen_seqs or min(usual_seqs, budget)
-    if state_bytes := model.state_bytes(deployment.shard):
+    if state_bytes := model.state_bytes(deployment.shard) * deployment.stage_share(model.local_layers):
         # Recurrent state has a pool of its own, where the prefix cache takes several slots for each request.
         slots = max(0, int(cache_bytes * _STATE_PER_KV_BYTE / (1 + _STATE_PER_KV_BYTE) / state_bytes) - 1)
         slots_per_request = (3 if server.async_scheduling is False else 5) if prefix_caching else 1
@@ -330,7 +333,7 @@ def _sglang_token_bytes(deployment: Deployment) -> float:
     if not model.narrow_windows:
         # Requests shorter than a wide window fill that smaller pool first.
         full_size_layers /= _WINDOW_PER_FULL_TOKEN
-    return full_size_layers * model.layer_kv_bytes(deployment.shard)
+    return full_size_layers * model.layer_kv_bytes(deployment.shard) * deployment.stage_share(layers)
 
 
 # Both servers share these rules.
@@ -365,6 +368,12 @@ def _position_table_bytes(model: Model) -> int:
 
 def _collective_buffer_bytes(deployment: Deployment) -> float:
     return _COLLECTIVE_BUFFER_BYTES if deployment.parallelism.gpus > 1 else 0
+
+
+def _exchange_bytes(deployment: Deployment, token_budget: int) -> int:
+    """Any rank may send all of its tokens to one GPU, so each has room for those of all ranks, and for the results."""
+    model, dp = deployment.model, deployment.parallelism.dp
+    return 2 * dp * token_budget * model.hidden_size * model.value_bytes if dp > 1 else 0
 
 
 def _whole_blocks(tokens: float, block_size: int) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.hardware.catalogue import UNKNOWN, Row, find_row, read_catalogue
-from fleetfit.hardware.gpus import GPUS_PER_NODE
+from fleetfit.hardware.gpus import USUAL_NODE_GPUS
 from fleetfit.hardware.hf_config import Config, read_architecture
 from fleetfit.hardware.hf_quantization import QUANT_CONFIG_FILE, with_stored_quantization
 from fleetfit.hardware.layers import LAYER_KINDS
@@ -121,8 +121,8 @@ def _parts_left_unquantized(model: Model, wanted: WeightFormat) -> tuple[str, ..
     uneven = (
         width.part
         for group in model.groups
-        for width in group.sharded_widths(GPUS_PER_NODE)
-        if width.part in ("mlp", "shared_expert") and width.size % (GPUS_PER_NODE * wanted.group_size)
+        for width in group.sharded_widths(USUAL_NODE_GPUS)
+        if width.part in ("mlp", "shared_expert") and width.size % (USUAL_NODE_GPUS * wanted.group_size)
     )
     return ("attention", "linear_attention", *uneven)
 

@@ -29,14 +29,24 @@ class Parallelism:
         return self.tp * self.dp * self.pp
 
     @property
+    def stage_gpus(self) -> int:
+        """The GPUs of one pipeline stage, over which the experts of its layers are spread."""
+        return self.tp * self.dp
+
+    @property
     def expert_ranks(self) -> int:
         """The number of GPUs that the experts are dealt out among."""
-        return self.tp if self.ep else 1
+        return self.stage_gpus if self.ep else 1
 
     @property
     def expert_shards(self) -> int:
         """The number of shards that each expert is cut into."""
-        return 1 if self.ep else self.tp
+        return 1 if self.ep else self.stage_gpus
+
+    def stage_layers(self, layers: int) -> list[int]:
+        """The layers of each stage. vLLM deals out the remainder backwards from the last stage but one."""
+        each, remainder = divmod(layers, self.pp)
+        return [each + (1 <= self.pp - 1 - stage <= remainder) for stage in range(self.pp)]
 
 
 ONE_GPU = Parallelism()

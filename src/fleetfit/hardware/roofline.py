@@ -16,7 +16,7 @@ from msgspec import Struct, convert, structs
 from fleetfit.engine.spec import LinkSpec, StepCost
 from fleetfit.hardware.catalogue import read_catalogue
 from fleetfit.hardware.deployment import Deployment
-from fleetfit.hardware.gpus import GPUS_PER_NODE, Gpu
+from fleetfit.hardware.gpus import USUAL_NETWORK_GB_PER_S, Gpu
 from fleetfit.hardware.layers import AttentionWork, Experts
 from fleetfit.hardware.model import Model
 from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS
@@ -63,6 +63,8 @@ class CostConstants(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     routing_diversity: float = 0.85
     # Under expert parallelism, the busiest GPU gets this many times the mean number of tokens.
     expert_imbalance: float = 1.2
+    # Over data-parallel ranks it grows with their number, as experts' popularity varies by this share of its mean.
+    expert_popularity_spread: float = 0.3
     # Memory time and compute time combine as a p-norm with this power: 1 adds them, and infinity takes the longer.
     knee_sharpness: float = 2.5
     # A block's small kernels take the first time. The second is added when prefill rules out one CUDA graph per step.
@@ -79,9 +81,16 @@ class CostConstants(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     # An all-reduce has this latency for each doubling of the GPUs in it.
     nvlink_latency_s: float = 6e-6
     pcie_latency_s: float = 15e-6
-    # Between nodes it has this much more, and each GPU has one 400 Gbit/s port.
+    # Over the network it has this much more, and a 400 Gbit/s port carries this much.
     network_latency_s: float = 25e-6
     network_bytes_per_s: float = 50e9
+    # Sending a layer's tokens to their experts and back takes this long at the least, and reaches this share of a link.
+    all_to_all_s: float = 45e-6
+    all_to_all_efficiency: float = 0.55
+    # Before each step, data-parallel ranks tell each other their numbers of tokens. This is for each doubling of them.
+    rank_sync_s: float = 100e-6
+    # A pipeline stage takes this long to hand a batch to the next, besides the time of its bytes.
+    stage_hop_s: float = 500e-6
     # Sampling reads and writes the logits several times.
     sampler_bytes_per_logit: float = 32
     # The CPU schedules, prepares inputs and handles outputs: once per step, and once for each request in it.
@@ -129,6 +138,8 @@ class Cost(NamedTuple):
     # These two are added to that: a time for each token of either kind, and any curves.
     token_s: float = 0
     curves: tuple[Curve, ...] = ()
+    # These go by the tokens of all data-parallel ranks together, and make up its `expert_curve`.
+    shared_curves: tuple[Curve, ...] = ()
     # A step that is too large for any CUDA graph lasts at least this long.
     launch_s: float = 0
 
@@ -169,6 +180,7 @@ def step_cost(deployment: Deployment, constants: CostConstants | None = None) ->
         window_pair_ps=_ps(total.window_pair_s),
         window_tokens=max(work.window_tokens for _, work in _attention_work(deployment)),
         token_curve=_token_curve(total, constants.knee_sharpness, deployment.engine.graph_tokens(deployment.gpu)),
+        expert_curve=_expert_curve(total, deployment.parallelism.dp),
         host_base_ps=_ps(total.host_base_s),
         host_sequence_ps=_ps(total.host_sequence_s),
     )
@@ -192,6 +204,7 @@ def peak_constants() -> CostConstants:
         **{name: 0.0 for name in names if name.endswith("_s") and not name.endswith("_per_s")},
         sampler_bytes_per_logit=0,
         expert_imbalance=1,
+        expert_popularity_spread=0,
         routing_diversity=0.3,
         knee_sharpness=20,
     )
@@ -237,7 +250,10 @@ def _token_curve(total: Cost, knee_sharpness: float, graph_tokens: int) -> tuple
         for curve in total.curves:
             gpu_s += curve.duration_s(tokens)
         gpu_s += tokens * total.token_s
-        return gpu_s if tokens <= graph_tokens else _overlapped_s(gpu_s, total.launch_s, _LAUNCH_SHARPNESS)
+        return gpu_s if tokens <= graph_tokens else _overlapped_s(gpu_s, launch_s, _LAUNCH_SHARPNESS)
+
+    # The work that ranks share hides launches too, and is at least that of this rank's own tokens.
+    launch_s = max(0, total.launch_s - sum(curve.duration_s(graph_tokens) for curve in total.shared_curves))
 
     knee_tokens = max([total.weight_read_s / total.matmul_token_s, *(curve.knee_tokens for curve in total.curves)])
     last_tokens = _STRAIGHT_BEYOND * max(min(knee_tokens, _MAX_KNEE_TOKENS), 2 * USUAL_GRAPH_TOKENS)
@@ -246,6 +262,17 @@ def _token_curve(total: Cost, knee_sharpness: float, graph_tokens: int) -> tuple
     first_doubling = 0 if total.curves else 4
     doublings = (1 << doubling for doubling in range(first_doubling, round(last_tokens).bit_length()))
     return tuple((tokens, _ps(duration_s(tokens))) for tokens in sorted({0, graph_tokens + 1, *doublings}))
+
+
+def _expert_curve(total: Cost, ranks: int) -> tuple[tuple[int, int], ...]:
+    """Samples the time of all ranks' tokens at each doubling."""
+    if not total.shared_curves:
+        return ()
+    knee_tokens = max(ranks * USUAL_GRAPH_TOKENS, *(curve.knee_tokens for curve in total.shared_curves))
+    doublings = (1 << doubling for doubling in range(round(_STRAIGHT_BEYOND * knee_tokens).bit_length()))
+    return tuple(
+        (tokens, _ps(sum(curve.duration_s(tokens) for curve in total.shared_curves))) for tokens in (0, *doublings)
+    )
 
 
 # The terms
@@ -273,14 +300,27 @@ def _run_experts(deployment: Deployment, constants: CostConstants) -> Cost:
     parameters = model.expert_parameters(deployment.shard)
     read_s = parameters * model.bytes_per_weight("experts") / _expert_bytes_per_s(deployment, constants)
     flops = _matmul_flops(deployment, constants, "experts") * constants.expert_matmul_efficiency
-    imbalance = constants.expert_imbalance if ranks > 1 else 1
+    is_shared = deployment.parallelism.dp > 1
+    imbalance = constants.expert_imbalance if ranks > 1 and not is_shared else 1
     token_s = imbalance * 2 * parameters * experts.per_token / ranks / flops
 
     def duration_s(tokens: int) -> float:
         touched = _experts_touched(experts, ranks, tokens**constants.routing_diversity)
-        return _overlapped_s(touched * read_s, tokens * token_s, constants.knee_sharpness)
+        load = _busiest_load(experts, ranks, tokens, constants.expert_popularity_spread) if is_shared else tokens
+        return _overlapped_s(touched * read_s, load * token_s, constants.knee_sharpness)
 
-    return Cost(curves=(Curve(duration_s, knee_tokens=experts.count / ranks * read_s / token_s),))
+    curve = Curve(duration_s, knee_tokens=experts.count / ranks * read_s / token_s)
+    return Cost(shared_curves=(curve,)) if is_shared else Cost(curves=(curve,))
+
+
+def _busiest_load(experts: Experts, ranks: int, tokens: int, popularity_spread: float) -> float:
+    """The number of tokens that would give every GPU as much work as these give the busiest.
+
+    A GPU's load varies with the popularity of its experts, which evens out if it has many, and by chance, which evens
+    out in a large batch.
+    """
+    variance = (tokens * popularity_spread) ** 2 * ranks / experts.count + tokens * ranks / experts.per_token
+    return tokens + math.sqrt(math.log(ranks) * variance)
 
 
 def _experts_touched(experts: Experts, ranks: int, tokens: float) -> float:
@@ -340,10 +380,7 @@ def _run_small_kernels(deployment: Deployment, constants: CostConstants) -> Cost
         layer_s += constants.quantizing_layer_s + scaling_s
     kernels_s = model.layers * layer_s + _expert_layers(deployment) * constants.expert_layer_s
 
-    doublings = (tp - 1).bit_length()
-    latency_s = doublings * (constants.nvlink_latency_s if deployment.gpu.nvlink else constants.pcie_latency_s)
-    if tp > GPUS_PER_NODE:
-        latency_s += constants.network_latency_s
+    latency_s = _all_reduce_latency_s(deployment.gpu, constants, tp)
     return Cost(base_s=kernels_s + _all_reduces(deployment) * latency_s)
 
 
@@ -362,17 +399,51 @@ def _launch_kernels(deployment: Deployment, constants: CostConstants) -> Cost:
 
 
 def _all_reduce(deployment: Deployment, constants: CostConstants) -> Cost:
-    """Each token's hidden state goes round a ring of the GPUs in a node, and then round a ring of nodes."""
-
-    def ring_bytes_per_byte(members: int) -> float:
-        return 2 * (members - 1) / members
-
-    model, gpu, tp = deployment.model, deployment.gpu, deployment.parallelism.tp
-    in_node, nodes = min(tp, GPUS_PER_NODE), -(-tp // GPUS_PER_NODE)
-    byte_s = ring_bytes_per_byte(in_node) / gpu.link_bytes_per_s(in_node)
-    byte_s += ring_bytes_per_byte(nodes) / (GPUS_PER_NODE * constants.network_bytes_per_s)
-    byte_s /= constants.link_efficiency * (constants.blackwell_link_efficiency if gpu.is_blackwell else 1)
+    """Each token's hidden state is summed over the shards of its rank."""
+    model, gpu = deployment.model, deployment.gpu
+    byte_s = _ring_byte_s(gpu, constants, deployment.parallelism.tp, gpu.domain_gpus)
     return Cost(token_s=_all_reduces(deployment) * model.hidden_size * model.value_bytes * byte_s)
+
+
+def _exchange_tokens(deployment: Deployment, constants: CostConstants) -> Cost:
+    """In each layer of experts, data-parallel ranks send their tokens to the experts, and get the results back."""
+    model, gpu, parallelism = deployment.model, deployment.gpu, deployment.parallelism
+    if model.experts is None or parallelism.dp == 1:
+        return Cost()
+    experts, gpus = model.experts, parallelism.stage_gpus
+    # vLLM places the stages of one rank side by side, so a domain holds that many fewer of a stage's GPUs.
+    near_gpus = min(gpus, max(1, gpu.domain_gpus // parallelism.pp))
+    latency_s = constants.all_to_all_s + (2 * _network_latency_s(gpu, constants) if gpus > near_gpus else 0)
+    if not parallelism.ep:
+        # An all-gather and a reduce-scatter of every rank's tokens move as much as one all-reduce of them.
+        byte_s = _ring_byte_s(gpu, constants, parallelism.dp, max(1, near_gpus // parallelism.tp))
+        token_s = experts.layers * model.hidden_size * model.value_bytes * byte_s
+        return Cost(base_s=experts.layers * latency_s, shared_curves=(Curve(lambda tokens: tokens * token_s, 0),))
+
+    # A token goes once to each GPU that has one of its experts, in their arithmetic. Results return in 16 bits.
+    sent_bytes = {None: model.value_bytes, "fp4": 0.5625}.get(_narrow_arithmetic(deployment, "experts"), 1)
+    copy_bytes = model.hidden_size * (sent_bytes + model.value_bytes) * (1 - (1 - 1 / gpus) ** experts.per_token)
+    near_s = (near_gpus - 1) * copy_bytes / gpu.link_bytes_per_s(near_gpus)
+    far_s = (gpus - near_gpus) * copy_bytes / _network_bytes_per_s(gpu, constants)
+    # The link and the network carry their parts at once, and each of a rank's shards sends a part of its tokens.
+    token_s = max(near_s, far_s) / constants.all_to_all_efficiency / parallelism.tp
+    return Cost(base_s=experts.layers * latency_s, token_s=experts.layers * token_s)
+
+
+def _synchronize_ranks(deployment: Deployment, constants: CostConstants) -> Cost:
+    """Ranks agree on a step's size before any can start it. The engine adds their wait for the slowest."""
+    return Cost(base_s=(deployment.parallelism.dp - 1).bit_length() * constants.rank_sync_s)
+
+
+def _hop_between_stages(deployment: Deployment, constants: CostConstants) -> Cost:
+    """A stage sends the next each token's hidden state and residual. Each of its shards sends a part."""
+    model, gpu, tp, pp = deployment.model, deployment.gpu, deployment.parallelism.tp, deployment.parallelism.pp
+    far_hops = min(pp, -(-tp * pp // gpu.domain_gpus)) - 1
+    byte_s = (pp - 1 - far_hops) / gpu.link_bytes_per_s(2) + far_hops / _network_bytes_per_s(gpu, constants)
+    return Cost(
+        base_s=(pp - 1) * constants.stage_hop_s + far_hops * _network_latency_s(gpu, constants),
+        token_s=2 * model.hidden_size * model.value_bytes / tp * byte_s / constants.link_efficiency,
+    )
 
 
 def _sample(deployment: Deployment, constants: CostConstants) -> Cost:
@@ -397,6 +468,32 @@ def _attention_work(deployment: Deployment) -> Iterator[tuple[int, AttentionWork
 def _all_reduces(deployment: Deployment) -> int:
     """One follows each layer of attention and each of MLP."""
     return sum(group.layers for group in deployment.model.groups)
+
+
+def _ring_byte_s(gpu: Gpu, constants: CostConstants, members: int, near_members: int) -> float:
+    """The time of a byte in an all-reduce. It goes round the members in a domain, and then round the domains."""
+
+    def sent_bytes(ring: int) -> float:
+        return 2 * (ring - 1) / ring
+
+    inside, domains = min(members, near_members), -(-members // near_members)
+    byte_s = sent_bytes(inside) / gpu.link_bytes_per_s(inside)
+    byte_s += sent_bytes(domains) / (near_members * _network_bytes_per_s(gpu, constants))
+    return byte_s / (constants.link_efficiency * (constants.blackwell_link_efficiency if gpu.is_blackwell else 1))
+
+
+def _all_reduce_latency_s(gpu: Gpu, constants: CostConstants, members: int) -> float:
+    usual_s = constants.nvlink_latency_s if gpu.nvlink else constants.pcie_latency_s
+    link_s = (members - 1).bit_length() * (gpu.link_latency_us * 1e-6 if gpu.link_latency_us else usual_s)
+    return link_s + (_network_latency_s(gpu, constants) if members > gpu.domain_gpus else 0)
+
+
+def _network_latency_s(gpu: Gpu, constants: CostConstants) -> float:
+    return gpu.network_latency_us * 1e-6 if gpu.network_latency_us else constants.network_latency_s
+
+
+def _network_bytes_per_s(gpu: Gpu, constants: CostConstants) -> float:
+    return constants.network_bytes_per_s * gpu.network_gb_per_s / USUAL_NETWORK_GB_PER_S
 
 
 def _expert_layers(deployment: Deployment) -> int:
@@ -485,6 +582,7 @@ TERMS = {
             (
                 *("layer_s", "expert_layer_s", "quantizing_layer_s", "block_scaling_layer_s"),
                 *("nvlink_latency_s", "pcie_latency_s", "network_latency_s"),
+                *("all_to_all_s", "rank_sync_s", "stage_hop_s"),
             ),
             0.5,
         ),
@@ -498,7 +596,11 @@ TERMS = {
             0.7,
         ),
     ),
-    "link": Term(_all_reduce, Factor("all-reduce traffic", ("link_efficiency",), 0.4)),
+    "link": Term(_all_reduce, Factor("all-reduce traffic", ("link_efficiency", "all_to_all_efficiency"), 0.4)),
+    # These follow the factors of `kernels` and `link`, so a profile of any layout says something of them.
+    "all_to_all": Term(_exchange_tokens, None),
+    "rank_sync": Term(_synchronize_ranks, None),
+    "stage_hops": Term(_hop_between_stages, None),
     "sampling": Term(_sample, Factor("sampling", ("sampler_bytes_per_logit",), 0.8)),
     "host_step": Term(
         lambda _, constants: Cost(host_base_s=constants.host_step_s),

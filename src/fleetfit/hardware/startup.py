@@ -1,6 +1,5 @@
 """Checks that a server would start. If not, the error says why, and offers only changes that pass these same checks."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,8 +7,8 @@ from msgspec import structs
 
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware.catalogue import UNKNOWN, read_catalogue
-from fleetfit.hardware.deployment import Deployment, tensor_parallel_sizes, uneven_cut
-from fleetfit.hardware.gpus import GPUS_PER_NODE, load_gpu, rentable_gpu_names
+from fleetfit.hardware.deployment import DP_SIZES, Deployment, refusal, tensor_parallel_sizes
+from fleetfit.hardware.gpus import load_gpu, rentable_gpu_names
 from fleetfit.hardware.memory import MemoryLayout, kernel_block_size, memory_layout
 from fleetfit.hardware.parallelism import Parallelism
 from fleetfit.hardware.quantization import WEIGHT_FORMATS
@@ -21,17 +20,22 @@ _OFFERED_GPUS = 3
 
 def check_parallelism(deployment: Deployment) -> None:
     """Refuses a layout that cuts the model unevenly. Call it before the other checks."""
-    model, tp, flag = deployment.model, deployment.parallelism.tp, deployment.tp_flags[0]
-    if reason := uneven_cut(model, tp):
-        raise InputError(f"{model.name} cannot run at {flag} {tp}: {reason}. {_sizes_that_start(deployment)}")
-    if not deployment.parallelism.ep:
-        return
-    if model.experts is None:
-        raise InputError(f"{model.name} has no experts. Leave out expert parallelism.")
-    if model.experts.count < deployment.parallelism.expert_ranks:
+    model, parallelism = deployment.model, deployment.parallelism
+    if model.experts is None and parallelism.dp > 1:
         raise InputError(
-            f"{model.name} has {model.experts.count} experts, too few for {flag} {tp}. Leave out expert parallelism."
+            f"{model.name} has no experts, so its data-parallel ranks are independent replicas. "
+            f"Leave out {deployment.dp_flags[0]}, and ask for {parallelism.dp} times as many replicas."
         )
+    if model.experts is None and parallelism.ep:
+        raise InputError(f"{model.name} has no experts. Leave out expert parallelism.")
+    if reason := refusal(model, parallelism):
+        if parallelism.ep and not refusal(model, replace(deployment, parallelism=_sliced(parallelism)).parallelism):
+            remedy = "Leave out expert parallelism."
+        elif _is_tensor_parallel(deployment):
+            remedy = _sizes_that_start(deployment)
+        else:
+            remedy = _least_that_starts(deployment, Server())
+        raise InputError(f"{model.name} cannot run at {_given_layout(deployment)}: {reason}. {remedy}")
 
 
 def check_kernels(deployment: Deployment, server: Server) -> None:
@@ -53,7 +57,7 @@ def check_memory(deployment: Deployment, server: Server, layout: MemoryLayout) -
         return
     needs = (
         f"{deployment.model.name} does not fit on {deployment.gpu.name} "
-        f"at {deployment.tp_flags[0]} {deployment.parallelism.tp}: "
+        f"at {_given_layout(deployment)}: "
         f"each GPU needs {_gb(deployment.weight_bytes_per_gpu)} for weights"
     )
     remedy = _least_that_starts(deployment, server)
@@ -191,14 +195,14 @@ def _needed_kernels(deployment: Deployment, server: Server) -> list[str]:
 def _sizes_that_start(deployment: Deployment) -> str:
     """Offers each `tp` at which this model starts on this GPU with the engine's defaults, or else other GPUs."""
     gpu, server = deployment.gpu, Server()
-    layouts = [option.parallelism for option in _at_each_tp(deployment) if _fits(option, server)]
+    layouts = [option.parallelism for option in _other_layouts(deployment) if _fits(option, server)]
     missing = _missing_kernel(deployment, server)
     if not layouts or (missing and missing.since is None):
         gpus = _other_gpus(deployment, server)
         remedy = f"Use {', or '.join(gpus)}." if gpus else _least_that_starts(deployment, server)
         return f"It starts on {gpu.name} at no other size. {remedy}"
     sizes = ", ".join(str(layout.tp) for layout in layouts)
-    nodes = f" Over {GPUS_PER_NODE} takes several nodes." if layouts[-1].gpus > GPUS_PER_NODE else ""
+    nodes = f" Over {gpu.node_gpus} takes several nodes." if layouts[-1].gpus > gpu.node_gpus else ""
     return f"Use {' and '.join(deployment.tp_flags)} {sizes} on {gpu.name}.{nodes}"
 
 
@@ -206,39 +210,71 @@ def _other_gpus(deployment: Deployment, server: Server) -> list[str]:
     """The flags for a few types of GPU that run it: those with the fewest GPUs per replica, and then the cheapest."""
     smallest = []
     for gpu in map(load_gpu, rentable_gpu_names()):
-        options = _at_each_tp(replace(deployment, gpu=gpu))
+        options = _other_layouts(replace(deployment, gpu=gpu))
         if option := next((option for option in options if _runs(option, server)), None):
             smallest.append(option)
     smallest.sort(key=lambda option: (option.parallelism.gpus, option.gpu.price_per_hour))
-    return [f"{option.gpu_flag} {option.gpu.name} {_tp_flags(option)}" for option in smallest[:_OFFERED_GPUS]]
+    return [
+        f"{option.gpu_flag} {option.gpu.name} {_layout_flags(option, deployment)}"
+        for option in smallest[:_OFFERED_GPUS]
+    ]
 
 
 def _least_that_starts(deployment: Deployment, server: Server) -> str:
-    """Offers the smallest `tp` that fits with the weights as they are, and with them in FP8 if that is smaller."""
+    """Offers the smallest layout that fits with the weights as they are, and with them in FP8 if that is smaller."""
     model = deployment.model
     fp8_model = replace(model, weight_format=model.weight_format or WEIGHT_FORMATS["fp8"])
     as_stored, in_fp8 = (
-        next((option for option in _at_each_tp(variant) if _fits(option, server)), None)
+        next((option for option in _other_layouts(variant) if _fits(option, server)), None)
         for variant in (deployment, replace(deployment, model=fp8_model))
     )
-    options = [_tp_flags(as_stored)] if as_stored else []
+    options = [_layout_flags(as_stored, deployment)] if as_stored else []
     if in_fp8 and (as_stored is None or in_fp8.parallelism.gpus < as_stored.parallelism.gpus):
-        options.append(f"--quantization fp8 with {_tp_flags(in_fp8)}")
+        options.append(f"--quantization fp8 with {_layout_flags(in_fp8, deployment)}")
     if not options:
         even = "" if model.quantization else ", even in FP8"
         return f"No {deployment.tp_flags[0]} is enough{even}. Use more GPU memory, fewer bits or a smaller model."
     return f"The least that starts is {', or '.join(options)}."
 
 
-def _at_each_tp(deployment: Deployment) -> Iterator[Deployment]:
-    for tp in tensor_parallel_sizes(deployment.model, within_node=False):
-        yield replace(deployment, parallelism=Parallelism(tp))
+def _other_layouts(deployment: Deployment) -> list[Deployment]:
+    """The valid layouts of the same kind, smallest first. Ranks and stages vary only where there are several."""
+    model, given = deployment.model, deployment.parallelism
+    layouts = [
+        Parallelism(tp, dp, pp, given.ep and given.dp > 1)
+        for tp in tensor_parallel_sizes(model, within_node=False)
+        for dp in (DP_SIZES[1:] if given.dp > 1 else [1])
+        for pp in (range(2, 9) if given.pp > 1 else [1])
+    ]
+    layouts.sort(key=lambda layout: (layout.gpus, layout.tp != given.tp, layout.pp != given.pp))
+    options = (replace(deployment, parallelism=layout) for layout in layouts)
+    return [option for option in options if not refusal(model, option.parallelism)]
 
 
-def _tp_flags(deployment: Deployment) -> str:
-    tp, gpus = deployment.parallelism.tp, deployment.parallelism.gpus
-    nodes = f" (over {gpus // GPUS_PER_NODE} nodes)" if gpus > GPUS_PER_NODE else ""
-    return " ".join(f"{flag} {tp}" for flag in deployment.tp_flags) + nodes
+def _is_tensor_parallel(deployment: Deployment) -> bool:
+    return deployment.parallelism.dp == deployment.parallelism.pp == 1
+
+
+def _sliced(parallelism: Parallelism) -> Parallelism:
+    return replace(parallelism, ep=False)
+
+
+def _sizes(deployment: Deployment, given: Deployment) -> list[tuple[tuple[str, ...], int]]:
+    """Each size of a layout, after its flags. Ranks and stages are left out if the user did not ask for any."""
+    layout = deployment.parallelism
+    sizes = [(deployment.tp_flags, layout.tp)]
+    sizes += [(deployment.dp_flags, layout.dp)] * (given.parallelism.dp != 1)
+    return sizes + [(deployment.pp_flags, layout.pp)] * (given.parallelism.pp != 1)
+
+
+def _given_layout(deployment: Deployment) -> str:
+    return " ".join(f"{flags[0]} {size}" for flags, size in _sizes(deployment, deployment))
+
+
+def _layout_flags(option: Deployment, given: Deployment) -> str:
+    nodes = -(-option.parallelism.gpus // option.gpu.node_gpus)
+    flags = " ".join(f"{flag} {size}" for flags, size in _sizes(option, given) for flag in flags)
+    return flags + (f" (over {nodes} nodes)" if nodes > 1 else "")
 
 
 def _gb(size_bytes: float) -> str:

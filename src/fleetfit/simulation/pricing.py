@@ -8,7 +8,7 @@ from msgspec import structs
 
 from fleetfit.errors import DoesNotFitError, InputError, unknown_name
 from fleetfit.hardware import Gpu, load_gpu
-from fleetfit.hardware.gpus import GPUS_PER_NODE
+from fleetfit.hardware.gpus import USUAL_NODE_GPUS
 from fleetfit.scenario.prices import ApiPrices, Offer, read_prices
 from fleetfit.scenario.settings import Scenario
 
@@ -73,15 +73,18 @@ def tariff_of(scenario: Scenario, gpu: Gpu | None, replica_gpus: int) -> Tariff:
     elif is_indicative and gpu is not None:
         on_demand = gpu.price_per_hour or None
     node_gpus = cost.gpus_per_node or (offer.gpus_per_node if offer else None)
-    # Step costs know of links between nodes only for those of the usual size.
-    if node_gpus and 1 < node_gpus < replica_gpus and node_gpus != GPUS_PER_NODE:
-        raise DoesNotFitError(f"--tp {replica_gpus} is more than the {node_gpus} GPUs of a node. Lower it.")
+    usual_gpus = gpu.node_gpus if gpu else USUAL_NODE_GPUS
+    # Step costs know of links between nodes only for those of the GPU's usual size, or in a rack.
+    if node_gpus and 1 < node_gpus < replica_gpus and node_gpus != usual_gpus and not (gpu and gpu.rack_gpus):
+        raise DoesNotFitError(
+            f"a replica of {replica_gpus} GPUs is more than the {node_gpus} GPUs of a node. Lower --tp, --dp or --pp."
+        )
     return Tariff(
         gpu=gpu.name if gpu else "",
         on_demand=on_demand,
         reserved=reserved,
         quota=offer.quota if offer else None,
-        unit_gpus=(node_gpus or GPUS_PER_NODE) if cost.whole_nodes else 1,
+        unit_gpus=(node_gpus or usual_gpus) if cost.whole_nodes else 1,
         is_indicative=is_indicative,
     )
 

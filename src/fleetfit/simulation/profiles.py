@@ -59,6 +59,8 @@ _LESSER_WEIGHT = 0.3
 _LEAST_DOUBLINGS, _MAX_DOUBLINGS = 0.05, 5
 # These fields of a GPU have no bearing on its speed.
 _NOT_OF_SPEED = ("name", "description", "rentable", "price_per_hour")
+# A profile that does not record these was made on a GPU that had them.
+_USUAL_FIGURES = {"node_gpus": Gpu.node_gpus, "network_gb_per_s": Gpu.network_gb_per_s}
 _REMEDY = "Calibrate again with --model, --gpu and --tp, or leave out --profile."
 
 
@@ -186,8 +188,10 @@ def differences(profile: Profile, deployment: Deployment) -> list[str]:
             (measured.model.name == UNKNOWN, profile.model_shape or _shape(measured.model)),
             (deployment.model.name == UNKNOWN, _shape(deployment.model)),
         ),
-        "GPU": (profile.gpu_figures or _figures(measured.gpu), _figures(deployment.gpu)),
+        "GPU": (_USUAL_FIGURES | (profile.gpu_figures or _figures(measured.gpu)), _figures(deployment.gpu)),
         "--tp": (measured.parallelism.tp, deployment.parallelism.tp),
+        "--dp": (measured.parallelism.dp, deployment.parallelism.dp),
+        "--pp": (measured.parallelism.pp, deployment.parallelism.pp),
         "weight format": (measured.model.quantization, deployment.model.quantization),
         "KV format": (measured.kv_cache_dtype, deployment.kv_cache_dtype),
         "expert parallelism": (measured.parallelism.ep, deployment.parallelism.ep),

@@ -34,6 +34,7 @@ from fleetfit.hardware import (
     step_cost,
 )
 from fleetfit.hardware.bias import evidence_for
+from fleetfit.hardware.gpus import gb_per_s_between
 from fleetfit.scenario.keys import SETTINGS, for_pool, pool_key, with_pool_values
 from fleetfit.scenario.loading import with_defaults
 from fleetfit.scenario.overrides import wants_split
@@ -47,8 +48,6 @@ from fleetfit.simulation.traffic import Traffic, for_the_long_run
 from fleetfit.units import PS_PER_S, parse_duration_ns
 from fleetfit.workload.generate import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS
 
-# KV moves between pools through one 400 Gbit/s network port.
-_DEFAULT_LINK = "50GB/s"
 # A server whose cache cannot hold its longest request does not start, and the cache's size is an estimate.
 _KV_MARGIN = 1.1
 _LENGTH_ROUNDING = 256
@@ -144,7 +143,7 @@ class _Resolver:
             max_model_len=server.max_model_len or kv_tokens,
         )
         terms_ps = parse_step_time(self._scenario.hardware.step_time or "")
-        cost = StepCost(token_curve=(), **{f"{term}_ps": ps for term, ps in terms_ps.items()})
+        cost = StepCost(token_curve=(), expert_curve=(), **{f"{term}_ps": ps for term, ps in terms_ps.items()})
         return Pool(
             role=role,
             gpu=None,
@@ -376,6 +375,13 @@ def _hybrid_spec(deployment: Deployment) -> HybridSpec | None:
     )
 
 
+def _link_between(prefill: Pool, decode: Pool) -> str:
+    """The default for --kv-transfer. Between ideal servers, KV moves in no time."""
+    if prefill.gpu is None or decode.gpu is None:
+        return "0ms"
+    return f"{gb_per_s_between(prefill.gpu, decode.gpu, prefill.gpus + decode.gpus):g}GB/s"
+
+
 def _kv_link(resolved: Scenario, model: Model | None) -> LinkSpec:
     text = str(resolved.fleet.kv_transfer)
     speed = parse_link(text)
@@ -392,7 +398,7 @@ def _with_resolved_settings(scenario: Scenario, pools: tuple[Pool, ...]) -> Scen
     workload = scenario.workload
     shared: dict[str, Any] = {"fleet.layout": "colocated"}
     if any(pool.role != "colocated" for pool in pools):
-        link = scenario.fleet.kv_transfer or ("0ms" if scenario.hardware.step_time else _DEFAULT_LINK)
+        link = scenario.fleet.kv_transfer or _link_between(*pools)
         shared = {"fleet.layout": "split", "fleet.kv_transfer": link}
     if workload.trace is None:
         shared["workload.prompt_tokens"] = workload.prompt_tokens or DEFAULT_PROMPT_TOKENS
