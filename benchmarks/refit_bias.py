@@ -4,8 +4,9 @@ python benchmarks/refit_bias.py [DATA]
 """
 
 import argparse
+import csv
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
@@ -183,13 +184,27 @@ def _stretched(ends: ErrorRange, factor: float) -> ErrorRange:
     return ErrorRange(round(float(ends.low / factor), 2), round(float(ends.high * factor), 2))
 
 
-def write_bias(fit: BiasFit) -> None:
+def data_parallel_table(data: Path) -> list[str]:
+    """Counts the deployments with data-parallel attention that their source does not doubt, on each GPU."""
+    layout = (f"{pool}{size}" for pool in ("", "prefill_", "decode_") for size in ("tp", "dp", "ep"))
+    columns = ("gpu", "model", "dtype", "engine", "version", *layout)
+    with (data / "sweeps_more.csv").open(newline="") as file:
+        records = [record for record in csv.DictReader(file) if not record["caution"]]
+    lines = ["", "[data-parallel]"]
+    for key, group in (("colocated", "dp-attention"), ("disaggregated", "split-dp")):
+        deployments = {tuple(record[name] for name in columns) for record in records if record["group"] == group}
+        lines.append(f"{key} = {_inline(dict(Counter(gpu for gpu, *_ in sorted(deployments))))}")
+    return lines
+
+
+def write_bias(fit: BiasFit, data: Path) -> None:
     lines = ["# Written by benchmarks/refit_bias.py. hardware/bias.py explains each field."]
     for kind in KINDS:
         bias = fit.bias(kind)
         lines += ["", f"[{kind.key}]", f"correction = {_inline(structs.asdict(bias.correction))}"]
         lines += [f"error.{metric} = {_inline(structs.asdict(bias.error.of(metric)))}" for metric in NOISE]
         lines.append(f"deployments = {_inline(bias.deployments)}")
+    lines += data_parallel_table(data)
     BIAS_FILE.write_text("\n".join(lines) + "\n")
 
 
@@ -201,7 +216,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", type=Path, default=DEFAULT_DATA, help="the folder with both sweeps tables")
     data = parser.parse_args().data
-    write_bias(BiasFit([*read_rows(data), *read_more_rows(data)]))
+    write_bias(BiasFit([*read_rows(data), *read_more_rows(data)]), data)
     print(BIAS_FILE.read_text())
 
 

@@ -83,7 +83,7 @@ def test_only_colocated_hopper_and_blackwell_are_well_measured_and_the_rest_are_
     usual = set_up(model=model, gpu="h100").model_error
     for gpu in gpu_names():
         fleet = set_up(model=model, gpu=gpu, **layout)
-        assert fleet.is_well_measured is (gpu in ("h100", "h200", "b200") and not layout)
+        assert fleet.is_well_measured is (gpu in ("h100", "h200", "b200", "b300", "gb200", "gb300") and not layout)
         assert fleet.model_error.widened(usual) == fleet.model_error
         assert fleet.is_well_measured or fleet.model_error.tpot.high > usual.tpot.high
 

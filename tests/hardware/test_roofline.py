@@ -191,6 +191,7 @@ def test_a_profile_that_is_older_than_a_term_goes_without_it():
     deployment = deploy("llama-3.1-70b", 4)
     assert without() == CostConstants()
     assert step_cost(deployment, without("host_step_s")) == replace(cost_of("llama-3.1-70b", tp=4), host_base_ps=0)
-    assert step_cost(deployment, without("link_efficiency")) == cost_of("llama-3.1-70b", tp=4, link_efficiency=1e30)
+    no_links = without(*FACTORS["link"].constants)
+    assert step_cost(deployment, no_links) == cost_of("llama-3.1-70b", tp=4, link_efficiency=1e30)
     # A term that the profile has other constants of is not new, and must not become free.
     assert without("expert_memory_efficiency").expert_memory_efficiency == fitted_constants().expert_memory_efficiency

@@ -11,7 +11,7 @@ from msgspec import Struct, convert
 from fleetfit.engine.spec import StepCost
 from fleetfit.hardware.catalogue import read_catalogue
 from fleetfit.hardware.deployment import Deployment
-from fleetfit.hardware.gpus import Gpu, load_gpu
+from fleetfit.hardware.gpus import USUAL_NODE_GPUS, Gpu, load_gpu
 from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS
 
 FAMILY_NAMES = {
@@ -138,18 +138,21 @@ def gpu_family(gpu: Gpu) -> str:
     return gpu.generation if gpu.generation in FAMILY_NAMES else "other"
 
 
-def evidence_for(deployment: Deployment, *, is_disaggregated: bool) -> Evidence:
-    gpu = deployment.gpu
+def evidence_for(deployment: Deployment, *, is_disaggregated: bool, has_ranks: bool = False) -> Evidence:
+    """`has_ranks` says that some pool of the fleet has data-parallel attention, even if this one has not."""
+    gpu, parallelism = deployment.gpu, deployment.parallelism
     kind = FleetKind(gpu_family(gpu), deployment.model.experts is not None, is_disaggregated)
     bias = measured_bias(kind)
-    # The deployments that are counted have one rank and one stage, in one node.
-    is_plain = deployment.parallelism.gpus == deployment.parallelism.tp
-    if not (is_plain and _deployments_like(gpu, FleetKind(kind.family, kind.has_experts))):
+    # Hardly any measured replica has stages, or shards that are wider than a usual node.
+    is_usual = parallelism.pp == 1 and parallelism.tp <= USUAL_NODE_GPUS
+    has_ranks = has_ranks or parallelism.dp > 1
+    deployments = _data_parallel_deployments_like(gpu, is_disaggregated) if has_ranks else _deployments_like(gpu, kind)
+    is_well_measured = is_usual and parallelism.gpus <= gpu.domain_gpus and deployments >= _WELL_MEASURED_DEPLOYMENTS
+    is_rare_layout = not is_well_measured and (has_ranks or parallelism.pp > 1 or bool(gpu.rack_gpus and not is_usual))
+    if is_rare_layout or not _deployments_like(gpu, FleetKind(kind.family, kind.has_experts)):
         # Its family's correction is the best guess, but it is as unsure as a GPU with no family.
         unmeasured = measured_bias(FleetKind("other", kind.has_experts, is_disaggregated))
         bias = Bias(correction=bias.correction, error=bias.error.widened(unmeasured.error), deployments={})
-    is_in_node = is_plain and deployment.parallelism.gpus <= gpu.node_gpus
-    is_well_measured = is_in_node and _deployments_like(gpu, kind) >= _WELL_MEASURED_DEPLOYMENTS
     return Evidence(kind=kind, bias=bias, is_well_measured=is_well_measured)
 
 
@@ -162,6 +165,13 @@ def measured_bias(kind: FleetKind) -> Bias:
 def _deployments_like(gpu: Gpu, kind: FleetKind) -> int:
     """Counts the measured deployments of this kind that ran on GPUs like this one."""
     return sum(count for name, count in measured_bias(kind).deployments.items() if _are_alike(gpu, load_gpu(name)))
+
+
+@cache
+def _data_parallel_deployments_like(gpu: Gpu, is_disaggregated: bool) -> int:
+    """These are counted whatever their engine, as few of the public ones run on vLLM."""
+    counts = read_catalogue("bias")["data-parallel"]["disaggregated" if is_disaggregated else "colocated"]
+    return sum(int(count) for name, count in counts.items() if _are_alike(gpu, load_gpu(name)))
 
 
 def _are_alike(gpu: Gpu, other: Gpu) -> bool:

@@ -10,6 +10,7 @@ from fleetfit.hardware.layers import Shard
 from fleetfit.hardware.model import Model
 from fleetfit.hardware.parallelism import Parallelism
 from fleetfit.hardware.servers import EngineDefaults
+from fleetfit.scenario.settings import Server
 
 # vLLM pads the vocabulary to a multiple of this before it cuts it.
 _VOCAB_PADDING = 64
@@ -77,6 +78,22 @@ class Deployment:
     @property
     def has_fp8_cache(self) -> bool:
         return self.shard.kv_value_bytes == 1
+
+
+def uses_mtp(model: Model, server: Server) -> bool:
+    """Whether the drafts come from the model's own layers for multi-token prediction."""
+    return model.drafts_itself and server.draft_model is None and server.draft_method in (None, "mtp")
+
+
+def as_mtp_is_stored(model: Model) -> Model:
+    """Returns the model in the format of its MTP block, which 4-bit checkpoints usually leave in 16 bits."""
+    stored = model.format_of("experts" if model.experts else "mlp")
+    return replace(model, weight_format=None) if stored and stored.bits <= 4 else model
+
+
+def mtp_projection_bytes(model: Model) -> int:
+    """Every GPU holds the matrix that joins a hidden state to the next token's embedding, ahead of the MTP block."""
+    return 2 * model.hidden_size**2 * model.value_bytes
 
 
 def tensor_parallel_sizes(model: Model, *, within_node: bool = True) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fleetfit.hardware.deployment import Deployment
+from fleetfit.hardware.deployment import Deployment, as_mtp_is_stored, mtp_projection_bytes, uses_mtp
 from fleetfit.hardware.model import Model
 from fleetfit.hardware.model_loader import known_drafter
 from fleetfit.hardware.parallelism import Parallelism
@@ -91,12 +91,15 @@ def drafter_size(model: Model, server: Server, kv_cache_dtype: str, parallelism:
     """A drafter whose shape is not at hand is taken to be one block, as MTP and EAGLE are."""
     if not server.draft_tokens:
         return DrafterSize(0, 0)
-    # A drafter is sharded as the model is, but its size is estimated without expert parallelism.
-    parallelism = replace(parallelism, ep=False)
     if drafter := known_drafter(server.draft_model):
-        return DrafterSize(drafter.weight_bytes(parallelism), drafter.kv_bytes_per_token(kv_cache_dtype, parallelism))
-    if model.drafts_itself and server.draft_model is None:
-        weight_bytes = model.weight_bytes(parallelism) // model.layers
+        # A drafter is sharded as the model is, but its size is estimated without expert parallelism.
+        sliced = replace(parallelism, ep=False)
+        return DrafterSize(drafter.weight_bytes(sliced), drafter.kv_bytes_per_token(kv_cache_dtype, sliced))
+    if uses_mtp(model, server):
+        # The block is like the model's last, and shares its embedding and output head.
+        ends = model.output_head_parameters(model.shard(parallelism)) * (1 if model.tied_embeddings else 2)
+        block_bytes = as_mtp_is_stored(model).weight_bytes(parallelism) - ends * model.value_bytes
+        weight_bytes = block_bytes // (model.experts or model).layers + mtp_projection_bytes(model)
     else:
         parameters = model.hidden_size * (_EAGLE_SQUARES * model.hidden_size + _EAGLE_VOCAB_SIZE)
         weight_bytes = parameters * model.value_bytes // parallelism.tp
@@ -277,6 +280,7 @@ def _sglang_layout(deployment: Deployment, server: Server) -> MemoryLayout:
     token_bytes = _sglang_token_bytes(deployment) + drafter.kv_bytes_per_token
     kv_tokens = _whole_blocks(server.kv_tokens or cache_bytes / token_bytes, block_size)
     step_bytes = _ACTIVATION_BASE_BYTES + _LIBRARY_BYTES + _layer_activation_bytes(deployment, chunk_tokens)
+    step_bytes += _exchange_bytes(deployment, chunk_tokens)
     return MemoryLayout(
         utilization=fraction,
         token_budget=budget,
@@ -294,10 +298,13 @@ def _sglang_layout(deployment: Deployment, server: Server) -> MemoryLayout:
 def _sglang_default_fraction(deployment: Deployment, server: Server, graph_seqs: int, chunk_tokens: int) -> float:
     """Its default --mem-fraction-static, which is all but a reserve for a step's activations and for CUDA graphs."""
     model, role, memory_gib = deployment.model, deployment.role, deployment.gpu.memory_gib
-    step_tokens = graph_seqs * (1 + (server.draft_tokens or 0)) if role == "decode" else chunk_tokens
+    dp = deployment.parallelism.dp
+    step_tokens = graph_seqs * (1 + (server.draft_tokens or 0)) if role == "decode" else dp * chunk_tokens
     reserve_mib = 512 + 1.5 * max(step_tokens, 2048) + 128 * deployment.parallelism.gpus
     if role != "prefill":
         reserve_mib += 2 * graph_seqs
+    if role != "prefill" and dp > 1:
+        reserve_mib += dp * graph_seqs * (4.5 if graph_seqs > 300 else 3)
     if role != "decode":
         reserve_mib += 1536 if model.has_mla else 8 * _sglang_prefill_graphs(chunk_tokens)
     if memory_gib > 60:
@@ -313,7 +320,7 @@ def _sglang_graph_seqs(deployment: Deployment) -> int:
     """The largest decode batch that it captures as a CUDA graph by default."""
     memory_gib = deployment.gpu.memory_gib
     narrow, wide = (8, 8) if memory_gib < 20 else (128, 160) if memory_gib < 60 else (256, 512)
-    return narrow if deployment.parallelism.tp < 4 and memory_gib < 160 else wide
+    return narrow if deployment.parallelism.stage_gpus < 4 and memory_gib < 160 else wide
 
 
 def _sglang_prefill_graphs(chunk_tokens: int) -> int:
@@ -343,7 +350,11 @@ def _token_budget(deployment: Deployment, server: Server) -> int:
     """Without chunked prefill, the default grows to hold the longest request."""
     is_unchunked = server.enable_chunked_prefill is False
     whole_tokens = (server.max_model_len or deployment.model.max_position_tokens) if is_unchunked else 0
-    return server.max_num_batched_tokens or max(deployment.engine.token_budget(deployment.gpu), whole_tokens)
+    usual_tokens = deployment.engine.token_budget(deployment.gpu)
+    if deployment.engine.is_sglang and deployment.role != "decode":
+        # SGLang shares its chunk of prefill out among the ranks.
+        usual_tokens //= deployment.parallelism.dp
+    return server.max_num_batched_tokens or max(usual_tokens, whole_tokens)
 
 
 def _caches_prefixes(deployment: Deployment, server: Server) -> bool:

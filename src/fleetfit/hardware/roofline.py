@@ -7,6 +7,7 @@ factor, and profiles store it. Older profiles, which lack its constants, go on w
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache, reduce
 from operator import add
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from msgspec import Struct, convert, structs
 
 from fleetfit.engine.spec import LinkSpec, StepCost
 from fleetfit.hardware.catalogue import read_catalogue
-from fleetfit.hardware.deployment import Deployment
+from fleetfit.hardware.deployment import Deployment, as_mtp_is_stored, mtp_projection_bytes
 from fleetfit.hardware.gpus import USUAL_NETWORK_GB_PER_S, Gpu
 from fleetfit.hardware.layers import AttentionWork, Experts
 from fleetfit.hardware.model import Model
@@ -167,8 +168,7 @@ class Term(NamedTuple):
 def step_cost(deployment: Deployment, constants: CostConstants | None = None) -> StepCost:
     """Sums the terms into the coefficients by which the engine times a step."""
     constants = constants or fitted_constants()
-    costs = [term.cost(deployment, constants) for term in TERMS.values()]
-    total = Cost._make(reduce(add, parts) for parts in zip(*costs, strict=True))
+    total = _total_cost(deployment, constants)
     return StepCost(
         base_ps=_ps(total.base_s),
         prefill_base_ps=_ps(total.prefill_base_s),
@@ -184,6 +184,30 @@ def step_cost(deployment: Deployment, constants: CostConstants | None = None) ->
         host_base_ps=_ps(total.host_base_s),
         host_sequence_ps=_ps(total.host_sequence_s),
     )
+
+
+def mtp_draft_share(deployment: Deployment) -> float:
+    """The time of one draft by multi-token prediction, over that of a lone decode step.
+
+    A draft passes through a projection, one block like the model's own, and the output head.
+    """
+    model, constants = deployment.model, fitted_constants()
+    byte_s = 1 / _memory_bytes_per_s(deployment, constants)
+    head_s = model.output_head_parameters(deployment.shard) * model.value_bytes * byte_s
+    blocks_s = _lone_step_s(replace(deployment, model=as_mtp_is_stored(model)), constants) - head_s
+    draft_s = mtp_projection_bytes(model) * byte_s + blocks_s / model.layers + head_s
+    return draft_s / _lone_step_s(deployment, constants)
+
+
+def _lone_step_s(deployment: Deployment, constants: CostConstants) -> float:
+    total = _total_cost(deployment, constants)
+    curves_s = sum(curve.duration_s(1) for curve in (*total.curves, *total.shared_curves))
+    return total.base_s + total.weight_read_s + curves_s
+
+
+def _total_cost(deployment: Deployment, constants: CostConstants) -> Cost:
+    costs = [term.cost(deployment, constants) for term in TERMS.values()]
+    return Cost._make(reduce(add, parts) for parts in zip(*costs, strict=True))
 
 
 def front_end_delay(constants: CostConstants) -> LinkSpec:

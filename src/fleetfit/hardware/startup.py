@@ -109,6 +109,28 @@ def check_settings(deployment: Deployment, server: Server, layout: MemoryLayout)
         )
     if model.has_recurrent_state and not engine.is_sglang:
         _check_recurrent_settings(deployment, server, layout)
+    _check_layout_settings(deployment, server)
+
+
+def _check_layout_settings(deployment: Deployment, server: Server) -> None:
+    """Refuses what one server or release cannot do with stages or with whole experts."""
+    model, engine, parallelism = deployment.model, deployment.engine, deployment.parallelism
+    if parallelism.pp > 1 and server.draft_tokens:
+        if engine.is_sglang and deployment.role != "prefill":
+            raise DoesNotFitError(
+                f"{engine.name} does not speculate with {deployment.pp_flags[0]} {parallelism.pp}. "
+                "Leave out --draft-tokens, or use --engine vllm."
+            )
+        if engine.kind == "vllm" and not engine.is_at_least("0.30"):
+            raise DoesNotFitError(
+                f"{engine.name} does not speculate with {deployment.pp_flags[0]} {parallelism.pp}. "
+                "Leave out --draft-tokens, or use --engine vllm-0.30 or later."
+            )
+    if engine.is_sglang and model.experts and model.experts.count % parallelism.expert_ranks:
+        raise DoesNotFitError(
+            f"{engine.name} needs equally many of the {model.experts.count} experts of {model.name} on each of "
+            f"{parallelism.expert_ranks} GPUs. {_least_that_starts(deployment, server)}"
+        )
 
 
 def _check_recurrent_settings(deployment: Deployment, server: Server, layout: MemoryLayout) -> None:
@@ -248,7 +270,12 @@ def _other_layouts(deployment: Deployment) -> list[Deployment]:
     ]
     layouts.sort(key=lambda layout: (layout.gpus, layout.tp != given.tp, layout.pp != given.pp))
     options = (replace(deployment, parallelism=layout) for layout in layouts)
-    return [option for option in options if not refusal(model, option.parallelism)]
+    experts = model.experts.count if model.experts and deployment.engine.is_sglang else 0
+    return [
+        option
+        for option in options
+        if not (refusal(model, option.parallelism) or experts % option.parallelism.expert_ranks)
+    ]
 
 
 def _is_tensor_parallel(deployment: Deployment) -> bool:

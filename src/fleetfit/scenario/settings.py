@@ -500,11 +500,14 @@ class Server(ServedSection, frozen=True, kw_only=True):
         sglang=Flag("--speculative-num-steps"),
     )
     draft_acceptance: float | None = setting(
-        "F", "The chance that a draft is accepted, if those before it were.", between(0, 1), no_flag=NoFlag.FACT
+        "F",
+        "The chance that a draft is accepted, if those before it were. With MTP: 0.85 for one draft, 0.67 for more.",
+        between(0, 1),
+        no_flag=NoFlag.FACT,
     )
     draft_cost: float | None = setting(
         "F",
-        "The time of a draft token, over that of a lone decode step. Default: 0.05.",
+        "The time of a draft token, over that of a lone decode step. Default: from the MTP layers, or else 0.05.",
         between(0, 1),
         no_flag=NoFlag.FACT,
     )

@@ -42,6 +42,8 @@ class Pool:
     safe_length_tokens: int = UNLIMITED
     # An estimated KV cache takes this share of GPU memory. The smaller it is, the less sure the estimate.
     estimated_kv_share: float | None = None
+    # Whether its drafts are accepted at a published rate, since the user gave none.
+    assumes_acceptance: bool = False
 
     @property
     def engine(self) -> EngineDefaults:
@@ -134,7 +136,8 @@ class Fleet:
     @property
     def _evidence(self) -> list[Evidence]:
         deployments = [pool.deployment for pool in self.pools if pool.deployment]
-        return [evidence_for(deployment, is_disaggregated=self.is_disaggregated) for deployment in deployments]
+        has_ranks = any(pool.parallelism.dp > 1 for pool in self.pools)
+        return [evidence_for(each, is_disaggregated=self.is_disaggregated, has_ranks=has_ranks) for each in deployments]
 
     def engine_warnings(self) -> list[str]:
         newer = {pool.engine.name: known for pool in self.pools if (known := pool.engine.stand_in_release)}

@@ -23,6 +23,8 @@ from fleetfit.engine import (
 )
 from fleetfit.engine.steps.cost import StepTimer
 from fleetfit.errors import DoesNotFitError, InputError, unknown_name
+from fleetfit.hardware.deployment import uses_mtp
+from fleetfit.hardware.roofline import mtp_draft_share
 from fleetfit.limits import MAX_REPLICAS
 from fleetfit.scenario import parsing
 from fleetfit.scenario.settings import Admission, Scaling, Scenario, Workload
@@ -40,6 +42,9 @@ _IDEAL_HOST_LINK = "pcie5"
 # Copies to the host reach this share of a link's signalling rate.
 _HOST_LINK_EFFICIENCY = 25 / 32
 _DEFAULT_DRAFT_COST = 0.05
+# DeepSeek-V3's report gives 85 to 90% for one draft by multi-token prediction. Later drafts fare worse:
+# lmsys.org/blog/2025-07-17-mtp has 2.18 tokens per step with two and 2.44 with three. 0.67 gives a little less.
+_MTP_ACCEPTANCE, _DEEPER_MTP_ACCEPTANCE = 0.85, 0.67
 # The blocks of sliding windows are not followed one by one while they take less than this share of the cache.
 _NEGLIGIBLE_SHARE = 0.02
 # An autoscaler may by default reach this many replicas, or this multiple of the first count if that is more.
@@ -180,23 +185,36 @@ def _with_drafts(pool: Pool) -> Pool:
     server, spec, drafts = pool.server, pool.spec, pool.server.draft_tokens
     if not drafts or pool.role == "prefill":
         return pool
-    if server.draft_acceptance is None:
-        raise InputError(
-            "--draft-tokens needs the chance that a draft is accepted. Add --draft-acceptance, such as 0.7."
-        )
+    mtp = pool.deployment if pool.deployment and uses_mtp(pool.deployment.model, server) else None
+    acceptance = server.draft_acceptance
+    if acceptance is None:
+        if mtp is None:
+            raise InputError(
+                "--draft-tokens needs the chance that a draft is accepted. Add --draft-acceptance, such as 0.7."
+            )
+        acceptance = _MTP_ACCEPTANCE if drafts == 1 else _DEEPER_MTP_ACCEPTANCE
+        pool = replace(_with_settings(pool, draft_acceptance=acceptance), assumes_acceptance=True)
     limits = {}
     if spec.token_budget < UNLIMITED:
         limits["max_num_seqs"] = min(spec.max_num_seqs, spec.token_budget // (1 + drafts))
     if spec.blocks < UNLIMITED:
         room_tokens = (spec.blocks - spec.sequence_blocks) * spec.block_size - drafts
         limits["max_model_len"] = min(spec.max_model_len, room_tokens)
-    cost = _DEFAULT_DRAFT_COST if server.draft_cost is None else server.draft_cost
+    if mtp and server.draft_cost is None:
+        # The first draft's pass takes every token of the step through one more block, so it grows with the batch.
+        block_share = 1 / mtp.model.layers
+        lone_steps = max(0, drafts * mtp_draft_share(mtp) - block_share)
+        pool = _with_rules(pool, cost=spec.cost.scaled(1 + block_share))
+    else:
+        cost = _DEFAULT_DRAFT_COST if server.draft_cost is None else server.draft_cost
+        lone_steps = drafts * cost
+        pool = _with_settings(pool, draft_cost=cost)
     draft = DraftSpec(
         tokens=drafts,
-        yield_millionths=round(1e6 * tokens_a_step(drafts, server.draft_acceptance)),
-        step_ps=round(drafts * cost * int(StepTimer(spec).token_terms_ps(0, 1))),
+        yield_millionths=round(1e6 * tokens_a_step(drafts, acceptance)),
+        step_ps=round(lone_steps * int(StepTimer(spec).token_terms_ps(0, 1))),
     )
-    pool = _with_rules(_with_settings(pool, draft_cost=cost, **limits), draft=draft, **limits)
+    pool = _with_rules(_with_settings(pool, **limits), draft=draft, **limits)
     if pool.spec.max_num_seqs < 1 or pool.spec.max_model_len < 2:
         raise DoesNotFitError(f"--draft-tokens {drafts} do not fit in the token budget or the KV cache. Lower it.")
     return pool

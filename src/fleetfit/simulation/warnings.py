@@ -67,6 +67,11 @@ def replay_warnings(fleet: Fleet, outcome: Outcome, traffic: Traffic, counts: su
         )
     if any(pool.spec.draft for pool in fleet.pools) and fleet.model_error:
         yield "The model's error was measured without speculation, and may be larger with it."
+    if fleet.decode_pool.assumes_acceptance:
+        yield (
+            f"Drafts are taken to be accepted with a chance of {fleet.decode_pool.server.draft_acceptance:g}, as "
+            "published for DeepSeek-V3. It depends on your model and text: give yours with --draft-acceptance."
+        )
     if counts.truncated:
         yield f"{format_count(counts.truncated, 'output')} cut short at --max-model-len {max_model_len}."
     if not (outcome.stable or workload.one_off):
