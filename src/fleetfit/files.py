@@ -11,14 +11,14 @@ from typing import BinaryIO
 from fleetfit.errors import InputError
 
 FilePath = str | os.PathLike[str]
-# Between the paths of a trace that has several.
+# This stands between the paths of a trace that has several.
 PATH_SEPARATOR = "\n"
 
 
 def check_output_path(path: str | Path, inputs: Iterable[str | Path | None] = ()) -> None:
     """Refuse a place that cannot be written, or that is one of `inputs`, before any work is done."""
     target = Path(path)
-    with _explained(path):
+    with _write_errors(path):
         if target.is_dir() or str(path).endswith(os.sep):
             raise InputError(f"cannot write {path}: it is a folder. Give a file name.")
         if not target.parent.is_dir():
@@ -26,7 +26,7 @@ def check_output_path(path: str | Path, inputs: Iterable[str | Path | None] = ()
         for source in (part for paths in inputs if paths for part in str(paths).split(PATH_SEPARATOR)):
             if target.is_file() and _same_file(target, "/dev/stdin" if source == "-" else source):
                 raise InputError(f"cannot write {path}: it is also an input. Choose another name.")
-            if _is_within_trace_folder(target, source):
+            if _is_within_input_folder(target, source):
                 raise InputError(f"cannot write {path}: the files of {source} are an input. Choose another folder.")
         if _standard_stream(target) is not None:
             return
@@ -36,13 +36,13 @@ def check_output_path(path: str | Path, inputs: Iterable[str | Path | None] = ()
 
 @contextmanager
 def replacing(path: str | Path) -> Iterator[BinaryIO]:
-    """A binary handle whose content replaces `path` only if the block ends without an error.
+    """Yield a binary handle whose content replaces `path` only if the block ends without an error.
 
     Devices, pipes and the standard streams cannot be replaced, so they are written directly.
     """
     check_output_path(path)
     target = Path(path)
-    with _explained(path):
+    with _write_errors(path):
         if (descriptor := _standard_stream(target)) is not None:
             # Opening it again by name would truncate a file that the stream is redirected to.
             sys.stdout.flush()
@@ -65,7 +65,7 @@ def replacing(path: str | Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def _explained(path: str | Path) -> Iterator[None]:
+def _write_errors(path: str | Path) -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:
@@ -81,8 +81,8 @@ def _same_file(target: Path, other: str | Path) -> bool:
     return False
 
 
-def _is_within_trace_folder(target: Path, source: str) -> bool:
-    """A new file there would be read as traffic the next time. A model's folder is not read whole."""
+def _is_within_input_folder(target: Path, source: str) -> bool:
+    """Return whether the file would be read the next time. Of a model's folder, only config.json is read."""
     with suppress(OSError):
         if Path(source).is_dir() and not Path(source, "config.json").is_file():
             places = (Path(os.path.realpath(target)), Path(os.path.realpath(target.parent), target.name))
@@ -92,6 +92,7 @@ def _is_within_trace_folder(target: Path, source: str) -> bool:
 
 
 def _standard_stream(target: Path) -> int | None:
+    """Return the descriptor of standard output or standard error, if the path leads to one of them."""
     if str(target) == "-":
         return 1
     for descriptor in (1, 2):

@@ -1,45 +1,34 @@
-"""Users' text: decoded as their programs saved it, and made safe to show."""
+"""Users' text: decoding it as their programs saved it, and making it safe to show."""
 
-import codecs
+import math
 
-# UTF-32 first, as its mark starts with that of UTF-16.
-_MARKED_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# The library's name for each encoding that is recognised, and the name that users know. Python accepts both.
+_ENCODINGS = {"utf_8": "utf-8", "utf_16": "utf-16", "utf_32": "utf-32", "cp1252": "Windows-1252"}
+
+
+def encoding_of(content: bytes) -> str:
+    """Return the encoding of this text, or raise `UnicodeError`. UTF-16 and UTF-32 need their byte-order mark."""
+    from charset_normalizer import from_bytes
+
+    # A table of numbers does not look like prose, so all that counts is whether the bytes are valid in an encoding.
+    match = from_bytes(
+        content, cp_isolation=list(_ENCODINGS), steps=1, chunk_size=1, threshold=math.inf, preemptive_behaviour=False
+    ).best()
+    if match is None:
+        raise UnicodeError("not UTF-8, UTF-16 or Windows-1252")
+    return _ENCODINGS[match.encoding]
+
+
+def decode_text(content: bytes) -> str:
+    """Return the text without its byte-order mark, or raise `UnicodeError`."""
+    return content.decode(encoding_of(content)).removeprefix("\ufeff")
 
 
 def printable(text: str) -> str:
-    """Control characters in a name could move a terminal's cursor, so they are spelled out."""
+    """Spell out control characters, which could otherwise move a terminal's cursor."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def quoted(text: str, max_length: int = 40) -> str:
-    """A user's text, short and on one line, for a message."""
+    """Quote a user's text for a message, short and on one line."""
     return repr(text if len(text) <= max_length else f"{text[:max_length]}...")
-
-
-def wide_encoding(start: bytes) -> str | None:
-    """UTF-16 or UTF-32, if a file that starts like this is in one."""
-    for mark, encoding in _MARKED_ENCODINGS:
-        if start.startswith(mark):
-            return encoding
-    zeros = [byte == 0 for byte in start[:8]]
-    return "utf-16-le" if zeros == [False, True] * 4 else "utf-16-be" if zeros == [True, False] * 4 else None
-
-
-def with_windows_letters(text: str) -> str:
-    """The bytes that UTF-8 decoding with `surrogateescape` could not read, as the letters of Windows-1252."""
-    return text.translate({0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") or byte for byte in range(128, 256)})
-
-
-def decode_text(content: bytes) -> str:
-    """Raises `UnicodeError` only for broken UTF-16 or UTF-32."""
-    if encoding := wide_encoding(content):
-        return content.decode(encoding)
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return with_windows_letters(content.decode("utf-8-sig", "surrogateescape"))

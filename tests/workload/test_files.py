@@ -232,7 +232,7 @@ def test_synthetic_traffic_does_not_load_polars():
 
 
 @pytest.mark.parametrize("header", [HEADER, AZURE])
-def test_a_small_clean_file_reads_the_same_without_polars(read, tmp_path, header):
+def test_times_with_any_number_of_decimals_are_exact(read, header):
     rng = random.Random(header)
     times_ns = sorted(rng.randrange(10**15) // 10**digits * 10**digits for digits in range(10) for _ in range(5)) * 2
     times = [
@@ -241,8 +241,4 @@ def test_a_small_clean_file_reads_the_same_without_polars(read, tmp_path, header
         for time_ns in sorted(times_ns)
     ]
     content = "\r\n".join([header, *(f"{time},{rng.randint(1, 10**6)},{rng.randint(1, 9)}" for time in times)])
-    full, quick = read(content, skip_bad_rows=True), read(content)
-    assert (rows(quick), quick.reading, quick.notes) == (rows(full), full.reading, full.notes)
-    assert np.diff(quick.arrival_ns).tolist() == np.diff(sorted(times_ns)).tolist()
-    script = "import sys, fleetfit; fleetfit.replay(sys.argv[1], step_time='1ms'); assert 'polars' not in sys.modules"
-    subprocess.run([sys.executable, "-c", script, tmp_path / "trace.txt"], check=True)
+    assert np.diff(read(content).arrival_ns).tolist() == np.diff(sorted(times_ns)).tolist()

@@ -185,9 +185,7 @@ def spelt_at_random(requests, rng):
     ending = rng.choice(["\n", "\r\n"])
     text = rng.choice(["", "Usage, May\n\n", f"Report{separator * 4}\n", f"sep={separator}\n"])
     text += table(records, delimiter=separator, lineterminator=ending) + ending * rng.randrange(3)
-    return text.encode(
-        rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", *["cp1252"] * (thousands < "z")])
-    )
+    return text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32", *["cp1252"] * (thousands < "z")]))
 
 
 @pytest.mark.parametrize("seed", range(6))

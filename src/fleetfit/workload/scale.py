@@ -1,6 +1,8 @@
-"""Tells the prefixes that many conversations share from those of one conversation.
+"""Scales a recorded trace in load and in time.
 
-More traffic brings new conversations, but the same system prompts.
+Load comes in layers: layer 0 is the trace and each further one a displaced copy, of which the last may be thinned.
+A layer's draws depend on the seed and its number alone, so a larger scale contains every smaller one. More traffic
+brings new conversations but the same system prompts, so the copies share only those.
 """
 
 import weakref
@@ -8,117 +10,24 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUESTS, MAX_SPAN_S
 from fleetfit.scenario.settings import Workload
 from fleetfit.units import NS_PER_S, format_count, parse_duration_ns
 from fleetfit.workload.bursts import Stretches, steady_stretches, stretches_across_sessions
-from fleetfit.workload.sessions import Integers, session_codes
+from fleetfit.workload.sessions import session_codes
 from fleetfit.workload.streams import Stream, random_stream
-from fleetfit.workload.trace import Labels, Ragged, Trace, arrival_order
-
-_FEWEST_CONVERSATIONS = 3
-# Without session ids, a conversation that forks looks like several. But it has few branches, and is soon over.
-_SURELY_CONVERSATIONS = 32
-_LASTING_SHARE_OF_TRACE = 0.25
-
-
-@dataclass(frozen=True)
-class SplitPrefixes:
-    """A trace's prefixes, with runs numbered from 0. Each run is a system prompt, or else one conversation's."""
-
-    prefixes: Ragged
-    # By run.
-    is_system_prompt: NDArray[np.bool_]
-
-    def conversations(self) -> Integers:
-        """Each request's first run that is no system prompt, or -1."""
-        keys = np.full(len(self.prefixes.lengths), -1)
-        runs = self.prefixes.values[:, 0]
-        own = np.flatnonzero(~self.is_system_prompt[runs])
-        rows, first = np.unique(self.prefixes.rows[own], return_index=True)
-        keys[rows] = runs[own[first]]
-        return keys
-
-    def copied(self, rows: Integers, copies: Integers) -> Ragged:
-        """The prefixes of these rows, each in its copy of the trace. Only system prompts are shared between copies."""
-        taken = self.prefixes.take(rows)
-        runs = taken.values[:, 0]
-        runs += np.where(self.is_system_prompt[runs], 0, copies[taken.rows] * len(self.is_system_prompt))
-        return taken
-
-
-def split_prefixes(trace: Trace, prefixes: Ragged) -> SplitPrefixes:
-    rows, ends = prefixes.rows, prefixes.values[:, 1]
-    runs = np.unique(prefixes.values[:, 0], return_inverse=True)[1]
-    common_ends = _common_ends(trace, rows, runs, ends)
-    # What comes before a system prompt is common too.
-    last_common = np.full(len(trace), -1)
-    common = np.flatnonzero(common_ends[runs] > 0)
-    last_common[rows[common]] = common
-    before = np.arange(len(runs)) < last_common[rows]
-    np.maximum.at(common_ends, runs[before], ends[before])
-    # One conversation may carry on a system prompt's run. That run is cut in two.
-    common_end = common_ends[runs]
-    halves = np.stack([2 * runs, np.minimum(ends, common_end), 2 * runs + 1, ends], axis=1).reshape(-1, 2, 2)
-    used = np.column_stack([common_end > 0, ends > common_end])
-    pairs = halves[used]
-    numbers, pairs[:, 0] = np.unique(pairs[:, 0], return_inverse=True)
-    lengths = np.bincount(np.repeat(rows, used.sum(axis=1)), minlength=len(trace))
-    return SplitPrefixes(Ragged.of_lengths(lengths, pairs), numbers % 2 == 0)
-
-
-def _common_ends(trace: Trace, rows: Integers, runs: Integers, ends: Integers) -> Integers:
-    """For each run, the token up to which several conversations share it, or 0."""
-    if not len(runs):
-        return runs
-    branches, fewest, is_named = _branches(trace, rows, runs, ends), _FEWEST_CONVERSATIONS, np.zeros(len(runs), bool)
-    if (sessions := session_codes(trace)) is not None:
-        is_named = sessions[rows] >= 0
-        branches = np.where(is_named, branches.max() + 1 + sessions[rows], branches)
-        if sessions.min() >= 0 and len(np.unique(sessions)) <= 2 * (fewest - 1):
-            fewest -= 1  # That is half of all there are.
-    # Each branch of each run once, the longest first.
-    order = np.lexsort((-ends, runs))
-    keys = runs[order] * (int(branches.max()) + 1) + branches[order]
-    longest = order[np.sort(np.unique(keys, return_index=True)[1])]
-    counts = np.bincount(runs[longest])
-    common_ends = ends[longest[np.cumsum(counts) - counts + np.minimum(counts, fewest) - 1]]
-
-    arrival_ns = trace.arrival_ns[rows]
-    first_ns, last_ns = np.full(len(counts), arrival_ns.max()), np.zeros(len(counts), np.int64)
-    np.minimum.at(first_ns, runs, arrival_ns)
-    np.maximum.at(last_ns, runs, arrival_ns)
-    lasts = last_ns - first_ns >= _LASTING_SHARE_OF_TRACE * (trace.arrival_ns[-1] - trace.arrival_ns[0])
-    named = np.bincount(runs[longest], is_named[longest])
-    return np.where(
-        (named >= fewest) | ((counts >= fewest) & lasts) | (counts >= _SURELY_CONVERSATIONS), common_ends, 0
-    )
-
-
-def _branches(trace: Trace, rows: Integers, runs: Integers, ends: Integers) -> Integers:
-    """For each pair, a number for the way that its request leaves the run: by the next run, or by its own tokens.
-
-    The turns of one conversation are all branch 0. Each goes further along the run than any before it or, if it adds
-    less than a hashed block, is at least long enough to hold every earlier prompt and output.
-    """
-    is_last = np.append(rows[1:] != rows[:-1], True)
-    branches = 1 + np.where(is_last, len(runs) + rows, np.roll(runs, -1))
-    last = np.flatnonzero(is_last)
-    last = last[np.argsort(runs[last], kind="stable")]
-    # The run in the high bits restarts each running maximum.
-    run_bits = runs[last] << 32
-    end, prompt = run_bits + ends[last], run_bits + trace.prompt_tokens[rows[last]]
-    goes_further = np.diff(np.maximum.accumulate(end), prepend=-1) > 0
-    holds_earlier = prompt >= np.append(0, np.maximum.accumulate(prompt + trace.output_tokens[rows[last]])[:-1])
-    branches[last[goes_further | holds_earlier]] = 0
-    return branches
-
+from fleetfit.workload.trace import Integers, Labels, Mask, Ragged, Trace, arrival_order
 
 # A lone session shows no rate of starts, so its copies start within this time.
 _LONE_SESSION_WINDOW_NS = 120 * NS_PER_S
+# A prefix is a system prompt if at least this many conversations share it.
+_FEWEST_CONVERSATIONS = 3
+# Without session ids, a conversation that forks looks like several. But it has fewer branches than this, and lasts
+# less than this share of the trace.
+_SURELY_CONVERSATIONS = 32
+_LASTING_SHARE_OF_TRACE = 0.25
 
 
 def scale_trace(trace: Trace, workload: Workload) -> Trace:
@@ -135,7 +44,7 @@ def scaled_clients(clients: int, load_scale: float) -> int:
 
 
 def scaled_count(count: int, load_scale: float) -> int:
-    """How many requests `count` becomes; an error if that is none or too many."""
+    """Return how many requests `count` becomes, unless that is none or too many."""
     scaled = round(count * load_scale)
     if scaled == 0:
         raise InputError(f"--load-scale {load_scale:g} leaves none of {format_count(count, 'request')}. Raise it.")
@@ -145,102 +54,6 @@ def scaled_count(count: int, load_scale: float) -> int:
             "Lower it, or shorten the traffic with --count or --duration."
         )
     return scaled
-
-
-class _Sessions:
-    """What is kept or moved as one: a session, else a conversation that its prefixes show, else one request."""
-
-    def __init__(self, trace: Trace) -> None:
-        # A reference to the trace itself would keep it in the cache for ever.
-        self._trace = replace(trace)
-        self.column = trace.labels.get("session")
-        self.prefixes = None if trace.prefixes is None else split_prefixes(trace, trace.prefixes)
-        self._of_row: Integers | None = None
-        self._start_ns = self._end_ns = trace.arrival_ns
-        self._first_ns, self._last_ns = int(trace.arrival_ns[0]), int(trace.arrival_ns[-1])
-        keys = session_codes(trace)
-        if keys is None and self.prefixes is not None:
-            keys = self.prefixes.conversations()
-        if keys is not None and keys.max() >= 0:
-            keys = np.where(keys < 0, -1 - np.arange(len(keys)), keys)
-            _, first_rows, self._of_row = np.unique(keys, return_index=True, return_inverse=True)
-            self._start_ns = trace.arrival_ns[first_rows]
-            self._end_ns = self._start_ns.copy()
-            if trace.calls is None:
-                np.maximum.at(self._end_ns, self._of_row, trace.arrival_ns)
-        self.are_requests = self._of_row is None
-
-    def sample_rows(self, count: int, random: "np.random.Generator") -> Integers:
-        """The rows of whole sessions, taken in a random order until they come nearest to `count`."""
-        order = random.permutation(len(self._start_ns))
-        if self._of_row is None:
-            return np.sort(order[:count])
-        sizes = np.bincount(self._of_row)[order]
-        kept = np.empty(len(order), dtype=bool)
-        kept[order] = np.cumsum(sizes) - sizes / 2 < count
-        return np.flatnonzero(kept[self._of_row])
-
-    def arrivals_in_window_ns(self, window_ns: int, random: "np.random.Generator") -> Integers:
-        """Each row's time in a copy. Reflecting at the ends keeps the rate there from sagging or piling up."""
-        shifts_ns = ((random.random(len(self._start_ns)) - 0.5) * window_ns).astype(np.int64)
-        earliest_ns, latest_ns = self._first_ns - self._start_ns, self._last_ns - self._end_ns
-        outside = np.flatnonzero((shifts_ns < earliest_ns) | (shifts_ns > latest_ns))
-        earliest_ns, latest_ns = earliest_ns[outside], latest_ns[outside]
-        room_ns = latest_ns - earliest_ns
-        folded_ns = (shifts_ns[outside] - earliest_ns) % np.maximum(2 * room_ns, 1)
-        shifts_ns[outside] = latest_ns - np.abs(folded_ns - room_ns)
-        return self._trace.arrival_ns + (shifts_ns if self._of_row is None else shifts_ns[self._of_row])
-
-    def arrivals_at_own_rate_ns(self, random: "np.random.Generator") -> Integers:
-        """Each row's time in a copy: anywhere in the stretch of steady traffic that it came in."""
-        if self._of_row is None:
-            return _drawn_ns(*self._request_stretches.bounds_ns(), random)
-        if self._trace.calls is not None and len(self._start_ns) == 1:
-            return self.arrivals_in_window_ns(_LONE_SESSION_WINDOW_NS, random)
-        arrival_ns = self._trace.arrival_ns + _drawn_ns(*self._shift_bounds_ns, random)[self._of_row]
-        # A session that fills most of the trace has no room to move, and its copies would march in step.
-        # So its requests move singly, and keep their order.
-        rows = np.flatnonzero((2 * (self._end_ns - self._start_ns) > self._last_ns - self._first_ns)[self._of_row])
-        if len(rows):
-            drawn_ns, session = _drawn_ns(*self._request_stretches.bounds_ns(), random)[rows], self._of_row[rows]
-            arrival_ns[rows[np.argsort(session, kind="stable")]] = drawn_ns[np.lexsort((drawn_ns, session))]
-        return arrival_ns
-
-    @cached_property
-    def _request_stretches(self) -> Stretches:
-        return steady_stretches(self._trace.arrival_ns, [self._trace.prompt_tokens, self._trace.output_tokens])
-
-    @cached_property
-    def _shift_bounds_ns(self) -> tuple[Integers, Integers]:
-        """How far each session may move back and forth."""
-        trace, session = self._trace, self._of_row
-        assert session is not None
-        order = arrival_order(self._start_ns)
-        sizes = [np.bincount(session, tokens)[order] for tokens in (trace.prompt_tokens, trace.output_tokens)]
-        back_ns, forth_ns = np.empty((2, len(order)), np.int64)
-        back_ns[order], forth_ns[order] = steady_stretches(self._start_ns[order], sizes).bounds_ns()
-        back_ns, forth_ns = back_ns - self._start_ns, forth_ns - self._start_ns
-        if trace.calls is None and len(order) < len(trace):
-            # Later requests come at their recorded times too, so they must stay in their bursts, and in the trace.
-            from_ns, until_ns = stretches_across_sessions(trace.arrival_ns, session).bounds_ns()
-            np.maximum.at(back_ns, session, from_ns - trace.arrival_ns)
-            np.minimum.at(forth_ns, session, until_ns - trace.arrival_ns)
-        return back_ns, forth_ns
-
-
-# By the id of a trace, for as long as it lives: a plan scales one trace dozens of times.
-_SESSIONS_OF: dict[int, _Sessions] = {}
-
-
-def _sessions_of(trace: Trace) -> _Sessions:
-    if id(trace) not in _SESSIONS_OF:
-        _SESSIONS_OF[id(trace)] = _Sessions(trace)
-        weakref.finalize(trace, _SESSIONS_OF.pop, id(trace), None)
-    return _SESSIONS_OF[id(trace)]
-
-
-def _drawn_ns(low_ns: Integers, high_ns: Integers, random: "np.random.Generator") -> Integers:
-    return low_ns + (random.random(len(low_ns)) * (high_ns - low_ns)).astype(np.int64)
 
 
 def _scale_load(trace: Trace, workload: Workload) -> Trace:
@@ -264,16 +77,16 @@ def _scale_load(trace: Trace, workload: Workload) -> Trace:
     return scaled.noting(f"Load scaled by {scale:g}, from {len(trace):,} to {len(scaled):,} requests, {method}.")
 
 
-def _stack(trace: Trace, layers: list[Integers], sessions: _Sessions, workload: Workload) -> Trace:
+def _stack(trace: Trace, layers: list[Integers], sessions: "_Sessions", workload: Workload) -> Trace:
+    """Merge the layers, each given as rows of the trace, into one trace in order of arrival."""
+    window = workload.load_scale_window
     arrivals_ns = [trace.arrival_ns]
     for copy, rows in enumerate(layers[1:], start=1):
         random = random_stream(workload.seed, Stream.DISPLACEMENT, copy)
-        if workload.load_scale_window is None:
+        if window is None:
             arrivals_ns.append(sessions.arrivals_at_own_rate_ns(random)[rows])
         else:
-            arrivals_ns.append(
-                sessions.arrivals_in_window_ns(parse_duration_ns(workload.load_scale_window), random)[rows]
-            )
+            arrivals_ns.append(sessions.arrivals_in_window_ns(parse_duration_ns(window), random)[rows])
     arrival_ns = np.concatenate(arrivals_ns)
     order = arrival_order(arrival_ns)
     rows = np.concatenate(layers)[order]
@@ -289,7 +102,7 @@ def _stack(trace: Trace, layers: list[Integers], sessions: _Sessions, workload: 
 
 
 def _renamed_sessions(column: Labels, layers: list[Integers]) -> Labels:
-    """The session column of the layers end to end: the second copy of `a` is `a#2`, and blank stays blank."""
+    """Return the session column of the layers end to end. The second copy of `a` is `a#2`, and blank stays blank."""
     mark = "#"
     while any(mark in name for name in column.names):
         mark += "#"
@@ -313,3 +126,201 @@ def _scale_time(trace: Trace, scale: float) -> Trace:
         think_ns = np.rint(trace.calls.think_ns / scale).clip(max=MAX_SPAN_S * NS_PER_S).astype(np.int64)
         trace = replace(trace, calls=replace(trace.calls, think_ns=think_ns))
     return replace(trace, arrival_ns=arrival_ns).noting(f"Time scaled: played at {scale:g} times the speed.")
+
+
+class _Sessions:
+    """The groups of requests that are kept or moved as one.
+
+    They are the trace's sessions, failing those the conversations that its prefixes show, and else single requests.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        # A reference to the trace itself would keep it in the cache for ever.
+        self._trace = replace(trace)
+        self.column = trace.labels.get("session")
+        self.prefixes = None if trace.prefixes is None else _split_prefixes(trace, trace.prefixes)
+        # This is the session of each row, or None if every request stands alone.
+        self._session_of_row: Integers | None = None
+        self._start_ns = self._end_ns = trace.arrival_ns
+        self._first_ns, self._last_ns = int(trace.arrival_ns[0]), int(trace.arrival_ns[-1])
+        keys = session_codes(trace)
+        if keys is None and self.prefixes is not None:
+            keys = self.prefixes.conversations()
+        if keys is not None and keys.max() >= 0:
+            keys = np.where(keys < 0, -1 - np.arange(len(keys)), keys)
+            _, first_rows, self._session_of_row = np.unique(keys, return_index=True, return_inverse=True)
+            self._start_ns = trace.arrival_ns[first_rows]
+            self._end_ns = self._start_ns.copy()
+            if trace.calls is None:
+                np.maximum.at(self._end_ns, self._session_of_row, trace.arrival_ns)
+        self.are_requests = self._session_of_row is None
+
+    def sample_rows(self, count: int, random: "np.random.Generator") -> Integers:
+        """Return the rows of whole sessions, taken in a random order until they come nearest to `count`."""
+        order = random.permutation(len(self._start_ns))
+        if self._session_of_row is None:
+            return np.sort(order[:count])
+        sizes = np.bincount(self._session_of_row)[order]
+        kept = np.empty(len(order), dtype=bool)
+        kept[order] = np.cumsum(sizes) - sizes / 2 < count
+        return np.flatnonzero(kept[self._session_of_row])
+
+    def arrivals_in_window_ns(self, window_ns: int, random: "np.random.Generator") -> Integers:
+        """Draw each row's time in a copy. Reflecting at the trace's ends keeps the rate there level."""
+        shifts_ns = ((random.random(len(self._start_ns)) - 0.5) * window_ns).astype(np.int64)
+        earliest_ns, latest_ns = self._first_ns - self._start_ns, self._last_ns - self._end_ns
+        outside = np.flatnonzero((shifts_ns < earliest_ns) | (shifts_ns > latest_ns))
+        earliest_ns, latest_ns = earliest_ns[outside], latest_ns[outside]
+        room_ns = latest_ns - earliest_ns
+        folded_ns = (shifts_ns[outside] - earliest_ns) % np.maximum(2 * room_ns, 1)
+        shifts_ns[outside] = latest_ns - np.abs(folded_ns - room_ns)
+        return self._trace.arrival_ns + (shifts_ns if self._session_of_row is None else shifts_ns[self._session_of_row])
+
+    def arrivals_at_own_rate_ns(self, random: "np.random.Generator") -> Integers:
+        """Draw each row's time in a copy, anywhere in the stretch of steady traffic that it came in."""
+        if self._session_of_row is None:
+            return _drawn_ns(*self._request_stretches.bounds_ns(), random)
+        if self._trace.calls is not None and len(self._start_ns) == 1:
+            return self.arrivals_in_window_ns(_LONE_SESSION_WINDOW_NS, random)
+        arrival_ns = self._trace.arrival_ns + _drawn_ns(*self._shift_bounds_ns, random)[self._session_of_row]
+        # A session that fills most of the trace has no room to move, and its copies would march in step.
+        # So its requests move singly, and keep their order.
+        rows = np.flatnonzero(
+            (2 * (self._end_ns - self._start_ns) > self._last_ns - self._first_ns)[self._session_of_row]
+        )
+        if len(rows):
+            drawn_ns, session = (
+                _drawn_ns(*self._request_stretches.bounds_ns(), random)[rows],
+                self._session_of_row[rows],
+            )
+            arrival_ns[rows[np.argsort(session, kind="stable")]] = drawn_ns[np.lexsort((drawn_ns, session))]
+        return arrival_ns
+
+    @cached_property
+    def _request_stretches(self) -> Stretches:
+        return steady_stretches(self._trace.arrival_ns, [self._trace.prompt_tokens, self._trace.output_tokens])
+
+    @cached_property
+    def _shift_bounds_ns(self) -> tuple[Integers, Integers]:
+        """How far each session may move earlier, and how far later."""
+        trace, session = self._trace, self._session_of_row
+        assert session is not None
+        order = arrival_order(self._start_ns)
+        sizes = [np.bincount(session, tokens)[order] for tokens in (trace.prompt_tokens, trace.output_tokens)]
+        back_ns, forth_ns = np.empty((2, len(order)), np.int64)
+        back_ns[order], forth_ns[order] = steady_stretches(self._start_ns[order], sizes).bounds_ns()
+        back_ns, forth_ns = back_ns - self._start_ns, forth_ns - self._start_ns
+        if trace.calls is None and len(order) < len(trace):
+            # Later requests come at their recorded times too, so they must stay in their bursts, and in the trace.
+            from_ns, until_ns = stretches_across_sessions(trace.arrival_ns, session).bounds_ns()
+            np.maximum.at(back_ns, session, from_ns - trace.arrival_ns)
+            np.minimum.at(forth_ns, session, until_ns - trace.arrival_ns)
+        return back_ns, forth_ns
+
+
+# A plan scales one trace dozens of times, so its sessions are cached by its id for as long as it lives.
+_SESSIONS_OF: dict[int, _Sessions] = {}
+
+
+def _sessions_of(trace: Trace) -> _Sessions:
+    if id(trace) not in _SESSIONS_OF:
+        _SESSIONS_OF[id(trace)] = _Sessions(trace)
+        weakref.finalize(trace, _SESSIONS_OF.pop, id(trace), None)
+    return _SESSIONS_OF[id(trace)]
+
+
+def _drawn_ns(low_ns: Integers, high_ns: Integers, random: "np.random.Generator") -> Integers:
+    return low_ns + (random.random(len(low_ns)) * (high_ns - low_ns)).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class _SplitPrefixes:
+    """A trace's prefixes, with runs numbered from 0. Each run is a system prompt, or else one conversation's."""
+
+    prefixes: Ragged
+    # This has a value for each run.
+    is_system_prompt: Mask
+
+    def conversations(self) -> Integers:
+        """Return each request's first run that is no system prompt, or -1."""
+        keys = np.full(len(self.prefixes.lengths), -1)
+        runs = self.prefixes.values[:, 0]
+        own = np.flatnonzero(~self.is_system_prompt[runs])
+        rows, first = np.unique(self.prefixes.rows[own], return_index=True)
+        keys[rows] = runs[own[first]]
+        return keys
+
+    def copied(self, rows: Integers, copies: Integers) -> Ragged:
+        """Return the prefixes of these rows, each in its copy of the trace. Copies share only system prompts."""
+        taken = self.prefixes.take(rows)
+        runs = taken.values[:, 0]
+        runs += np.where(self.is_system_prompt[runs], 0, copies[taken.rows] * len(self.is_system_prompt))
+        return taken
+
+
+def _split_prefixes(trace: Trace, prefixes: Ragged) -> _SplitPrefixes:
+    """Tell the prefixes that many conversations share from those of one conversation."""
+    rows, ends = prefixes.rows, prefixes.values[:, 1]
+    runs = np.unique(prefixes.values[:, 0], return_inverse=True)[1]
+    common_ends = _common_ends(trace, rows, runs, ends)
+    # What comes before a system prompt is common too.
+    last_common = np.full(len(trace), -1)
+    common = np.flatnonzero(common_ends[runs] > 0)
+    last_common[rows[common]] = common
+    before = np.arange(len(runs)) < last_common[rows]
+    np.maximum.at(common_ends, runs[before], ends[before])
+    # One conversation may carry on a system prompt's run. That run is cut in two.
+    common_end = common_ends[runs]
+    halves = np.stack([2 * runs, np.minimum(ends, common_end), 2 * runs + 1, ends], axis=1).reshape(-1, 2, 2)
+    used = np.column_stack([common_end > 0, ends > common_end])
+    pairs = halves[used]
+    numbers, pairs[:, 0] = np.unique(pairs[:, 0], return_inverse=True)
+    lengths = np.bincount(np.repeat(rows, used.sum(axis=1)), minlength=len(trace))
+    return _SplitPrefixes(Ragged.of_lengths(lengths, pairs), numbers % 2 == 0)
+
+
+def _common_ends(trace: Trace, rows: Integers, runs: Integers, ends: Integers) -> Integers:
+    """Return for each run the token up to which several conversations share it, or 0."""
+    if not len(runs):
+        return runs
+    branches, fewest, is_named = _branches(trace, rows, runs, ends), _FEWEST_CONVERSATIONS, np.zeros(len(runs), bool)
+    if (sessions := session_codes(trace)) is not None:
+        is_named = sessions[rows] >= 0
+        branches = np.where(is_named, branches.max() + 1 + sessions[rows], branches)
+        if sessions.min() >= 0 and len(np.unique(sessions)) <= 2 * (fewest - 1):
+            fewest -= 1  # Two sessions are then at least half of all there are.
+    # This takes each branch of each run once, the longest first.
+    order = np.lexsort((-ends, runs))
+    keys = runs[order] * (int(branches.max()) + 1) + branches[order]
+    longest = order[np.sort(np.unique(keys, return_index=True)[1])]
+    counts = np.bincount(runs[longest])
+    common_ends = ends[longest[np.cumsum(counts) - counts + np.minimum(counts, fewest) - 1]]
+
+    arrival_ns = trace.arrival_ns[rows]
+    first_ns, last_ns = np.full(len(counts), arrival_ns.max()), np.zeros(len(counts), np.int64)
+    np.minimum.at(first_ns, runs, arrival_ns)
+    np.maximum.at(last_ns, runs, arrival_ns)
+    lasts = last_ns - first_ns >= _LASTING_SHARE_OF_TRACE * (trace.arrival_ns[-1] - trace.arrival_ns[0])
+    named = np.bincount(runs[longest], is_named[longest])
+    return np.where(
+        (named >= fewest) | ((counts >= fewest) & lasts) | (counts >= _SURELY_CONVERSATIONS), common_ends, 0
+    )
+
+
+def _branches(trace: Trace, rows: Integers, runs: Integers, ends: Integers) -> Integers:
+    """Number for each pair the way that its request leaves the run, which is by the next run or by its own tokens.
+
+    The turns of one conversation are all branch 0. Each goes further along the run than any before it or, if it adds
+    less than a hashed block, is at least long enough to hold every earlier prompt and output.
+    """
+    is_last = np.append(rows[1:] != rows[:-1], True)
+    branches = 1 + np.where(is_last, len(runs) + rows, np.roll(runs, -1))
+    last = np.flatnonzero(is_last)
+    last = last[np.argsort(runs[last], kind="stable")]
+    # The run in the high bits restarts each running maximum.
+    run_bits = runs[last] << 32
+    end, prompt = run_bits + ends[last], run_bits + trace.prompt_tokens[rows[last]]
+    goes_further = np.diff(np.maximum.accumulate(end), prepend=-1) > 0
+    holds_earlier = prompt >= np.append(0, np.maximum.accumulate(prompt + trace.output_tokens[rows[last]])[:-1])
+    branches[last[goes_further | holds_earlier]] = 0
+    return branches

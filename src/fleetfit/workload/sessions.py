@@ -1,21 +1,18 @@
-"""Which requests belong together, and which wait for which."""
+"""Sessions: which requests belong together, which wait for which, and what prefixes they share."""
 
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fleetfit.errors import InputError
 from fleetfit.scenario.parsing import RECORDED_THINK_TIME, parse_think_time
 from fleetfit.scenario.settings import NO_THINKING_NOTE, THINK_TIME_REMEDY, Workload
 from fleetfit.workload.streams import Stream, random_stream
-from fleetfit.workload.trace import Calls, Labels, Ragged, Trace
-
-Integers = NDArray[np.int64]
+from fleetfit.workload.trace import Calls, Integers, Labels, Ragged, Trace
 
 
 def session_codes(trace: Trace) -> Integers | None:
-    """-1 for a request with no session."""
+    """Return the session of each request, with -1 for none, or None if the trace has no sessions."""
     column = trace.labels.get("session")
     if column is None:
         return None
@@ -27,15 +24,15 @@ def session_codes(trace: Trace) -> Integers | None:
 
 
 def session_starts_ns(trace: Trace) -> Integers:
-    """For each request: when its session starts if calls wait for one another, and else when it arrives."""
+    """Return when each request's session starts if calls wait for one another, and else when it arrives."""
     if trace.calls is None:
         return trace.arrival_ns
     _, first_rows, session = np.unique(trace.labels["session"].codes, return_index=True, return_inverse=True)
     return trace.arrival_ns[first_rows][session]
 
 
-def previous_in_session(codes: Integers) -> Integers:
-    """The row before each one in its session, or -1."""
+def _previous_in_session(codes: Integers) -> Integers:
+    """Return the row before each one in its session, or -1."""
     order = np.argsort(codes, kind="stable")
     previous = np.full(len(codes), -1)
     follows = (codes[order[1:]] == codes[order[:-1]]) & (codes[order[1:]] >= 0)
@@ -44,7 +41,7 @@ def previous_in_session(codes: Integers) -> Integers:
 
 
 def parent_rows(trace: Trace, calls: Calls) -> Ragged:
-    """Each call's parents, as rows of the trace. Those that it lacks are left out."""
+    """Return each call's parents as rows of the trace, without those that the trace lacks."""
     keys = trace.labels["session"].codes.astype(np.int64) << 32
     rows = calls.parents.rows
     wanted = keys[rows] + calls.parents.values
@@ -56,7 +53,7 @@ def parent_rows(trace: Trace, calls: Calls) -> Ragged:
 
 
 def session_by_session(trace: Trace, calls: Calls) -> Trace:
-    """The same calls with each session's together, in order of its start. `input_row` remembers where they were."""
+    """Put each session's calls together, with the sessions in order of their start. `input_row` keeps the old order."""
     _, first_rows, session = np.unique(trace.labels["session"].codes, return_index=True, return_inverse=True)
     order = np.lexsort((calls.number, first_rows[session]))
     if (order == np.arange(len(order))).all():
@@ -66,7 +63,7 @@ def session_by_session(trace: Trace, calls: Calls) -> Trace:
 
 
 def earliest_arrivals_ns(trace: Trace, durations_ns: Integers) -> Integers:
-    """If each call takes this long. The trace goes session by session, so parents come before their children."""
+    """Return when each call would arrive if the calls took this long. The trace must go session by session."""
     calls = trace.calls
     assert calls is not None
     parents = parent_rows(trace, calls)
@@ -96,7 +93,7 @@ def with_calls(trace: Trace, workload: Workload) -> Trace:
     calls = trace.calls
     if calls is None:
         trace = with_own_sessions(trace)
-        previous = previous_in_session(trace.labels["session"].codes.astype(np.int64))
+        previous = _previous_in_session(trace.labels["session"].codes.astype(np.int64))
         parents = Ragged.of_lengths((previous >= 0).astype(np.int64), previous[previous >= 0])
         calls = Calls(number=np.arange(len(trace), dtype=np.int32), think_ns=np.zeros_like(think_ns), parents=parents)
     if workload.users is None:
@@ -106,8 +103,8 @@ def with_calls(trace: Trace, workload: Workload) -> Trace:
 
 
 def with_own_sessions(trace: Trace) -> Trace:
-    """A request that has no session gets one to itself."""
-    sessions = trace.labels.get("session") or Labels(np.zeros(len(trace), dtype=np.int32), ("",))
+    """Give each request that has no session one to itself."""
+    sessions = trace.labels.get("session") or Labels.blank(len(trace))
     if "" not in sessions.names:
         return trace
     blank, names = sessions.names.index(""), [name for name in sessions.names if name]
@@ -122,11 +119,12 @@ def with_own_sessions(trace: Trace) -> Trace:
 
 
 def with_reuse(trace: Trace, workload: Workload) -> Trace:
+    """Settle what the requests share. The result has prefixes, or assumed cache hits, or neither."""
     bare = replace(trace, prefixes=None, cached_tokens=None)
     if workload.prefix_hit_rate is not None:
         cached = np.rint(trace.prompt_tokens * workload.prefix_hit_rate).astype(np.int32)
         return replace(bare, cached_tokens=cached) if workload.prefix_hit_rate else bare
-    available = _sources(trace)
+    available = _prefix_sources(trace)
     source = workload.prefix_source or available[0]
     if source not in available:
         raise InputError(f"--prefix-source {source}: this traffic has none. Use {' or '.join(available)}.")
@@ -143,8 +141,8 @@ def with_reuse(trace: Trace, workload: Workload) -> Trace:
     return bare
 
 
-def _sources(trace: Trace) -> list[str]:
-    """In order of preference."""
+def _prefix_sources(trace: Trace) -> list[str]:
+    """Return the values of `--prefix-source` that this trace allows, in order of preference."""
     cached = ["cached-tokens"] * (trace.cached_tokens is not None)
     sessions = ["sessions"] * ("session" in trace.labels)
     inferred = sessions + cached if trace.calls is not None else cached + sessions
@@ -152,10 +150,11 @@ def _sources(trace: Trace) -> list[str]:
 
 
 def _predecessors(trace: Trace) -> Integers:
+    """Return the row of the request that each one continues, or -1."""
     if trace.calls is None:
         codes = session_codes(trace)
         assert codes is not None
-        return previous_in_session(codes)
+        return _previous_in_session(codes)
     parents = parent_rows(trace, trace.calls)
     previous = np.full(len(trace), -1)
     np.maximum.at(previous, parents.rows, parents.values)
@@ -163,24 +162,27 @@ def _predecessors(trace: Trace) -> Integers:
 
 
 def _continued_prefixes(trace: Trace) -> Ragged:
-    """Of the requests that continue one, that which shares most carries on its run; the others branch off."""
+    """Return the prefixes of requests that begin with the one before them in their session.
+
+    Where several continue the same request, the one that shares most with it carries on its run. The others branch off.
+    """
     previous, prompt = _predecessors(trace), trace.prompt_tokens.astype(np.int64)
     whole = prompt + trace.output_tokens
     shared = np.where(prompt >= whole[previous], whole[previous], prompt[previous] * (prompt >= prompt[previous]))
     shared[previous < 0] = 0
-    handed_on = np.zeros_like(shared)
-    np.maximum.at(handed_on, previous[shared > 0], shared[shared > 0])
+    most_shared = np.zeros_like(shared)
+    np.maximum.at(most_shared, previous[shared > 0], shared[shared > 0])
 
-    # For each request, the pairs before its last run, and that run.
+    # For each request, this has the runs and ends before its last run, and that run.
     paths: list[tuple[tuple[int, ...], int]] = []
-    has_heir = [False] * len(trace)
-    most = handed_on.tolist()
+    is_carried_on = [False] * len(trace)
+    most = most_shared.tolist()
     values: list[int] = []
     lengths = []
     for row, (before, tokens) in enumerate(zip(previous.tolist(), shared.tolist(), strict=True)):
         path: tuple[tuple[int, ...], int] = ((), row)
-        if tokens and tokens == most[before] and not has_heir[before]:
-            path, has_heir[before] = paths[before], True
+        if tokens and tokens == most[before] and not is_carried_on[before]:
+            path, is_carried_on[before] = paths[before], True
         elif tokens:
             stem, run = paths[before]
             path = (stem if stem and stem[-1] == tokens else (*stem, run, tokens), row)

@@ -1,4 +1,4 @@
-"""From a workload's settings to a finite trace."""
+"""From a workload's settings to a finite trace, which is read from files or generated."""
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,27 +12,27 @@ from fleetfit.workload.generate import ArrivalClock, TrafficGenerator
 from fleetfit.workload.scale import scale_trace, scaled_count
 from fleetfit.workload.trace import Trace
 
-_SYNTHETIC_ONLY = (
-    "rate",
-    "arrival",
-    "burstiness",
-    "prompt_tokens",
-    "output_tokens",
-    "long_fraction",
-    "classes",
-)
-_ARRIVALS_PER_COUNT = 16_384
+_SYNTHETIC_ONLY = ("rate", "arrival", "burstiness", "prompt_tokens", "output_tokens", "long_fraction", "classes")
+_ARRIVALS_PER_CHUNK = 16_384
+
+
+def read_trace(source: TraceSource, settings: TraceReading | None = None) -> Trace:
+    """Read files or a data frame. Every row is a request, is counted in `Trace.reading`, or raises `InputError`."""
+    # The reader imports Polars, which synthetic traffic does not need.
+    from fleetfit.workload.read.assemble import read_logs
+
+    return read_logs(trace_name(source), settings or TraceReading())
 
 
 def finite_trace(workload: Workload) -> Trace:
-    """The workload's file, cut and scaled; or its synthetic stream, up to `count` or `duration`."""
+    """Return the workload's file, cut and scaled, or its synthetic stream up to `count` or `duration`."""
     if workload.trace is not None:
         return scale_trace(base_trace(workload), workload)
     return TrafficGenerator(workload).take(_synthetic_count(workload), exact_shares=workload.exact_shares)
 
 
 def base_trace(workload: Workload) -> Trace:
-    """The traffic before scaling: the file, cut by `count` and by `duration` from its first arrival."""
+    """Return the traffic before scaling. A file is cut by `count`, and by `duration` from its first arrival."""
     if workload.trace is None:
         return finite_trace(replace(workload, load_scale=1.0, time_scale=1.0))
     trace = read_trace(workload.trace, workload)
@@ -49,6 +49,7 @@ def base_trace(workload: Workload) -> Trace:
 
 
 def _synthetic_count(workload: Workload) -> int:
+    """Return how many sessions to generate."""
     if workload.duration is None:
         if workload.count is None:
             raise InputError("synthetic traffic needs an end. Give --count, or --rate and --duration.")
@@ -66,7 +67,7 @@ def _synthetic_count(workload: Workload) -> int:
         limit = min(limit, max(1, round(workload.count * workload.load_scale)))
     if min(limit, workload.rate * workload.load_scale * duration_ns / NS_PER_S) > MAX_REQUESTS:
         raise too_many
-    # Counted before time is compressed, so that rounding cannot move a request across the end.
+    # They are counted before time is compressed, so that rounding cannot move a request across the end.
     count = _count_arrivals(ArrivalClock(replace(workload, time_scale=1.0)), duration_ns, limit)
     if count > MAX_REQUESTS:
         raise too_many
@@ -78,21 +79,8 @@ def _synthetic_count(workload: Workload) -> int:
 def _count_arrivals(clock: ArrivalClock, end_ns: int, limit: int) -> int:
     count = 0
     while count < limit:
-        in_time = int(np.searchsorted(clock.take_ns(_ARRIVALS_PER_COUNT), end_ns))
+        in_time = int(np.searchsorted(clock.take_ns(_ARRIVALS_PER_CHUNK), end_ns))
         count += in_time
-        if in_time < _ARRIVALS_PER_COUNT:
+        if in_time < _ARRIVALS_PER_CHUNK:
             break
     return min(count, limit)
-
-
-def read_trace(source: TraceSource, settings: TraceReading | None = None) -> Trace:
-    """Every row is a request, is counted in `Trace.reading`, or raises `InputError`."""
-    from fleetfit.workload.read.small_files import read_small_clean
-
-    name, settings = trace_name(source), settings or TraceReading()
-    if (trace := read_small_clean(name, settings)) is not None:
-        return trace
-    from fleetfit.workload.read.assembling import Assembly
-    from fleetfit.workload.read.logs import Logs
-
-    return Assembly(Logs(name, settings)).trace()

@@ -1,4 +1,4 @@
-"""A trace as columns."""
+"""A trace: requests in order of arrival, held as columns. Everything that is simulated starts as one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -7,68 +7,14 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
-@dataclass(frozen=True)
-class Ragged:
-    """Row `i` is `values[offsets[i]:offsets[i + 1]]`. The offsets start at 0; a value may have several fields."""
+# Working through a long trace in pieces of this size needs no copies of its columns.
+PIECE_ROWS = 1 << 16
 
-    offsets: NDArray[np.int64]
-    values: NDArray[np.int64]
-
-    @classmethod
-    def of_lengths(cls, lengths: NDArray[np.integer], values: NDArray[np.int64]) -> "Ragged":
-        return cls(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]), values)
-
-    @classmethod
-    def joined(cls, columns: Sequence["Ragged"]) -> "Ragged":
-        lengths = np.concatenate([column.lengths for column in columns])
-        return cls.of_lengths(lengths, np.concatenate([column.values for column in columns]))
-
-    @property
-    def lengths(self) -> NDArray[np.int64]:
-        return np.diff(self.offsets)
-
-    @property
-    def rows(self) -> NDArray[np.int64]:
-        """The row of each value."""
-        return np.repeat(np.arange(len(self.offsets) - 1), self.lengths)
-
-    def take(self, rows: slice | NDArray[np.int64]) -> "Ragged":
-        if isinstance(rows, slice):
-            start, stop, _ = rows.indices(len(self.offsets) - 1)
-            offsets = self.offsets[start : max(start, stop) + 1]
-            return Ragged(offsets - offsets[0], self.values[offsets[0] : offsets[-1]])
-        starts = self.offsets[rows]
-        lengths = self.offsets[rows + 1] - starts
-        positions = np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
-        return Ragged.of_lengths(lengths, self.values[positions])
-
-
-class Reading(Struct, frozen=True, kw_only=True):
-    """`rows` is `requests` plus `bad_rows` plus all of `left_out`. Later cuts and scaling do not change it."""
-
-    files: int
-    # Such as "CSV, gzip".
-    formats: tuple[str, ...]
-    layouts: tuple[str, ...]
-    # By field: the columns that gave it.
-    columns: dict[str, str]
-    # By field: the unit of its columns, and how that was known.
-    units: dict[str, str]
-    # The date and time of arrival 0, if the log has dates.
-    start: str | None
-    rows: int
-    requests: int
-    # Skipped under --skip-bad-rows.
-    bad_rows: int
-    # By the keys of `LEFT_OUT`.
-    left_out: dict[str, int]
-    # Requests by model.
-    models: dict[str, int]
-    # Each arrival was moved later by a random part of this.
-    spread_s: float = 0.0
-
-
+# The reasons for which a row of a log is no request, and how a note words each.
 LEFT_OUT = {
     "not_model_calls": "other than model calls",
     "not_generating": "generating nothing, such as embeddings",
@@ -82,76 +28,38 @@ LEFT_OUT = {
 }
 
 
-# Working through a long trace in pieces of this size needs no copies of its columns.
-PIECE_ROWS = 1 << 16
-
-
-@dataclass(frozen=True)
-class Labels:
-    """A text column, as indexes into `names`."""
-
-    codes: NDArray[np.int32]
-    names: tuple[str, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Calls:
-    """How the requests of each session wait for one another. The trace's `session` labels say which belong together.
-
-    A session starts at its earliest `arrival_ns`. A call arrives `think_ns` after the last of its parents has ended,
-    or after the session's start if it has none; its own `arrival_ns` only says when it came in the recording.
-    """
-
-    # Unique within a session, and larger than those of the call's parents.
-    number: NDArray[np.int32]
-    think_ns: NDArray[np.int64]
-    # The numbers of each call's parents. One that is not in the trace is not waited for.
-    parents: Ragged
-
-    def take(self, rows: slice | NDArray[np.int64]) -> "Calls":
-        return Calls(number=self.number[rows], think_ns=self.think_ns[rows], parents=self.parents.take(rows))
-
-    @classmethod
-    def joined(cls, columns: Sequence["Calls"]) -> "Calls":
-        return cls(
-            number=np.concatenate([column.number for column in columns]),
-            think_ns=np.concatenate([column.think_ns for column in columns]),
-            parents=Ragged.joined([column.parents for column in columns]),
-        )
-
-
 @dataclass(frozen=True, kw_only=True)
 class Trace:
-    """Requests in order of arrival; those that arrive together keep their input order."""
+    """Requests in order of arrival. Those that arrive together keep their input order."""
 
-    arrival_ns: NDArray[np.int64]
+    arrival_ns: Integers
     prompt_tokens: NDArray[np.int32]
     output_tokens: NDArray[np.int32]
     priority: NDArray[np.int32] | None = None
-    # The optional text columns, by their native names: class, tenant, session.
-    labels: dict[str, Labels] = field(default_factory=dict)
-    # The start of each request that others may share, as (run, end) pairs with rising ends: its tokens, prompt and
+    # The optional text columns, by their native names: class, tenant and session.
+    labels: "dict[str, Labels]" = field(default_factory=dict)
+    # The start of each request that others may share, as (run, end) pairs with rising ends. Its tokens, prompt and
     # then output, from the previous pair's end up to `end` belong to `run`, a number from 0. A run starts at the same
     # token, after the same tokens, in every request that has it. Tokens past the last end are the request's own.
-    prefixes: Ragged | None = None
+    prefixes: "Ragged | None" = None
     # The prompt tokens that the logged server found in its cache.
     cached_tokens: NDArray[np.int32] | None = None
-    calls: Calls | None = None
+    calls: "Calls | None" = None
     # Each request's row in its files, if they were not sorted by arrival or rows were left out.
-    input_row: NDArray[np.int64] | None = None
-    reading: Reading | None = None
+    input_row: Integers | None = None
+    reading: "Reading | None" = None
     # What the user should know about how the trace was read or changed.
     notes: tuple[str, ...] = ()
 
     @property
     def tells_of_reuse(self) -> bool:
-        """Whether it says anything of shared prefixes."""
+        """Whether the trace says anything about shared prefixes."""
         return self.prefixes is not None or self.cached_tokens is not None
 
     def __len__(self) -> int:
         return len(self.arrival_ns)
 
-    def take(self, rows: slice | NDArray[np.int64]) -> "Trace":
+    def take(self, rows: slice | Integers) -> "Trace":
         return replace(
             self,
             arrival_ns=self.arrival_ns[rows],
@@ -166,7 +74,108 @@ class Trace:
         )
 
     def noting(self, *notes: str) -> "Trace":
+        """Return the same trace with these notes added."""
         return replace(self, notes=(*self.notes, *notes))
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A text column, as indexes into `names`."""
+
+    codes: NDArray[np.int32]
+    names: tuple[str, ...]
+
+    @classmethod
+    def blank(cls, rows: int) -> "Labels":
+        return cls(np.zeros(rows, dtype=np.int32), ("",))
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """A column with a list in each row. Row `i` is `values[offsets[i]:offsets[i + 1]]`; a value may be a pair."""
+
+    offsets: Integers
+    values: Integers
+
+    @classmethod
+    def of_lengths(cls, lengths: NDArray[np.integer], values: Integers) -> "Ragged":
+        return cls(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]), values)
+
+    @classmethod
+    def joined(cls, columns: Sequence["Ragged"]) -> "Ragged":
+        lengths = np.concatenate([column.lengths for column in columns])
+        return cls.of_lengths(lengths, np.concatenate([column.values for column in columns]))
+
+    @property
+    def lengths(self) -> Integers:
+        return np.diff(self.offsets)
+
+    @property
+    def rows(self) -> Integers:
+        """The row of each value."""
+        return np.repeat(np.arange(len(self.offsets) - 1), self.lengths)
+
+    def take(self, rows: slice | Integers) -> "Ragged":
+        if isinstance(rows, slice):
+            start, stop, _ = rows.indices(len(self.offsets) - 1)
+            offsets = self.offsets[start : max(start, stop) + 1]
+            return Ragged(offsets - offsets[0], self.values[offsets[0] : offsets[-1]])
+        starts = self.offsets[rows]
+        lengths = self.offsets[rows + 1] - starts
+        positions = np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
+        return Ragged.of_lengths(lengths, self.values[positions])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calls:
+    """How the requests of each session wait for one another. The trace's `session` labels say which belong together.
+
+    A session starts at its earliest `arrival_ns`. A call arrives `think_ns` after the last of its parents has ended,
+    or after the session's start if it has none. Its own `arrival_ns` only says when it came in the recording.
+    """
+
+    # A call's number is unique within its session, and larger than those of its parents.
+    number: NDArray[np.int32]
+    think_ns: Integers
+    # The numbers of each call's parents. One that is not in the trace is not waited for.
+    parents: Ragged
+
+    @classmethod
+    def joined(cls, columns: Sequence["Calls"]) -> "Calls":
+        return cls(
+            number=np.concatenate([column.number for column in columns]),
+            think_ns=np.concatenate([column.think_ns for column in columns]),
+            parents=Ragged.joined([column.parents for column in columns]),
+        )
+
+    def take(self, rows: slice | Integers) -> "Calls":
+        return Calls(number=self.number[rows], think_ns=self.think_ns[rows], parents=self.parents.take(rows))
+
+
+class Reading(Struct, frozen=True, kw_only=True):
+    """How a trace was read from its files. Later cuts and scaling do not change it."""
+
+    files: int
+    # The formats are worded as in "CSV, gzip".
+    formats: tuple[str, ...]
+    layouts: tuple[str, ...]
+    # The columns that gave each field.
+    columns: dict[str, str]
+    # The unit of each field's columns, and how that was known.
+    units: dict[str, str]
+    # The date and time of arrival 0, if the log has dates.
+    start: str | None
+    # The rows are the requests, the bad rows and those that were left out.
+    rows: int
+    requests: int
+    # The rows that were skipped under --skip-bad-rows.
+    bad_rows: int
+    # The keys are those of `LEFT_OUT`.
+    left_out: dict[str, int]
+    # The number of requests to each model.
+    models: dict[str, int]
+    # Each arrival was moved later by a random part of this.
+    spread_s: float = 0.0
 
 
 def concatenate(traces: Sequence[Trace]) -> Trace:
@@ -194,8 +203,8 @@ def concatenate(traces: Sequence[Trace]) -> Trace:
     )
 
 
-def busiest_stretch(arrival_ns: NDArray[np.int64], length_ns: int) -> slice:
-    """The rows of the earliest stretch of this length that has the most arrivals."""
+def busiest_stretch(arrival_ns: Integers, length_ns: int) -> slice:
+    """Return the rows of the earliest stretch of this length that has the most arrivals."""
     best = slice(0, 0)
     for first in range(0, len(arrival_ns), PIECE_ROWS):
         starts_ns = arrival_ns[first : first + PIECE_ROWS]
@@ -206,8 +215,8 @@ def busiest_stretch(arrival_ns: NDArray[np.int64], length_ns: int) -> slice:
     return best
 
 
-def arrival_order(arrival_ns: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The rows in order of arrival; ties keep their order. No arrival is negative."""
+def arrival_order(arrival_ns: Integers) -> Integers:
+    """Return the rows in order of arrival, with ties in their own order. No arrival may be negative."""
     row_bits = len(arrival_ns).bit_length()
     if int(arrival_ns.max()).bit_length() + row_bits > 63:
         return np.argsort(arrival_ns, kind="stable")

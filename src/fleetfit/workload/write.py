@@ -1,4 +1,4 @@
-"""A trace as native CSV, or as a data frame."""
+"""Writes a trace as native CSV, or gives it as a data frame."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,18 +15,21 @@ from fleetfit.workload.trace import Labels, Ragged, Trace
 if TYPE_CHECKING:
     import polars as pl
 
-# Bounds the text held in memory, and lets Ctrl-C through between writes.
+# Writing in pieces bounds the text held in memory, and lets Ctrl-C through between writes.
 _ROWS_PER_WRITE = 250_000
 _TIMES = ("arrival_s", "think_s")
+# Labels that already look escaped are escaped again, so that escaping and unescaping are exact inverses.
+_FORMULA = r"('*[=+\-@\t\r])"
 
-Extra = Mapping[str, NDArray[Any] | Labels] | None
-AsText = Callable[["pl.Series"], "pl.Series"]
+# Further columns, each aligned with the rows of the trace.
+_Extra = Mapping[str, NDArray[Any] | Labels] | None
+_AsText = Callable[["pl.Series"], "pl.Series"]
 
 
-def write_trace(trace: Trace, path: str | Path, extra: Extra = None) -> None:
+def write_trace(trace: Trace, path: str | Path, extra: _Extra = None) -> None:
     """Write the requests in input order, so that they read back identically.
 
-    `extra` columns are aligned with the trace's rows. NaN is written blank, and floats to nine decimals.
+    In the `extra` columns, NaN is written blank and floats to nine decimals.
     """
     import polars as pl
 
@@ -42,16 +45,16 @@ def write_trace(trace: Trace, path: str | Path, extra: Extra = None) -> None:
             handle.write(rows.write_csv(include_header=start == 0, float_scientific=False).encode())
 
 
-def as_frame(trace: Trace, extra: Extra = None) -> "pl.DataFrame":
-    """The same rows and columns, with text as it is."""
+def as_frame(trace: Trace, extra: _Extra = None) -> "pl.DataFrame":
+    """Return the rows and columns that `write_trace` writes, with text as it is."""
     import polars as pl
 
     frame = _frame(trace, extra, lambda text: text)
     return frame.with_columns(pl.col(name) / NS_PER_S for name in _TIMES if name in frame)
 
 
-def _frame(trace: Trace, extra: Extra, as_text: AsText) -> "pl.DataFrame":
-    """Its times are still in nanoseconds."""
+def _frame(trace: Trace, extra: _Extra, as_text: _AsText) -> "pl.DataFrame":
+    """Return the native columns in input order. The times are still in nanoseconds."""
     import polars as pl
 
     columns: dict[str, NDArray[Any] | Labels | pl.Series] = {
@@ -77,7 +80,7 @@ def _frame(trace: Trace, extra: Extra, as_text: AsText) -> "pl.DataFrame":
 
 
 def _listed(column: Ragged) -> "pl.Series":
-    """Each row's values between spaces, and a value's fields between colons."""
+    """Spell each row's values with spaces between them, and a pair with a colon."""
     import polars as pl
 
     fields = pl.DataFrame(column.values if column.values.ndim > 1 else column.values[:, None], orient="row")
@@ -87,7 +90,7 @@ def _listed(column: Ragged) -> "pl.Series":
     return cells.scatter(joined["row"], joined["text"]) if joined.height else cells
 
 
-def _series(column: "NDArray[Any] | Labels | pl.Series", as_text: AsText) -> "pl.Series":
+def _series(column: "NDArray[Any] | Labels | pl.Series", as_text: _AsText) -> "pl.Series":
     import polars as pl
 
     if isinstance(column, Labels):
@@ -102,11 +105,9 @@ def _series(column: "NDArray[Any] | Labels | pl.Series", as_text: AsText) -> "pl
 if TYPE_CHECKING:
     import polars as pl
 
-# Labels that already look escaped are escaped again, so that the two directions are exact inverses.
-_FORMULA = r"('*[=+\-@\t\r])"
-
 
 def escape_formulas(labels: "pl.Series") -> "pl.Series":
+    """Keep spreadsheets from running a label as a formula, in a way that reading undoes."""
     return labels.str.replace(f"^{_FORMULA}", "'${1}")
 
 

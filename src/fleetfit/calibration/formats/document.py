@@ -1,10 +1,9 @@
 """A measurement file as records, whether it is JSON, JSON Lines, a text table or a workbook."""
 
-import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fleetfit.calibration.formats.record import Record
 from fleetfit.errors import InputError
@@ -16,11 +15,9 @@ from fleetfit.workload.read.inputs import Input, Text
 from fleetfit.workload.read.names import column_key
 
 if TYPE_CHECKING:
-    from fleetfit.workload.read.csv_table import DelimitedTable
-    from fleetfit.workload.read.formats import FrameTable
+    from fleetfit.workload.read.table import HeadedTable
 
 _BINARY_MARKS = (b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_SPACE = re.compile(r"\s*")
 _HEADER_NAME = re.compile(r"(ttft|tpot|itl|e2e)[\w.]*ms|prompttokens|runinfo|successfulrequests")
 # Their commas and points are not those of a number: 128,512 is a mix, and 0.11 a version.
 _NOT_NUMBERS = ("prompttokens", "outputtokens", "version", "model")
@@ -39,7 +36,7 @@ class Document:
                 )
 
     @cached_property
-    def table(self) -> "DelimitedTable | FrameTable | None":
+    def table(self) -> "HeadedTable | None":
         return _table(self._source, self.settings)
 
     @cached_property
@@ -98,7 +95,9 @@ class Document:
         return Record(place, dict(zip(names, cells, strict=True)), "column ", self.decimal_mark)
 
     def _objects(self) -> Iterator[Record]:
-        values = list(self._json_values())
+        from fleetfit.workload.read.json_table import json_values
+
+        values = list(json_values(Text(self._source, self.settings.encoding)))
         for line, value in values:
             place = f"{self.path}, line {line}" if len(values) > 1 else self.path
             is_array = isinstance(value, list)
@@ -108,29 +107,13 @@ class Document:
                     raise InputError(f"{item_place}: not a JSON object. Use the file as the tool wrote it.")
                 yield Record(item_place, item)
 
-    def _json_values(self) -> Iterator[tuple[int, Any]]:
-        # The standard decoder, because Python benchmarks write Infinity and NaN.
-        decoder = json.JSONDecoder()
-        text, line, counted, end = self.text, 1, 0, 0
-        while (space := _SPACE.match(text, end)) and (start := space.end()) < len(text):
-            line, counted = line + text.count("\n", counted, start), start
-            try:
-                value, end = decoder.raw_decode(text, start)
-            except (ValueError, RecursionError) as error:
-                raise InputError(
-                    f"{self.path}, line {getattr(error, 'lineno', line)}: not valid JSON "
-                    f"({getattr(error, 'msg', error)}). Use the whole file, as the tool wrote it."
-                ) from None
-            yield line, value
 
+def _table(source: Input, settings: TraceReading) -> "HeadedTable | None":
+    from fleetfit.workload.read.formats import open_table
+    from fleetfit.workload.read.table import HeadedTable
 
-def _table(source: Input, settings: TraceReading) -> "DelimitedTable | FrameTable | None":
-    from fleetfit.workload.read.csv_table import DelimitedTable
-    from fleetfit.workload.read.formats import FrameTable, open_table
-    from fleetfit.workload.read.table import Wanted
-
-    table = open_table(source, Wanted(settings, _is_header))
-    return table if isinstance(table, DelimitedTable | FrameTable) else None
+    table = open_table(source, settings, _is_header)
+    return table if isinstance(table, HeadedTable) else None
 
 
 def _is_header(names: list[str]) -> bool:

@@ -1,5 +1,9 @@
-"""From people's logs to a trace. Most modules here import Polars, so others import them late.
+"""From people's logs to a trace. Most modules here import Polars, so the rest of fleetfit imports them late.
 
-files -> bytes (`inputs`) -> batches of rows (`containers`) -> fields (`layouts`, `mapping`)
-      -> checked values (`rows`) -> one trace (`gathering`, `shaping`)
+inputs                            files, folders and pipes as bytes and text
+formats, csv_table, json_table    each format as a `table.Table`, which gives batches of rows
+layouts, columns                  which columns give which field of a request, found by `names`
+rows                              a batch as checked values, by `cells` and `times`; `refusals` stops misleading logs
+logs                              the rows of all files end to end, with their `prefixes`
+assemble                          one trace in order of arrival, with its `calls` and what the user is told
 """

@@ -1,195 +1,289 @@
-"""Which columns of a table give which field."""
+"""Which columns of a table give which field of a request, and the values of those fields in one batch."""
 
 from collections import Counter
+from functools import reduce
 from itertools import chain, islice
+
+import numpy as np
+import polars as pl
 
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.scenario.parsing import FIELDS, parse_column
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.text import quoted
-from fleetfit.workload.read.layouts import ANY_TABLE, LAYOUTS, OPTIONAL_FIELDS, Layout
-from fleetfit.workload.read.layouts.common import BESIDE_LENGTHS, LOOSE_MODEL_NAMES, MODEL_NAMES
-from fleetfit.workload.read.names import Names, Record, column_key, shown_names, value_at
-from fleetfit.workload.read.table import EmptyFileError, Table, ignore, refuse
-from fleetfit.workload.read.unpacking import UnpackedTable, rows_by_key, wrappings
+from fleetfit.workload.read.cells import Column, Counts, Numbers, RowChecks
+from fleetfit.workload.read.layouts import (
+    ANY_TABLE,
+    BESIDE_LENGTHS,
+    LAYOUTS,
+    LOOSE_MODEL_NAMES,
+    MODEL_NAMES,
+    NOT_A_MODEL,
+    OPTIONAL_FIELDS,
+    Layout,
+)
+from fleetfit.workload.read.names import Names, Record, column_key, value_at
+from fleetfit.workload.read.table import Batch, EmptyFileError, Table, UnpackedTable, ignore, refuse, text_of
+from fleetfit.workload.read.unpack import possible_unpackings, rows_by_key
 
-# Alternatives, of which a row uses the first that it has. Each is the paths to add up.
+# A field's source is a list of alternatives, of which a row uses the first that it has. Each is the paths to add up.
 Source = tuple[tuple[str, ...], ...]
 
 LENGTHS = ("prompt_tokens", "output_tokens")
 # These may lie at any depth of a record. A plain name such as `status` is too likely to mean something else there.
 _FOUND_ANYWHERE = ("arrival", *LENGTHS, "cached_tokens", "model")
-_MAX_WRAPPINGS = 20
+_MAX_UNPACKINGS = 20
+# A JSON log may start with many records that are no requests.
 _SEARCHED_BATCHES = 32
 
 
-class Mapping:
+class FieldMap:
+    """The layout of a table and the source of each field that it has. What `--column` names takes precedence."""
+
     def __init__(self, names: Names, settings: TraceReading, layout: Layout | None = None) -> None:
         self.names, self._settings = names, settings
-        self._chosen = {choice.field: choice.source for choice in map(parse_column, settings.column)}
-        self.layout = layout or next((known for known in LAYOUTS if self._is_marked(known)), ANY_TABLE)
+        self.chosen = {choice.field: choice.source for choice in map(parse_column, settings.column)}
+        self.layout = layout or next((known for known in LAYOUTS if self._has_marks_of(known)), ANY_TABLE)
         self.sources: dict[str, Source] = {}
-        for field, spelt in {**OPTIONAL_FIELDS, **self.layout.fields}.items():
-            if source := self.find(spelt, anywhere=field in _FOUND_ANYWHERE, joins=field == "arrival"):
-                self.sources[field] = source[:1] if field == "arrival" else source
-        self._add_models()
-        for field, spelt in self._chosen.items():
+        for field, spelling in {**OPTIONAL_FIELDS, **self.layout.fields}.items():
+            source = self.find(spelling, anywhere=field in _FOUND_ANYWHERE, needs_all=field == "arrival")
+            self._add(field, source[:1] if field == "arrival" else source)
+
+        self._add("model", self.find(MODEL_NAMES, anywhere=True))
+        self._has_model_name = "model" in self.sources
+        models = self.sources.pop("model", None) or self.find(LOOSE_MODEL_NAMES)
+        # A model may be an object with a name or an id.
+        self._add(
+            "model", tuple((names.find(f"{path}.name") or names.find(f"{path}.id") or path,) for path, *_ in models)
+        )
+
+        for field, spelling in self.chosen.items():
             self.sources.pop(field, None)
-            self._add(field, self._chosen_source(spelt))
+            if spelling in names.paths:
+                self._add(field, ((spelling,),))
+            elif spelling:
+                self._add(field, self.find(spelling, anywhere=True, needs_all=True))
         for field, spellings in BESIDE_LENGTHS.items():
-            if not self.is_chosen(field):
-                paths = (names.seen(parent + name) for parent in self.parents_of_lengths for name in spellings.split())
+            if field not in self.chosen:
+                paths = (names.find(parent + name) for parent in self.parents_of_lengths for name in spellings.split())
                 self._add(field, tuple((path,) for path in paths if path))
-
-    @property
-    def parents_of_lengths(self) -> list[str]:
-        """The start of the paths that give token counts, such as `usage.`; empty for the table's own columns."""
-        paths = (paths[0] for field in LENGTHS for paths in self.sources.get(field, ()))
-        return list(dict.fromkeys(path[: path.rfind(".") + 1] for path in paths))
-
-    def is_chosen(self, field: str) -> bool:
-        return field in self._chosen
-
-    @property
-    def is_model_in_doubt(self) -> bool:
-        """Whether only a name such as `engine` gives it."""
-        if self._has_model_name or self.is_chosen("model"):
-            return False
-        return not any(column_key(paths[0]).endswith("id") for paths in self.sources.get("model", ()))
 
     @property
     def has_lengths(self) -> bool:
         return all(field in self.sources for field in LENGTHS)
 
     @property
-    def may_hold_prompts(self) -> bool:
-        """Unless each column is known by its name for a field."""
-        known = {path for source in self.sources.values() for paths in source for path in paths}
-        return bool(self._chosen) or not known.issuperset(self.names.columns)
+    def parents_of_lengths(self) -> list[str]:
+        """The starts of the paths that give token counts, such as `usage.`, or empty text for a plain column."""
+        return list(dict.fromkeys(path[: path.rfind(".") + 1] for field in LENGTHS for path in self.first_terms(field)))
 
-    def extended(self, columns: list[str]) -> "Mapping":
-        names = self.names.extended(columns)
+    @property
+    def is_model_in_doubt(self) -> bool:
+        """Whether only a loose name such as `engine` gives the model. An id may be a model's, though it is a number."""
+        if self._has_model_name or "model" in self.chosen:
+            return False
+        return not any(column_key(path).endswith("id") for path in self.first_terms("model"))
+
+    @property
+    def may_hold_prompts(self) -> bool:
+        """Whether some column is not known by its name to be a field."""
+        return bool(self.chosen) or not set(self.paths(*self.sources)).issuperset(self.names.columns)
+
+    @property
+    def listed_names(self) -> str:
+        return quoted(",".join(self.names.shown()), 160)
+
+    def paths(self, *fields: str) -> list[str]:
+        """Return every path that these fields are read from."""
+        return [path for field in fields for paths in self.sources.get(field, ()) for path in paths]
+
+    def first_terms(self, field: str) -> list[str]:
+        """Return the first path of each of a field's alternatives."""
+        return [paths[0] for paths in self.sources.get(field, ())]
+
+    def with_columns(self, columns: list[str]) -> "FieldMap":
+        """Map the keys of later rows of JSON too. The arrival keeps its column, whose unit has been settled."""
+        names = self.names.with_columns(columns)
         if names is self.names:
             return self
-        mapping = Mapping(names, self._settings, self.layout)
+        wider = FieldMap(names, self._settings, self.layout)
         if "arrival" in self.sources:
-            mapping.sources["arrival"] = self.sources["arrival"]
-        return mapping
+            wider.sources["arrival"] = self.sources["arrival"]
+        return wider
 
-    def find(self, spelt: str, *, anywhere: bool = False, joins: bool = False) -> Source:
-        """With `joins`, every part of a sum must be there; else only the first."""
+    def find(self, spelling: str, *, anywhere: bool = False, needs_all: bool = False) -> Source:
+        """Resolve columns that are spelt as in a `Layout`. Unless `needs_all`, a sum needs only its first term."""
         found = []
-        for alternative in spelt.split("|"):
+        for alternative in spelling.split("|"):
             names = [name.strip() for name in alternative.split("+")]
-            parts = [self.names.possible(name, anywhere=anywhere or "." in name) for name in names]
-            if all(parts) if joins else parts[0]:
-                found.append(tuple(path for paths in parts for path in paths))
-        # A column of the table itself comes before one of the same kind deep within a record.
-        nested = [paths for paths in found if "." in paths[0]] if anywhere and "." not in spelt else []
+            terms = [self.names.find_possible(name, anywhere=anywhere or "." in name) for name in names]
+            if all(terms) if needs_all else terms[0]:
+                found.append(tuple(path for paths in terms for path in paths))
+        # A column of the table itself is preferred to one of the same kind deep within a record.
+        nested = [paths for paths in found if "." in paths[0]] if anywhere and "." not in spelling else []
         return tuple(dict.fromkeys([paths for paths in found if paths not in nested] or nested))
 
-    def named(self, name: str, place: str) -> Source:
-        """A field, or any column."""
-        field = name.lower()
-        if field in FIELDS and field in self.sources:
-            return self.sources[field]
-        if paths := self.names.possible(name, anywhere=True):
-            return (tuple(paths),)
-        raise InputError(f"{place}: {unknown_name('column', name, shown_names(self.names.paths), 'Check --filter.')}")
-
     def check(self, place: str) -> None:
-        for field, spelt in self._chosen.items():
-            if spelt and field not in self.sources:
-                raise InputError(
-                    f"{place}: {unknown_name('column', spelt, shown_names(self.names.paths), 'Check --column.')}"
-                )
+        """Refuse a table that lacks a column that is needed or chosen, or has it twice."""
+        for field, spelling in self.chosen.items():
+            if spelling and field not in self.sources:
+                raise InputError(f"{place}: {unknown_name('column', spelling, self.names.shown(), 'Check --column.')}")
         if lacking := [field for field in LENGTHS if field not in self.sources]:
             raise InputError(
-                f"{place}: no column {', '.join(lacking)} in {self.listed}. Start the file with a header such as "
+                f"{place}: no column {', '.join(lacking)} in {self.listed_names}. Start the file with a header such as "
                 f"arrival_s,prompt_tokens,output_tokens, or name yours: --column {lacking[0]}=NAME."
             )
         keys = Counter(map(column_key, self.names.columns))
-        for field in FIELDS:
-            for path in (path for paths in self.sources.get(field, ()) for path in paths):
-                if (count := keys[column_key(path)]) > 1:
-                    raise InputError(f"{place}: {count} columns are named {path}. Keep one.")
-        waits = [field for field in ("parents", "think_s") if field in self.sources]
-        for needed in ("session", "call")[: 2 if "parents" in waits else len(waits)]:
-            if needed not in self.sources:
-                raise InputError(f"{place}: {waits[0]} needs a column {needed}. Add it, or give --column {waits[0]}=.")
-
-    @property
-    def listed(self) -> str:
-        return quoted(",".join(shown_names(self.names.paths)), 160)
+        for path in self.paths(*FIELDS):
+            if (count := keys[column_key(path)]) > 1:
+                raise InputError(f"{place}: {count} columns are named {path}. Keep one.")
+        for field, needed in (("parents", "session"), ("parents", "call"), ("think_s", "session")):
+            if field in self.sources and needed not in self.sources:
+                raise InputError(f"{place}: {field} needs a column {needed}. Add it, or give --column {field}=.")
 
     def _add(self, field: str, source: Source) -> None:
-        """As further alternatives."""
+        """Add further alternatives to a field."""
         if source:
             self.sources[field] = tuple(dict.fromkeys([*self.sources.get(field, ()), *source]))
 
-    def _add_models(self) -> None:
-        self._add("model", self.find(MODEL_NAMES, anywhere=True))
-        self._has_model_name = "model" in self.sources
-        source = self.sources.pop("model", None) or self.find(LOOSE_MODEL_NAMES)
-        # A model may be an object.
-        paths = (self.names.seen(f"{path}.name") or self.names.seen(f"{path}.id") or path for path, *_ in source)
-        self._add("model", tuple((path,) for path in paths))
-
-    def _is_marked(self, layout: Layout) -> bool:
+    def _has_marks_of(self, layout: Layout) -> bool:
         return all(
-            any(self.names.seen(name.strip(), anywhere="." in name) for name in mark.split("|"))
+            any(self.names.find(name.strip(), anywhere="." in name) for name in mark.split("|"))
             for mark in layout.marks
         )
 
-    def _chosen_source(self, spelt: str) -> Source:
-        if spelt in self.names.paths:
-            return ((spelt,),)
-        return self.find(spelt, anywhere=True, joins=True) if spelt else ()
-
 
 def is_trace_header(columns: list[str], settings: TraceReading) -> bool:
-    mapping = Mapping(Names(columns), settings)
-    return mapping.has_lengths or mapping.layout is not ANY_TABLE
+    field_map = FieldMap(Names(columns), settings)
+    return field_map.has_lengths or field_map.layout is not ANY_TABLE
 
 
-def mapped(table: Table, settings: TraceReading) -> tuple[Table, Mapping]:
-    """The table with one request a row, and its fields."""
-    mapping = Mapping(table.names, settings)
-    if table.separator is None and mapping.layout.unpack is None:
-        table, mapping = _unwrapped(table, mapping, settings)
-    if mapping.layout.unpack:
-        table = UnpackedTable(table, mapping.layout.unpack)
-        mapping = Mapping(table.names, settings, mapping.layout)
-    if not mapping.names.columns:
-        next(table.batches(refuse), None)
+def find_requests(table: Table, settings: TraceReading) -> tuple[Table, FieldMap]:
+    """Return the table that has one request in each row, which may lie within this one, and its fields."""
+    names, nested = table.preview()
+    field_map = FieldMap(names, settings)
+    if table.separator is None and field_map.layout.unpack is None:
+        table, field_map = _look_within(table, nested, field_map, settings)
+    del nested  # It may be the whole file.
+    if field_map.layout.unpack:
+        table = UnpackedTable(table, field_map.layout.unpack)
+        field_map = FieldMap(table.preview().names, settings, field_map.layout)
+    if not field_map.names.columns:
+        next(table.batches(refuse), None)  # If every row is bad, this raises the error of the first.
         raise EmptyFileError(f"{table.name} has no requests. Give a trace with at least one.")
-    return table, mapping
+    return table, field_map
 
 
-def _unwrapped(table: Table, mapping: Mapping, settings: TraceReading) -> tuple[Table, Mapping]:
-    """Looks for rows within the first record, and failing that for requests further on."""
-    first, table.first_record = table.first_record, {}
-    lengths = [first.get(mapping.sources[field][0][0]) for field in LENGTHS if field in mapping.sources]
-    is_request = mapping.has_lengths and not all(isinstance(value, list | dict) for value in lengths)
-    # The lengths of a lone record may be the totals of the rows within it, or those of the first.
+def _look_within(table: Table, first: Record, outer: FieldMap, settings: TraceReading) -> tuple[Table, FieldMap]:
+    """Look for rows within the lists and objects of the first record, and failing that for requests further on."""
+    is_request = outer.has_lengths and not all(outer.first_terms(field)[0] in first for field in LENGTHS)
+    # The lengths of a lone record may be the totals of the rows within it, or those of the first of them.
     if is_request and not (first and sum(batch.size for batch in islice(table.batches(ignore), 2)) == 1):
-        return table, mapping
-    keyed = [rows_by_key] if is_request and _is_keyed(first, mapping) else []
-    for unpack in islice(chain(keyed, wrappings(first)), _MAX_WRAPPINGS):
-        inner = UnpackedTable(table, unpack)
-        found = Mapping(inner.names, settings)
-        is_finer = not is_request or unpack is rows_by_key or "arrival" in found.sources
-        if (found.has_lengths and is_finer) or found.layout.unpack:
-            return inner, found
-    if is_request:
-        return table, mapping
-    return table, Mapping(table.names_in(_SEARCHED_BATCHES), settings) if table.has_varying_keys else mapping
+        return table, outer
+    by_key = [rows_by_key] if is_request and _has_rows_by_key(first, outer) else []
+    for unpack in islice(chain(by_key, possible_unpackings(first)), _MAX_UNPACKINGS):
+        unpacked = UnpackedTable(table, unpack)
+        inner = FieldMap(unpacked.preview().names, settings)
+        is_finer = not is_request or unpack is rows_by_key or "arrival" in inner.sources
+        if (inner.has_lengths and is_finer) or inner.layout.unpack:
+            return unpacked, inner
+    if table.has_varying_keys and not is_request:
+        return table, FieldMap(table.preview(_SEARCHED_BATCHES).names, settings)
+    return table, outer
 
 
-def _is_keyed(record: Record, mapping: Mapping) -> bool:
-    """Whether it holds only objects, of which several have a prompt length in the same place."""
-    path = mapping.sources["prompt_tokens"][0][0]
+def _has_rows_by_key(record: Record, field_map: FieldMap) -> bool:
+    """Return whether the record holds only objects, of which several have a prompt length in the same place."""
+    path = field_map.first_terms("prompt_tokens")[0]
     within = next((path.removeprefix(f"{key}.") for key in record if path.startswith(f"{key}.")), None)
-    if within is None or not all(isinstance(record.get(column), dict) for column in mapping.names.columns):
+    if within is None or not all(isinstance(record.get(column), dict) for column in field_map.names.columns):
         return False
     return sum(value_at(row, within) is not None for row in record.values()) > 1
+
+
+class Fields:
+    """The fields of one batch, each drawn from the columns that give it."""
+
+    def __init__(self, field_map: FieldMap, checks: RowChecks, numbers: Numbers) -> None:
+        self.map, self.checks, self.batch, self._numbers = field_map, checks, checks.batch, numbers
+        # Each field that was read, with each source that had a value, for the account that the user is given.
+        self.used: dict[tuple[str, str], None] = {}
+        self._columns: dict[str, Column] = {}
+
+    def __contains__(self, field: str) -> bool:
+        return field in self.map.sources
+
+    def column(self, path: str) -> Column:
+        if path not in self._columns:
+            self._columns[path] = Column(path, self.batch.cells(path), self.checks)
+        return self._columns[path]
+
+    def first(self, field: str) -> Column:
+        """Return the first of the field's columns, which is the one that messages name."""
+        return self.column(self.map.first_terms(field)[0])
+
+    def column_of_row(self, field: str, row: int) -> Column:
+        columns = [self.column(path) for path in self.map.first_terms(field)]
+        return next((column for column in columns if not column.blank[row]), columns[0])
+
+    def arrival(self) -> Column:
+        paths = self.map.sources["arrival"][0]
+        self.used["arrival", " + ".join(paths)] = None
+        return Column("+".join(paths), arrival_cells(self.batch, self.map), self.checks)
+
+    def text(self, field: str, *, is_reported: bool = True) -> Column | None:
+        """Return a field as one column, or None if the table lacks it."""
+        columns = [self.column(path) for path in self.map.first_terms(field)]
+        if field == "model" and self.map.is_model_in_doubt:
+            columns = [column for column in columns if not (column.blank | column.matches(NOT_A_MODEL)).all()]
+        if is_reported:
+            names = {paths[0]: " + ".join(paths) for paths in self.map.sources.get(field, ())}
+            self.used |= {(field, names[column.name]): None for column in columns if not column.blank.all()}
+        return self._coalesced(columns)
+
+    def text_of_source(self, source: Source) -> Column | None:
+        return self._coalesced([self.column(paths[0]) for paths in source])
+
+    def counts(self, field: str, low: int, high: int, *, is_summed: bool = True) -> Counts:
+        """Read a field as whole numbers. Unless `is_summed`, a sum gives only its first term."""
+        first, *others = (paths if is_summed else paths[:1] for paths in self.map.sources[field])
+        field = field if is_summed else f"bare_{field}"
+        counts = self._sum(field, first, low, high)
+        for paths in others:
+            if counts.blank.any():
+                values, blank = self._sum(field, paths, low, high)
+                counts = Counts(np.where(counts.blank, values, counts.values), counts.blank & blank)
+        return counts
+
+    def _sum(self, field: str, paths: tuple[str, ...], low: int, high: int) -> Counts:
+        terms = {path: self._numbers.counts(self.column(path), low, high) for path in paths}
+        if filled := [path for path, term in terms.items() if not term.blank.all()]:
+            self.used[field, " + ".join(filled)] = None
+        if len(terms) == 1:
+            return terms[paths[0]]
+        values = np.array([term.values for term in terms.values()], dtype=np.int64)
+        total = values.sum(axis=0)
+        self.column(paths[0]).flag(total > high, f"makes a sum of over {high:,}", "Check the columns that are added.")
+        total[(values < low).any(axis=0) | (total > high)] = low - 1
+        return Counts(total.astype(np.int32), np.logical_and.reduce([term.blank for term in terms.values()]))
+
+    def _coalesced(self, columns: list[Column]) -> Column | None:
+        """Each row takes the first of these columns in which it is not blank."""
+        if len(columns) < 2:
+            return columns[0] if columns else None
+        cells = columns[-1].text
+        for column in reversed(columns[:-1]):
+            cells = cells.zip_with(pl.Series(column.blank), column.text)
+        return Column(columns[0].name, cells, self.checks)
+
+
+def arrival_cells(batch: Batch, field_map: FieldMap) -> pl.Series:
+    """Return the arrival's column, or its date and its time of day joined."""
+    return reduce(_join_date_and_time, map(batch.cells, field_map.sources["arrival"][0]))
+
+
+def _join_date_and_time(date: pl.Series, time: pl.Series) -> pl.Series:
+    # A workbook gives a day as its midnight, and a time of day as one in 1899.
+    day = text_of(date).str.replace(r"[T ]00:00:00(\.0+)?$", "")
+    clock = text_of(time).str.replace(r"^1899-12-3[01] ", "")
+    return clock.zip_with(clock.str.contains(r"^[0-9]{1,4}[-/]"), day + " " + clock)

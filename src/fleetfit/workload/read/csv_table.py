@@ -1,14 +1,18 @@
-"""Finds the header of a table under any titles, and the separator of a text table."""
+"""CSV and its kin.
+
+The header is the first line that has known names, which also shows the separator. Polars parses each regular block of
+rows below it. Any other block goes to the csv module, which is slower but can name the line of a bad row and go on.
+"""
 
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -17,68 +21,202 @@ from fleetfit.errors import InputError
 from fleetfit.limits import MAX_COLUMNS, MAX_LINE_BYTES
 from fleetfit.text import quoted
 from fleetfit.units import format_count
-from fleetfit.workload.read.clocks import MAX_EXACT_FLOAT_S
 from fleetfit.workload.read.inputs import SAMPLE_BYTES, Text, count_bytes
-from fleetfit.workload.read.names import Names, is_value
+from fleetfit.workload.read.names import Names, is_value, paths_in
 from fleetfit.workload.read.table import (
-    NONE_LIKELY,
+    MAX_EXACT_FLOAT_S,
     SAMPLE_ROWS,
     Batch,
     ColumnBatch,
-    Likely,
+    HeadedTable,
+    IsHeader,
+    NumberTypes,
     OnBadRow,
-    Table,
-    Wanted,
+    Preview,
     ignore,
     refuse,
 )
 
-SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars", " ": "spaces", ":": "colons"}
 MAX_TITLE_ROWS = 100
 
-_MAX_SEPARATORS = 10_000_000
+_SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars", " ": "spaces", ":": "colons"}
+_TOP_LINES = 1_000
+# A prompt may hold separators, but not so many that their cells would fill the memory.
+_MAX_SEPARATORS_IN_LINE = 10_000_000
 _NUMBER = re.compile(r"\s*[\d.,]+\s*")
+# This is what psql, MySQL and Markdown draw around the rows of a table.
+_RULING = re.compile(r"[+: ]*---[-+: ]*|\([0-9]+ rows?\)")
 
 
-class Header(NamedTuple):
-    """It takes the lines from `start` up to `end`, counted from 0."""
-
-    start: int
-    end: int
+class CsvTable(HeadedTable):
     separator: str
-    names: list[str]
 
+    def __init__(self, text: Text, is_header: IsHeader) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+        self._text, self.name = text, text.name
+        first_line, lines = _top_lines(text)
+        start, end, self.separator, self.columns = _find_header(lines, is_header)
+        self.header_place = f"{self.name}, line {first_line + start}"
+        self._first_row_line = first_line + end
+        check_header(self.header_place, self.columns, [line.strip().split(self.separator) for line in lines[:start]])
+        self._sample: list[list[str]] = []
+        with suppress(csv.Error):
+            self._sample += filter(None, islice(_reader(lines, end, self.separator), SAMPLE_ROWS))
+        if self._sample and all(len(cells) == len(self.columns) + 1 and not cells[-1] for cells in self._sample):
+            self.columns = [*self.columns, ""]  # The rows end with a separator, and the header does not.
+        # A row may lack the cells after the last column that has a name.
+        self._fewest_cells = 1 + max((place for place, name in enumerate(self.columns) if name), default=0)
 
-def split_rows(lines: Iterator[str], separator: str) -> "Iterator[list[str]]":
-    return csv.reader(_bounded(lines, separator), delimiter=separator, strict=True, skipinitialspace=True)
+    @property
+    def format(self) -> str:
+        kind = {",": "CSV", "\t": "TSV"}.get(self.separator, f"CSV with {_SEPARATORS[self.separator]}")
+        return self._text.format_name(kind)
 
+    def preview(self, batches: int = 1) -> Preview:
+        # Only a cell that holds an object adds a path.
+        records = (dict(zip(self.columns, cells, strict=False)) for cells in self._sample if "{" in "".join(cells))
+        return Preview(Names(self.columns, (path for record in records for path in paths_in(record))), {})
 
-def _bounded(lines: Iterator[str], separator: str) -> Iterator[str]:
-    """A prompt may hold separators, but not so many that their cells would fill the memory."""
-    for line in lines:
-        if len(line) > _MAX_SEPARATORS and line.count(separator) > _MAX_SEPARATORS:
-            raise csv.Error(f"over {MAX_COLUMNS:,} columns, the limit")
-        yield line
+    def count_rows(self) -> int:
+        return self._text.count_lines() - self._first_row_line + 1
 
+    def rows(self) -> Iterator[tuple[str, list[str]]]:
+        for first_line, block in self._blocks():
+            yield from ((f"{self.name}, line {line}", cells) for line, cells in self._split(first_line, block, refuse))
 
-def find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> Header:
-    """The first line with the wanted names; else the first that is as wide as the rows below it."""
-    found: dict[str, list[Header]] = {separator: [] for separator in SEPARATORS}
-    filled = list(islice((start for start, line in enumerate(lines) if line.strip()), MAX_TITLE_ROWS + 1))
-    for start in filled:
-        for separator, rows in found.items():
-            if separator in lines[start] and (not rows or rows[-1].end <= start):
-                with suppress(csv.Error):
-                    row = _row_at(lines, start, separator)
-                    if len(row.names) > MAX_COLUMNS or is_header(row.names):
-                        return row
-                    rows.append(row)
-    likely = [header for separator in ",\t;|" if (header := _first_of_usual_width(found[separator]))]
-    plain = Header(filled[0], filled[0] + 1, ",", [lines[filled[0]].strip()])
-    return min(likely, key=lambda header: (header.start, -len(header.names)), default=plain)
+    def batches(self, on_bad_row: OnBadRow, number_types: NumberTypes | None = None) -> Iterator[Batch]:
+        types = number_types or {}
+        for first_line, block in self._blocks():
+            frame = None
+            if self._suits_polars(block):
+                frame = self._parse(block, types)
+                if frame is None and types:
+                    # Times that a float cannot hold in this block will not fit one in the next.
+                    types = {name: kind for name, kind in types.items() if kind != pl.Float64}
+                    frame = self._parse(block, {})
+            if frame is None or (frame := self._regular_rows(block, frame)) is None:
+                rows = (cells for _, cells in self._split(first_line, block, on_bad_row))
+                frame = pl.DataFrame(list(zip(*rows, strict=True)), orient="col")
+            if frame.height:
+                load = partial(_column_named, frame, self.columns)
+                yield ColumnBatch(self.columns, frame.height, load, partial(self._place, first_line, block))
+
+    def _blocks(self) -> Iterator[tuple[int, bytes]]:
+        """Yield the text under the header in blocks of whole rows, each after the number of its first line."""
+        line, pending = self._first_row_line, b""
+        for first_line, block in self._text.blocks():
+            if first_line < self._first_row_line:
+                first_line, block = self._first_row_line, block.split(b"\n", self._first_row_line - first_line)[-1]
+            line, pending = first_line - pending.count(b"\n"), pending + block
+            end = _end_outside_quotes(pending)
+            rows, pending = pending[:end], pending[end:]
+            if rows and not rows.isspace():
+                yield line, rows
+            if pending:
+                line += rows.count(b"\n")
+            if len(pending) >= MAX_LINE_BYTES:
+                raise self._text.row_too_long(line)
+        if pending:
+            yield line, pending
+
+    def _place(self, first_line: int, block: bytes, row: int) -> str:
+        lines = (line for line, _ in self._split(first_line, block, ignore))
+        return f"{self.name}, line {next(islice(lines, row, None), first_line)}"
+
+    def _suits_polars(self, block: bytes) -> bool:
+        separator = self.separator.encode()
+        if separator == b" " or (separator == b"|" and b"---" in block):
+            return False  # Spaces may be padding, and bars may come with rulings.
+        if b'"' in block and re.search(rb'(?:%s|\n|^) +"[^"]' % re.escape(separator), block):
+            return False  # After a space, Polars would keep the quotes as text.
+        # Polars would fill each of a great many blank lines with cells.
+        return len(self.columns) <= 4 or count_bytes(block, b"\n") * len(self.columns) <= 4 * len(block)
+
+    def _parse(self, block: bytes, types: NumberTypes) -> pl.DataFrame | None:
+        """Return the block as Polars reads it, or None if it fails or a float is too large to be exact."""
+        schema = {str(place): types.get(name, pl.String) for place, name in enumerate(self.columns)}
+        # Polars takes some first bytes for the mark of a compression or an encoding, so a line goes above them.
+        header = b"" if block[:1].isdigit() else (self.separator.join(schema) + "\n").encode()
+        try:
+            frame = pl.read_csv(header + block, has_header=bool(header), schema=schema, separator=self.separator)
+        except pl.exceptions.PolarsError:
+            return None
+        floats = (column.to_numpy() for column in frame.iter_columns() if column.dtype == pl.Float64)
+        return frame if all(np.abs(values).max(initial=0) < MAX_EXACT_FLOAT_S for values in floats) else None
+
+    def _regular_rows(self, block: bytes, frame: pl.DataFrame) -> pl.DataFrame | None:
+        """Return what Polars read without its blank rows, or None if it may have misread a row."""
+        if self.separator == "\t" and b'"' in block and frame.height != count_bytes(block, b"\n"):
+            return None  # A stray quote may have swallowed rows.
+        if pl.Int32 in frame.dtypes and not any(frame.null_count().row(0)):
+            return frame
+        filled, first = frame, frame.to_series(0)
+        is_text = first.dtype == pl.String
+        # If the first column holds only numbers, no row is blank or the header of a file that was appended.
+        if first.has_nulls() or (is_text and not "!" <= str(first.min()) <= str(first.max()) < ":"):
+            if is_text and (first.str.strip_chars("\ufeff \t") == self.columns[0]).any():
+                return None
+            filled = frame.filter(pl.any_horizontal(pl.all().cast(pl.String).fill_null("").str.strip_chars() != ""))
+        if not filled.to_series(-1).has_nulls():
+            return filled
+        # Polars pads a short row with nulls, which only a count of the separators tells from blank cells.
+        separators = count_bytes(block, self.separator.encode())
+        if b'"' in block:
+            texts = (column for column in frame.iter_columns() if column.dtype == pl.String)
+            separators -= sum(int(text.str.count_matches(self.separator, literal=True).sum()) for text in texts)
+        return frame if filled.height == frame.height and separators == frame.height * (frame.width - 1) else None
+
+    def _split(self, first_line: int, block: bytes, on_bad_row: OnBadRow) -> Iterator[tuple[int, list[str]]]:
+        """Yield the line and the cells of each row, with one cell for each column."""
+        width = len(self.columns)
+        for line, cells in self._records(first_line, block, on_bad_row):
+            content = "".join(cells).strip()
+            if not content or _RULING.fullmatch(content):
+                continue
+            if self._fewest_cells <= len(cells) < width:
+                cells += [""] * (width - len(cells))
+            elif len(cells) == width + 1 and self.separator == " " and not cells[-1]:
+                cells.pop()
+            if len(cells) != width:
+                on_bad_row(self._wrong_width(line, cells))
+            elif cells[0].strip("\ufeff \t") != self.columns[0] or [*map(str.strip, cells[1:])] != self.columns[1:]:
+                yield line, cells  # It is not the header of a file that was appended.
+
+    def _records(self, first_line: int, block: bytes, on_bad_row: OnBadRow) -> Iterator[tuple[int, list[str]]]:
+        """Yield what the csv module reads. An error costs only one line, as an open quote would swallow good rows."""
+        lines, start = _lines_of(block), 0
+        while start < len(lines):
+            offset, reader = start, _reader(lines, start, self.separator)
+            try:
+                for cells in reader:
+                    end = offset + reader.line_num
+                    if end > start + 1 and all(map(self._is_whole_tsv_row, lines[start:end])):
+                        raise csv.Error("a quote has swallowed rows")
+                    yield first_line + start, cells
+                    start = end
+            except csv.Error as error:
+                if self._is_whole_tsv_row(lines[start]):
+                    # Databases write TSV without quoting, so a quote there is only text.
+                    yield first_line + start, lines[start].rstrip("\r\n").split("\t")
+                else:
+                    fault = f"not valid CSV ({str(error).partition(' - ')[0]})"
+                    remedy = "Close every quote, and double any within."
+                    on_bad_row(InputError(f"{self.name}, line {first_line + start}: {fault}. {remedy}"))
+                start += 1
+
+    def _is_whole_tsv_row(self, line: str) -> bool:
+        return self.separator == "\t" and line.count("\t") == len(self.columns) - 1
+
+    def _wrong_width(self, line: int, cells: list[str]) -> InputError:
+        shown = quoted(self.separator.join(cells), 60) if all(map(is_value, cells)) else "the row"
+        return InputError(
+            f"{self.name}, line {line}: {shown} has {format_count(len(cells), 'field')}, but the header has "
+            f"{len(self.columns)}. Give each column one value, and quote any that holds {_SEPARATORS[self.separator]}."
+        )
 
 
 def check_header(place: str, names: Sequence[str], rows_above: Sequence[Sequence[str]]) -> None:
+    """Refuse a header that is too wide, or that has rows of data above it, which would be lost as titles."""
     if len(names) > MAX_COLUMNS:
         raise InputError(f"{place}: the header has over {MAX_COLUMNS:,} columns, the limit. Keep those that matter.")
     for cells in rows_above:
@@ -87,127 +225,78 @@ def check_header(place: str, names: Sequence[str], rows_above: Sequence[Sequence
             raise InputError(f"{place}: there are rows of numbers above this header. Move it up, or remove them.")
 
 
-def _row_at(lines: list[str], start: int, separator: str) -> Header:
-    reader = csv.reader(islice(lines, start, None), delimiter=separator, strict=True, skipinitialspace=True)
-    names = [name.strip() for name in next(reader)]
-    return Header(start, start + reader.line_num, separator, names)
+class _Header(NamedTuple):
+    """A row that may be the header. It takes the lines from `start` up to `end`, counted from 0."""
+
+    start: int
+    end: int
+    separator: str
+    names: list[str]
 
 
-def _first_of_usual_width(rows: list[Header]) -> Header | None:
+def _find_header(lines: list[str], is_header: IsHeader) -> _Header:
+    """Return the first row with known names, and failing that the first that is as wide as the rows below it."""
+    found: dict[str, list[_Header]] = {separator: [] for separator in _SEPARATORS}
+    filled = list(islice((start for start, line in enumerate(lines) if line.strip()), MAX_TITLE_ROWS + 1))
+    for start in filled:
+        for separator, rows in found.items():
+            if separator in lines[start] and (not rows or rows[-1].end <= start):
+                with suppress(csv.Error):
+                    reader = _reader(lines, start, separator)
+                    names = [name.strip() for name in next(reader)]
+                    rows.append(_Header(start, start + reader.line_num, separator, names))
+                    if len(names) > MAX_COLUMNS or is_header(names):
+                        return rows[-1]
+    likely = [header for separator in ",\t;|" if (header := _first_of_usual_width(found[separator]))]
+    one_column = _Header(filled[0], filled[0] + 1, ",", [lines[filled[0]].strip()])
+    return min(likely, key=lambda header: (header.start, -len(header.names)), default=one_column)
+
+
+def _first_of_usual_width(rows: list[_Header]) -> _Header | None:
     rows = [row for row in rows if sum(map(bool, row.names)) > 1]
     if not rows:
         return None
     widths = Counter(len(row.names) for row in rows)
     usual = max(widths, key=lambda width: (widths[width], width))
     first = next(row for row in rows if len(row.names) == usual)
-    # Where that is already a row of values, the header is the odd one, and the rows are reported against it.
-    is_values = any(_NUMBER.fullmatch(name) for name in first.names)
-    return rows[max(0, rows.index(first) - 1)] if is_values else first
+    # If that row already holds values, the header above it has another width, and the rows are reported against it.
+    has_values = any(_NUMBER.fullmatch(name) for name in first.names)
+    return rows[max(0, rows.index(first) - 1)] if has_values else first
 
 
-# What psql, MySQL and Markdown draw around the rows of a table.
-_RULING = re.compile(r"[+: ]*---[-+: ]*|\([0-9]+ rows?\)")
-_CELL_WITH_QUOTE = re.compile(rb'(?<![^\t\n])[^\t\r\n"]*+"[^\t\r\n]*')
+def _top_lines(text: Text) -> tuple[int, list[str]]:
+    """Return the number of the first line that is not blank, and the lines from there on in which to find a header."""
+    first_line, lines, size = 1, list[str](), 0
+    for line, block in text.blocks(SAMPLE_BYTES):
+        if not lines:
+            content = block.decode()
+            blank = content.count("\n", 0, len(content) - len(content.lstrip()))
+            first_line, block = line + blank, block.split(b"\n", blank)[-1] if content.strip() else b""
+        lines += _lines_of(block, _TOP_LINES - len(lines))
+        size += len(block)
+        if len(lines) >= _TOP_LINES or size > 16 * SAMPLE_BYTES:
+            break
+    return first_line, lines or ["?"]
 
 
-class Shape(NamedTuple):
-    name: str
-    separator: str
-    columns: list[str]
-    # A row may lack the cells after this one.
-    last_named: int
-
-    def fitted(self, line: int, cells: list[str], on_bad_row: OnBadRow) -> list[str] | None:
-        """One cell a column; None for a blank row, a ruling, a bad row, or the header of a file that was appended."""
-        width = len(self.columns)
-        content = "".join(cells).strip()
-        if not content or _RULING.fullmatch(content):
-            return None
-        if self.last_named < len(cells) < width:
-            cells += [""] * (width - len(cells))
-        elif len(cells) == width + 1 and self.separator == " " and not cells[-1]:
-            cells.pop()
-        if len(cells) != width:
-            on_bad_row(self._misfit(line, cells))
-            return None
-        is_header = cells[0].strip("\ufeff \t") == self.columns[0] and [*map(str.strip, cells[1:])] == self.columns[1:]
-        return None if is_header else cells
-
-    def _misfit(self, line: int, cells: list[str]) -> InputError:
-        row = self.separator.join(cells)
-        shown = quoted(row, 60) if all(map(is_value, cells)) else "the row"
-        return InputError(
-            f"{self.name}, line {line}: {shown} has {format_count(len(cells), 'field')}, but the header has "
-            f"{len(self.columns)}. Give each column one value, and quote any that holds {SEPARATORS[self.separator]}."
-        )
+def _lines_of(block: bytes, limit: int | None = None) -> list[str]:
+    return list(map(bytes.decode, islice(io.BytesIO(block), limit)))
 
 
-class Walk:
-    """The rows of a block, each after its line. Unless the block is the last, it stops before a row that runs on."""
+def _reader(lines: list[str], start: int, separator: str) -> Any:
+    """Return a csv reader of the lines from `start` on."""
 
-    def __init__(self, shape: Shape, line: int, block: bytes, on_bad_row: OnBadRow, *, is_last: bool) -> None:
-        self._shape, self._line, self._block, self._on_bad_row, self._is_last = shape, line, block, on_bad_row, is_last
-        self.used_bytes = len(block)
+    def bounded() -> Iterator[str]:
+        for line in map(lines.__getitem__, range(start, len(lines))):
+            if len(line) > _MAX_SEPARATORS_IN_LINE and line.count(separator) > _MAX_SEPARATORS_IN_LINE:
+                raise csv.Error(f"over {MAX_COLUMNS:,} columns, the limit")
+            yield line
 
-    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
-        shape, stream = self._shape, io.BytesIO(self._block)
-        lines_read = 0
-
-        def lines() -> Iterator[str]:
-            nonlocal lines_read
-            for text in iter(stream.readline, b""):
-                lines_read += 1
-                yield text.decode()
-
-        rows = split_rows(lines(), shape.separator)
-        while (start := stream.tell()) < len(self._block):
-            line = self._line + lines_read
-            try:
-                cells = shape.fitted(line, next(rows), self._on_bad_row)
-            except csv.Error as error:
-                if not self._is_last and ("end of data" in str(error)):
-                    self.used_bytes = start
-                    return
-                fault = str(error).partition(" - ")[0]
-                self._on_bad_row(
-                    InputError(
-                        f"{shape.name}, line {line}: not valid CSV ({fault}). Close every quote, and double any within."
-                    )
-                )
-                # Only the first line is given up, as an open quote would swallow good rows.
-                stream.seek(start)
-                stream.readline()
-                lines_read = line - self._line + 1
-                rows = split_rows(lines(), shape.separator)
-                continue
-            if cells is not None:
-                yield line, cells
+    return csv.reader(bounded(), delimiter=separator, strict=True, skipinitialspace=True)
 
 
-def with_stray_quotes_escaped(block: bytes, width: int) -> bytes:
-    """Databases write TSV without quoting, where two prompts that each hold a quote would swallow the rows between.
-
-    Where every line has the tabs of a whole row, no cell runs on to the next line.
-    """
-    if b'"' not in block:
-        return block
-    lines = block.splitlines()
-    if any(line and line.count(b"\t") != width - 1 for line in lines):
-        return block
-    last_cell = lines[-1].rpartition(b"\t")[2]
-    may_run_on = last_cell.startswith(b'"') and b'"' not in last_cell[1:].replace(b'""', b"")
-    end = block.rfind(last_cell) if may_run_on else len(block)
-    return _CELL_WITH_QUOTE.sub(_quoted_cell, block[:end]) + block[end:]
-
-
-def _quoted_cell(match: re.Match[bytes]) -> bytes:
-    cell = match[0].strip(b" ")
-    is_quoted = len(cell) > 1 and cell[:1] == cell[-1:] == b'"' and b'"' not in cell[1:-1].replace(b'""', b"")
-    return match[0] if is_quoted else b'"' + cell.replace(b'"', b'""') + b'"'
-
-
-def end_outside_quotes(block: bytes) -> int:
-    """The end of the last line that closes every quote."""
+def _end_outside_quotes(block: bytes) -> int:
+    """Return the end of the last line at which every quote is closed."""
     end = len(block)
     is_open = b'"' in block and count_bytes(block, b'"') % 2 == 1
     while is_open:
@@ -217,161 +306,6 @@ def end_outside_quotes(block: bytes) -> int:
     return end
 
 
-_HEADER_LINES = 1_000
-
-
-class DelimitedTable(Table):
-    separator: str
-
-    def __init__(self, text: Text, wanted: Wanted) -> None:
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-        self._text, self.name = text, text.name
-        first_line, lines = _first_lines(text)
-        header = find_header(lines, wanted.is_header)
-        self.separator, self.columns = header.separator, header.names
-        self.header_place = f"{self.name}, line {first_line + header.start}"
-        self._first_row_line = first_line + header.end
-        above = [line.strip().split(self.separator) for line in lines[: header.start]]
-        check_header(self.header_place, self.columns, above)
-        self._sample: list[list[str]] = []
-        with suppress(csv.Error):
-            self._sample += islice(split_rows(iter(lines[header.end :]), self.separator), SAMPLE_ROWS)
-        rows = [cells for cells in self._sample if cells]
-        if rows and all(len(cells) == len(self.columns) + 1 and not cells[-1] for cells in rows):
-            self.columns = [*self.columns, ""]  # Only the rows end with a separator.
-        self._has_plain_times = True
-        last_named = max((place for place, name in enumerate(self.columns) if name), default=0)
-        self._shape = Shape(self.name, self.separator, self.columns, last_named)
-
-    @property
-    def format(self) -> str:
-        kind = {",": "CSV", "\t": "TSV"}.get(self.separator) or f"CSV with {SEPARATORS[self.separator]}"
-        return ", ".join(filter(None, [kind, self._text.encoding, self._text.source.compression]))
-
-    @cached_property
-    def names(self) -> Names:
-        # Only a cell that holds an object adds a name.
-        nested = [cells for cells in self._sample if "{" in "".join(cells)]
-        return Names(self.columns, [dict(zip(self.columns, cells, strict=False)) for cells in nested])
-
-    def count_rows(self) -> int:
-        return self._text.count_lines() - self._first_row_line + 1
-
-    def rows(self) -> Iterator[tuple[str, list[str]]]:
-        """The place and the cells of each row."""
-        lines = b"".join(block for _, block in self._blocks())
-        for line, cells in Walk(self._shape, self._first_row_line, lines, refuse, is_last=True):
-            yield f"{self.name}, line {line}", cells
-
-    def batches(self, on_bad_row: OnBadRow, likely: Likely = NONE_LIKELY) -> Iterator[Batch]:
-        line, pending, tried_bytes = self._first_row_line, b"", 0
-        for first_line, block in self._blocks():
-            if not pending and block.isspace():
-                continue
-            if not pending and self.separator == "\t":
-                block = with_stray_quotes_escaped(block, len(self.columns))
-            line, pending = (line, pending + block) if pending else (first_line, block)
-            # An open quote may run on for many blocks, which are not parsed again for each.
-            if len(pending) < min(2 * tried_bytes, MAX_LINE_BYTES):
-                continue
-            batch, used = self._batch(line, pending, on_bad_row, likely, is_last=False)
-            if used < len(pending):
-                line += pending.count(b"\n", 0, used)
-            pending = pending[used:]
-            tried_bytes = len(pending)
-            if batch.size:
-                yield batch
-            if tried_bytes >= MAX_LINE_BYTES:
-                raise self._text.too_long(line)
-        if pending and (batch := self._batch(line, pending, on_bad_row, likely, is_last=True)[0]).size:
-            yield batch
-
-    def _blocks(self) -> Iterator[tuple[int, bytes]]:
-        for line, block in self._text.blocks():
-            if line >= self._first_row_line:
-                yield line, block
-            elif rest := block.split(b"\n", self._first_row_line - line)[-1]:
-                yield self._first_row_line, rest
-
-    def _batch(
-        self, line: int, block: bytes, on_bad_row: OnBadRow, likely: Likely, *, is_last: bool
-    ) -> tuple[Batch, int]:
-        """The block's whole rows, and the bytes that they take."""
-        used = len(block) if is_last else end_outside_quotes(block)
-        frame = self._read_regular(block[:used], likely) if used else None
-        if frame is None:
-            walk = Walk(self._shape, line, block, on_bad_row, is_last=is_last)
-            columns = list(zip(*(cells for _, cells in walk), strict=True)) or [()] * len(self.columns)
-            frame = pl.DataFrame([pl.Series(str(place), cells, pl.String) for place, cells in enumerate(columns)])
-            used = walk.used_bytes
-        place = partial(self._place, line, block, is_last)
-        return ColumnBatch(
-            self.columns, frame.height, lambda name: frame.to_series(self.columns.index(name)), place
-        ), used
-
-    def _place(self, line: int, block: bytes, is_last: bool, row: int) -> str:
-        rows = iter(Walk(self._shape, line, block, ignore, is_last=is_last))
-        return f"{self.name}, line {next(islice(rows, row, None), (line,))[0]}"
-
-    def _read_regular(self, block: bytes, likely: Likely) -> pl.DataFrame | None:
-        separator, has_quotes = self.separator.encode(), b'"' in block
-        # After a space, Polars would keep quotes as text.
-        if separator == b" " or (has_quotes and re.search(rb'(?:%s|\n|^) +"[^"]' % re.escape(separator), block)):
-            return None
-        if separator == b"|" and b"---" in block:
-            return None  # It may have rulings.
-        if len(self.columns) > 4 and count_bytes(block, b"\n") * len(self.columns) > 4 * len(block):
-            return None  # Polars would fill each blank line with cells.
-        frame = self._parsed(block, likely)
-        if frame is None and likely != NONE_LIKELY:
-            self._has_plain_times = False
-            frame = self._parsed(block, NONE_LIKELY)
-        if frame is None:
-            return None
-        if frame.null_count().sum_horizontal().item() == 0 and pl.Int32 in frame.dtypes:
-            return frame  # No row is short, blank or a header.
-        # Polars pads a short row with nulls, which only a count of separators tells from blank cells.
-        has_blank_ends = frame.to_series(frame.width - 1).has_nulls()
-        separators = count_bytes(block, separator) if has_blank_ends else 0
-        if has_blank_ends and has_quotes:
-            in_cells = frame.select(pl.col(pl.String).str.count_matches(self.separator, literal=True).sum())
-            separators -= sum(in_cells.row(0)) if in_cells.width else 0
-        records, first = frame.height, frame.to_series(0)
-        # A number starts with none of the characters of a blank or of a repeated header.
-        if first.has_nulls() or (first.dtype == pl.String and not "!" <= str(first.min()) <= str(first.max()) < ":"):
-            if first.dtype == pl.String and (first.str.strip_chars("\ufeff \t") == self.columns[0]).any():
-                return None
-            frame = frame.filter(pl.any_horizontal(pl.all().cast(pl.String).fill_null("").str.strip_chars() != ""))
-        if frame.height and frame.to_series(frame.width - 1).has_nulls():
-            return frame if frame.height == records and separators == records * (frame.width - 1) else None
-        return frame
-
-    def _parsed(self, block: bytes, likely: Likely) -> pl.DataFrame | None:
-        types = dict.fromkeys(likely.times if self._has_plain_times else (), pl.Float64)
-        schema = {
-            str(at): pl.Int32 if name in likely.counts else types.get(name, pl.String)
-            for at, name in enumerate(self.columns)
-        }
-        try:
-            # Polars takes some first bytes for the mark of a compression or an encoding, so a line goes above.
-            header = b"" if block[:1].isdigit() else (self.separator.join(schema) + "\n").encode()
-            frame = pl.read_csv(header + block, has_header=bool(header), schema=schema, separator=self.separator)
-        except pl.exceptions.PolarsError:
-            return None
-        times = (column for column in frame.iter_columns() if column.dtype == pl.Float64)
-        return frame if all(np.abs(column.to_numpy()).max(initial=0) < MAX_EXACT_FLOAT_S for column in times) else None
-
-
-def _first_lines(text: Text) -> tuple[int, list[str]]:
-    """The lines at the start of the text, after the number of the first."""
-    first_line, lines, size = 1, list[str](), 0
-    for line, block in text.blocks(SAMPLE_BYTES):
-        if not lines:
-            content = block.decode()
-            blank = content.count("\n", 0, len(content) - len(content.lstrip()))
-            first_line, block = line + blank, block.split(b"\n", blank)[-1] if content.strip() else b""
-        lines += map(bytes.decode, islice(io.BytesIO(block), _HEADER_LINES - len(lines)))
-        size += len(block)
-        if len(lines) >= _HEADER_LINES or size > 16 * SAMPLE_BYTES:
-            break
-    return first_line, lines or ["?"]
+def _column_named(frame: pl.DataFrame, names: list[str], name: str) -> pl.Series:
+    """The frame's own names are numbers, because those of a header may be blank or repeated."""
+    return frame.to_series(names.index(name))

@@ -1,28 +1,40 @@
-"""Dates and times, in ISO 8601 or as spreadsheets and servers write them."""
+"""Dates and times as text, in ISO 8601 or as spreadsheets and servers write them.
 
+Polars parses them, always with an explicit format. Left to itself, it would take 01/02/2024 for 1 February.
+"""
+
+import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import NamedTuple
 
 import polars as pl
 
 from fleetfit.units import NS_PER_S
 from fleetfit.workload.read.cells import Column
-from fleetfit.workload.read.iso_dates import MAX_CLOCK_S, iso_times_ns, zone_offset_s
 
-_DATE_AND_TIME = (
+# This is in the year 2255. Nanoseconds in 64 bits end soon after.
+MAX_CLOCK_S = 9 * 10**9
+ORDER_NAMES = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
+
+_ISO = re.compile(r"\d{4}-\d\d-\d\d(?P<separator>[T ])\d\d:\d\d:\d\d(?P<fraction>\.\d{1,9})?(?P<zone>\D.*)?", re.ASCII)
+# The parts of a date are called a, b and c, as their order is not known yet.
+_ANY_SPELLING = (
     r"(?i)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?"
     r"(?<a>[0-9]{1,4}|[a-z]{3,9})(?<mark>\.? +|[-/.])(?<b>[0-9]{1,2}|[a-z]{3,9})(?:[.,]? +|[-/.])(?<c>[0-9]{1,4})\.?"
     r"(?:(?<lead>,? +(?:at +|@ +)?|[T:_])(?<hour>[0-9]{1,2})[:.](?<minute>[0-9]{2})"
     r"(?:[:.](?<second>[0-9]{2})(?:[.,:](?<fraction>[0-9]+))?)?\s*(?:(?<half>[ap])\.?m\.?)?)?"
     r"\s*(?<zone>[a-z]{1,4}|(?:utc|gmt)?[+-][0-9:]{1,5})?(?:\[[a-z_/]+\]| [a-z]{3,4}| \([\w ]+\))?$"
 )
-# 2025030112 and so on, down to fractions of a second.
-_ALL_DIGITS = r"^20[0-2][0-9](0[1-9]|1[0-2])(0[1-9]|[12][0-9]|3[01])(([01][0-9]|2[0-3])([0-5][0-9]([0-5][0-9.,]+)?)?)?$"
-# As `date` and ctime write it.
+# For each order, these parts are the year, the month and the day.
+_YEAR_MONTH_DAY = {"dmy": "cba", "mdy": "cab", "ymd": "abc"}
+_MONTH_NAMES = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH_NUMBERS = {name: str(number) for number, name in enumerate(_MONTH_NAMES, start=1)}
+# `date` and ctime write the year after the time.
 _YEAR_LAST = r"^([A-Za-z ]+[0-9]{1,2}) ([0-9]{2}:[0-9:.]+(?: \S+)?) ([0-9]{4})$"
-# In turn, these put the marks into a date that lacks them.
-_EXPANSIONS = (
+# This matches 20250301, 2025030112 and so on, down to fractions of a second.
+_ALL_DIGITS = r"^20[0-2][0-9](0[1-9]|1[0-2])(0[1-9]|[12][0-9]|3[01])(([01][0-9]|2[0-3])([0-5][0-9]([0-5][0-9.,]+)?)?)?$"
+# Applied in turn, these put the marks into a date that lacks them.
+_MISSING_MARKS = (
     (r"^([0-9]{4})([0-9]{2})([0-9]{2})[T _-]?([0-9]{2}):?([0-9]{2})([0-9]{2})[.,]?([0-9]+)", "$1-$2-$3 $4:$5:$6.$7"),
     (r"^([0-9]{4})([0-9]{2})([0-9]{2})[T _-]?([0-9]{2}):?([0-9]{2}):?([0-9]{2})", "$1-$2-$3 $4:$5:$6"),
     (r"^([0-9]{4})([0-9]{2})([0-9]{2})[T _-]?([0-9]{2}):?([0-9]{2})", "$1-$2-$3 $4:$5"),
@@ -30,21 +42,59 @@ _EXPANSIONS = (
     (r"^([0-9]{4})([0-9]{2})([0-9]{2})$", "$1-$2-$3"),
 )
 _LOOKS_LIKE_DATE = r"(?i)^[0-9]{1,4}[-/][0-9]{1,2}[-/]|^[0-9]{1,4}\.[0-9]{1,2}\.|[a-z]{3}.*[0-9]|^[0-9]{8}[T _-][0-9]"
-_MONTHS = {
-    name: str(number)
-    for number, name in enumerate(
-        ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"], 1
-    )
-}
-_PLACES = {"dmy": "cba", "mdy": "cab", "ymd": "abc"}
-ORDER_NAMES = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
+_OFFSET = re.compile(r"(?:UTC|GMT)?([+-])(1[0-4]|0?\d)(?::?([0-5]\d))?", re.ASCII)
+# These names have one meaning each. CST, IST and BST have several.
+_ZONE_HOURS = {"": 0, "Z": 0, "UTC": 0, "GMT": 0, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "KST": 9}
+_ZONE_HOURS |= {"EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
 
 
-class Moments(NamedTuple):
-    """Since 1970 in UTC, or on the local clock where a cell states no zone. Null where a cell is no date."""
+class Dates:
+    """Reads the dates of one table.
 
-    time_ns: pl.Series
-    has_zone: pl.Series
+    Whether the day or the month comes first is decided from all of them, which `scan` gives batch by batch. Unless
+    `day_matters`, a table that stays within one day may be read either way.
+    """
+
+    def __init__(self, stated_order: str | None, scan: Callable[[], Iterable[pl.Series]], *, day_matters: bool) -> None:
+        self._stated_order, self._scan, self._day_matters = stated_order, scan, day_matters
+        # These two are settled at the first date whose day and month could change places.
+        self.order: str | None = None
+        self.is_day_known = True
+
+    def read(self, column: Column) -> tuple[pl.Series, pl.Series]:
+        """Return nanoseconds since 1970, or null for what is no date, and whether each cell states a zone.
+
+        A cell that states none counts on its local clock.
+        """
+        if column.cells.dtype == pl.String and (iso := _read_iso(column.cells)):
+            return iso
+        parts = _parts(column.text)
+        could_swap = parts.select(_day_and_month_could_swap()).to_series()
+        if could_swap.any():
+            orders = self._possible_orders
+            if len(orders) > 1:
+                flags = " or ".join(f"--date-order {order}" for order in orders)
+                readings = " or ".join(ORDER_NAMES[order] for order in orders)
+                raise column.error(could_swap.arg_true()[0], f"may be {readings}", f"Say which: {flags}.")
+            self.order = orders[0]
+        return _read_parts(parts, self.order or "ymd")
+
+    @cached_property
+    def _possible_orders(self) -> list[str]:
+        if self._stated_order:
+            return [self._stated_order]
+        batches = (_parts(text).filter(_day_and_month_could_swap()) for text in self._scan())
+        days = pl.concat([parts.select("a", "mark", "b", "c").unique() for parts in batches]).unique()
+        dates = {order: days.select(_date(order)).to_series() for order in _YEAR_MONTH_DAY}
+        if (days["mark"] == ".").all() and dates["dmy"].null_count() <= dates["mdy"].null_count():
+            return ["dmy"]  # No country writes the month first between points.
+        fewest_invalid = min(found.null_count() for found in dates.values())
+        spans = {order: _span_days(found) for order, found in dates.items() if found.null_count() == fewest_invalid}
+        # With two digits for the year, a reading that takes the days for years is no rival.
+        orders = [order for order, span in spans.items() if span < 365] or list(spans)
+        self.is_day_known = len(orders) == 1
+        is_immaterial = (days.height == 1 and not self._day_matters) or fewest_invalid == days.height
+        return orders[:1] if is_immaterial else orders
 
 
 def looks_like_dates(text: pl.Series) -> bool:
@@ -52,51 +102,82 @@ def looks_like_dates(text: pl.Series) -> bool:
 
 
 def digits_of_dates(text: pl.Series) -> int:
-    """How many digits most cells have, if they are dates written in nothing else, as 20250301120000 is; else 0."""
+    """Return the length of the cells if most are dates in nothing but digits, as 20250301120000 is, and else 0."""
     lengths = text.filter(text.str.contains(_ALL_DIGITS)).str.len_bytes().to_list()
     return max(lengths) if 2 * len(lengths) > len(text) else 0
 
 
-class Dates:
-    """Reads the dates of one table. Whether day or month comes first is decided from all of them."""
+def _read_iso(cells: pl.Series) -> tuple[pl.Series, pl.Series] | None:
+    """Read ISO times that all have the zone of the first, or return None. This is ten times as quick as `_parts`."""
+    first = _ISO.fullmatch(cells[0] or "")
+    if first is None:
+        return None
+    zone = first["zone"] or ""
+    offset_s = _offset_s(zone.strip())
+    # Polars lets nanoseconds overflow, and takes a year of any length.
+    if offset_s is None or not "1970" <= str(cells.min()) <= str(cells.max()) < "2255":
+        return None
+    has_zone = pl.repeat(bool(zone.strip()), len(cells), eager=True)
+    digits, lengths = len(first["fraction"] or ".") - 1, cells.str.len_bytes()
+    # Polars is quick only where every cell has the same 3, 6 or 9 decimals.
+    if digits not in (3, 6, 9) or lengths.min() != lengths.max():
+        if not cells.str.ends_with(zone).all():
+            return None
+        to_second = len("2024-05-10 18:15:46.")
+        cells = cells.str.strip_suffix(zone).str.pad_end(to_second, ".").str.pad_end(to_second + 9, "0")
+        digits, zone = 9, ""
+    pattern = f"%Y-%m-%d{first['separator']}%H:%M:%S.%{digits}f{zone}"
+    time_ns = cells.str.to_datetime(pattern, time_unit="ns", strict=False, cache=False).to_physical()
+    return None if time_ns.has_nulls() else (time_ns - offset_s * NS_PER_S, has_zone)
 
-    def __init__(self, stated_order: str | None, scan: Callable[[], Iterable[pl.Series]], *, day_matters: bool) -> None:
-        """Unless `day_matters`, a table that stays within one day may be read either way."""
-        self._stated, self._scan, self._day_matters = stated_order, scan, day_matters
-        self.order: str | None = None
-        self.is_day_known = True
 
-    def read(self, column: Column) -> Moments:
-        if column.cells.dtype == pl.String and (iso := iso_times_ns(column.cells)):
-            return Moments(pl.Series(iso[0]), pl.repeat(iso[1], len(iso[0]), eager=True))
-        parts = _parts(column.text)
-        is_local = parts.select(_is_local()).to_series()
-        if is_local.any():
-            orders = self._orders
-            if len(orders) > 1:
-                flags = " or ".join(f"--date-order {order}" for order in orders)
-                readings = " or ".join(ORDER_NAMES[order] for order in orders)
-                raise column.error(is_local.arg_true()[0], f"may be {readings}", f"Say which: {flags}.")
-            self.order = orders[0]
-        return _moments(parts, self.order or "ymd")
+def _parts(text: pl.Series) -> pl.DataFrame:
+    """Return a column for each group of `_ANY_SPELLING`."""
+    if text.str.contains("^[0-9]{8}").any():
+        for pattern, marked in _MISSING_MARKS:
+            text = text.str.replace(pattern, marked)
+    return text.str.replace(_YEAR_LAST, "$1 $3 $2").str.extract_groups(_ANY_SPELLING).struct.unnest()
 
-    @cached_property
-    def _orders(self) -> list[str]:
-        if self._stated:
-            return [self._stated]
-        days = pl.concat(
-            [_parts(text).filter(_is_local()).select("a", "mark", "b", "c").unique() for text in self._scan()]
-        )
-        dates = {order: days.unique().select(_date(order)).to_series() for order in _PLACES}
-        if (days["mark"] == ".").all() and dates["dmy"].null_count() <= dates["mdy"].null_count():
-            return ["dmy"]  # No country writes the month first between points.
-        fewest = min(found.null_count() for found in dates.values())
-        spans = {order: _span_days(found) for order, found in dates.items() if found.null_count() == fewest}
-        # With two digits for the year, a reading that takes the days for years is not a rival.
-        orders = [order for order, span in spans.items() if span < 365] or list(spans)
-        self.is_day_known = len(orders) == 1
-        is_immaterial = days.n_unique() == 1 and not self._day_matters
-        return orders[:1] if is_immaterial or fewest == days.n_unique() else orders
+
+def _day_and_month_could_swap() -> pl.Expr:
+    return (pl.col("a").str.contains("^[0-9]{1,2}$") & pl.col("b").str.contains("^[0-9]")).fill_null(False)
+
+
+def _date(order: str) -> pl.Expr:
+    """Return the date of the parts. `order` applies only where neither a long year nor a month's name shows it."""
+
+    def in_order(order: str) -> pl.Expr:
+        year, month, day = map(pl.col, _YEAR_MONTH_DAY[order])
+        year = pl.when(year.str.len_bytes() == 2).then("20" + year).when(year.str.len_bytes() == 4).then(year)
+        return pl.concat_str(year, month.str.to_lowercase().str.head(3).replace(_MONTH_NUMBERS), day, separator="-")
+
+    return (
+        pl.when(_day_and_month_could_swap())
+        .then(in_order(order))
+        .when(pl.col("a").str.contains("^[0-9]{4}$"))
+        .then(in_order("ymd"))
+        .when(pl.col("a").str.contains("^[0-9]"))
+        .then(in_order("dmy"))
+        .otherwise(in_order("mdy"))
+        .str.to_date("%Y-%m-%d", strict=False)
+    )
+
+
+def _read_parts(parts: pl.DataFrame, order: str) -> tuple[pl.Series, pl.Series]:
+    hour, minute, second = (pl.col(name).cast(pl.Int64).fill_null(0) for name in ("hour", "minute", "second"))
+    half = pl.col("half").str.to_lowercase()
+    is_valid = (hour <= pl.when(half.is_null()).then(23).otherwise(12)) & (minute < 60) & (second <= 60)
+    # "Mar 1 12:00:05" has no year, so its 12 must not be taken for one.
+    is_valid &= pl.col("lead").ne_missing(":") | pl.any_horizontal(pl.col("a", "c").str.contains("^[0-9]{4}$"))
+    hour = pl.when(half.is_null()).then(hour).otherwise(hour % 12 + 12 * (half == "p").cast(pl.Int64))
+    local_s = _date(order).to_physical().cast(pl.Int64) * 86_400 + hour * 3_600 + minute * 60 + second
+    fraction_ns = pl.col("fraction").fill_null("").str.pad_end(9, "0").str.head(9).cast(pl.Int64)
+    times = parts.select(local_s=pl.when(is_valid).then(local_s), fraction_ns=fraction_ns)
+    zones = parts["zone"].fill_null("")
+    offsets_s = zones.replace_strict({zone: _offset_s(zone) for zone in zones.unique()}, return_dtype=pl.Int64)
+    whole_s = times["local_s"] - offsets_s
+    whole_s = whole_s.set((whole_s.abs() > MAX_CLOCK_S).fill_null(False), None)
+    return whole_s * NS_PER_S + times["fraction_ns"], zones != ""
 
 
 def _span_days(dates: pl.Series) -> int:
@@ -104,50 +185,10 @@ def _span_days(dates: pl.Series) -> int:
     return int(days.max() - days.min()) if len(days) else 0
 
 
-def _parts(text: pl.Series) -> pl.DataFrame:
-    if text.str.contains("^[0-9]{8}").any():
-        for pattern, marked in _EXPANSIONS:
-            text = text.str.replace(pattern, marked)
-    return text.str.replace(_YEAR_LAST, "$1 $3 $2").str.extract_groups(_DATE_AND_TIME).struct.unnest()
-
-
-def _is_local() -> pl.Expr:
-    """Whether day and month could change places."""
-    return (pl.col("a").str.contains("^[0-9]{1,2}$") & pl.col("b").str.contains("^[0-9]")).fill_null(False)
-
-
-def _date(order: str) -> pl.Expr:
-    def ordered(places: str) -> pl.Expr:
-        year, month, day = (pl.col(place) for place in places)
-        year = pl.when(year.str.len_bytes() == 2).then("20" + year).when(year.str.len_bytes() == 4).then(year)
-        month = month.str.to_lowercase().str.head(3).replace(_MONTHS)
-        return pl.concat_str(year, month, day, separator="-")
-
-    return (
-        pl.when(_is_local())
-        .then(ordered(_PLACES[order]))
-        .when(pl.col("a").str.contains("^[0-9]{4}$"))
-        .then(ordered("abc"))
-        .when(pl.col("a").str.contains("^[0-9]"))
-        .then(ordered("cba"))
-        .otherwise(ordered("cab"))
-        .str.to_date("%Y-%m-%d", strict=False)
-    )
-
-
-def _moments(parts: pl.DataFrame, order: str) -> Moments:
-    hour, minute, second = (pl.col(name).cast(pl.Int64).fill_null(0) for name in ("hour", "minute", "second"))
-    half = pl.col("half").str.to_lowercase()
-    is_valid = (hour <= pl.when(half.is_null()).then(23).otherwise(12)) & (minute < 60) & (second <= 60)
-    # In "Mar 1 12:00:05", which has no year, 12 is not one.
-    is_valid &= pl.col("lead").ne_missing(":") | pl.any_horizontal(pl.col("a", "c").str.contains("^[0-9]{4}$"))
-    hour = pl.when(half.is_null()).then(hour).otherwise(hour % 12 + 12 * (half == "p").cast(pl.Int64))
-    whole_s = _date(order).to_physical().cast(pl.Int64) * 86_400 + hour * 3_600 + minute * 60 + second
-    fraction_ns = pl.col("fraction").fill_null("").str.pad_end(9, "0").str.head(9).cast(pl.Int64)
-    frame = parts.select(
-        whole_s=pl.when(is_valid).then(whole_s), fraction_ns=fraction_ns, zone=pl.col("zone").fill_null("")
-    )
-    offsets_s = {name: zone_offset_s(name) if name else 0 for name in frame["zone"].unique().to_list()}
-    whole = frame["whole_s"] - frame["zone"].replace_strict(offsets_s, return_dtype=pl.Int64)
-    whole = whole.set((whole.abs() > MAX_CLOCK_S).fill_null(False), None)
-    return Moments(whole * NS_PER_S + frame["fraction_ns"], frame["zone"] != "")
+def _offset_s(zone: str) -> int | None:
+    """Return how far a zone is ahead of UTC, which is 0 for no zone and None for one that is not known."""
+    if match := _OFFSET.fullmatch(zone.upper()):
+        sign, hours, minutes = match.groups("0")
+        return (-60 if sign == "-" else 60) * (60 * int(hours) + int(minutes))
+    named_hours = _ZONE_HOURS.get(zone.upper())
+    return None if named_hours is None else named_hours * 3_600

@@ -1,220 +1,248 @@
-"""What every container gives: batches of rows, whose cells are found by name."""
+"""What every file format gives: a table that comes in batches of rows, whose cells are found by name or path."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
+import msgspec
 import polars as pl
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_ROWS
-from fleetfit.scenario.settings import TraceReading
-from fleetfit.workload.read.names import Names, Record, as_object, encode_json, value_at
+from fleetfit.workload.read.names import Names, Record, as_object, paths_in, value_at
 
 SAMPLE_ROWS = 200
+# Below this many seconds, a float holds every nanosecond with room to spare.
+MAX_EXACT_FLOAT_S = 2_000_000
 
-# Takes the error of a row that is too broken to be in a batch. It may raise it.
+# It takes the error of a row that is too broken to be in a batch, and may raise it.
 OnBadRow = Callable[[InputError], None]
+# The columns that a text table may parse as Int32 or Float64 for speed, where that loses nothing.
+NumberTypes = dict[str, type[pl.DataType]]
+# It tells the names of a header from a title above it.
+IsHeader = Callable[[list[str]], bool]
+# It returns the rows that one record holds.
+Unpack = Callable[[Record], Iterable[Record]]
 
 
 class EmptyFileError(InputError):
-    """Among several files, this is no fault: a log that rotates leaves such."""
-
-
-class Wanted(NamedTuple):
-    """What a container needs to know to find the table in a file."""
-
-    settings: TraceReading
-    is_header: Callable[[list[str]], bool]
-
-
-class Likely(NamedTuple):
-    """Columns that a text table may give as numbers, which is quicker, where that loses nothing."""
-
-    counts: tuple[str, ...] = ()
-    # Only while they stay below `MAX_EXACT_FLOAT_S`.
-    times: tuple[str, ...] = ()
-
-
-NONE_LIKELY = Likely()
+    """A file has no rows. Among several files that is no fault, as a log that rotates leaves such files."""
 
 
 def ignore(_: InputError) -> None:
-    """For a look ahead. The row is met again when it is read."""
+    """Pass over a bad row while looking ahead. It is met again when the table is read."""
 
 
 def refuse(error: InputError) -> None:
     raise error
 
 
-class Batch(ABC):
-    size: int
+class Preview(NamedTuple):
+    """What the start of a table shows."""
+
+    names: Names
+    # The lists and objects of the first JSON record, which may be where the rows are.
+    nested: Record
+
+
+class Table(ABC):
+    """The rows of one file, sheet or data frame. They can be read any number of times."""
+
+    name: str
+    # Where the header is, for messages.
+    header_place: str
+    # Between the cells of a text table, whose numbers may be written in a local way.
+    separator: str | None = None
+    # Whether later rows may have columns that the first ones lack, as in JSON.
+    has_varying_keys = False
+    # Past this many rows the rest are counted first, so that too many are refused soon and in little memory.
+    counts_after_rows = MAX_ROWS // 8
+
+    @property
+    @abstractmethod
+    def format(self) -> str:
+        """The format as users are told it, such as "CSV, gzip"."""
+
+    @abstractmethod
+    def batches(self, on_bad_row: OnBadRow, number_types: NumberTypes | None = None) -> Iterator["Batch"]:
+        """Yield the rows from the start, without blank ones. The batches are the same each time."""
+
+    @abstractmethod
+    def count_rows(self) -> int:
+        """Count the rows quickly. The count is too low only where a record holds several requests."""
+
+    def preview(self, batches: int = 1) -> Preview:
+        columns: dict[str, None] = {}
+        paths: dict[str, None] = {}
+        nested = None
+        for batch in islice(self.batches(ignore), batches):
+            sample = batch.sample()
+            columns |= dict.fromkeys(batch.columns)
+            paths |= dict.fromkeys(path for record in sample for path in paths_in(record))
+            if nested is None:
+                nested = {key: value for key, value in sample[0].items() if isinstance(value, list | dict)}
+        return Preview(Names(columns, paths), nested or {})
+
+
+class HeadedTable(Table):
+    """A table whose columns are named once, above its rows. Every format but JSON is one."""
+
     columns: list[str]
 
     @abstractmethod
+    def rows(self) -> Iterator[tuple[str, list[str]]]:
+        """Yield the place of each row and its cells as text."""
+
+
+class UnpackedTable(Table):
+    """The rows within the records of another table."""
+
+    def __init__(self, packed: Table, unpack: Unpack) -> None:
+        self._packed, self._unpack = packed, unpack
+        self.name, self.header_place = packed.name, packed.header_place
+        self.counts_after_rows = packed.counts_after_rows
+
+    @property
+    def format(self) -> str:
+        return self._packed.format
+
+    def count_rows(self) -> int:
+        return self._packed.count_rows()
+
+    def batches(self, on_bad_row: OnBadRow, number_types: NumberTypes | None = None) -> Iterator["Batch"]:
+        for batch in self._packed.batches(on_bad_row):
+            rows: list[Record] = []
+            # For each row: its record, and its number within it, or 0 if it is the only one.
+            origins: list[tuple[int, int]] = []
+            for row, record in enumerate(batch.records()):
+                try:
+                    items = list(self._unpack(record))
+                except (ValueError, ArithmeticError, RecursionError) as error:
+                    # Other errors may quote a value, which may be a prompt.
+                    is_safe = isinstance(error, msgspec.ValidationError | InputError)
+                    fault = str(error)[:200] if is_safe else "a value is not valid"
+                    on_bad_row(InputError(f"{batch.place(row)}: {fault}. Use the file as it was exported."))
+                    continue
+                rows += items
+                origins += [(row, item + 1 if len(items) > 1 else 0) for item in range(len(items))]
+            if rows:
+                yield RecordBatch(rows, partial(_place_of_item, batch, origins))
+
+
+def _place_of_item(packed: "Batch", origins: list[tuple[int, int]], row: int) -> str:
+    outer, item = origins[row]
+    return packed.place(outer) + (f", item {item}" if item else "")
+
+
+class Batch(ABC):
+    """Consecutive rows of a table. `place` gives the file and line of a row; it may be slow, so it is for errors."""
+
+    def __init__(self, columns: list[str], size: int, place: Callable[[int], str]) -> None:
+        self.columns, self.size, self.place = columns, size, place
+        # A column of objects is decoded once, however many paths lead into it.
+        self._objects: dict[str, list[Record | None]] = {}
+
     def cells(self, path: str) -> pl.Series:
-        """In the container's type, or as text. Null where a row has no such value."""
+        """Return the values at a path, in the file's own type or as text, with null where a row has none."""
+        if path in self.columns:
+            column = self._column(path)
+            return series_of(column) if isinstance(column, list) else column
+        root = max((name for name in self.columns if path.startswith(f"{name}.")), key=len, default=None)
+        if root is None:
+            return pl.repeat(None, self.size, dtype=pl.String, eager=True)
+        if root not in self._objects:
+            self._objects[root] = [as_object(value) for value in self._column(root)]
+        rest = path[len(root) + 1 :]
+        return series_of([value_at(value, rest) if value else None for value in self._objects[root]])
+
+    def json_text(self, name: str) -> pl.Series | None:
+        """Return a column's lists and objects as JSON and its other cells as null, or None if it has no such cell."""
+        column = self._column(name)
+        if isinstance(column, list):
+            texts = series_of([_as_json(value) for value in column])
+            return texts if texts.count() else None
+        if column.dtype != pl.String:
+            return None
+        is_json = (column.str.starts_with("{") | column.str.starts_with("[")).fill_null(False)
+        return column.set(~is_json, None) if is_json.any() else None
+
+    def sample(self) -> list[Record]:
+        """Return some rows that show which paths the batch has, starting with the first."""
+        return self.records(SAMPLE_ROWS)
 
     @abstractmethod
     def records(self, limit: int | None = None) -> list[Record]: ...
 
     @abstractmethod
-    def json_text(self, column: str) -> pl.Series | None:
-        """The column's lists and objects as JSON, and null for its other cells. None if it has only those."""
-
-    def sample(self) -> list[Record]:
-        return self.records(SAMPLE_ROWS)
-
-    @abstractmethod
-    def place(self, row: int) -> str:
-        """The file and line of a row. It may be slow, so it is for errors only."""
-
-
-class Table(ABC):
-    name: str
-    header_place: str
-    # Between the cells of a text table, whose numbers may be written in a local way.
-    separator: str | None = None
-    has_varying_keys = False
-    # Past this many rows the rest are counted first, so that too many are refused soon, and in little memory.
-    counts_after_rows = MAX_ROWS // 8
-    # Its lists and objects only, once `names` is known.
-    first_record: Record
-
-    @property
-    @abstractmethod
-    def format(self) -> str: ...
-
-    @abstractmethod
-    def batches(self, on_bad_row: OnBadRow, likely: Likely = NONE_LIKELY) -> Iterator[Batch]:
-        """From the start, without blank rows."""
-
-    @abstractmethod
-    def count_rows(self) -> int:
-        """Quickly, and never too few unless rows hold several requests."""
-
-    @cached_property
-    def names(self) -> Names:
-        return self.names_in(1)
-
-    def names_in(self, batches: int) -> Names:
-        columns: dict[str, None] = {}
-        self.first_record = {}
-
-        def sample() -> Iterator[Record]:
-            for number, batch in enumerate(islice(self.batches(ignore), batches)):
-                columns.update(dict.fromkeys(batch.columns))
-                records = batch.sample()
-                if not number:
-                    self.first_record = {
-                        key: value for key, value in records[0].items() if isinstance(value, list | dict)
-                    }
-                yield from records
-
-        return Names(columns, sample())
+    def _column(self, name: str) -> pl.Series | list[Any]:
+        """Return the column as a series if its cells are all of one flat type, and else as Python values."""
 
 
 class RecordBatch(Batch):
-    def __init__(self, records: list[Record], place: Callable[[int], str]) -> None:
-        self._records, self._place = records, place
-        self.size = len(records)
-        self.columns = list({key: None for keys in dict.fromkeys(map(tuple, records)) for key in keys})
-        self._nested = _Nested(lambda root: [record.get(root) for record in records])
+    """Rows that are held as objects, each with keys of its own."""
 
-    def cells(self, path: str) -> pl.Series:
-        if path in self.columns:
-            return series_of([record.get(path) for record in self._records])
-        return self._nested.cells(path, self.columns, self.size)
+    def __init__(self, records: list[Record], place: Callable[[int], str]) -> None:
+        columns = {key: None for keys in dict.fromkeys(map(tuple, records)) for key in keys}
+        super().__init__(list(columns), len(records), place)
+        self._records = records
+
+    def sample(self) -> list[Record]:
+        """Return rows from all over the batch, and one for each set of keys."""
+        shapes = {tuple(record): record for record in self._records}
+        return [*self._records[:: -(-self.size // SAMPLE_ROWS)], *islice(shapes.values(), SAMPLE_ROWS)]
 
     def records(self, limit: int | None = None) -> list[Record]:
         return self._records[:limit]
 
-    def json_text(self, column: str) -> pl.Series | None:
-        return _as_json([record.get(column) for record in self._records])
-
-    def sample(self) -> list[Record]:
-        """Rows from all over the batch, and one of each shape."""
-        shapes = {tuple(record): record for record in self._records}
-        return [*self._records[:: -(-self.size // SAMPLE_ROWS)], *islice(shapes.values(), SAMPLE_ROWS)]
-
-    def place(self, row: int) -> str:
-        return self._place(row)
+    def _column(self, name: str) -> list[Any]:
+        return [record.get(name) for record in self._records]
 
 
 class ColumnBatch(Batch):
-    """Loads only the columns that are asked for."""
+    """Rows that are held as columns, each of which is loaded only when it is asked for."""
 
     def __init__(
         self, columns: list[str], size: int, load: Callable[[str], pl.Series], place: Callable[[int], str]
     ) -> None:
-        self.columns, self.size, self._load, self._place = columns, size, load, place
-        self._nested = _Nested(lambda root: load(root).to_list())
-
-    def cells(self, path: str) -> pl.Series:
-        if path not in self.columns:
-            return self._nested.cells(path, self.columns, self.size)
-        cells = self._load(path)
-        return series_of(cells.to_list()) if cells.dtype.is_nested() or cells.dtype == pl.Object else cells
+        super().__init__(columns, size, place)
+        self._load = load
 
     def records(self, limit: int | None = None) -> list[Record]:
-        columns = [_plain(self._load(name)[:limit]).to_list() for name in self.columns]
-        return [dict(zip(self.columns, row, strict=True)) for row in zip(*columns, strict=True)]
+        columns = [self._load(name)[:limit] for name in self.columns]
+        # Dates go as text, because Python's hold less than those of Polars.
+        values = [
+            (cells.cast(pl.String, strict=False) if cells.dtype in (pl.Datetime, pl.Date) else cells).to_list()
+            for cells in columns
+        ]
+        return [dict(zip(self.columns, row, strict=True)) for row in zip(*values, strict=True)]
 
-    def json_text(self, column: str) -> pl.Series | None:
-        cells = self._load(column)
-        if cells.dtype.is_nested() or cells.dtype == pl.Object:
-            return _as_json(cells.to_list())
-        if cells.dtype != pl.String:
-            return None
-        is_json = (cells.str.starts_with("{") | cells.str.starts_with("[")).fill_null(False)
-        return cells.set(~is_json, None) if is_json.any() else None
-
-    def place(self, row: int) -> str:
-        return self._place(row)
-
-
-class _Nested:
-    """Decodes a column of objects once, however many paths lead into it."""
-
-    def __init__(self, load: Callable[[str], list[Any]]) -> None:
-        self._load = load
-        self._objects: dict[str, list[Record | None]] = {}
-
-    def cells(self, path: str, columns: list[str], size: int) -> pl.Series:
-        root = max((name for name in columns if path.startswith(f"{name}.")), key=len, default=None)
-        if root is None:
-            return pl.repeat(None, size, dtype=pl.String, eager=True)
-        if root not in self._objects:
-            self._objects[root] = [as_object(value) for value in self._load(root)]
-        rest = path[len(root) + 1 :]
-        return series_of([value_at(value, rest) if value else None for value in self._objects[root]])
+    def _column(self, name: str) -> pl.Series | list[Any]:
+        cells = self._load(name)
+        return cells.to_list() if cells.dtype.is_nested() or cells.dtype == pl.Object else cells
 
 
 def series_of(values: Sequence[Any]) -> pl.Series:
-    """Whole numbers if all are, else text."""
+    """Return Python values as whole numbers if all are, and else as text."""
     kinds = set(map(type, values)) - {type(None)}
     with suppress(OverflowError, TypeError, ValueError, RuntimeError):
         if kinds == {int}:
             return pl.Series(values, dtype=pl.Int64)
         if kinds <= {str}:
             return pl.Series(values, dtype=pl.String)
-    return pl.Series([_text(value) for value in values], dtype=pl.String)
+    return pl.Series([_as_text(value) for value in values], dtype=pl.String)
 
 
-def _as_json(values: list[Any]) -> pl.Series | None:
-    def encoded(value: Any) -> str | None:
-        if isinstance(value, dict | list):
-            return encode_json(as_object(value) or value)
-        return value if isinstance(value, str) and value.startswith(("{", "[")) else None
-
-    texts = series_of([encoded(value) for value in values])
-    return texts if texts.count() else None
+def text_of(cells: pl.Series) -> pl.Series:
+    """Return the cells as text without padding, and null as empty text."""
+    if cells.dtype == pl.Duration:
+        return cells.dt.to_string()
+    return cells.cast(pl.String, strict=False).fill_null("").str.strip_chars()
 
 
-def _text(value: Any) -> str | None:
+def _as_text(value: Any) -> str | None:
     if value is None:
         return None
     if isinstance(value, list | tuple) and set(map(type, value)) <= {int, str}:
@@ -224,6 +252,11 @@ def _text(value: Any) -> str | None:
     return str(value).lower() if isinstance(value, bool) else str(value).encode(errors="replace").decode()
 
 
-def _plain(cells: pl.Series) -> pl.Series:
-    """Python's dates hold less than those of Polars."""
-    return cells.cast(pl.String, strict=False) if cells.dtype in (pl.Datetime, pl.Date) else cells
+def _as_json(value: Any) -> str | None:
+    if not isinstance(value, dict | list):
+        return value if isinstance(value, str) and value.startswith(("{", "[")) else None
+    value = as_object(value) or value
+    try:
+        return msgspec.json.encode(value, enc_hook=str).decode()
+    except (TypeError, ValueError, OverflowError):
+        return str(value)  # The text is only searched, so Python's spelling will do.
