@@ -299,6 +299,19 @@ def test_vllm_details_with_start_times_give_a_run(read):
     assert (run.ttft_ms.tolist(), run.e2e_ms.tolist()) == ([40, 20], [130, 50])
 
 
+def test_null_and_blank_fields_are_absent_at_any_depth(read):
+    (plain,) = read(SGLANG)
+    (blank,) = read(SGLANG | {"cache_report": None, "failed": " ", "server_info": {"dp_size": None, "model_path": ""}})
+    assert blank == plain
+
+
+def test_results_saved_as_a_table_read_as_the_json_does(read):
+    result = VLLM | {"request_rate": 2.5, "mean_ttft_ms": 30.25}
+    (point,) = read(";".join(result), ";".join(str(value).replace(".", ",") for value in result.values()))
+    assert (point.settings["workload.rate"], point.latencies_ms["ttft", "mean"]) == (2.5, 30.25)
+    assert point.settings == read(result)[0].settings
+
+
 def test_sglang_states_its_server(read):
     (point,) = read(SGLANG | {"server_info": SGLANG_SERVER, "accept_length": 1 + 0.5 + 0.25})
     scenario, _ = scenario_of(point, Scenario())
@@ -499,6 +512,11 @@ def test_spans_give_one_run_a_server(read):
         (STAGE | {"load_summary": {"count": 10}}, "file of each stage"),
         ([LLMPERF_RESPONSE | {"ttft_s": 20}], "item 1, field end_to_end_latency_s: the request ends before"),
         ([LLMPERF_RESPONSE | {"error_code": 429}], "1 of 1 failed"),
+        (GENAI_BENCH | {"individual_request_metrics": [{}]}, r"metrics\[0\].num_input_tokens: the value is missing"),
+        (STAGE | {"failures": {"count": -1}}, r"results, field failures.count: .*>= 0. Use the file as the tool wrote"),
+        (STAGE | {"successes": {"count": 0}}, "no request completed"),
+        (LIFECYCLE | {"end_time": 6}, "field end_time: the answer comes before the request"),
+        (SGLANG | {"server_info": {"tp_size": 0}}, "results, tp: 0 is out of range"),
         (spans("a"), "no span named llm_request"),
     ],
 )

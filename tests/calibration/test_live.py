@@ -1,6 +1,5 @@
 """Measuring a server on loopback. Latencies are bounded only from below, so that a busy machine passes too."""
 
-import json
 import os
 import signal
 import socket
@@ -9,79 +8,19 @@ import threading
 import time
 from contextlib import suppress
 from email.utils import formatdate
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import numpy as np
 import pytest
 
 import fleetfit
+from calibration.mock_server import PREFILL_MS, TOKEN_MS, MockServer, event
 from fleetfit.calibration.formats import read_measurements
 from fleetfit.calibration.live import STAGES, Pace, measure_server, write_run
 from fleetfit.calibration.measurements import RequestRow
 from fleetfit.errors import InputError
 
-PREFILL_MS = 20
-TOKEN_MS = 4
 KEY = "sk-not-a-real-key"
-
-
-class MockServer(ThreadingHTTPServer):
-    """Two tokens a word. `interfere` may answer a request in its place, by returning true."""
-
-    request_queue_size = 128
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.models = [{"id": "tiny", "max_model_len": 160}]
-        self.context_tokens = 160
-        self.sends_usage = True
-        self.opening = ": a comment\n\n"
-        self.interfere = lambda handler, number: False
-        self.calls = []
-        self.bodies = []
-        self.closing = threading.Event()
-
-
-class Handler(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def answer(self, status, body="", **headers):
-        self.send_response(status)
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body.encode())
-        return True
-
-    def do_GET(self):
-        self.server.calls.append((self.path, self.headers["Authorization"]))
-        self.answer(200, json.dumps({"data": self.server.models}))
-
-    def do_POST(self):
-        server = self.server
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        server.calls.append((self.path, self.headers["Authorization"]))
-        server.bodies.append(body)
-        usage = {"prompt_tokens": 2 * len(body["prompt"].split()), "completion_tokens": body["max_tokens"]}
-        if server.interfere(self, len(server.bodies)):
-            return
-        if sum(usage.values()) > server.context_tokens:
-            self.answer(400, "too long")
-            return
-        with suppress(ConnectionError):
-            self.answer(200, server.opening)
-            for token in range(body["max_tokens"]):
-                time.sleep((TOKEN_MS if token else PREFILL_MS) / 1_000)
-                self.wfile.write(event(choices=[{"text": "a"}], usage=None).encode())
-            ending = event(choices=[], usage=usage) if server.sends_usage else ""
-            self.wfile.write(f"{ending}data: [DONE]\n\n".encode())
-
-
-def event(**fields):
-    return f"data: {json.dumps(fields)}\n\n"
 
 
 @pytest.fixture
@@ -173,6 +112,12 @@ def test_an_empty_first_chunk_is_no_token(server, choice):
     assert np.nanmin(measure(server.url).ttft_ms) >= PREFILL_MS
 
 
+def test_a_space_is_a_token(server):
+    answer = event(choices=[{"text": " "}], usage={"prompt_tokens": 9, "completion_tokens": 1})
+    server.interfere = lambda handler, number: handler.answer(200, answer)
+    assert "stopped" not in measure(server.url).tags
+
+
 def test_rows_survive_ctrl_c(server):
     def interrupt(handler, number):
         if number == 6:
@@ -209,6 +154,8 @@ def test_a_redirect_is_not_followed(server):
         (401, f"{KEY} is wrong", "Give a valid API key"),
         (200, event(error={"message": KEY}), "failed with"),
         (200, "data: <html>\n\n", "not a JSON object"),
+        (200, event(choices=3), "unusable answer.*choices"),
+        (200, event(choices=[{"text": "a"}], usage={"prompt_tokens": 9}), "unusable answer.*completion_tokens"),
         (200, '{"choices": [{"text": "whole"}]}', "did not stream"),
         (200, event(choices=[{"text": "ab"}], usage={"prompt_tokens": 9, "completion_tokens": 8}), "came all at once"),
     ],
@@ -292,3 +239,26 @@ def test_llama_cpp():
     fitted = ~np.isnan(run.e2e_ms)
     assert fitted.sum() >= 10
     assert (run.ttft_ms < run.e2e_ms)[fitted].all()
+
+
+@pytest.mark.parametrize("stage", ["measuring Decode", "fitting"])
+def test_ctrl_c_says_where_the_rows_are(server, tmp_path, stage):
+    sent = []
+
+    def interrupt(line):
+        if line.lower().startswith(stage.lower()) and not sent:
+            sent.append(line)
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt, match=r"p\.requests\.csv"):
+        fleetfit.calibrate(url=server.url, output=tmp_path / "p.json", budget_requests=12, progress=interrupt)
+    assert (tmp_path / "p.requests.csv").is_file()
+
+
+def test_a_live_server_gives_a_profile_and_its_rows(server, tmp_path):
+    result = fleetfit.calibrate(url=server.url, output=tmp_path / "p.json", budget_seconds=20, budget_requests=30)
+    assert len(server.bodies) <= 30
+    assert any("p.requests.csv" in note for note in result.notes)
+    scored = fleetfit.validate(tmp_path / "p.requests.csv", profile=tmp_path / "p.json")
+    (tpot,) = (c for c in scored.comparisons if (c.metric, c.statistic) == ("tpot", "mean"))
+    assert tpot.predicted_ms > TOKEN_MS / 2

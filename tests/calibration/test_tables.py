@@ -97,8 +97,7 @@ def test_mixes_keep_their_mean():
 def test_what_is_unknown_or_missing_is_noted(read):
     (point,) = read("concurency,prompt_tokens,ttft_mean_ms", "4,1.024E+03,50")
     assert point.settings == {"workload.prompt_tokens": "1024"}
-    for words in ("concurency",):
-        assert words in " ".join(point.notes)
+    assert "concurency" in " ".join(point.notes)
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,11 @@
 
 import csv
 import json
-import signal
-import threading
 
 import pytest
 
 import fleetfit
-from calibration.test_live import TOKEN_MS, MockServer
+from calibration.helpers import BY_HAND, H100, error, write_table
 from fleetfit import InputError, calibrate, validate
 from fleetfit.report.calibration import show_calibration, show_validation
 from fleetfit.report.page import Page
@@ -17,16 +15,7 @@ TRUTH = {
     "step_time": "base=9ms,prefill_token=0.04ms,decode_token=0.03ms,context_token=0.00005ms",
     "max_num_batched_tokens": 8_192,
 }
-H100 = {"model": "llama-3.1-8b", "gpu": "h100", "engine": "vllm-0.11"}
 LOADS = [(1, "400..600"), (8, "1500..2500"), (32, "400..600"), (64, "1500..2500")]
-
-
-def write_table(path, rows):
-    with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
-    return path
 
 
 def sweep(path, loads=LOADS, **truth):
@@ -36,10 +25,6 @@ def sweep(path, loads=LOADS, **truth):
         result = fleetfit.replay(**load, **TRUTH | truth, seed=5)
         rows.append(load | {"ttft_mean_ms": result.ttft_ms.mean, "tpot_mean_ms": result.tpot_ms.mean})
     return write_table(path, rows)
-
-
-def error(result, name):
-    return result.scores[name].median_absolute_percent
 
 
 @pytest.fixture
@@ -122,22 +107,6 @@ def test_a_wild_point_is_missed_when_left_out_and_does_not_bend_the_fit(tmp_path
     assert error(validate(others, profile=tmp_path / "p.json"), "tpot.mean") < 4
 
 
-BY_HAND = {"concurrency": 1, "prompt_tokens": 100, "output_tokens": 11, "ttft_mean_ms": 8, "tpot_mean_ms": 20}
-
-
-def test_errors_are_predicted_over_measured(tmp_path):
-    result = validate(write_table(tmp_path / "t.csv", [BY_HAND]), step_time="10ms")
-    assert result.calibrated is None
-    assert {name: score.median_percent for name, score in result.scores.items()} == {"ttft.mean": 25, "tpot.mean": -50}
-
-
-def test_blank_latencies_add_load_and_are_not_scored(tmp_path):
-    path = tmp_path / "run.csv"
-    path.write_text("arrival_s,prompt_tokens,output_tokens,ttft_ms,e2e_ms\n0,5,3,,\n0,5,2,40,50\n")
-    result = validate(path, step_time="10ms", max_num_seqs=1)
-    assert {comparison.error_percent for comparison in result.comparisons} == {0}
-
-
 def test_mixed_deployments_are_refused_until_one_is_selected(tmp_path):
     table = write_table(tmp_path / "t.csv", [BY_HAND | {"tp": tp} for tp in (1, 2, 2)])
     with pytest.raises(InputError, match=r"tp 1, 2.*--filter tp=1"):
@@ -147,24 +116,6 @@ def test_mixed_deployments_are_refused_until_one_is_selected(tmp_path):
     for condition, message in (("tp=4", "others have tp: 1, 2"), ("tq=1", "unknown column"), ("tp", "COLUMN=VALUE")):
         with pytest.raises(InputError, match=message):
             validate(table, filter=condition, **H100)
-
-
-def test_what_cannot_be_simulated_is_listed(tmp_path):
-    table = write_table(tmp_path / "t.csv", [BY_HAND | {"model": name} for name in ("llama-3.1-8b", "llama-3.1-405b")])
-    result = validate(table, gpu="h100")
-    (missing,) = result.unpredicted
-    assert "line 3" in missing.point
-    assert "does not fit" in missing.reason
-    assert "1 of 2" in result.warnings[0]
-
-
-def test_flags_fill_only_what_the_file_leaves_out(tmp_path):
-    row = {name: value for name, value in BY_HAND.items() if name != "prompt_tokens"}
-    table = write_table(tmp_path / "t.csv", [row])
-    with pytest.raises(InputError, match="line 2: prompt_tokens is not stated"):
-        validate(table, step_time="10ms")
-    result = validate(table, step_time="base=1ms,prefill_token=1ms", prompt_tokens=7, concurrency=50)
-    assert result.scores["ttft.mean"].median_percent == 0
 
 
 def test_bad_requests_are_refused_before_any_work(tmp_path):
@@ -197,27 +148,6 @@ def test_a_load_may_be_given_by_its_duration(tmp_path):
     assert calibrate(write_table(tmp_path / "t.csv", rows), **H100).fitted["tpot.mean"].median_absolute_percent < 3
 
 
-def test_the_replica_column_gives_the_fleet(tmp_path):
-    path = tmp_path / "run.csv"
-    rows = "".join(f"0,5,2,{replica},10,20\n" for replica in range(3))
-    path.write_text(f"arrival_s,prompt_tokens,output_tokens,replica,ttft_ms,e2e_ms\n{rows}")
-    result = validate(path, step_time="10ms", max_num_seqs=1)
-    assert {comparison.error_percent for comparison in result.comparisons} == {0}
-    assert any("names 3 replicas" in note for note in result.notes)
-    # In turn on one replica, first tokens come at 10, 30 and 50 ms.
-    assert error(validate(path, step_time="10ms", max_num_seqs=1, replicas=1), "ttft.mean") == pytest.approx(200)
-
-
-def test_a_count_alone_is_no_load(tmp_path):
-    row = {"count": 20, "ttft_mean_ms": 10}
-    table, lengths = write_table(tmp_path / "t.csv", [row]), {"prompt_tokens": 5, "output_tokens": 3}
-    with pytest.raises(InputError, match="Give --concurrency or --rate"):
-        calibrate(table, **lengths)
-    for load in ({"concurrency": 1}, {"rate": 1, "arrival": "constant"}):
-        result = validate(table, step_time="10ms", **lengths, **load)
-        assert (error(result, "ttft.mean"), result.notes) == (0, ())
-
-
 def test_a_poor_fit_is_warned_of_whenever_it_is_used(tmp_path):
     # No server is ten times faster with twice the clients.
     rows = [BY_HAND | {"concurrency": clients, "tpot_mean_ms": tpot_ms} for clients, tpot_ms in ((1, 100), (2, 10))]
@@ -225,16 +155,6 @@ def test_a_poor_fit_is_warned_of_whenever_it_is_used(tmp_path):
     assert any("misses tpot.mean" in warning and "--replicas" in warning for warning in result.warnings)
     used = fleetfit.replay(profile=tmp_path / "p.json", concurrency=1, count=3)
     assert any("poor fit: it misses" in warning for warning in used.warnings)
-
-
-@pytest.mark.parametrize(
-    ("change", "is_warned"),
-    [({}, True), ({"output_tokens": 10.5}, True), ({"output_tokens": "8..14"}, False), ({"count": 4}, False)],
-)
-def test_clients_in_lockstep_are_warned_of(tmp_path, change, is_warned):
-    table = write_table(tmp_path / "t.csv", [BY_HAND | {"concurrency": 4} | change])
-    for result in (validate(table, **H100), calibrate(table, **H100)):
-        assert any("819..1024" in warning for warning in result.warnings) == is_warned
 
 
 def test_an_edited_gpu_file_is_other_hardware(tmp_path):
@@ -268,34 +188,23 @@ def test_repeats_of_a_load_do_not_test_each_other(tmp_path):
     assert (result.profile.error, result.left_out) == (None, {})
 
 
-@pytest.mark.parametrize("stage", ["measuring Decode", "fitting"])
-def test_ctrl_c_says_where_the_rows_are(tmp_path, stage):
-    sent = []
-
-    def interrupt(line):
-        if line.lower().startswith(stage.lower()) and not sent:
-            sent.append(line)
-            signal.raise_signal(signal.SIGINT)
-
-    with MockServer() as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            with pytest.raises(KeyboardInterrupt, match=r"p\.requests\.csv"):
-                calibrate(url=server.url, output=tmp_path / "p.json", budget_requests=12, progress=interrupt)
-        finally:
-            server.shutdown()
-    assert (tmp_path / "p.requests.csv").is_file()
+@pytest.mark.parametrize("ttft_ms", [None, 60])
+def test_a_capacity_is_not_inferred_where_nobody_waited(tmp_path, ttft_ms):
+    """A cap on the batch would keep TPOT this flat, but only by making the other clients queue."""
+    rows = [
+        {"concurrency": clients, "count": 3 * clients, "prompt_tokens": "400..600", "output_tokens": "300..500"}
+        | {"ttft_mean_ms": ttft_ms and ttft_ms + 4 * clients, "tpot_mean_ms": 7.5}
+        for clients in (2, 32, 128)
+    ]
+    inferred = calibrate(write_table(tmp_path / "t.csv", rows), **H100).inferred
+    assert not inferred.keys() & {"kv_tokens", "max_num_seqs"}
 
 
-def test_a_live_server_gives_a_profile_and_its_rows(tmp_path):
-    with MockServer() as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            result = calibrate(url=server.url, output=tmp_path / "p.json", budget_seconds=20, budget_requests=30)
-        finally:
-            server.shutdown()
-    assert len(server.bodies) <= 30
-    assert any("p.requests.csv" in note for note in result.notes)
-    scored = validate(tmp_path / "p.requests.csv", profile=tmp_path / "p.json")
-    (tpot,) = (c for c in scored.comparisons if (c.metric, c.statistic) == ("tpot", "mean"))
-    assert tpot.predicted_ms > TOKEN_MS / 2
+def test_memory_that_had_to_be_raised_is_noted_and_kept(tmp_path):
+    """Beside 15 GiB of weights, nine tenths of 24 GiB cannot hold the 6.1 GiB of cache that 50,000 tokens take."""
+    row = {"concurrency": 1, "count": 2, "prompt_tokens": 50_000, "output_tokens": 3, "tpot_mean_ms": 27}
+    table, hardware = write_table(tmp_path / "t.csv", [row]), H100 | {"gpu": "rtx-4090"}
+    fitted = calibrate(table, **hardware)
+    assert fitted.profile.server.gpu_memory_utilization == 0.95
+    for result in (fitted, validate(table, **hardware)):
+        assert any("--gpu-memory-utilization, so it is 0.95" in note for note in result.notes)

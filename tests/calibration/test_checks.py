@@ -12,7 +12,7 @@ from msgspec import structs
 from paths import DATA
 
 import fleetfit
-from calibration.test_fit import H100, write_table
+from calibration.helpers import H100, write_table
 from fleetfit import InputError, calibrate, validate
 from fleetfit.calibration.case import Case
 from fleetfit.calibration.checks import check_fit, check_measurements
@@ -126,18 +126,6 @@ def test_a_fit_worse_than_none_is_refused(loads, before, after, is_refused):
             check_fit(cases, PROFILE, physical_ms, fitted_ms, None)
     else:
         assert check_fit(cases, PROFILE, physical_ms, fitted_ms, None) is None
-
-
-@pytest.mark.parametrize("ttft_ms", [None, 60])
-def test_a_capacity_is_not_inferred_where_nobody_waited(tmp_path, ttft_ms):
-    """A cap on the batch would keep TPOT this flat, but only by making the other clients queue."""
-    rows = [
-        {"concurrency": clients, "count": 3 * clients, "prompt_tokens": "400..600", "output_tokens": "300..500"}
-        | {"ttft_mean_ms": ttft_ms and ttft_ms + 4 * clients, "tpot_mean_ms": 7.5}
-        for clients in (2, 32, 128)
-    ]
-    inferred = calibrate(write_table(tmp_path / "t.csv", rows), **H100).inferred
-    assert not inferred.keys() & {"kv_tokens", "max_num_seqs"}
 
 
 def faster(factor, **changes):

@@ -1,0 +1,68 @@
+"""How `validate` scores measurements. The expected values are worked out by hand."""
+
+import pytest
+
+from calibration.helpers import BY_HAND, H100, error, write_table
+from fleetfit import InputError, calibrate, validate
+
+
+def test_errors_are_predicted_over_measured(tmp_path):
+    result = validate(write_table(tmp_path / "t.csv", [BY_HAND]), step_time="10ms")
+    assert result.calibrated is None
+    assert {name: score.median_percent for name, score in result.scores.items()} == {"ttft.mean": 25, "tpot.mean": -50}
+
+
+def test_blank_latencies_add_load_and_are_not_scored(tmp_path):
+    path = tmp_path / "run.csv"
+    path.write_text("arrival_s,prompt_tokens,output_tokens,ttft_ms,e2e_ms\n0,5,3,,\n0,5,2,40,50\n")
+    result = validate(path, step_time="10ms", max_num_seqs=1)
+    assert {comparison.error_percent for comparison in result.comparisons} == {0}
+
+
+def test_what_cannot_be_simulated_is_listed(tmp_path):
+    table = write_table(tmp_path / "t.csv", [BY_HAND | {"model": name} for name in ("llama-3.1-8b", "llama-3.1-405b")])
+    result = validate(table, gpu="h100")
+    (missing,) = result.unpredicted
+    assert "line 3" in missing.point
+    assert "does not fit" in missing.reason
+    assert "1 of 2" in result.warnings[0]
+
+
+def test_flags_fill_only_what_the_file_leaves_out(tmp_path):
+    row = {name: value for name, value in BY_HAND.items() if name != "prompt_tokens"}
+    table = write_table(tmp_path / "t.csv", [row])
+    with pytest.raises(InputError, match="line 2: prompt_tokens is not stated"):
+        validate(table, step_time="10ms")
+    result = validate(table, step_time="base=1ms,prefill_token=1ms", prompt_tokens=7, concurrency=50)
+    assert result.scores["ttft.mean"].median_percent == 0
+
+
+def test_the_replica_column_gives_the_fleet(tmp_path):
+    path = tmp_path / "run.csv"
+    rows = "".join(f"0,5,2,{replica},10,20\n" for replica in range(3))
+    path.write_text(f"arrival_s,prompt_tokens,output_tokens,replica,ttft_ms,e2e_ms\n{rows}")
+    result = validate(path, step_time="10ms", max_num_seqs=1)
+    assert {comparison.error_percent for comparison in result.comparisons} == {0}
+    assert any("names 3 replicas" in note for note in result.notes)
+    # In turn on one replica, first tokens come at 10, 30 and 50 ms.
+    assert error(validate(path, step_time="10ms", max_num_seqs=1, replicas=1), "ttft.mean") == pytest.approx(200)
+
+
+def test_a_count_alone_is_no_load(tmp_path):
+    row = {"count": 20, "ttft_mean_ms": 10}
+    table, lengths = write_table(tmp_path / "t.csv", [row]), {"prompt_tokens": 5, "output_tokens": 3}
+    with pytest.raises(InputError, match="Give --concurrency or --rate"):
+        calibrate(table, **lengths)
+    for load in ({"concurrency": 1}, {"rate": 1, "arrival": "constant"}):
+        result = validate(table, step_time="10ms", **lengths, **load)
+        assert (error(result, "ttft.mean"), result.notes) == (0, ())
+
+
+@pytest.mark.parametrize(
+    ("change", "is_warned"),
+    [({}, True), ({"output_tokens": 10.5}, True), ({"output_tokens": "8..14"}, False), ({"count": 4}, False)],
+)
+def test_clients_in_lockstep_are_warned_of(tmp_path, change, is_warned):
+    table = write_table(tmp_path / "t.csv", [BY_HAND | {"concurrency": 4} | change])
+    for result in (validate(table, **H100), calibrate(table, **H100)):
+        assert any("819..1024" in warning for warning in result.warnings) == is_warned
