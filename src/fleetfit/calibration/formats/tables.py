@@ -64,6 +64,7 @@ def read_request_table(document: Document) -> list[RequestRun]:
     ):
         if chosen.any():
             notes.append(f"{format_count(int(chosen.sum()), 'request')} with {reason}: counted as load, not fitted.")
+    # The trace is in order of arrival and may have left rows out, so the latencies follow its rows.
     ttft_ms, e2e_ms = (latencies_ms if trace.input_row is None else latencies_ms[trace.input_row]).T
     replicas = len({row.text(replica) for row in rows} - {"", "-1"}) or None
     run = RequestRun(
