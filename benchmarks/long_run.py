@@ -105,11 +105,11 @@ class LongRun:
         ending = {"workload.count": sessions, "workload.duration": None, "workload.warmup": None, "workload.seed": seed}
         scenario = changed(scenario, ending)
         traffic = Traffic(scenario.workload)
-        setup = resolve_fleet(scenario, traffic)
-        self.log = log = run_trace(traffic.drive(setup.spec), traffic.trace)
+        fleet = resolve_fleet(scenario, traffic)
+        self.log = log = run_trace(traffic.drive(fleet.spec), traffic.trace)
         self.is_open = not traffic.closed_loop
         lengths = log.trace.prompt_tokens + log.trace.output_tokens
-        context_tokens = setup.model.max_position_tokens if setup.model else math.inf
+        context_tokens = fleet.model.max_position_tokens if fleet.model else math.inf
         self.refuses = bool(((log.generated_tokens < log.trace.output_tokens) & (lengths <= context_tokens)).any())
         self.rows = slice(len(log) // 5, len(log) * 9 // 10)
         self.limits = scenario.slo.limits

@@ -70,7 +70,7 @@ def ours(spec: FleetSpec, turns: list[Turn]) -> dict[str, np.ndarray]:
         output_tokens=np.array([turn.output_tokens for turn in turns], np.int32),
         prefixes=Ragged.of_lengths(np.array([len(turn.runs) for turn in turns]), pairs),
     )
-    log = run_trace(FleetSpec(pools=(replace(spec.pools[0], cost=cost),)), trace)
+    log = run_trace(FleetSpec(pools=(replace(spec.prefill_pool, cost=cost),)), trace)
     return {name: getattr(log, name) for name in (*_TIMES, "preemptions", "cached_tokens")}
 
 

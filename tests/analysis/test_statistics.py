@@ -8,7 +8,7 @@ from reference import simulate
 import fleetfit
 from fleetfit.analysis.intervals import student_t
 from fleetfit.scenario.loading import load_scenario
-from fleetfit.simulation.resolve import set_up_fleet
+from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.traffic import Traffic
 
 MD1 = {"step_time": "10ms", "max_num_seqs": 1, "output_tokens": 1}
@@ -21,7 +21,7 @@ def test_figures_equal_numpy_on_the_reference_tokens(trace_file):
     rows = [(i * 0.03, int(random.integers(1, 900)), int(random.integers(1, 90)), "ab"[i % 3 == 0]) for i in range(600)]
     settings = {"model": "llama-3.1-8b", "kv_tokens": 4_096, "block_size": 16, "warmup": "3s"}
     scenario = load_scenario(trace_file(rows, ["class"]), settings=settings)
-    spec = set_up_fleet(scenario, Traffic(scenario.workload)).spec
+    spec = resolve_fleet(scenario, Traffic(scenario.workload)).spec
     requests = simulate(spec, [(round(row[0] * 1e9), *row[1:3]) for row in rows]).requests
     result = fleetfit.replay(scenario)
     assert result.preemptions > 0

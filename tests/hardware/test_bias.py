@@ -13,7 +13,7 @@ from fleetfit.hardware import ErrorRange, ModelError, Profile, Seen, fitted_cons
 from fleetfit.hardware.bias import FAMILY_NAMES, Correction, FleetKind, measured_bias
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.settings import Hardware, Server
-from fleetfit.simulation.resolve import set_up_fleet
+from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.traffic import Traffic
 
 SPLIT = {"prefill": 1, "decode": 1}
@@ -22,7 +22,7 @@ SPLIT = {"prefill": 1, "decode": 1}
 def set_up(profile=None, **settings):
     hardware = {} if "step_time" in settings else {"model": "llama-3.1-8b"}
     scenario = load_scenario(settings={"concurrency": 4, "count": 20} | hardware | settings)
-    return set_up_fleet(scenario, Traffic(scenario.workload), profile)
+    return resolve_fleet(scenario, Traffic(scenario.workload), profile)
 
 
 def profile_of(gpu):
@@ -64,15 +64,15 @@ def test_each_pool_has_the_correction_of_its_own_gpu():
 
 @pytest.mark.parametrize("measured_gpu", ["mi300x", "h100"])
 def test_no_correction_applies_on_top_of_a_profile(measured_gpu):
-    setup = set_up(profile_of(measured_gpu), gpu="mi300x")
-    assert is_uncorrected(setup.pools[0])
-    assert setup.is_well_measured is (measured_gpu == "mi300x")
+    fleet = set_up(profile_of(measured_gpu), gpu="mi300x")
+    assert is_uncorrected(fleet.prefill_pool)
+    assert fleet.is_well_measured is (measured_gpu == "mi300x")
 
 
 def test_a_profile_of_another_gpu_does_not_hide_the_slow_end():
     slowest = [
-        setup.pools[0].spec.cost.context_token_ps * setup.model_error.tpot.high
-        for setup in (set_up(gpu="mi300x"), set_up(profile_of("h100"), gpu="mi300x"))
+        fleet.prefill_pool.spec.cost.context_token_ps * fleet.model_error.tpot.high
+        for fleet in (set_up(gpu="mi300x"), set_up(profile_of("h100"), gpu="mi300x"))
     ]
     assert slowest[1] == pytest.approx(slowest[0], rel=0.01)
 
@@ -82,10 +82,10 @@ def test_a_profile_of_another_gpu_does_not_hide_the_slow_end():
 def test_only_colocated_hopper_and_blackwell_are_well_measured_and_the_rest_are_less_sure(model, layout):
     usual = set_up(model=model, gpu="h100").model_error
     for gpu in gpu_names():
-        setup = set_up(model=model, gpu=gpu, **layout)
-        assert setup.is_well_measured is (gpu in ("h100", "h200", "b200") and not layout)
-        assert setup.model_error.widened(usual) == setup.model_error
-        assert setup.is_well_measured or setup.model_error.tpot.high > usual.tpot.high
+        fleet = set_up(model=model, gpu=gpu, **layout)
+        assert fleet.is_well_measured is (gpu in ("h100", "h200", "b200") and not layout)
+        assert fleet.model_error.widened(usual) == fleet.model_error
+        assert fleet.is_well_measured or fleet.model_error.tpot.high > usual.tpot.high
 
 
 @pytest.mark.parametrize(("tflops", "is_alike"), [(900, True), (150, False)])
@@ -94,9 +94,9 @@ def test_a_gpu_borrows_confidence_only_from_close_relatives(tmp_path, tflops, is
         f'generation = "hopper"\nprice_per_hour = 2\nmemory_gib = 94\nmemory_gb_per_s = 3900\nbf16_tflops = {tflops}\n'
         "nvlink = true\nlink_gb_per_s = 450\n"
     )
-    setup = set_up(gpu=str(path))
-    assert setup.is_well_measured is is_alike
-    assert (setup.model_error == set_up(gpu="h100").model_error) is is_alike
+    fleet = set_up(gpu=str(path))
+    assert fleet.is_well_measured is is_alike
+    assert (fleet.model_error == set_up(gpu="h100").model_error) is is_alike
 
 
 def test_an_ideal_server_is_well_measured_and_a_replica_across_nodes_is_not():

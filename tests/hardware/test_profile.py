@@ -12,7 +12,7 @@ from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.settings import Hardware, Server
 from fleetfit.simulation.fleet import at_speed
 from fleetfit.simulation.profiles import with_profile
-from fleetfit.simulation.resolve import set_up_fleet
+from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.run import run_trace
 from fleetfit.simulation.traffic import Traffic
 
@@ -35,8 +35,8 @@ def path(tmp_path):
 def set_up(**settings):
     scenario = load_scenario(settings={"concurrency": 4, "count": 200} | settings)
     traffic = Traffic(scenario.workload)
-    setup = set_up_fleet(scenario, traffic)
-    return setup, run_trace(traffic.drive(setup.spec), traffic.trace)
+    fleet = resolve_fleet(scenario, traffic)
+    return fleet, run_trace(traffic.drive(fleet.spec), traffic.trace)
 
 
 def test_a_profile_is_small_and_reads_back(path):
@@ -54,24 +54,29 @@ def test_a_profile_of_an_unstated_release_keeps_its_launch_time(tmp_path):
 
 
 def test_a_profile_fills_what_is_left_open(path):
-    setup, log = set_up(profile=path)
-    (pool,) = setup.pools
-    assert (pool.gpu.name, pool.tp, pool.server.kv_tokens, pool.spec.async_scheduling) == ("h100", 2, 64_000, False)
+    fleet, log = set_up(profile=path)
+    (pool,) = fleet.pools
+    assert (pool.gpu.name, pool.parallelism.tp, pool.server.kv_tokens, pool.spec.async_scheduling) == (
+        "h100",
+        2,
+        64_000,
+        False,
+    )
     assert pool.spec.cost.context_token_ps == round(131_072 / 2 / 3.35 / 0.5)
-    assert setup.spec.front_end.latency_ns == 20_000_000
-    assert (setup.calibrated, setup.model_error, setup.profile_warnings(log)) == (True, ERROR, [])
+    assert fleet.spec.front_end.latency_ns == 20_000_000
+    assert (fleet.calibrated, fleet.model_error, fleet.profile_warnings(log)) == (True, ERROR, [])
     assert set_up(profile=path, kv_tokens=32_000)[0].pools[0].server.kv_tokens == 32_000
     planned = with_profile(load_scenario(settings={"profile": path})).hardware
     assert (planned.model, planned.gpu, planned.tp) == ("llama-3.1-8b", "h100", 2)
 
 
 def test_other_hardware_keeps_the_factors_and_loses_the_confidence(path):
-    setup, log = set_up(profile=path, gpu="h200", tp=1)
-    assert setup.pools[0].spec.cost.context_token_ps == round(131_072 / 4.8 / 0.5)
-    assert setup.pools[0].server.kv_tokens > 500_000
-    assert setup.calibrated is False
-    assert setup.model_error == set_up(model="llama-3.1-8b")[0].model_error
-    assert "GPU, --tp" in setup.profile_warnings(log)[0]
+    fleet, log = set_up(profile=path, gpu="h200", tp=1)
+    assert fleet.prefill_pool.spec.cost.context_token_ps == round(131_072 / 4.8 / 0.5)
+    assert fleet.prefill_pool.server.kv_tokens > 500_000
+    assert fleet.calibrated is False
+    assert fleet.model_error == set_up(model="llama-3.1-8b")[0].model_error
+    assert "GPU, --tp" in fleet.profile_warnings(log)[0]
 
 
 @pytest.mark.parametrize(
@@ -79,8 +84,8 @@ def test_other_hardware_keeps_the_factors_and_loses_the_confidence(path):
     [({"prompt_tokens": 4_000}, "prompts"), ({"output_tokens": 900}, "outputs"), ({"concurrency": 64}, "at once")],
 )
 def test_use_outside_the_range_is_warned_of(path, settings, words):
-    setup, log = set_up(profile=path, **settings)
-    (warning,) = setup.profile_warnings(log)
+    fleet, log = set_up(profile=path, **settings)
+    (warning,) = fleet.profile_warnings(log)
     assert words in warning
 
 
@@ -117,8 +122,8 @@ def test_a_stand_in_refuses_a_change_of_what_it_knew(path, known, change, words)
 
 
 def test_an_ideal_server_has_no_error_and_no_front_end(path):
-    setup, log = set_up(step_time="10ms")
-    assert (setup.calibrated, setup.model_error, log.first_token_ns[0]) == (None, None, 10_000_000)
+    fleet, log = set_up(step_time="10ms")
+    assert (fleet.calibrated, fleet.model_error, log.first_token_ns[0]) == (None, None, 10_000_000)
     delayed, log = set_up(step_time="10ms", front_end="3ms")
     assert log.first_token_ns[0] == 13_000_000
     assert run_trace(at_speed(delayed.spec, 2), log.trace).first_token_ns[0] == 26_000_000

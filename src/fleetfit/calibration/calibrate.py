@@ -168,9 +168,9 @@ def _absolute_if_path(name: str) -> str:
 
 def _with_enough_memory(cases: Sequence[Case], start: Profile) -> tuple[Profile, list[str]]:
     """If a case needs more than the default share of GPU memory, so does whoever uses the profile."""
-    setups = [case.set_up(start) for case in cases]
-    if notes := [note for _, case_notes in setups for note in case_notes]:
-        share = max(setup.pools[0].server.gpu_memory_utilization or 0 for setup, _ in setups)
+    fleets = [case.set_up(start) for case in cases]
+    if notes := [note for _, case_notes in fleets for note in case_notes]:
+        share = max(fleet.prefill_pool.server.gpu_memory_utilization or 0 for fleet, _ in fleets)
         start = structs.replace(start, server=structs.replace(start.server, gpu_memory_utilization=share))
     return start, notes
 

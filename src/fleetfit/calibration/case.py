@@ -22,7 +22,8 @@ from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import CostConstants, Profile, front_end_delay, step_cost
 from fleetfit.scenario.settings import Scenario, Slo
 from fleetfit.simulation.finite import first_measured
-from fleetfit.simulation.resolve import FleetSetup, set_up_fleet
+from fleetfit.simulation.fleet import Fleet
+from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.run import run_trace
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.traffic import Traffic
@@ -90,41 +91,41 @@ class Case:
         if not self.figures:
             raise InputError("there is no TTFT, TPOT or end-to-end time to compare with. Add one.")
         self.measured_ms = np.array([figure.measured_ms for figure in self.figures])
-        self._setups: dict[object, FleetSetup] = {}
+        self._fleets: dict[object, Fleet] = {}
         self._predictions: dict[tuple[FleetSpec, Traffic | None], Floats] = {}
         self._short_traffic: dict[int, Traffic] = {}
 
-    def set_up(self, profile: Profile | None) -> tuple[FleetSetup, list[str]]:
+    def set_up(self, profile: Profile | None) -> tuple[Fleet, list[str]]:
         """Resolve the fleet, and return it with a note if its share of GPU memory had to be raised.
 
         The real server served these requests. So if the default share cannot hold one, the real share was larger.
         """
         with suppress(DoesNotFitError):
-            setup = set_up_fleet(self.scenario, self.traffic, profile, has_run=True)
+            fleet = resolve_fleet(self.scenario, self.traffic, profile, has_run=True)
             longest_tokens = self.traffic.longest_request_tokens
-            if not any(pool.length_lowered and pool.spec.max_model_len < longest_tokens for pool in setup.pools):
-                return setup, []
+            if not any(pool.length_lowered and pool.spec.max_model_len < longest_tokens for pool in fleet.pools):
+                return fleet, []
         server, notes = self.scenario.server, []
         if server.gpu_memory_utilization is None and server.kv_tokens is None:
             server = structs.replace(server, gpu_memory_utilization=_RAISED_MEMORY_SHARE)
             notes.append(
                 f"The requests do not fit at the default --gpu-memory-utilization, so it is {_RAISED_MEMORY_SHARE}."
             )
-        return set_up_fleet(structs.replace(self.scenario, server=server), self.traffic, profile, has_run=True), notes
+        return resolve_fleet(structs.replace(self.scenario, server=server), self.traffic, profile, has_run=True), notes
 
     def fleet(self, profile: Profile | None, constants: CostConstants) -> FleetSpec:
         """Return the fleet of `set_up` with its step costs worked out from `constants`, without resolving it again."""
         key = profile and (profile.hardware, profile.server)
-        if key not in self._setups:
-            self._setups[key], _ = self.set_up(profile)
-        setup = self._setups[key]
+        if key not in self._fleets:
+            self._fleets[key], _ = self.set_up(profile)
+        fleet = self._fleets[key]
         pools = tuple(
             replace(pool.spec, cost=_step_cost(pool.deployment, constants)) if pool.deployment else pool.spec
-            for pool in setup.pools
+            for pool in fleet.pools
         )
         is_given = self.scenario.hardware.front_end is not None
         return replace(
-            setup.spec, pools=pools, front_end=setup.spec.front_end if is_given else front_end_delay(constants)
+            fleet.spec, pools=pools, front_end=fleet.spec.front_end if is_given else front_end_delay(constants)
         )
 
     def predict(self, fleet: FleetSpec, max_requests: int | None = None) -> Floats:

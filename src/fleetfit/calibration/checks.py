@@ -123,13 +123,13 @@ def _least_latencies_ms(case: Case, start: Profile) -> dict[str, Floats]:
     trace = case.traffic.trace
     first_ms = step_ms = np.full(len(trace), SHORTEST_STEP_MS)
     if start.carries_over:
-        pools = case.fleet(start, _PEAK_CONSTANTS).pools
-        prefill, decode = (StepTimer(replace(pool, draft=None)) for pool in (pools[0], pools[-1]))
+        spec = case.fleet(start, _PEAK_CONSTANTS)
+        prefill, decode = (StepTimer(replace(pool, draft=None)) for pool in (spec.prefill_pool, spec.decode_pool))
         # A cache hit may spare all of a prompt but its last token.
         uncached = np.ones_like(trace.prompt_tokens) if case.traffic.sample.tells_of_reuse else trace.prompt_tokens
         lengths, positions = np.unique(uncached, return_inverse=True)
         first_ms = np.array([prefill.token_terms_ps(int(length), 0) for length in lengths])[positions] / _PS_PER_MS
-        most_tokens = 1 + (pools[-1].draft.tokens if pools[-1].draft else 0)
+        most_tokens = 1 + (spec.decode_pool.draft.tokens if spec.decode_pool.draft else 0)
         step_ms = np.full(len(trace), decode.token_terms_ps(0, 1) / most_tokens / _PS_PER_MS)
     return {"ttft": first_ms, "tpot": step_ms, "e2e": first_ms + step_ms * (trace.output_tokens - 1)}
 
@@ -151,15 +151,15 @@ def _check_throughput(case: Case, start: Profile) -> None:
     work = _work_of_run(case, run) if isinstance(run, RequestRun) else _work_of_load(case)
     if work is None or work.duration_s <= 0:
         return
-    pools = case.fleet(start, _PEAK_CONSTANTS).pools
-    busy_s = np.zeros(len(pools))
-    for index, tokens, step in (
-        (0, work.prompt_tokens, (_FULL_STEP_TOKENS, 0)),
-        (-1, work.output_tokens, (0, _FULL_STEP_TOKENS)),
+    spec = case.fleet(start, _PEAK_CONSTANTS)
+    busy_s = {pool.role: 0.0 for pool in spec.pools}
+    for pool, tokens, step in (
+        (spec.prefill_pool, work.prompt_tokens, (_FULL_STEP_TOKENS, 0)),
+        (spec.decode_pool, work.output_tokens, (0, _FULL_STEP_TOKENS)),
     ):
-        token_s = StepTimer(replace(pools[index], draft=None)).token_terms_ps(*step) / _FULL_STEP_TOKENS / PS_PER_S
-        busy_s[index] += tokens * token_s / pools[index].most_replicas
-    if (times_peak := busy_s.max() / work.duration_s) > PEAK_TOLERANCE:
+        token_s = StepTimer(replace(pool, draft=None)).token_terms_ps(*step) / _FULL_STEP_TOKENS / PS_PER_S
+        busy_s[pool.role] += tokens * token_s / pool.most_replicas
+    if (times_peak := max(busy_s.values()) / work.duration_s) > PEAK_TOLERANCE:
         tokens_per_s = (work.prompt_tokens + work.output_tokens) / work.duration_s
         raise InputError(
             f"{run.origin}: no GPU could give these latencies at this load: they take {tokens_per_s:,.0f} tokens a "

@@ -248,7 +248,7 @@ class _Fitter:
         sizes = [most_tokens / _KV_GRID_STEP**step for step in range(_KV_GRID_POINTS)]
         if hardware.gpu != UNKNOWN and hardware.kv_cache_dtype == "auto" and name not in self._inferred:
             # A cache well over our estimate is most likely in FP8. It goes first, so that it wins ties.
-            pool = fleets[0].pools[-1]
+            pool = fleets[0].decode_pool
             sizes.insert(0, 2 * pool.blocks * pool.block_size)
         return self._usable_kv_tokens(sizes)
 
@@ -291,7 +291,7 @@ class _Fitter:
         if loss < _SCHEDULING_EVIDENCE:
             return
         kept = self._inferred, self._parameters, self._slopes
-        is_async = self._fleets(self._inferred, self._parameters)[0].pools[0].async_scheduling
+        is_async = self._fleets(self._inferred, self._parameters)[0].prefill_pool.async_scheduling
         self._inferred = self._inferred | {"async_scheduling": not is_async}
         for noise in _NOISE_BY_ROUND[-2:] if len(self._cases) <= _FEW_CASES else _NOISE_BY_ROUND[-1:]:
             self._improve(self._objective.noisier(noise))
@@ -414,7 +414,7 @@ def _weights(figures: Sequence[Figure]) -> Floats:
 def _largest_batch(case: Case, fleet: FleetSpec) -> float:
     """Return the most requests that one replica is asked to run at once."""
     if clients := case.traffic.clients:
-        return clients / fleet.pools[-1].replicas
+        return clients / fleet.decode_pool.replicas
     return float(running_requests(case.run(fleet)).max())
 
 

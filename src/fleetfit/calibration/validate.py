@@ -96,16 +96,16 @@ def _predict(task: _Task) -> _Prediction | Unpredicted:
     origin = task.measurement.origin
     try:
         case = Case(task.measurement, task.scenario)
-        setup, memory_notes = case.set_up(task.profile)
-        error, warnings = setup.model_error, []
+        fleet, memory_notes = case.set_up(task.profile)
+        error, warnings = fleet.model_error, []
         if task.profile and error:
-            log = case.run(setup.spec)
-            error, warnings = error_at(task.profile, error, log), setup.profile_warnings(log)
-        comparisons = _comparisons(case, setup.spec, error)
+            log = case.run(fleet.spec)
+            error, warnings = error_at(task.profile, error, log), fleet.profile_warnings(log)
+        comparisons = _comparisons(case, fleet.spec, error)
     except InputError as refusal:
         return Unpredicted(point=origin, reason=str(refusal))
     notes = [*task.measurement.notes, *task.assumptions, *memory_notes]
-    return _Prediction(origin, comparisons, notes, setup.calibrated, case.is_in_lockstep, warnings)
+    return _Prediction(origin, comparisons, notes, fleet.calibrated, case.is_in_lockstep, warnings)
 
 
 def _comparisons(case: Case, fleet: FleetSpec, error: ModelError | None) -> list[Comparison]:

@@ -41,7 +41,6 @@ LEAST_SAVING = 1e-6
 
 # The values of --max-num-batched-tokens that a plan tries, the likeliest winner first.
 _TOKEN_BUDGETS = (8192, 2048, 512, 4096, 1024, 16384)
-_REPLICA_KEYS = {"colocated": "fleet.replicas", "prefill": "fleet.prefill", "decode": "fleet.decode"}
 
 
 class PoolShape(NamedTuple):
@@ -158,7 +157,9 @@ class SizedFleet(NamedTuple):
     @property
     def settings(self) -> dict[str, Any]:
         """What to add to the user's scenario to replay this fleet."""
-        settings = self.layout.settings | {_REPLICA_KEYS[role]: count for role, count in self.replicas.items()}
+        settings = self.layout.settings | {
+            pool_key(role, "fleet.replicas"): count for role, count in self.replicas.items()
+        }
         pools = self.layout.resolved.pools
         lowered = {pool.role: pool.spec.max_model_len for pool in pools if pool.length_lowered}
         if len(lowered) == len(pools) and len(set(lowered.values())) == 1:

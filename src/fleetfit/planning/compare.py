@@ -148,7 +148,7 @@ def _windows_missed(result: ReplayResult) -> int | None:
 
 def _gpu_utilization(result: ReplayResult) -> float:
     pools = result.pools.values()
-    return fmean([pool.utilization or 0 for pool in pools], [pool.replicas * pool.tp for pool in pools])
+    return fmean([pool.utilization or 0 for pool in pools], [pool.replicas * pool.gpus_per_replica for pool in pools])
 
 
 def _figure(row: _Row, runs: _Runs) -> Figure:

@@ -10,8 +10,8 @@ from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.verdicts import MissedWindow, missed_windows
 from fleetfit.scenario.parsing import format_time
 from fleetfit.simulation.finite import WORST_WINDOW_NS
+from fleetfit.simulation.fleet import Fleet
 from fleetfit.simulation.pricing import Tariff, gpus_by_tariff
-from fleetfit.simulation.resolve import FleetSetup
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Outcome
 from fleetfit.simulation.traffic import Traffic
@@ -47,60 +47,60 @@ class ScalingFigures(Struct, frozen=True, kw_only=True):
     purchases: tuple[Purchase, ...]
 
 
-def scaling_figures(setup: FleetSetup, outcome: Outcome, simulator: Simulator) -> ScalingFigures | None:
-    if all(pool.scaling is None for pool in setup.spec.pools):
+def scaling_figures(fleet: Fleet, outcome: Outcome, simulator: Simulator) -> ScalingFigures | None:
+    if all(pool.scaling is None for pool in fleet.spec.pools):
         return None
     target = simulator.target
     measurement, window_ns = outcome.measurement, target.window_ns or WORST_WINDOW_NS
     return ScalingFigures(
         replicas={
-            pool.name: tuple(
+            pool.role: tuple(
                 ReplicaCount(time_s=at_ns / NS_PER_S, paid=paid, serving=serving) for at_ns, paid, serving in counts
             )
-            for pool, counts in zip(setup.pools, replica_counts(setup, measurement.log), strict=True)
+            for pool, counts in zip(fleet.pools, replica_counts(fleet, measurement.log), strict=True)
         },
         windows=len(measurement.windows(window_ns)),
         missed_windows=missed_windows(measurement, target.limits, target.max_rejected, window_ns),
-        purchases=purchases(setup, measurement.log, simulator.traffic.span_ns),
+        purchases=purchases(fleet, measurement.log, simulator.traffic.span_ns),
     )
 
 
-def gpu_hours(setup: FleetSetup, log: RunLog, traffic: Traffic) -> float:
+def gpu_hours(fleet: Fleet, log: RunLog, traffic: Traffic) -> float:
     start_ns, end_ns = traffic.span_ns or (int(log.arrival_ns[0]), 0)
-    spans = paid_spans(setup, log, start_ns, max(end_ns, log.clock_ns))
+    spans = paid_spans(fleet, log, start_ns, max(end_ns, log.clock_ns))
     return sum(sum(gpus) * length_ns for gpus, length_ns in spans) / _NS_PER_HOUR
 
 
-def replica_counts(setup: FleetSetup, log: RunLog) -> list[list[tuple[int, int, int]]]:
+def replica_counts(fleet: Fleet, log: RunLog) -> list[list[tuple[int, int, int]]]:
     """Return each pool's changes of size: those of the log, and then any scheduled after the last request ended."""
     counts = [list(changes) for changes in log.replica_counts]
-    for changes, pool in zip(counts, setup.spec.pools, strict=True):
+    for changes, pool in zip(counts, fleet.spec.pools, strict=True):
         for time_ns, replicas in pool.scaling.schedule if pool.scaling else ():
             if time_ns > log.clock_ns:
                 changes.append((time_ns, replicas, min(replicas, changes[-1][1])))
     return counts
 
 
-def paid_spans(setup: FleetSetup, log: RunLog, start_ns: int, end_ns: int) -> Iterator[tuple[tuple[int, ...], int]]:
+def paid_spans(fleet: Fleet, log: RunLog, start_ns: int, end_ns: int) -> Iterator[tuple[tuple[int, ...], int]]:
     """Yield the GPUs of each pool, and how long they are paid for, with cold starts and drains."""
     changes = sorted(
         (time_ns, position, paid)
-        for position, counts in enumerate(replica_counts(setup, log))
+        for position, counts in enumerate(replica_counts(fleet, log))
         for time_ns, paid, _ in counts
     )
-    gpus = [0] * len(setup.pools)
+    gpus = [0] * len(fleet.pools)
     for (time_ns, position, paid), (next_ns, _, _) in pairwise([*changes, (end_ns, 0, 0)]):
-        gpus[position] = paid * setup.pools[position].tp
+        gpus[position] = paid * fleet.pools[position].parallelism.gpus
         if (span_ns := min(next_ns, end_ns) - max(time_ns, start_ns)) > 0:
             yield tuple(gpus), span_ns
 
 
-def purchases(setup: FleetSetup, log: RunLog, span_ns: tuple[int, int] | None) -> tuple[Purchase, ...]:
+def purchases(fleet: Fleet, log: RunLog, span_ns: tuple[int, int] | None) -> tuple[Purchase, ...]:
     """Price the GPUs over this span, or else over that of the arrivals."""
     first_ns = int(log.arrival_ns[0])
-    times_ns: dict[Tariff, Counter[int]] = {tariff: Counter() for tariff in setup.tariffs}
-    for gpus, length_ns in paid_spans(setup, log, *span_ns or (first_ns, max(int(log.arrival_ns[-1]), first_ns + 1))):
-        for tariff, count in gpus_by_tariff(setup.tariffs, gpus).items():
+    times_ns: dict[Tariff, Counter[int]] = {tariff: Counter() for tariff in fleet.tariffs}
+    for gpus, length_ns in paid_spans(fleet, log, *span_ns or (first_ns, max(int(log.arrival_ns[-1]), first_ns + 1))):
+        for tariff, count in gpus_by_tariff(fleet.tariffs, gpus).items():
             times_ns[tariff][count] += length_ns
     return tuple(cheapest_mix(tariff, times) for tariff, times in times_ns.items())
 
@@ -144,18 +144,18 @@ def monthly_bill(bought: Sequence[Purchase]) -> float | None:
     return round(sum(purchase.cost_per_month or 0 for purchase in bought), 2) or None
 
 
-def scaling_warnings(setup: FleetSetup, log: RunLog, figures: ScalingFigures | None) -> Iterator[str]:
+def scaling_warnings(fleet: Fleet, log: RunLog, figures: ScalingFigures | None) -> Iterator[str]:
     peaks = {purchase.gpu: purchase.peak_gpus for purchase in figures.purchases} if figures else {}
-    for tariff, gpus in gpus_by_tariff(setup.tariffs, (pool.gpus for pool in setup.pools)).items():
+    for tariff, gpus in gpus_by_tariff(fleet.tariffs, (pool.gpus for pool in fleet.pools)).items():
         if tariff.quota is not None and (most := peaks.get(tariff.gpu, gpus)) > tariff.quota:
             yield f"This takes {most:,} x {tariff.gpu}, over the quota of {tariff.quota:,}."
-    for pool, counts in zip(setup.pools, log.replica_counts, strict=True):
+    for pool, counts in zip(fleet.pools, log.replica_counts, strict=True):
         if (rules := pool.spec.scaling) is None:
             continue
         if rules.tracking and max(paid for _, paid, _ in counts) == rules.max_replicas > rules.tracking.min_replicas:
-            yield f"The {pool.name} pool reached --max-replicas {rules.max_replicas:,}."
+            yield f"The {pool.role} pool reached --max-replicas {rules.max_replicas:,}."
         if len(rules.schedule) > 1 and rules.schedule[-1][0] < log.arrival_ns[0]:
-            yield f"The whole schedule of the {pool.name} pool is before the first arrival, on the trace's clock."
+            yield f"The whole schedule of the {pool.role} pool is before the first arrival, on the trace's clock."
         for time_ns, replica in rules.failures:
             if time_ns > log.clock_ns:
                 yield f"Replica {replica} was to fail at {format_time(time_ns)}, after the run had ended."

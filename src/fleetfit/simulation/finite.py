@@ -44,7 +44,7 @@ def run_finite(
 
 def _falls_behind(spec: FleetSpec, log: RunLog, target: Target) -> bool:
     # With no limit on the batch, or a scheduler that preempts, an overload need not delay first tokens.
-    pool = spec.pools[-1]
+    pool = spec.decode_pool
     shares_time = pool.scheduler != "fcfs" or min(pool.max_num_seqs, pool.blocks) >= UNLIMITED
     alone_ns = partial(ttft_alone_ns, spec, log.trace.prompt_tokens)
     if ends_behind(log, alone_ns) or (shares_time and keeps_slowing(log)):

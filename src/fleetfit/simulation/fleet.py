@@ -52,14 +52,6 @@ class Pool:
         """The GPUs of all the replicas that the pool starts with."""
         return self.parallelism.gpus * self.spec.replicas
 
-    @property
-    def name(self) -> Role:  # TEMPORARY: use `role`.
-        return self.role
-
-    @property
-    def tp(self) -> int:  # TEMPORARY: use `parallelism.gpus` for GPUs per replica, and `parallelism.tp` for --tp.
-        return self.parallelism.tp
-
 
 @dataclass(frozen=True, kw_only=True)
 class Fleet:

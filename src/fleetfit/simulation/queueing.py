@@ -47,9 +47,9 @@ class PrefillQueue(Struct, frozen=True, kw_only=True):
 def prefill_queue(spec: FleetSpec, traffic: Traffic, measurement: Measurement) -> PrefillQueue | None:
     """Return None for a colocated fleet, or when nothing was served."""
     served = ~measurement.rejected
-    if len(spec.pools) == 1 or not served.any():
+    if not spec.is_disaggregated or not served.any():
         return None
-    log, pool = measurement.log, spec.pools[0]
+    log, pool = measurement.log, spec.prefill_pool
     prompts = log.trace.prompt_tokens[measurement.rows][served]
     front_end_ns = spec.front_end.latency_ns + prompts.astype(np.int64) * spec.front_end.token_ps // PS_PER_NS
     waits_ns = log.latency_ns("queue", measurement.rows)[served] - front_end_ns
@@ -106,7 +106,7 @@ def _service_time(pool: PoolSpec, prompts: NDArray[np.int32]) -> tuple[float, fl
 
 
 def _broken_assumption(spec: FleetSpec, workload: Workload, load: float, longest_prompt: int) -> str | None:
-    pool = spec.pools[0]
+    pool = spec.prefill_pool
     if load >= pool.replicas:
         return "the load is at or over capacity, so there is no steady state"
     if workload.trace or workload.arrival != "poisson" or workload.concurrency:

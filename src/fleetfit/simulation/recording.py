@@ -24,7 +24,7 @@ from fleetfit.analysis.time_series import (
 )
 from fleetfit.engine import PoolSpec
 from fleetfit.errors import InputError
-from fleetfit.simulation.resolve import set_up_fleet
+from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.results import ReplayResult, plain
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import NS_PER_MS, NS_PER_S, parse_duration_ns
@@ -66,11 +66,11 @@ class Recording:
 
 def record(result: ReplayResult, simulator: Simulator) -> Recording:
     """Run a result's fleet again. `simulator` must have the result's traffic and SLO."""
-    setup = set_up_fleet(result.scenario, simulator.traffic)
+    fleet = resolve_fleet(result.scenario, simulator.traffic)
     simulator = simulator.capped(result.scenario.workload.max_requests)
     recorder = replace(simulator, progress=lambda line: simulator.progress(f"recording: {line}"))
-    outcome = recorder.run(replace(setup.spec, records_timeline=True))
-    return Recording(outcome.measurement, {pool.name: pool.spec for pool in setup.pools})
+    outcome = recorder.run(replace(fleet.spec, records_timeline=True))
+    return Recording(outcome.measurement, {pool.role: pool.spec for pool in fleet.pools})
 
 
 def on_one_axis(recordings: Sequence[Recording]) -> list[Recording]:

@@ -21,11 +21,11 @@ from fleetfit.scenario.parsing import Limit
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.billing import ScalingFigures, gpu_hours, monthly_bill, scaling_figures, scaling_warnings
 from fleetfit.simulation.finite import WORST_WINDOW_NS
-from fleetfit.simulation.fleet import in_stock_vllm, short_of
+from fleetfit.simulation.fleet import Fleet, in_stock_vllm, short_of
 from fleetfit.simulation.policies import tenant_weights
 from fleetfit.simulation.profiles import error_at
 from fleetfit.simulation.queueing import prefill_queue
-from fleetfit.simulation.resolve import FleetSetup, kv_bytes_per_token, set_up_fleet
+from fleetfit.simulation.resolve import kv_bytes_per_token, resolve_fleet
 from fleetfit.simulation.results import PoolFigures, ReplayResult, SwapFigures
 from fleetfit.simulation.simulator import Simulator, Trial, judge
 from fleetfit.simulation.target import Outcome
@@ -48,13 +48,13 @@ def replay_each_seed(scenario: Scenario, simulator: Simulator, notes: Sequence[s
 
 
 def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str]) -> ReplayResult:
-    setup = set_up_fleet(scenario, simulator.traffic)
-    outcome = simulator.run(setup.spec)
+    fleet = resolve_fleet(scenario, simulator.traffic)
+    outcome = simulator.run(fleet.spec)
     measurement, log, limits = outcome.measurement, outcome.measurement.log, simulator.target.limits
     figures = summary.request_figures(measurement)
-    warnings = list(replay_warnings(setup, outcome, simulator.traffic, figures.requests))
+    warnings = list(replay_warnings(fleet, outcome, simulator.traffic, figures.requests))
 
-    warnings += setup.engine_warnings() + setup.profile_warnings(log)
+    warnings += fleet.engine_warnings() + fleet.profile_warnings(log)
     reading = simulator.traffic.sample.reading
     if reading and reading.models and any(DEFAULT_MODEL_NOTE in note for note in notes):
         logged = max(reading.models, key=reading.models.__getitem__)
@@ -63,19 +63,19 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
     weights = tenant_weights(scenario.admission, simulator.traffic)
     tenants, fairness_index = tenant_figures(measurement, limits, weights, steady=outcome.steady)
     verdict = outcome.verdict if outcome.all_checks else None
-    for condition, stressed in _stressed(setup, simulator) if verdict in ("pass", "marginal") else ():
+    for condition, stressed in _stressed(fleet, simulator) if verdict in ("pass", "marginal") else ():
         if stressed != "pass":
             verdict = worst_verdict([verdict or "pass", stressed])
             warnings.append(f"{condition}, the verdict is {stressed}.")
         if stressed == "fail":
             break
-    long_run = _long_run(setup, simulator) if verdict else None
+    long_run = _long_run(fleet, simulator) if verdict else None
     if long_run and long_run.verdict != verdict:
         warnings.append(long_run_warning(long_run, scenario.workload))
-    scaling = scaling_figures(setup, outcome, simulator)
-    warnings += scaling_warnings(setup, log, scaling)
+    scaling = scaling_figures(fleet, outcome, simulator)
+    warnings += scaling_warnings(fleet, log, scaling)
     # Losing a replica for a while makes a fixed fleet no cheaper.
-    resizes = any(pool.scaling and (pool.scaling.schedule or pool.scaling.tracking) for pool in setup.spec.pools)
+    resizes = any(pool.scaling and (pool.scaling.schedule or pool.scaling.tracking) for pool in fleet.spec.pools)
     bill = monthly_bill(scaling.purchases) if scaling and resizes else None
 
     return ReplayResult(
@@ -84,7 +84,7 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         steady_state=outcome.steady,
         stable=outcome.stable,
         preemptions=int(log.preemptions.sum()),
-        swap=_swap(setup, outcome),
+        swap=_swap(fleet, outcome),
         prefix_hit_rate=summary.prefix_hit_rate(measurement),
         rejections=summary.rejections(measurement),
         retries=int(log.attempts.sum(dtype=int)) - len(log),
@@ -92,33 +92,33 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         fairness_index=fairness_index,
         sessions=summary.session_figures(measurement),
         rejection_limit=outcome.rejections,
-        kv_tokens=setup.pools[-1].server.kv_tokens,
+        kv_tokens=fleet.decode_pool.server.kv_tokens,
         throughput=summary.throughput(measurement, limits, steady=outcome.steady),
         slo_attainment=summary.attainment(measurement, limits),
-        pools=_pools(setup, outcome),
+        pools=_pools(fleet, outcome),
         classes={name: summary.request_figures(measurement, name) for name in log.class_names},
-        queueing=prefill_queue(setup.spec, simulator.traffic, measurement),
+        queueing=prefill_queue(fleet.spec, simulator.traffic, measurement),
         limits=outcome.checks,
         worst_five_minutes={} if outcome.steady else _worst_five_minutes(outcome, limits or _WITHOUT_SLO),
         verdict=verdict,
         long_run_verdict=long_run and long_run.verdict,
-        gpu_hours=gpu_hours(setup, log, simulator.traffic),
+        gpu_hours=gpu_hours(fleet, log, simulator.traffic),
         active_share=_active_share(log, simulator.traffic),
         scaling=scaling,
-        cost_per_hour=bill / HOURS_PER_MONTH if bill else setup.cost_per_hour,
-        calibrated=setup.calibrated,
-        model_error=_model_error(setup, log),
+        cost_per_hour=bill / HOURS_PER_MONTH if bill else fleet.cost_per_hour,
+        calibrated=fleet.calibrated,
+        model_error=_model_error(fleet, log),
         reading=reading,
         warnings=tuple(warnings),
-        notes=(*notes, *log.trace.notes, *replay_notes(scenario, setup, log.trace)),
-        scenario=setup.scenario,
+        notes=(*notes, *log.trace.notes, *replay_notes(scenario, fleet, log.trace)),
+        scenario=fleet.scenario,
         _log=log,
     )
 
 
-def _model_error(setup: FleetSetup, log: RunLog) -> ModelError | None:
-    error = setup.model_error
-    return error_at(setup.profile, error, log) if error and setup.profile else error
+def _model_error(fleet: Fleet, log: RunLog) -> ModelError | None:
+    error = fleet.model_error
+    return error_at(fleet.profile, error, log) if error and fleet.profile else error
 
 
 def _active_share(log: RunLog, traffic: Traffic) -> float:
@@ -126,36 +126,36 @@ def _active_share(log: RunLog, traffic: Traffic) -> float:
     return 1.0 if span_ns is None else min(1.0, (log.clock_ns - int(log.arrival_ns[0])) / span_ns[1])
 
 
-def _stressed(setup: FleetSetup, simulator: Simulator) -> Iterator[tuple[str, Verdict]]:
+def _stressed(fleet: Fleet, simulator: Simulator) -> Iterator[tuple[str, Verdict]]:
     """Yield each further condition that the SLO sets, with the verdict under it."""
-    slo = setup.scenario.slo
+    slo = fleet.scenario.slo
     for load in dict.fromkeys([slo.min_headroom, 1.0]):
         heavier = f"at {load:g} times the load, as --min-headroom asks" if load > 1 else ""
-        for pool, spec in zip(setup.pools, short_of(setup.spec, slo.spare), strict=False):
-            kind = "replica" if len(setup.pools) == 1 else f"{pool.name} replica"
+        for pool, spec in zip(fleet.pools, short_of(fleet.spec, slo.spare), strict=False):
+            kind = f"{pool.role} replica" if fleet.is_disaggregated else "replica"
             condition = f"With {format_count(slo.spare, kind)} gone, as --spare asks{heavier and ', and ' + heavier}"
             yield condition, "fail" if spec is None else simulator.at_load(load).run(spec).verdict
         if heavier:
-            yield heavier.capitalize(), simulator.at_load(load).run(setup.spec).verdict
+            yield heavier.capitalize(), simulator.at_load(load).run(fleet.spec).verdict
 
 
-def _long_run(setup: FleetSetup, simulator: Simulator) -> Trial | None:
+def _long_run(fleet: Fleet, simulator: Simulator) -> Trial | None:
     """Try the steady load that the run stands for, if any. A fleet that changes size is judged on its run alone."""
-    lasting = None if any(pool.scaling for pool in setup.spec.pools) else simulator.long_run()
+    lasting = None if any(pool.scaling for pool in fleet.spec.pools) else simulator.long_run()
     if lasting is None:
         return None
     # Each seed's replay asks for its own.
     lasting = replace_fields(lasting, traffic=lasting.traffic.varied(seeds=1))
-    return judge(lasting.loads(setup.scenario.slo.min_headroom), setup.spec)
+    return judge(lasting.loads(fleet.scenario.slo.min_headroom), fleet.spec)
 
 
-def _pools(setup: FleetSetup, outcome: Outcome) -> dict[Role, PoolFigures]:
+def _pools(fleet: Fleet, outcome: Outcome) -> dict[Role, PoolFigures]:
     log = outcome.measurement.log
-    paid_ns = [log.replica_time_ns(position, int(log.arrival_ns[0])) for position in range(len(setup.pools))]
+    paid_ns = [log.replica_time_ns(position, int(log.arrival_ns[0])) for position in range(len(fleet.pools))]
     return {
-        pool.name: PoolFigures(
+        pool.role: PoolFigures(
             gpu=pool.gpu.name if pool.gpu else None,
-            tp=pool.tp,
+            tp=pool.parallelism.tp,
             replicas=pool.spec.replicas,
             utilization=busy_ns / elapsed_ns if elapsed_ns else None,
             kv_tokens=pool.server.kv_tokens,
@@ -164,13 +164,13 @@ def _pools(setup: FleetSetup, outcome: Outcome) -> dict[Role, PoolFigures]:
             stock_vllm=in_stock_vllm(pool.server if swapped else replace(pool.server, preemption_mode="recompute")),
         )
         for pool, elapsed_ns, busy_ns, swapped in zip(
-            setup.pools, paid_ns, log.busy_ns, log.swapped_out_tokens, strict=True
+            fleet.pools, paid_ns, log.busy_ns, log.swapped_out_tokens, strict=True
         )
     }
 
 
-def _swap(setup: FleetSetup, outcome: Outcome) -> SwapFigures:
-    log, token_bytes = outcome.measurement.log, kv_bytes_per_token(setup.scenario, setup.model)
+def _swap(fleet: Fleet, outcome: Outcome) -> SwapFigures:
+    log, token_bytes = outcome.measurement.log, kv_bytes_per_token(fleet.scenario, fleet.model)
     tokens_out, tokens_in = sum(log.swapped_out_tokens), sum(log.swapped_in_tokens)
     known = token_bytes is not None or tokens_out == 0
     return SwapFigures(

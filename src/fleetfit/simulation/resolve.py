@@ -407,12 +407,3 @@ def _with_resolved_settings(scenario: Scenario, pools: tuple[Pool, ...]) -> Scen
         }
         scenario = with_pool_values(scenario, pool.role, shared | own)
     return scenario
-
-
-# TEMPORARY: the old names, until their uses have been carried over.
-set_up_fleet = resolve_fleet
-FleetSetup = Fleet
-
-
-def pool_server(scenario: Scenario, pool_name: Any) -> Server:  # TEMPORARY: use `for_pool(scenario, role).server`.
-    return for_pool(scenario, pool_name).server

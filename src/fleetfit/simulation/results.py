@@ -15,7 +15,7 @@ from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, Wors
 from fleetfit.engine import REASON_NAMES, STATUS_NAMES, Role
 from fleetfit.errors import InputError
 from fleetfit.files import check_output_path
-from fleetfit.hardware import ModelError
+from fleetfit.hardware import ModelError, Parallelism
 from fleetfit.scenario.settings import FORMAT, Scenario
 from fleetfit.simulation.billing import ScalingFigures
 from fleetfit.simulation.fleet import StockVllm
@@ -64,6 +64,10 @@ class PoolFigures(Struct, frozen=True, kw_only=True):
     scheduler: str
     # Whether vLLM runs this scheduler and preemption mode as it ships: yes, no, or what it takes.
     stock_vllm: StockVllm
+
+    @property
+    def gpus_per_replica(self) -> int:
+        return Parallelism(tp=self.tp).gpus
 
 
 class SwapFigures(Struct, frozen=True, kw_only=True):

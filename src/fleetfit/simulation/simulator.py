@@ -169,7 +169,7 @@ class Simulator:
         A queue evicts the sessions' cache, and the misses lengthen the queue, so one rare burst may do that for good.
         A steady run may never meet the burst, but more load makes it common.
         """
-        traffic, pool = self.traffic, spec.pools[0]
+        traffic, pool = self.traffic, spec.prefill_pool
         if traffic.closed_loop or not (traffic.has_calls and pool.prefix_caching and pool.blocks < UNLIMITED):
             return False
         # The surge has its own length, so --max-requests makes no difference to it.

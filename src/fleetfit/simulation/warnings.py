@@ -9,8 +9,7 @@ from fleetfit.analysis import summary
 from fleetfit.scenario.keys import flatten
 from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS
 from fleetfit.scenario.settings import Scenario, Workload
-from fleetfit.simulation.fleet import Pool, in_stock_vllm
-from fleetfit.simulation.resolve import FleetSetup
+from fleetfit.simulation.fleet import Fleet, Pool, in_stock_vllm
 from fleetfit.simulation.simulator import SURGE, Trial
 from fleetfit.simulation.steady_state import PRECISION
 from fleetfit.simulation.target import Outcome
@@ -45,10 +44,8 @@ _BURST_RATIO = 1.25
 _REAL_LOG_REQUESTS, _UNFILLED_SHARE = 50, 0.25
 
 
-def replay_warnings(
-    setup: FleetSetup, outcome: Outcome, traffic: Traffic, counts: summary.RequestCounts
-) -> Iterator[str]:
-    max_model_len = min(pool.spec.max_model_len for pool in setup.pools)
+def replay_warnings(fleet: Fleet, outcome: Outcome, traffic: Traffic, counts: summary.RequestCounts) -> Iterator[str]:
+    max_model_len = min(pool.spec.max_model_len for pool in fleet.pools)
     rejections = summary.rejections(outcome.measurement)
     consequence = (
         "None is in the latency figures."
@@ -56,19 +53,19 @@ def replay_warnings(
         else "Each misses every limit, and none is in the latency figures."
     )
     if too_long := rejections.pop("too-long", 0):
-        is_own = setup.model is not None and max_model_len == setup.model.max_position_tokens
+        is_own = fleet.model is not None and max_model_len == fleet.model.max_position_tokens
         limit = f"the model's own context of {max_model_len:,}" if is_own else f"--max-model-len {max_model_len}"
         yield f"{format_count(too_long, 'request')} rejected as too long for {limit}. {consequence}"
     if rejections:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in rejections.items())
         yield f"Not served: {reasons}. {consequence}"
-    workload = setup.scenario.workload
+    workload = fleet.scenario.workload
     if workload.users and workload.count and not workload.trace and workload.count < SESSIONS_A_USER * workload.users:
         yield (
             "Each user runs so few sessions that they are seldom all active at once, which flatters the fleet. "
             f"Use --duration, or a --count of {SESSIONS_A_USER * workload.users:,} or more."
         )
-    if any(pool.spec.draft for pool in setup.pools) and setup.model_error:
+    if any(pool.spec.draft for pool in fleet.pools) and fleet.model_error:
         yield "The model's error was measured without speculation, and may be larger with it."
     if counts.truncated:
         yield f"{format_count(counts.truncated, 'output')} cut short at --max-model-len {max_model_len}."
@@ -81,14 +78,14 @@ def replay_warnings(
             "sessions' cache. A rare burst can do that for good."
         )
     yield from _short_run_warnings(outcome, traffic)
-    tight = [pool for pool in setup.pools if (pool.estimated_kv_share or 1) < _TIGHT_KV_SHARE]
+    tight = [pool for pool in fleet.pools if (pool.estimated_kv_share or 1) < _TIGHT_KV_SHARE]
     if tight:
         yield (
             f"Only about {tight[-1].server.kv_tokens:,} KV tokens fit, so 1 GB either way matters. "
             "Pass the server's logged figure as --kv-tokens."
         )
-    if not setup.is_well_measured and setup.profile is None:
-        yield f"There are few measurements of {setup.kind_of_fleet}. `fleetfit calibrate` narrows the range."
+    if not fleet.is_well_measured and fleet.profile is None:
+        yield f"There are few measurements of {fleet.kind_of_fleet}. `fleetfit calibrate` narrows the range."
     if outcome.capped and not outcome.tips and (outcome.verdict == "marginal" or not outcome.checks):
         yield (
             f"Sampling stopped at {counts.offered:,} requests, before the intervals were within "
@@ -131,30 +128,30 @@ def long_run_warning(long_run: Trial, workload: Workload) -> str:
     return f"The long run differs: if {load} goes on, {how}. `plan` sizes for that."
 
 
-def _unused_flags(scenario: Scenario, setup: FleetSetup) -> list[str]:
+def _unused_flags(scenario: Scenario, fleet: Fleet) -> list[str]:
     in_use = {
-        choice for pool in setup.pools for choice in (pool.name, pool.server.scheduler, pool.server.preemption_mode)
+        choice for pool in fleet.pools for choice in (pool.role, pool.server.scheduler, pool.server.preemption_mode)
     }
-    in_use |= {pool.spec.router for pool in setup.pools}
+    in_use |= {pool.spec.router for pool in fleet.pools}
     features = {
-        "host link": any(pool.spec.swap or pool.spec.host_cache for pool in setup.pools),
-        "polling": any(pool.spec.router not in ("round-robin", "shared-queue") for pool in setup.pools),
-        "drafts": any(pool.spec.draft for pool in setup.pools),
-        "tracking": any(pool.scaling and pool.scaling.tracking for pool in setup.spec.pools),
+        "host link": any(pool.spec.swap or pool.spec.host_cache for pool in fleet.pools),
+        "polling": any(pool.spec.router not in ("round-robin", "shared-queue") for pool in fleet.pools),
+        "drafts": any(pool.spec.draft for pool in fleet.pools),
+        "tracking": any(pool.scaling and pool.scaling.tracking for pool in fleet.spec.pools),
         "failures": scenario.scaling.fail,
-        "scaling": scenario.scaling.by or any(pool.scaling for pool in setup.spec.pools),
+        "scaling": scenario.scaling.by or any(pool.scaling for pool in fleet.spec.pools),
         "system prompt": scenario.workload.system_prompt_tokens
         or any(kind.system_prompt_tokens for kind in scenario.workload.classes.values()),
         "buckets": scenario.admission.tenant_rate,
         "retries": scenario.workload.retries,
-        "failing": setup.spec.gateway or scenario.workload.timeout,
+        "failing": fleet.spec.gateway or scenario.workload.timeout,
     }
     in_use |= {name for name, is_on in features.items() if is_on}
     given = {key.rpartition(".")[2] for key in flatten(scenario)}
     return [f"--{name.replace('_', '-')}" for name, needs in _NEEDS.items() if name in given and needs not in in_use]
 
 
-def replay_notes(scenario: Scenario, setup: FleetSetup, trace: Trace) -> Iterator[str]:
+def replay_notes(scenario: Scenario, fleet: Fleet, trace: Trace) -> Iterator[str]:
     hardware, workload = scenario.hardware, scenario.workload
     if workload.seeds > 1 and workload.trace and workload.load_scale == 1:
         yield "Nothing in this replay is random, so --seeds has no effect."
@@ -162,30 +159,30 @@ def replay_notes(scenario: Scenario, setup: FleetSetup, trace: Trace) -> Iterato
         yield f"Figures are means over {workload.seeds} seeds, a verdict is the worst, and requests are the first's."
     if hardware.step_time and (hardware.model or hardware.gpu):
         yield "--step-time replaces the model and GPU: they set no step cost and no memory limit."
-    for pool in setup.pools:
-        where = "" if len(setup.pools) == 1 else f" of the {pool.name} pool"
+    for pool in fleet.pools:
+        where = f" of the {pool.role} pool" if fleet.is_disaggregated else ""
         if pool.length_lowered:
             yield (
                 f"--max-model-len{where} is lowered to {pool.spec.max_model_len}: its KV cache of "
                 f"{pool.server.kv_tokens:,} tokens leaves no safe room for the model's full length."
             )
-        elif setup.model and pool.gpu and pool.spec.max_model_len > setup.model.max_position_tokens:
-            yield f"--max-model-len{where} is over the model's own {setup.model.max_position_tokens:,} tokens."
-    if unused := _unused_flags(scenario, setup):
+        elif fleet.model and pool.gpu and pool.spec.max_model_len > fleet.model.max_position_tokens:
+            yield f"--max-model-len{where} is over the model's own {fleet.model.max_position_tokens:,} tokens."
+    if unused := _unused_flags(scenario, fleet):
         yield f"These have no effect with the other settings: {', '.join(unused)}."
-    yield from _reuse_notes(scenario, setup, trace)
-    yield from _policy_notes(setup, trace)
-    yield from user_policy_notes(setup.spec, trace)
+    yield from _reuse_notes(scenario, fleet, trace)
+    yield from _policy_notes(fleet, trace)
+    yield from user_policy_notes(fleet.spec, trace)
 
 
-def _policy_notes(setup: FleetSetup, trace: Trace) -> Iterator[str]:
+def _policy_notes(fleet: Fleet, trace: Trace) -> Iterator[str]:
     if any(
-        pool.spec.scheduler == "earliest-deadline" and len(set(pool.spec.deadlines_ns)) == 1 for pool in setup.pools
+        pool.spec.scheduler == "earliest-deadline" and len(set(pool.spec.deadlines_ns)) == 1 for pool in fleet.pools
     ):
         yield "All requests have the same time allowed, so earliest-deadline is fcfs. Give classes their own --slo."
-    if any(pool.spec.scheduler == "priority" for pool in setup.pools) and trace.priority is None:
+    if any(pool.spec.scheduler == "priority" for pool in fleet.pools) and trace.priority is None:
         yield "This traffic has no priorities, so the priority scheduler is fcfs."
-    in_use = {name for pool in setup.pools for name in (pool.spec.scheduler, pool.spec.router)}
+    in_use = {name for pool in fleet.pools for name in (pool.spec.scheduler, pool.spec.router)}
     for name, label, fallback in (
         ("fair", "tenant", "fcfs"),
         ("program-las", "session", "fcfs"),
@@ -193,24 +190,24 @@ def _policy_notes(setup: FleetSetup, trace: Trace) -> Iterator[str]:
     ):
         if name in in_use and label not in trace.labels:
             yield f"This traffic has no {label}s, so {name} is {fallback}."
-    if setup.scenario.admission.shed_share and trace.priority is None:
+    if fleet.scenario.admission.shed_share and trace.priority is None:
         yield "This traffic has no priorities, so --shed-share has no effect."
-    if setup.scenario.workload.fan_out and trace.calls is None:
+    if fleet.scenario.workload.fan_out and trace.calls is None:
         yield "--fan-out has no effect without --turns."
-    if setup.scenario.workload.think_time and trace.calls is None and not setup.scenario.workload.trace:
+    if fleet.scenario.workload.think_time and trace.calls is None and not fleet.scenario.workload.trace:
         yield "--think-time has no effect without --turns or --users."
 
 
-def _reuse_notes(scenario: Scenario, setup: FleetSetup, trace: Trace) -> Iterator[str]:
+def _reuse_notes(scenario: Scenario, fleet: Fleet, trace: Trace) -> Iterator[str]:
     shares = trace.tells_of_reuse
-    first = setup.pools[0].spec
+    prefilling = fleet.prefill_pool.spec
     if not shares and (
-        scenario.server.enable_prefix_caching or first.host_cache or first.router in CACHE_AWARE_ROUTERS
+        scenario.server.enable_prefix_caching or prefilling.host_cache or prefilling.router in CACHE_AWARE_ROUTERS
     ):
         yield "Nothing says that these requests share prefixes, so every prompt is computed in full."
-    elif shares and not first.prefix_caching:
+    elif shares and not prefilling.prefix_caching:
         yield "Prefix caching is off, so every prompt is computed in full."
-    elif shares and setup.model and setup.model.is_hybrid and (where := _unpaged_cache(setup.pools[0])):
+    elif shares and fleet.model and fleet.model.is_hybrid and (where := _unpaged_cache(fleet.prefill_pool)):
         yield f"{where}, this model's sliding windows or recurrent state are cached for free, which flatters hits."
 
 
