@@ -32,7 +32,7 @@ from fleetfit.scenario.loading import Source, load_scenario
 from fleetfit.scenario.settings import Scenario
 from fleetfit.scenario.variations import Loader, Variation, pick_compared, read_vary
 from fleetfit.simulation.replay import replay_scenario
-from fleetfit.simulation.resolve import completed
+from fleetfit.simulation.resolve import complete_scenario
 from fleetfit.simulation.results import InspectResult, ReplayResult
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Progress, no_progress
@@ -66,7 +66,7 @@ def plan(
 ) -> PlanResult:
     """The cheapest fleet that meets the SLO. `requests` names a CSV for that fleet's per-request rows."""
     scenario = load_scenario(source, example=example, config=config, settings=settings, planning=True)
-    scenario, notes = completed(scenario, planning=True)
+    scenario, notes = complete_scenario(scenario, planning=True)
     check_outputs(scenario, config, requests=requests, html=html, timeline=timeline, perfetto=perfetto)
     options = {"example": example, "config": config}
     outputs = recorded_outputs("plan", source, options, settings, html, timeline, perfetto, perfetto_window)
@@ -96,7 +96,7 @@ def replay(
 ) -> ReplayResult:
     """What this fleet does with this traffic. `requests` names a CSV for the per-request rows."""
     scenario = load_scenario(source, example=example, config=config, settings=settings)
-    scenario, notes = completed(scenario, planning=False)
+    scenario, notes = complete_scenario(scenario, planning=False)
     check_outputs(scenario, config, requests=requests, html=html, timeline=timeline, perfetto=perfetto)
     options = {"example": example, "config": config}
     outputs = recorded_outputs("replay", source, options, settings, html, timeline, perfetto, perfetto_window)

@@ -28,7 +28,7 @@ from fleetfit.scenario.keys import find_setting, flatten, unflatten
 from fleetfit.scenario.overrides import Given, is_split, merge
 from fleetfit.scenario.parsing import ROUTERS, parse_lengths
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.policies import tokens_a_step
+from fleetfit.simulation.policies import tokens_per_speculative_step
 from fleetfit.simulation.profiles import local_model
 from fleetfit.units import format_count
 
@@ -246,7 +246,7 @@ class _DeploymentColumns:
         if "accept_length" in stated:
             # Find the acceptance rate that gives this many tokens per step.
             rates = np.linspace(0, 1, 101)
-            lengths = [tokens_a_step(drafts, rate) for rate in rates]
+            lengths = [tokens_per_speculative_step(drafts, rate) for rate in rates]
             acceptance = np.interp(row.number("accept_length", 1, drafts + 1), lengths, rates)
             settings["server.draft_acceptance"] = round(float(acceptance), 3)
         if "server.draft_acceptance" not in settings:

@@ -17,7 +17,7 @@ from fleetfit.scenario.keys import flatten
 from fleetfit.scenario.parsing import METRICS
 from fleetfit.scenario.settings import Scenario, TraceReading
 from fleetfit.scenario.variations import Loader, Variation, varied_scenario
-from fleetfit.simulation.resolve import completed, resolve_fleet
+from fleetfit.simulation.resolve import complete_scenario, resolve_fleet
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Progress
@@ -69,7 +69,7 @@ def jobs_for(load: Loader, variations: Sequence[Variation], progress: Progress, 
     for number, combination in enumerate(combinations, start=1):
         values = {variation.key: value for variation, value in zip(variations, combination, strict=True)}
         try:
-            scenario, notes = completed(varied_scenario(load, variations, combination), planning=planning)
+            scenario, notes = complete_scenario(varied_scenario(load, variations, combination), planning=planning)
             _check_kv_tokens_apply(scenario, variations)
             reading = tuple(getattr(scenario.workload, name) for name in TraceReading.__struct_fields__)
             if scenario.workload.trace and reading not in traces:

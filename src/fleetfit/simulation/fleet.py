@@ -157,7 +157,7 @@ def at_speed(spec: FleetSpec, factor: float) -> FleetSpec:
     return replace(spec, pools=tuple(pool.at_speed(factor) for pool in spec.pools), front_end=front_end)
 
 
-def short_of(spec: FleetSpec, spare: int) -> Iterator[FleetSpec | None]:
+def with_replicas_lost(spec: FleetSpec, spare: int) -> Iterator[FleetSpec | None]:
     """Yields the fleet with this many replicas gone from each pool in turn, or None where that empties the pool."""
     for pool in spec.pools if spare else ():
         if pool.cost == StepCost():

@@ -170,7 +170,7 @@ def _with_router(pool: Pool, scenario: Scenario, traffic: Traffic) -> Pool:
     return _with_rules(pool, router=name, routing=routing)
 
 
-def tokens_a_step(drafts: int, acceptance: float) -> float:
+def tokens_per_speculative_step(drafts: int, acceptance: float) -> float:
     """Returns the tokens that a speculative step yields on average."""
     return sum(acceptance**accepted for accepted in range(drafts + 1))
 
@@ -193,7 +193,7 @@ def _with_drafts(pool: Pool) -> Pool:
     cost = _DEFAULT_DRAFT_COST if server.draft_cost is None else server.draft_cost
     draft = DraftSpec(
         tokens=drafts,
-        yield_millionths=round(1e6 * tokens_a_step(drafts, server.draft_acceptance)),
+        yield_millionths=round(1e6 * tokens_per_speculative_step(drafts, server.draft_acceptance)),
         step_ps=round(drafts * cost * int(StepTimer(spec).token_terms_ps(0, 1))),
     )
     pool = _with_rules(_with_settings(pool, draft_cost=cost, **limits), draft=draft, **limits)

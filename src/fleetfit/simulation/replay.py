@@ -21,7 +21,7 @@ from fleetfit.scenario.parsing import Limit
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.billing import ScalingFigures, gpu_hours, monthly_bill, scaling_figures, scaling_warnings
 from fleetfit.simulation.finite import WORST_WINDOW_NS
-from fleetfit.simulation.fleet import Fleet, in_stock_vllm, short_of
+from fleetfit.simulation.fleet import Fleet, in_stock_vllm, with_replicas_lost
 from fleetfit.simulation.policies import tenant_weights
 from fleetfit.simulation.profiles import error_at
 from fleetfit.simulation.queueing import prefill_queue
@@ -131,7 +131,7 @@ def _stressed(fleet: Fleet, simulator: Simulator) -> Iterator[tuple[str, Verdict
     slo = fleet.scenario.slo
     for load in dict.fromkeys([slo.min_headroom, 1.0]):
         heavier = f"at {load:g} times the load, as --min-headroom asks" if load > 1 else ""
-        for pool, spec in zip(fleet.pools, short_of(fleet.spec, slo.spare), strict=False):
+        for pool, spec in zip(fleet.pools, with_replicas_lost(fleet.spec, slo.spare), strict=False):
             kind = f"{pool.role} replica" if fleet.is_disaggregated else "replica"
             condition = f"With {format_count(slo.spare, kind)} gone, as --spare asks{heavier and ', and ' + heavier}"
             yield condition, "fail" if spec is None else simulator.at_load(load).run(spec).verdict

@@ -56,7 +56,7 @@ _LENGTH_ROUNDING = 256
 _T = TypeVar("_T")
 
 
-def completed(scenario: Scenario, *, planning: bool) -> tuple[Scenario, list[str]]:
+def complete_scenario(scenario: Scenario, *, planning: bool) -> tuple[Scenario, list[str]]:
     """Fills a scenario in from its profile and then from the bundled default, and returns notes that say so.
 
     For a plan, generated traffic also becomes the lasting load that it stands for.

@@ -15,7 +15,7 @@ from fleetfit.engine import UNLIMITED, FleetSpec
 from fleetfit.scenario.parsing import SESSION, Limit, format_time
 from fleetfit.scenario.settings import Scenario, Workload
 from fleetfit.simulation.finite import cell_edges, first_measured, run_finite
-from fleetfit.simulation.fleet import short_of
+from fleetfit.simulation.fleet import with_replicas_lost
 from fleetfit.simulation.run import run_alone
 from fleetfit.simulation.steady_state import SteadyRun
 from fleetfit.simulation.target import CLEAR_MISS, Outcome, Progress, Target, no_progress, read_target
@@ -130,7 +130,7 @@ class Simulator:
 
     def to_hold(self, spec: FleetSpec) -> list[FleetSpec | None]:
         """List the fleets that must pass for this one to, likeliest miss first. None is one with an empty pool."""
-        return [*short_of(spec, self.target.spare), spec]
+        return [*with_replicas_lost(spec, self.target.spare), spec]
 
     def loads(self, min_headroom: float = 1.0) -> list["Simulator"]:
         """List all that a fleet must pass under. The heavier load comes first, as it is the likelier to miss."""

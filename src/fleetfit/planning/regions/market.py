@@ -28,7 +28,7 @@ from fleetfit.scenario.prices import Offer
 from fleetfit.scenario.regions import Geography, RegionsFile
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.profiles import with_profile
-from fleetfit.simulation.resolve import completed
+from fleetfit.simulation.resolve import complete_scenario
 from fleetfit.simulation.target import Progress
 from fleetfit.units import NS_PER_MS, format_count, format_ms, format_number
 
@@ -66,7 +66,7 @@ def read_question(
     shape: dict[str, Any] = {"workload.rate": 1.0}
     if workload.trace:
         shape = {} if workload.count or workload.duration else {"workload.busiest": workload.busiest or "1h"}
-    scenario, notes = completed(changed(given, shape | {"workload.load_scale": 1.0}), planning=True)
+    scenario, notes = complete_scenario(changed(given, shape | {"workload.load_scale": 1.0}), planning=True)
 
     def gpu_name(name: str, folder: Path | None = file.path.parent) -> str:
         if hardware.step_time:
