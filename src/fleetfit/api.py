@@ -400,7 +400,7 @@ def _rows_path(requests: FilePath | None, output: FilePath | None) -> str | None
 
 
 if TYPE_CHECKING:
-    from fleetfit.report.html.outputs import Outputs
+    from fleetfit.report.outputs import Outputs
 
 _OTHER_FORMATS = (".parquet", ".xlsx", ".json", ".jsonl", ".gz", ".zst")
 
@@ -443,8 +443,7 @@ def recorded_outputs(
         raise InputError("--perfetto-window chooses the requests of a trace. Give --perfetto FILE too.")
     if html is None and timeline is None and perfetto is None:
         return None
-    from fleetfit.report.html.outputs import Outputs
-    from fleetfit.report.html.reproduce import command_line
+    from fleetfit.report.outputs import Outputs, command_line
     from fleetfit.simulation.recording import parse_window
 
     return Outputs(

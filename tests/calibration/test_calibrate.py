@@ -8,8 +8,9 @@ import pytest
 import fleetfit
 from calibration.helpers import BY_HAND, H100, error, write_table
 from fleetfit import InputError, calibrate, validate
-from fleetfit.report.calibration import show_calibration, show_validation
-from fleetfit.report.page import Page
+from fleetfit.report.calibrate import report as calibration_report
+from fleetfit.report.terminal import show
+from fleetfit.report.validate import report as validation_report
 
 TRUTH = {
     "step_time": "base=9ms,prefill_token=0.04ms,decode_token=0.03ms,context_token=0.00005ms",
@@ -136,8 +137,8 @@ def test_the_same_input_gives_the_same_profile_and_a_report(tmp_path, capsys):
     loads = sweep(tmp_path / "loads.csv", LOADS[:2])
     results = [calibrate(loads, output=tmp_path / name, **H100) for name in ("a.json", "b.json")]
     assert (tmp_path / "a.json").read_bytes() == (tmp_path / "b.json").read_bytes()
-    show_calibration(Page(), results[0])
-    show_validation(Page(), validate(loads, profile=tmp_path / "a.json"))
+    show(calibration_report(results[0]))
+    show(validation_report(validate(loads, profile=tmp_path / "a.json")))
     text = capsys.readouterr().out
     assert all(words in text for words in ("left out", "Not pinned down", "Calibrated predictions against 2"))
 

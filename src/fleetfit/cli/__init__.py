@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
+from importlib import import_module
 from typing import Any
 
 import fleetfit
@@ -88,10 +89,11 @@ def _print(result: Any, arguments: argparse.Namespace) -> None:
         for note in result.notes:
             tell(note)
     else:
-        from fleetfit.report import show
+        from fleetfit.report.terminal import show
 
+        report = import_module(f"fleetfit.report.{arguments.command}").report
         with _writing_output():
-            show(result, ticks=getattr(arguments, "ticks", False))
+            show(report(result, ticks=arguments.ticks) if "ticks" in arguments else report(result))
     if arguments.command == "plan" and result.best is None:
         for path in filter(None, (arguments.requests, arguments.timeline, arguments.perfetto)):
             tell(f"{path} was not written, as there is no plan")

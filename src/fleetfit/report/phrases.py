@@ -1,26 +1,52 @@
-"""Short descriptions that several reports share."""
+"""The words for figures, fleets and traffic that several reports share."""
 
 import math
-from functools import reduce
+import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fleetfit.files import PATH_SEPARATOR
 from fleetfit.hardware import ModelError
-from fleetfit.planning.results import Candidate
+from fleetfit.report.blocks import Term, Text
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.results import PoolFigures, ReplayResult
 from fleetfit.units import format_count, format_ms, format_number
 
+if TYPE_CHECKING:
+    from fleetfit.planning.results import Candidate
+
+METRIC_NAMES = {
+    "ttft": "time to first token",
+    "tpot": "time per output token",
+    "itl": "gap between tokens",
+    "e2e": "end-to-end time",
+    "queue": "time in the queue",
+    "session": "session time",
+}
+_LIMIT_NAME = re.compile(r"(?:(.+):)?(\w+)\.(mean|p[\d.]+)", re.DOTALL)
+
+
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
 
 def latency(value_ms: float | None) -> str:
+    """A latency is infinite where rejected requests decide it."""
     return "rejected" if value_ms == math.inf else format_ms(value_ms)
 
 
-def span(bounds_ms: tuple[float, float] | None) -> str:
+def interval(bounds_ms: tuple[float, float] | None) -> str:
+    """Word two latencies as `45 to 51 ms`, or as `903 ms to 1.63 s` where their units differ."""
     if bounds_ms is None:
         return "-"
     (low, _, low_unit), high = latency(bounds_ms[0]).partition(" "), latency(bounds_ms[1])
     return f"{low} to {high}" if high.endswith(f" {low_unit}") else f"{latency(bounds_ms[0])} to {high}"
+
+
+def count_range(low: float, high: float) -> str:
+    """Word two counts as `1 to 4`, or as `4` if they are equal."""
+    least, most = f"{low:,.0f}", f"{high:,.0f}"
+    return least if least == most else f"{least} to {most}"
 
 
 def clock(seconds: float) -> str:
@@ -34,28 +60,92 @@ def dollars(amount: float | None) -> str:
     return f"${amount:,.0f}" if amount >= 1_000 else f"${amount:.2f}" if amount >= 0.1 else f"${amount:.2g}"
 
 
-def fleet(result: ReplayResult) -> str:
-    """Such as `2 replicas (tp 4)` or `1 prefill (h100, tp 2) + 3 decode (h200, tp 4)`."""
-    pools = result.pools
-    gpus = {pool.gpu for pool in pools.values()}
+def percent(share: float) -> str:
+    """Word a share with few digits, but never round it to none or all."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    if 0.999 < share < 1:
+        return ">99.9%"
+    return f"{share:.1%}" if 0 < share < 0.095 or 0.99 < share < 1 else f"{share:,.0%}"
+
+
+def percent_cell(share: float | None) -> str:
+    """Word a share with one decimal, so that a column of them lines up."""
+    return "-" if share is None else f"{share:.1%}"
+
+
+def amount(value: float) -> str:
+    """Word a number with at most two decimals, but never round it to zero."""
+    return "<0.01" if 0 < value < 0.01 else format_number(round(value, 2))
+
+
+def metric_title(metric: str) -> str:
+    return capital(METRIC_NAMES.get(metric, metric))
+
+
+def limit_words(name: str) -> str:
+    """Spell out a limit's name: `heavy:ttft.p99` is `P99 time to first token (heavy)`."""
+    if (match := _LIMIT_NAME.fullmatch(name)) is None:
+        class_name, _, kind = name.rpartition(":")
+        return f"requests rejected{f' ({class_name})' if class_name else ''}" if kind == "rejected" else name
+    class_name, metric, statistic = match.groups()
+    statistic = {"mean": "mean", "p100": "longest"}.get(statistic, statistic.upper())
+    return f"{statistic} {METRIC_NAMES.get(metric, metric)}{f' ({class_name})' if class_name else ''}"
+
+
+def limit_title(name: str) -> str:
+    return capital(limit_words(name))
+
+
+def limit_term(name: str) -> Term:
+    return Term(name, limit_title(name))
+
+
+def requests(result: ReplayResult) -> str:
+    """Name the requests that the result's latencies are about."""
+    return "served requests" if result.requests.rejected else "requests"
+
+
+def replica(pool_name: str) -> str:
+    return "replica" if pool_name == "colocated" else f"{pool_name} replica"
+
+
+def total_gpus(result: ReplayResult) -> int:
+    return sum(pool.replicas * pool.tp for pool in result.pools.values())
+
+
+def gpu_count(result: ReplayResult) -> str:
+    """Word the fleet's GPUs as `4 x h100`, or as `4 GPUs` unless they are of one known type."""
+    total, gpus = total_gpus(result), {pool.gpu for pool in result.pools.values()}
+    return f"{total:,} x {gpus.pop()}" if len(gpus) == 1 and None not in gpus else format_count(total, "GPU")
+
+
+def typeset(gpus: str) -> Term:
+    """Let the page set `4 x h100` with a multiplication sign and capitals."""
+    count, times, gpu = gpus.partition(" x ")
+    return Term(gpus, f"{count} \N{MULTIPLICATION SIGN} {gpu.upper()}" if times else gpus)
+
+
+def pools(result: ReplayResult) -> str:
+    """Word the pools as `2 replicas (tp 4)` or as `1 prefill (h100, tp 2) + 3 decode (h200, tp 4)`."""
+    gpus = {pool.gpu for pool in result.pools.values()}
 
     def describe(name: str, pool: PoolFigures) -> str:
-        count = format_count(pool.replicas, "replica") if len(pools) == 1 else f"{pool.replicas:,} {name}"
+        count = format_count(pool.replicas, "replica") if len(result.pools) == 1 else f"{pool.replicas:,} {name}"
         if pool.gpu is None:
             return count
         return f"{count} ({'' if len(gpus) == 1 else pool.gpu + ', '}tp {pool.tp})"
 
-    return " + ".join(describe(name, pool) for name, pool in pools.items())
+    return " + ".join(describe(name, pool) for name, pool in result.pools.items())
 
 
-def gpu_count(result: ReplayResult) -> str:
-    pools = result.pools.values()
-    total, gpus = sum(pool.replicas * pool.tp for pool in pools), {pool.gpu for pool in pools}
-    return f"{total:,} x {gpus.pop()}" if len(gpus) == 1 and None not in gpus else format_count(total, "GPU")
+def fleet(result: ReplayResult) -> Text:
+    """Word the fleet as `8 x h100 as 2 replicas (tp 4)`."""
+    return typeset(gpu_count(result)), f" as {pools(result)}{' at first' * bool(result.scaling)}"
 
 
 def server(*scenarios: Scenario) -> str:
-    """Each different one is named."""
+    """Name each different model, or ideal server, of the scenarios."""
     names = (
         f"an ideal server ({hardware.step_time})"
         if hardware.step_time
@@ -70,69 +160,62 @@ def error_bounds(error: ModelError) -> str:
     return f"real steps may differ by {tpot} ({ttft} for TTFT)"
 
 
-def model_error(*results: ReplayResult) -> str | None:
-    """Whether the step times of all were calibrated, and how far real ones may be from those of any."""
-    if not (errors := [result.model_error for result in results if result.model_error]):
-        return None
-    kind = "Calibrated" if all(result.calibrated for result in results) else "Uncalibrated"
-    return f"{kind}: {error_bounds(reduce(ModelError.widened, errors))}"
-
-
-def traffic(result: ReplayResult) -> str:
-    workload = result.scenario.workload
-    if workload.trace:
-        first, *others = workload.trace.split(PATH_SEPARATOR)
-        source = "standard input" if first == "-" else Path(first).name or first
-        source += f" and {len(others):,} more" if others else ""
-    elif workload.hourly_rates and workload.rate:
-        source = f"hourly rates that average {format_number(workload.rate)}/s"
-    elif workload.rate:
-        source = f"{workload.arrival.replace('poisson', 'Poisson')} arrivals at {format_number(workload.rate)}/s"
-    else:
-        source = (
-            format_count(workload.concurrency, "client") if workload.concurrency else "requests that arrive together"
-        )
-    if workload.users:
-        source = f"{format_count(workload.users, 'user')}{f' of {source}' if workload.trace else ''}"
-    if workload.turns:
-        source += f", sessions of {workload.turns} turns"
-    if not (workload.trace or workload.classes):
-        source += f", {workload.prompt_tokens} tokens in, {workload.output_tokens} out"
-    if workload.long_fraction is not None:
-        source += f", long fraction {workload.long_fraction:g}"
-    if workload.load_scale != 1:
-        source += f", load x{workload.load_scale:g}"
-    if workload.time_scale != 1:
-        source += f", speed x{workload.time_scale:g}"
-    if result.steady_state:
-        return f"{source}; steady state from {result.requests.measured:,} requests"
-    span = format_ms(result.duration_s * 1e3)
-    if workload.warmup:
-        return f"{source}; {format_count(result.requests.offered, 'request')}, measured over the last {span}"
-    return f"{source}; {format_count(result.requests.offered, 'request')} over {span}"
-
-
-def run_scope(result: ReplayResult) -> str:
-    """Follows the verdict of a run that is only a stretch of its load."""
-    if result.long_run_verdict is None:
-        return ""
-    if result.long_run_verdict == result.verdict:
-        return " for this run, as in the long run"
-    return f" for this run only, and {result.long_run_verdict} in the long run"
-
-
-def headroom(candidate: Candidate) -> str:
+def headroom(candidate: "Candidate") -> str:
     if candidate.headroom is None:
         return "none"
     return f"{candidate.headroom:g}x{' or more' if candidate.headroom_is_lower_bound else ''}"
 
 
 def gpu_range(low: int | None, high: int | None) -> str:
-    """At the two ends of the model's error. None: no fleet of the search is enough there."""
+    """Word the GPUs needed at the two ends of the model's error. None means that no fleet of the search is enough."""
     if low is None:
         return "unknown" if high is None else f"up to {high:,}"
-    return f"{low:,} or more" if high is None else f"{low:,}" if low == high else f"{low:,} to {high:,}"
+    return f"{low:,} or more" if high is None else count_range(low, high)
 
 
-def replica(pool_name: str) -> str:
-    return "replica" if pool_name == "colocated" else f"{pool_name} replica"
+def traffic(result: ReplayResult) -> Text:
+    """Describe the traffic of a run: where it comes from, how it was changed, and how much of it was measured."""
+    workload = result.scenario.workload
+    parts: list[Text] = [_traffic_source(result)]
+    if workload.turns:
+        parts.append(f", sessions of {workload.turns} turns")
+    if not (workload.trace or workload.classes):
+        parts += [", ", _lengths(result)]
+    if workload.long_fraction is not None:
+        parts.append(f", long fraction {workload.long_fraction:g}")
+    if workload.load_scale != 1:
+        parts.append(f", load x{workload.load_scale:g}")
+    if workload.time_scale != 1:
+        parts.append(f", speed x{workload.time_scale:g}")
+    if result.steady_state:
+        return *parts, f"; steady state from {result.requests.measured:,} requests"
+    over = ", measured over the last" if workload.warmup else " over"
+    return *parts, f"; {format_count(result.requests.offered, 'request')}{over} {format_ms(result.duration_s * 1e3)}"
+
+
+def _traffic_source(result: ReplayResult) -> str:
+    workload = result.scenario.workload
+    if workload.trace:
+        first, *others = workload.trace.split(PATH_SEPARATOR)
+        source = "standard input" if first == "-" else Path(first).name or first
+        source += f" and {len(others):,} more" if others else ""
+        return f"{format_count(workload.users, 'user')} of {source}" if workload.users else source
+    if workload.users:
+        return format_count(workload.users, "user")
+    if workload.hourly_rates and workload.rate:
+        return f"hourly rates that average {format_number(workload.rate)}/s"
+    if workload.rate:
+        return f"{workload.arrival.replace('poisson', 'Poisson')} arrivals at {format_number(workload.rate)}/s"
+    return format_count(workload.concurrency, "client") if workload.concurrency else "requests that arrive together"
+
+
+def _lengths(result: ReplayResult) -> Text:
+    """On the page, means stand in for a mix of lengths, whose notation only its author can read."""
+    workload, rates = result.scenario.workload, result.throughput
+    given = f"{workload.prompt_tokens} tokens in, {workload.output_tokens} out"
+    if ":" not in given or not rates.requests_per_s:
+        return given
+    prompt, output = (
+        (tokens or 0) / rates.requests_per_s for tokens in (rates.prompt_tokens_per_s, rates.output_tokens_per_s)
+    )
+    return Term(given, f"{prompt:,.0f} tokens in and {output:,.0f} out on average")

@@ -1,128 +1,419 @@
-"""A plan, on one screen."""
+"""The report of `plan`: the fleet or the schedule, its bill, and what the other fleets would do."""
 
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from fleetfit.analysis.verdicts import RejectionCheck
 from fleetfit.deploy.launch import by_title
-from fleetfit.planning.results import Candidate, PlanResult
-from fleetfit.report import bill, phrases
-from fleetfit.report.alternatives import (
-    WORTH_MEASURING,
-    best_of_other_gpus,
-    has_given_counts,
-    routing_lines,
-    shortfall,
-    worst_window_remedy,
+from fleetfit.planning.explain import cause_in_words
+from fleetfit.planning.neighbours import Surroundings
+from fleetfit.planning.results import BreakEven, Candidate, Failover, Period, PlanResult, Schedule
+from fleetfit.report import phrases, plan_charts, replay, sections
+from fleetfit.report.blocks import (
+    Alert,
+    Badge,
+    Block,
+    Blocks,
+    Card,
+    Column,
+    Fact,
+    Facts,
+    Headline,
+    Lead,
+    Line,
+    PageOnly,
+    Section,
+    Span,
+    Table,
+    Term,
+    Text,
+    left,
+    on_page,
 )
-from fleetfit.report.launch import show_commands
-from fleetfit.report.limits import limits_table
-from fleetfit.report.page import Page, verdict_part
-from fleetfit.units import format_count
+from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS
+from fleetfit.simulation.billing import Purchase
+from fleetfit.simulation.recording import Recording
+from fleetfit.units import format_count, format_number
 
-_MISS_LABELS = {"one-fewer": "With one fewer", "marginal": "Cheaper", "nearest-miss": "Nearest cheaper miss"}
-_TABLE_TITLES = {"runner-up": "runners-up", "best-of-gpu": "other GPU types", "worth-measuring": "worth measuring"}
+_MAX_PERIODS_PRINTED = 48
+# The roles of cheaper fleets that fall short, with the words that open the line about each.
+_MISSES = {"one-fewer": "With one fewer", "marginal": "Cheaper", "nearest-miss": "Nearest cheaper miss"}
+_ROLES = {
+    "best": "Recommended",
+    "best-of-gpu": "Best on its GPU type",
+    "nearest-miss": "Nearest cheaper miss",
+    "one-fewer": "One replica fewer",
+    "marginal": "Cheaper, but unsure",
+    "closest": "Closest",
+    "other-router": "Another router",
+    "holds-worst-window": "Holds the worst five minutes",
+}
 
 
-def show_plan(page: Page, plan: PlanResult) -> None:
+def report(plan: PlanResult, recording: Recording | None = None, around: Surroundings | None = None) -> Blocks:
+    """The charts need a `recording` of the schedule, or else of the first candidate, and that candidate's neighbours.
+
+    Both take further replays, and so are made only for the page. A schedule's page shows no neighbours.
+    """
     best = plan.best
     if best is None:
-        page.line(("No plan. ", "bold red"), plan.reason)
-        for closest in plan.candidates:
-            page.line()
-            page.line(f"Closest: {phrases.gpu_count(closest.result)} as {phrases.fleet(closest.result)}")
-            limits_table(page, closest.result)
-            _users(page, closest)
-        page.remarks(plan.warnings, plan.notes)
-        return
-    if plan.schedule:
-        bill.show_schedule_answer(page, plan.schedule, best)
-        _model_error(page, best, "the fixed fleet takes ")
-        bill.show_periods(page, plan.schedule)
-    _headline(page, plan, best)
-    if not plan.schedule:
-        page.line()
-        limits_table(page, best.result)
-        page.line()
-        _cheaper_misses(page, plan)
-        if not best.result.holds_worst_five_minutes():
-            page.line(("The worst five minutes miss", "yellow"), f"; {worst_window_remedy(plan)} (--slo-window 5m).")
-    for line in (*routing_lines(plan), *(bill.failover_line(each, plan.scenario.slo.spare) for each in plan.failovers)):
-        page.line(line)
-    _other_fleets(page, plan)
-    page.line()
-    show_commands(page, by_title(best.launch))
-    page.remarks(plan.warnings, plan.notes)
-    if plan.assumptions:
-        page.line((f"Assumed: {'; '.join(plan.assumptions)}.", "dim"))
+        yield from _no_plan(plan)
+    elif plan.schedule:
+        yield from _schedule(plan.schedule, best)
+        yield Section("Fixed fleet", "If the fleet keeps one size", _fixed_fleet(plan, best))
+    else:
+        yield from _cheapest_fleet(plan, best)
+    if around or (best and len(plan.candidates) > 1):
+        yield from _choices(plan, around)
+    if around and plan.candidates:
+        yield from plan_charts.replica_grids(plan, around)
+        yield plan_charts.latency_against_load(plan.candidates[0], around)
+    if recording:
+        result = (plan.schedule or plan.candidates[0]).result
+        yield from replay.request_sections(result, recording)
+        yield from replay.fleet_sections(result, recording)
+    if best:
+        yield from sections.launch(by_title(best.launch))
+    yield from sections.remarks(plan.warnings, plan.notes, plan.assumptions)
 
 
-def _headline(page: Page, plan: PlanResult, best: Candidate) -> None:
-    result = best.result
-    title, style = ("Fixed fleet", "bold") if plan.schedule else ("Cheapest fleet", "bold green")
-    title += " of the size given" * has_given_counts(plan)
-    where = f", in {best.region}" if best.region else ""
-    page.line((f"{title}: {phrases.gpu_count(result)}, as {phrases.fleet(result)}{where}", style))
-    if best.paid_gpus > best.gpus:
-        page.line(f"Whole nodes make that {best.paid_gpus:,} GPUs to pay for.")
-    if best.cost_per_hour is not None:
-        page.line(
-            f"{phrases.dollars(best.cost_per_hour)} an hour, {phrases.dollars(best.cost_per_month)} a month, "
-            f"{phrases.dollars(best.cost_per_million_tokens)} per million tokens "
-            f"({phrases.dollars(best.cost_per_million_output_tokens)} per million output)"
-            f"{', at indicative prices' if best.price_source == 'indicative' else ''}"
-        )
-    if best.break_even and not plan.schedule:
-        page.line(bill.break_even_line(best.break_even))
-    if not plan.schedule:
-        _model_error(page, best)
-    page.line(
-        f"Headroom: passes at {'over' if best.headroom_is_lower_bound else 'up to'} {best.headroom:g}x this load"
-        f"{' with ' + format_count(spare, 'replica') + ' gone' if (spare := plan.scenario.slo.spare) else ''}"
+def _no_plan(plan: PlanResult) -> Blocks:
+    slo_limits = plan.scenario.slo.limits
+    yield Headline(
+        Term("No plan", "No fleet in this search meets the limits"),
+        "bad",
+        status=on_page(Badge("fail", "No plan")),
+        context=on_page(
+            f"serving {phrases.server(plan.scenario)}{' under ' * bool(slo_limits)}{', '.join(slo_limits)}"
+        ),
     )
-    _users(page, best)
-    page.line((f"Serving {phrases.server(plan.scenario)} to {phrases.traffic(result)}", "dim"))
+    yield Lead(plan.reason)
+    for closest in plan.candidates:
+        result = closest.result
+        yield PageOnly([sections.cost(result), sections.model_error([result])])
+        yield from sections.limits(result, above=("Closest: ", phrases.fleet(result)))
+        yield from _users(closest)
 
 
-def _model_error(page: Page, best: Candidate, lead: str = "") -> None:
-    if error := phrases.model_error(best.result):
-        needs = f"{phrases.gpu_range(*best.gpus_range)} GPUs"
-        if best.gpus_range == (best.gpus, best.gpus):
-            needs = f"still {format_count(best.gpus, 'GPU')}"
-        beyond = "; at the slow end no fleet in this search passes" * (best.gpus_range[1] is None)
-        page.line(f"{error}, so {lead}", (needs, "bold"), beyond)
-
-
-def _users(page: Page, candidate: Candidate) -> None:
-    if candidate.max_users is not None:
-        bound = "over" if candidate.headroom_is_lower_bound else "up to"
-        page.line((f"It holds {bound} {format_count(candidate.max_users, 'user')} within the SLO.", "bold"))
-
-
-def _cheaper_misses(page: Page, plan: PlanResult) -> None:
-    for other in plan.candidates:
-        if other.role in _MISS_LABELS:
-            why = f", {shortfall(other)}." if other.cause else ""
-            fleet = phrases.fleet(other.result)
-            fleet = fleet if other.role == "one-fewer" else f"{phrases.gpu_count(other.result)} as {fleet}"
-            page.line(f"{_MISS_LABELS[other.role]}, {fleet}: ", verdict_part(other.verdict), why)
-    if not any(other.role == "one-fewer" for other in plan.candidates):
-        page.line("There is no smaller fleet of this kind.")
-
-
-def _other_fleets(page: Page, plan: PlanResult) -> None:
-    for role, title in _TABLE_TITLES.items():
-        rows = [
-            [
-                phrases.gpu_count(other.result),
-                phrases.fleet(other.result),
-                phrases.dollars(other.cost_per_hour),
-                phrases.headroom(other),
-                phrases.gpu_range(*other.gpus_range),
-            ]
-            for other in (best_of_other_gpus(plan) if role == "best-of-gpu" else plan.candidates)
-            if role in ("best-of-gpu", other.role)
-        ]
-        columns = 4 if role == "runner-up" else 5
-        if rows:
-            page.line()
-            header = [title, "", "an hour", "headroom", "GPUs, with error"]
-            page.table(header[:columns], [row[:columns] for row in rows], left=(0, 1))
+def _cheapest_fleet(plan: PlanResult, best: Candidate) -> Blocks:
+    result, claim = best.result, sections.VERDICT_WORDS["pass"]
     if any(other.role == "worth-measuring" for other in plan.candidates):
-        page.line(WORTH_MEASURING)
+        claim += ", and is the cheapest with little-measured kinds at their slow end"
+    yield Headline(_title("Cheapest fleet", plan, best), "good", status=on_page(Badge("pass", claim)))
+    yield PageOnly(_lead(best))
+    yield from _bill(best)
+    if best.break_even:
+        yield _break_even(best.break_even, "fleet")
+    yield _model_error(best)
+    yield from _headroom(plan, best)
+    yield PageOnly(sections.prefix_cache(result))
+    yield from sections.serving(result)
+    yield from sections.limits(result)
+    yield from _cheaper_misses(plan)
+    if not result.holds_worst_five_minutes():
+        yield Alert((Span("The worst five minutes miss", "doubtful"), f"; {_worst_window_remedy(plan)}."))
+    yield from _routing(plan)
+    yield from (_failover(failover, plan.scenario.slo.spare) for failover in plan.failovers)
+    yield PageOnly(plan_charts.against_the_api(best))
+
+
+def _lead(best: Candidate) -> Blocks:
+    yield Lead(sections.what_binds(best.result))
+
+
+def _title(kind: str, plan: PlanResult, best: Candidate) -> Text:
+    size = " of the size given" * plan_charts.has_given_counts(plan)
+    where = f", in {best.region}" if best.region else ""
+    return (
+        f"{kind}{size}: ",
+        phrases.typeset(phrases.gpu_count(best.result)),
+        f", as {phrases.pools(best.result)}{where}",
+    )
+
+
+def _bill(best: Candidate) -> Blocks:
+    if best.paid_gpus > best.gpus:
+        yield Line(f"Whole nodes make that {best.paid_gpus:,} GPUs to pay for.")
+    if best.cost_per_hour is None:
+        yield PageOnly([sections.cost(best.result)])
+        return
+    indicative = ", at indicative prices" * (best.price_source == "indicative")
+    hourly = f"{phrases.dollars(best.cost_per_hour)} an hour", on_page(indicative)
+    facts = [Fact("Cost a month", phrases.dollars(best.cost_per_month), hourly, line="{detail}, {figure} a month")]
+    if best.cost_per_million_tokens:
+        output = f"{phrases.dollars(best.cost_per_million_output_tokens)} per million output"
+        line = "{figure} per million tokens ({detail})"
+        facts.append(Fact("A million tokens", phrases.dollars(best.cost_per_million_tokens), output, line))
+    facts[-1] = replace(facts[-1], line=facts[-1].line + indicative)
+    yield Facts(facts)
+
+
+def _break_even(figures: BreakEven, subject: str) -> Line:
+    text = f"The API would cost {phrases.dollars(figures.api_cost_per_month)} a month."
+    if figures.load_scale is None or figures.requests_per_s is None:
+        return Line(text)
+    beyond = "" if figures.within_headroom else ", which is more than it is known to serve within the SLO"
+    load = f"{figures.load_scale:.3g}x the load ({format_number(figures.requests_per_s)} requests/s)"
+    return Line(f"{text} This {subject} breaks even at {load}{beyond}.")
+
+
+def _model_error(best: Candidate, *, beside_schedule: bool = False) -> Block:
+    """Say how wrong the step times may be, and how many GPUs the fleet would then need."""
+    label, line = "GPUs, with error", "so "
+    if beside_schedule:
+        label, line = "Fixed GPUs, with error", "so the fixed fleet takes "
+    if best.gpus_range == (best.gpus, best.gpus):
+        line += "still {figure} GPU" + "s" * (best.gpus > 1)
+    else:
+        line += "{figure} GPUs"
+    detail = "at either end of the model's error"
+    if best.gpus_range[1] is None:
+        detail, line = "at the slow end no fleet in this search passes", line + "; {detail}"
+    return sections.model_error([best.result], Fact(label, phrases.gpu_range(*best.gpus_range), detail, line))
+
+
+def _headroom(plan: PlanResult, best: Candidate) -> Blocks:
+    assert best.headroom is not None, "a fleet that passes has headroom"
+    detail = f"passes at {'over' if best.headroom_is_lower_bound else 'up to'} {best.headroom:g}x this load"
+    if spare := plan.scenario.slo.spare:
+        detail += f" with {format_count(spare, 'replica')} gone"
+    yield Fact("Headroom", f"{best.headroom - 1:+,.0%}", detail, line="{label}: {detail}")
+    yield from _users(best)
+
+
+def _users(candidate: Candidate) -> Blocks:
+    if (users := candidate.max_users) is not None:
+        figure = f"{'over' if candidate.headroom_is_lower_bound else 'up to'} {users:,}"
+        yield Fact("It holds", figure, f"user{'s' * (users != 1)} within the SLO", line="{label} {figure} {detail}.")
+
+
+def _cheaper_misses(plan: PlanResult) -> Blocks:
+    for other in plan.candidates:
+        if other.role in _MISSES:
+            fleet = phrases.pools(other.result) if other.role == "one-fewer" else phrases.fleet(other.result)
+            why: Text = ""
+            if other.cause == "no-spare":
+                why = ", it has too few replicas for --spare."
+            elif other.cause:
+                why = ", ", _shortfall(other), f". Cause: {cause_in_words(other.cause)}."
+            yield Line((f"{_MISSES[other.role]}, ", fleet, ": ", Badge(other.verdict), why))
+    if not any(other.role == "one-fewer" for other in plan.candidates):
+        yield Line("There is no smaller fleet of this kind.")
+
+
+def _shortfall(candidate: Candidate) -> Text:
+    """Say how a fleet falls short."""
+    result = candidate.result
+    check = result.binding_check()
+    if sections.falls_behind(result):
+        return "it cannot keep up"
+    if result.verdict == "pass":
+        return "it does not hold in the long run"
+    if check.verdict == "pass":
+        return (
+            f"its headroom is {phrases.headroom(candidate)}{' with the spare gone' * bool(result.scenario.slo.spare)}"
+        )
+    if isinstance(check, RejectionCheck) or check.share_of_limit == math.inf:
+        return f"it rejects {format_count(result.requests.rejected, 'request')}"
+    doubt = ", too close to call" * (check.verdict == "marginal")
+    value = phrases.latency(check.share_of_limit * check.limit_ms)
+    return Term(check.name, phrases.limit_words(check.name)), f" is {value}{doubt}"
+
+
+def _worst_window_remedy(plan: PlanResult) -> str:
+    steadier = next((other for other in plan.candidates if other.role == "holds-worst-window"), None)
+    if steadier is None:
+        return "no fleet in this search holds them (--slo-window 5m)"
+    price = "" if steadier.cost_per_hour is None else f", {phrases.dollars(steadier.cost_per_hour)} an hour"
+    fleet = f"{phrases.gpu_count(steadier.result)}, as {phrases.pools(steadier.result)}"
+    return f"holding them takes {fleet}{price} (--slo-window 5m)"
+
+
+def _routing(plan: PlanResult) -> Blocks:
+    """Say what each router needs, and what following the prefix cache saves."""
+    fleets = [other for other in plan.candidates if other.role in ("best", "other-router")]
+    # One replica leaves a router no choice.
+    if len(fleets) < 2 or all(fleet.replicas == 1 for fleet in fleets):
+        return
+    for fleet in fleets:
+        takes = f"{phrases.gpu_count(fleet.result)}, with headroom {phrases.headroom(fleet)}"
+        yield Line(
+            f"Routed {fleet.router}, {fleet.result.prefix_hit_rate or 0:.1%} of prompt tokens are cached: "
+            f"{takes if fleet.verdict == 'pass' else 'that misses the SLO'}."
+        )
+    aware = next((fleet for fleet in fleets if fleet.router in CACHE_AWARE_ROUTERS), None)
+    blind = next((fleet for fleet in fleets if fleet.router == "round-robin"), None)
+    if aware and blind and aware.verdict == blind.verdict == "pass":
+        saving = "no GPU here"
+        if aware.gpus < blind.gpus:
+            money = (blind.cost_per_month or 0) - (aware.cost_per_month or 0)
+            saving = format_count(blind.gpus - aware.gpus, "GPU") + f", {phrases.dollars(money)} a month" * bool(money)
+        yield Line(f"Against round-robin, {aware.router} saves {saving}.")
+
+
+def _failover(failover: Failover, spare: int) -> Line:
+    lost, when = format_count(spare, phrases.replica(failover.pool)), phrases.clock(failover.time_s)
+    outcome = {"pass": "still passes", "marginal": "is marginal", "fail": "misses"}[failover.verdict]
+    windows = f"; {sections.missed_windows(failover.missed_windows)}" if failover.missed_windows else ""
+    return Line(f"With {lost} lost at {when}, requests restart and the run {outcome}{windows}.")
+
+
+def _choices(plan: PlanResult, around: Surroundings | None) -> Blocks:
+    """List the other fleets that pass. The page adds the rest of the candidates, and charts every fleet tried."""
+    if not plan.candidates:
+        return
+    runners_up = [other for other in plan.candidates if other.role == "runner-up"]
+    other_gpus = _best_of_other_gpus(plan) if plan.best else []
+    worth_measuring = [other for other in plan.candidates if other.role == "worth-measuring"]
+    listed = [*runners_up, *other_gpus, *worth_measuring]
+    rest = [other for other in plan.candidates if all(other is not each for each in listed)]
+    blocks: list[Block] = [plan_charts.frontier(plan, around)] if around else []
+    blocks.append(PageOnly(_shortlist(plan, rest)))
+    if runners_up:
+        blocks.append(_fleets_table("runners-up", plan, runners_up))
+    if other_gpus:
+        blocks.append(_fleets_table("other GPU types", plan, other_gpus))
+    if worth_measuring:
+        why = Line(
+            "Those worth measuring cost less as simulated, but not at the slow end of their range, "
+            "and few such fleets were measured. Calibrating one settles it."
+        )
+        blocks.append(Card(_fleets_table("worth measuring", plan, worth_measuring), why))
+    finding = f"The search tried {format_count(plan.fleets_tried, 'fleet')}."
+    finding += " Those in the tables were confirmed by a full replay. A headroom of 1x is the planned load."
+    yield Section("Choices", "What else the money could buy", blocks, finding)
+
+
+def _shortlist(plan: PlanResult, candidates: Sequence[Candidate]) -> Blocks:
+    yield _fleets_table("shortlist", plan, candidates, with_roles=True)
+
+
+def _best_of_other_gpus(plan: PlanResult) -> list[Candidate]:
+    """A type's best fleet may be listed in another role, such as that of holding the worst five minutes."""
+    roles = ("best", "best-of-gpu", "holds-worst-window")
+    cheapest: dict[str | None, Candidate] = {}
+    for other in sorted(plan.candidates, key=lambda other: (other.role != "best", other.cost_per_hour or 0)):
+        if other.role in roles and (other.gpu or other.role == "best"):
+            cheapest.setdefault(other.gpu, other)
+    return [other for other in cheapest.values() if other.role != "best"]
+
+
+def _fleets_table(title: str, plan: PlanResult, candidates: Sequence[Candidate], *, with_roles: bool = False) -> Table:
+    has_cache = any(candidate.result.prefix_hit_rate for candidate in plan.candidates)
+    header: list[Column | Text] = [
+        left(title),
+        left(""),
+        Column("router", left=True, page_only=True),
+        Column("cached", page_only=True),
+        "an hour",
+        Column("a month", page_only=True),
+        Column("tightest limit", page_only=True),
+        "headroom",
+        "GPUs, with error",
+        Column("verdict, and cause", left=True, page_only=True),
+    ]
+    rows: list[list[Text]] = []
+    for candidate in candidates:
+        result = candidate.result
+        has_range = not with_roles and candidate.role != "runner-up"
+        rows.append(
+            [
+                _ROLES[candidate.role] if with_roles else phrases.typeset(phrases.gpu_count(result)),
+                phrases.fleet(result) if with_roles else phrases.pools(result),
+                candidate.router if has_cache else "",
+                phrases.percent(result.prefix_hit_rate or 0) if has_cache else "",
+                phrases.dollars(candidate.cost_per_hour),
+                phrases.dollars(candidate.cost_per_month),
+                sections.tightest_limit(result),
+                phrases.headroom(candidate),
+                phrases.gpu_range(*candidate.gpus_range) if has_range else "",
+                (Badge(candidate.verdict), f" {cause_in_words(candidate.cause)}" if candidate.cause else ""),
+            ]
+        )
+    return Table(header, rows)
+
+
+def _schedule(schedule: Schedule, fixed: Candidate) -> Blocks:
+    holds, scenario = schedule.verdict == "pass", schedule.result.scenario
+    gpus = [period.gpus for period in schedule.periods]
+    size = f"{phrases.count_range(min(gpus), max(gpus))} GPU{'s' * (max(gpus) > 1)}"
+    bill = f", {phrases.dollars(schedule.cost_per_month)} a month" if schedule.cost_per_month else ""
+    confirmation = (
+        f"{'Every' if holds else 'NOT every'} {scenario.slo.window} window holds in one continuous replay, "
+        f"with cold starts of {scenario.scaling.cold_start}."
+    )
+    status = on_page(Badge(schedule.verdict, sections.VERDICT_WORDS[schedule.verdict]))
+    yield Headline(f"Following the load: {size}{bill}", "good" if holds else "bad", status)
+    yield Lead(_saving(schedule, fixed))
+    yield PageOnly(_schedule_summary(schedule))
+    yield from map(_purchase, schedule.purchases)
+    if schedule.break_even:
+        yield _break_even(schedule.break_even, "schedule")
+    yield _model_error(fixed, beside_schedule=True)
+
+    pools = list(schedule.periods[0].replicas)
+    periods = Table(
+        [left("from"), "until", "requests/s", *(["replicas"] if len(pools) == 1 else pools), "GPUs"],
+        list(_period_rows(schedule.periods)),
+        _MAX_PERIODS_PRINTED,
+        "--json and --html have the later periods.",
+    )
+    charts = PageOnly(plan_charts.load_and_gpus(schedule, fixed))
+    yield Section("Schedule", "What to rent, and when", [charts, Card(periods, title="Each period")])
+    yield from sections.limits(schedule.result, above=confirmation)
+
+
+def _schedule_summary(schedule: Schedule) -> Blocks:
+    yield from sections.serving(schedule.result)
+    fixed_cost = schedule.fixed_cost_per_month
+    against = f"{phrases.dollars(fixed_cost)} for the fixed fleet" if fixed_cost else "give --gpu-price"
+    yield Fact("Cost a month", phrases.dollars(schedule.cost_per_month), against)
+    reserved = sum(purchase.reserved_gpus for purchase in schedule.purchases)
+    on_demand = sum(purchase.on_demand_gpu_hours_per_month for purchase in schedule.purchases)
+    yield Fact("Reserved GPUs", f"{reserved:,}", f"and {on_demand:,.0f} GPU-hours a month on demand")
+
+
+def _saving(schedule: Schedule, fixed: Candidate) -> str:
+    text = f"{format_number(schedule.gpu_hours)} GPU-hours, "
+    text += f"against {format_number(schedule.fixed_gpu_hours)} for a fixed {phrases.gpu_count(fixed.result)}"
+    if not (schedule.cost_per_month and schedule.fixed_cost_per_month):
+        return f"{text}."
+    share = 1 - schedule.cost_per_month / schedule.fixed_cost_per_month
+    saved = f"{share:.0%}" if share > 0.005 else "nothing, so keep the fixed fleet"
+    return f"{text} at {phrases.dollars(schedule.fixed_cost_per_month)} a month: the schedule saves {saved}."
+
+
+def _purchase(purchase: Purchase) -> Line:
+    gpu, hours = purchase.gpu or "GPU", purchase.on_demand_gpu_hours_per_month
+    on_demand = (
+        f"{hours:,.0f} GPU-hours a month on demand, up to {purchase.peak_gpus - purchase.reserved_gpus:,} at once"
+    )
+    if not purchase.reserved_gpus:
+        return Line(f"Rent {gpu} for {on_demand}.")
+    return Line(f"Reserve {purchase.reserved_gpus:,} x {gpu}{f', and rent {on_demand}' if hours else ''}.")
+
+
+def _period_rows(periods: Sequence[Period]) -> Iterator[list[str]]:
+    """Neighbouring periods of one size share a row."""
+    for replicas, group in groupby(periods, key=lambda period: period.replicas):
+        alike = list(group)
+        rates = [period.requests / period.length_s for period in alike]
+        yield [
+            phrases.clock(alike[0].start_s),
+            phrases.clock(alike[-1].start_s + alike[-1].length_s),
+            " to ".join(dict.fromkeys(map(format_number, (min(rates), max(rates))))),
+            *(f"{count:,}" for count in replicas.values()),
+            f"{alike[0].gpus:,}",
+        ]
+
+
+def _fixed_fleet(plan: PlanResult, fixed: Candidate) -> Blocks:
+    """Describe the fleet of one size that a schedule is set against."""
+    yield Headline(_title("Fixed fleet", plan, fixed))
+    yield from _bill(fixed)
+    yield from _headroom(plan, fixed)
+    yield from sections.serving(fixed.result)
+    yield from _routing(plan)
+    yield from (_failover(failover, plan.scenario.slo.spare) for failover in plan.failovers)

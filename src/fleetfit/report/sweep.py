@@ -1,183 +1,448 @@
-"""A sweep: its table, its plot and its landmarks."""
+"""The report of `sweep`: how a replay, or a plan, changes with one or two settings."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
 
-from fleetfit.planning.points import label, value_text
-from fleetfit.planning.results import PlanResult
-from fleetfit.planning.sweep import RateCurve, SweepResult
-from fleetfit.report import phrases
-from fleetfit.report.page import Page, Part, verdict_part
-from fleetfit.report.plot import plot
-from fleetfit.report.points import (
-    Points,
-    R,
-    cheapest_passing,
-    figure_names,
-    figure_text,
-    rate_unit,
-    reading_of,
-    remarks_of_points,
+from fleetfit.planning.points import Point, label, value_text
+from fleetfit.planning.results import Candidate, PlanResult
+from fleetfit.planning.sweep import LOAD_KEYS, RateCurve, SweepResult
+from fleetfit.report import phrases, sections
+from fleetfit.report.blocks import (
+    TONES,
+    Alert,
+    Badge,
+    Block,
+    Blocks,
+    Card,
+    Column,
+    Columns,
+    Context,
+    Fact,
+    Facts,
+    Headline,
+    Lead,
+    PageOnly,
+    Section,
+    Span,
+    Table,
+    Text,
+    TextPlot,
+    left,
 )
-from fleetfit.report.queueing import show_queues
-from fleetfit.simulation.results import ReplayResult
-from fleetfit.units import format_ms, format_number
+from fleetfit.report.charts import (
+    DOLLARS,
+    EXACT_NUMBER,
+    LOG_FROM_RATIO,
+    SHARE,
+    Axis,
+    Chart,
+    LatencyAxis,
+    NamedAxis,
+    series_style,
+)
+from fleetfit.report.sections import Judged
+from fleetfit.scenario.variations import Variation
+from fleetfit.simulation.results import ReplayResult, has_diverged
+from fleetfit.simulation.traffic import Traffic
+from fleetfit.units import format_count, format_ms, format_number
+
+_R = TypeVar("_R")
+# A point is the values of the varied settings, and the result there.
+_Point = tuple[dict[str, Any], _R]
+
+_MAX_POINTS_NAMED = 4
+_ALWAYS_SHOWN = ("ttft.p99", "tpot.p99", "e2e.p99")
+_AXIS_TITLES = {
+    "workload.load_scale": "Load, as a multiple",
+    "workload.time_scale": "Speed of arrivals, as a multiple",
+    "workload.concurrency": "Concurrent clients",
+    "fleet.replicas": "Replicas",
+    "fleet.prefill": "Prefill replicas",
+    "fleet.decode": "Decode replicas",
+}
 
 
-def show_sweep(page: Page, sweep: SweepResult) -> None:
+class _Lines(Generic[_R]):
+    """A sweep's points as lines along one setting, which is the load if that is varied.
+
+    There is a line for each value of the other setting. A lone line has an empty name.
+    """
+
+    def __init__(self, points: Sequence[_Point[_R]], rate_unit: str) -> None:
+        self.points, self.keys, self.rate_unit = points, list(points[0][0]), rate_unit
+        settings = {key: Variation(key, ()).setting.key for key in self.keys}
+        self.along = next((key for key in self.keys if settings[key] in LOAD_KEYS), self.keys[0])
+        titles = _AXIS_TITLES | {"workload.rate": f"{rate_unit.capitalize()} offered a second"}
+        self._title = titles.get(settings[self.along], self.along)
+        self._values = list(dict.fromkeys(values[self.along] for values, _ in points))
+        self._is_numeric = all(isinstance(value, int | float) and not isinstance(value, bool) for value in self._values)
+        # Every line has a result at each of these positions. Values that are not numbers are placed at 0, 1, 2 and on.
+        self.labels = dict(sorted((self._position(value), value_text(value)) for value in self._values))
+        self.xs = list(self.labels)
+        by_line: dict[str, dict[float, _R]] = {}
+        for values, result in points:
+            name = label({key: value for key, value in values.items() if key != self.along})
+            by_line.setdefault(name, {})[self._position(values[self.along])] = result
+        self.results = {name: [line[x] for x in self.xs] for name, line in by_line.items()}
+
+    def axis(self) -> Axis:
+        axis: Axis = NamedAxis(self._title, self.labels)
+        if self._is_numeric:
+            whole = all(isinstance(value, int) for value in self._values)
+            ratio = LOG_FROM_RATIO if self.xs[0] > 0 else math.inf
+            axis = Axis(self._title, EXACT_NUMBER, from_zero=False, whole=whole, ticks=7, log_from_ratio=ratio)
+        axis.cover(self.xs)
+        return axis
+
+    def text_plot(
+        self, title: str, y_of: Callable[[_R], float | None], y_text: Callable[[float], str], limit: float | None = None
+    ) -> TextPlot:
+        series = {name: list(map(y_of, results)) for name, results in self.results.items()}
+        return TextPlot(f"{title} by {self.along}", self.labels, series, y_text, limit)
+
+    def _position(self, value: Any) -> float:
+        position: float = value if self._is_numeric else self._values.index(value)
+        return position
+
+
+def report(sweep: SweepResult) -> Blocks:
     replays = [(point.set, point.result) for point in sweep.points if isinstance(point.result, ReplayResult)]
+    plans = [(point.set, point.result) for point in sweep.points if isinstance(point.result, PlanResult)]
     if replays:
-        _show_replays(page, replays, sweep.curves)
+        yield from _replays(_Lines(replays, _rate_unit(replays[0][1])), sweep.curves)
     else:
-        _show_plans(page, [(point.set, point.result) for point in sweep.points if isinstance(point.result, PlanResult)])
-    page.line()
-    remarks_of_points(page, sweep.points)
+        yield from _plans(plans)
+    assumptions = dict.fromkeys(text for _, plan in plans for text in plan.assumptions)
+    yield from remarks_of_points(sweep.points, list(assumptions))
 
 
-def _show_replays(page: Page, points: Points[ReplayResult], curves: Sequence[RateCurve]) -> None:
-    keys, first = list(points[0][0]), points[0][1]
-    page.line(
-        (f"Sweep over {' and '.join(keys)}", "bold"),
-        f", serving {phrases.server(*(result.scenario for _, result in points))}",
+def _rate_unit(result: ReplayResult) -> str:
+    """Name what a rate of this traffic counts."""
+    return "sessions" if result.sessions and result.scenario.workload.rate else "requests"
+
+
+def _replays(lines: _Lines[ReplayResult], curves: Sequence[RateCurve]) -> Blocks:
+    results = [result for _, result in lines.points]
+    title, servers = f"Sweep over {' and '.join(lines.keys)}", phrases.server(*(each.scenario for each in results))
+    yield PageOnly(_answer(title, lines, curves))
+    yield Context((Span(title, strong=True), f", serving {servers}"))
+    yield Context((f"First point: {phrases.pools(results[0])}; ", phrases.traffic(results[0])))
+    yield sections.model_error(results)
+    yield from _landmarks(lines, curves)
+
+    limited = list(dict.fromkeys(check.name for result in results for check in result.limits)) or ["e2e.p99"]
+    names = list(dict.fromkeys([*(check.name for result in results for check in result.all_checks()), *_ALWAYS_SHOWN]))
+    yield PageOnly(_curves(lines, names, curves))
+    tables: list[Block] = [_points_table(lines, names)]
+    if len(lines.keys) == 2:
+        tables = [*(_grid(lines, name) for name in limited), PageOnly(tables)]
+    yield Section("Points", "Every point", tables)
+    if cheapest := _cheapest_passing(lines):
+        gpus = phrases.typeset(phrases.gpu_count(cheapest[1]))
+        yield Fact("Cheapest that passes", gpus, label(cheapest[0]), line="{label}: {detail}, {figure}")
+
+    plotted = limited[0]
+    limits_ms = {check.limit_ms for result in results for check in result.limits if check.name == plotted}
+    yield lines.text_plot(
+        plotted,
+        lambda result: _figure(result, plotted).value if result.stable else math.inf,
+        format_ms,
+        limits_ms.pop() if len(limits_ms) == 1 else None,
     )
-    page.line((f"First point: {phrases.fleet(first)}; {phrases.traffic(first)}", "dim"))
-    if error := phrases.model_error(*(result for _, result in points)):
-        page.line(error)
-    for curve in curves:
-        page.line(*([f"{label(curve.set)}: "] if curve.set else []), _landmarks(curve, first))
-    page.line()
-    names = list(dict.fromkeys(check.name for _, result in points for check in result.limits))
-    shown = figure_names(points)
-    if len(keys) == 2:
-        for name in names or ["e2e.p99"]:
-            _grid(page, points, name)
-    else:
+    queues = [(list(map(value_text, values.values())), each.queueing) for values, each in lines.points if each.queueing]
+    theory = sections.queueing_theory(lines.keys, queues, PageOnly(_queue_charts(lines)))
+    yield from theory if len(lines.keys) == 1 else [PageOnly(theory)]
+
+
+def _answer(title: str, lines: _Lines[ReplayResult], curves: Sequence[RateCurve]) -> Blocks:
+    """Head the page with what the sweep found, and with the limits at the point that matters most."""
+    points, first = lines.points, lines.points[0][1]
+    passing = [point for point in points if point[1].verdict == "pass"]
+    headline: Text = title
+    shown, why = None, ""
+    priced = first if len({result.cost_per_hour for _, result in points}) == 1 else None
+    if len(curves) == 1 and passing and (rate := curves[0].max_slo_rate):
+        headline = f"{_slo_reach(curves[0])} {format_number(rate)} {lines.rate_unit} a second"
+        shown = max(passing, key=lambda point: point[1].throughput.requests_per_s or 0)
+        why = "the busiest point that passes"
+    elif cheapest := _cheapest_passing(lines):
+        headline = "Cheapest that passes: ", phrases.fleet(cheapest[1])
+        shown, why, priced = cheapest, "the cheapest point that passes", cheapest[1]
+    elif first.verdict:
+        shown = min(points, key=lambda point: (has_diverged(point[1]), point[1].binding_check().share_of_limit))
+        why = "the point with most to spare" if passing else "the point nearest to passing"
+    yield Headline(headline)
+    if priced:
+        yield sections.cost(priced)
+    if shown is None:
+        yield Lead("No limits were set.")
+        return
+    values, result = shown
+    count = f"{len(passing):,} of {format_count(len(points), 'point')} meet every limit."
+    yield Lead(f"{count} At {label(values)}: {sections.what_binds(result)}")
+    yield from sections.limits(result, title=f"At {label(values)}, {why}")
+
+
+def _landmarks(lines: _Lines[ReplayResult], curves: Sequence[RateCurve]) -> Blocks:
+    """Give the knee, the capacity and the SLO's highest rate: as facts for one curve, and as a table for several."""
+    unit = " sessions/s" if lines.rate_unit == "sessions" else "/s"
+    has_limits = bool(lines.points[0][1].limits)
+
+    def rate(per_s: float | None, otherwise: str = "") -> str:
+        return otherwise if per_s is None else format_number(per_s) + unit
+
+    if len(curves) > 1:
         rows = [
             [
-                value_text(values[keys[0]]),
-                _state(result),
-                *(figure_text(result, name) for name in shown),
-                *_load(result),
+                label(curve.set),
+                rate(curve.knee_rate, "not in range"),
+                format_ms(curve.light_load_p99_ms),
+                rate(curve.capacity_rate),
+                rate(curve.max_slo_rate, "no rate tried" * has_limits) + " or more" * curve.max_slo_rate_is_lower_bound,
             ]
-            for values, result in points
+            for curve in curves
         ]
-        page.table([*keys, "", *shown, "served/s", "busy"], rows, left=(1,))
-        page.line()
-    if cheapest := cheapest_passing(points):
-        page.line(f"Cheapest that passes: {label(cheapest[0])}, {phrases.gpu_count(cheapest[1])}")
-        page.line()
-    name = (names or ["e2e.p99"])[0]
-    limits_ms = {check.limit_ms for _, result in points for check in result.limits if check.name == name}
-    limit_ms = limits_ms.pop() if len(limits_ms) == 1 else None
-    _plot(
-        page,
-        points,
-        lambda result: reading_of(result, name).value if result.stable else math.inf,
-        name,
-        format_ms,
-        limit_ms,
-    )
-    queues = [([value_text(value) for value in values.values()], r.queueing) for values, r in points if r.queueing]
-    if len(keys) == 1:
-        show_queues(page, keys, queues)
+        yield Table([left(""), "knee", "where e2e.p99 doubles from", "capacity", "the SLO holds up to"], rows)
+    elif curves:
+        (curve,) = curves
+        doubling = f"where e2e.p99 doubles from {format_ms(curve.light_load_p99_ms)}"
+        line = "No knee in this range ({detail})" if curve.knee_rate is None else "Knee at {figure} ({detail})"
+        facts = [Fact("Knee", rate(curve.knee_rate, "Not in range"), doubling, line)]
+        if curve.capacity_rate is not None:
+            detail = "what it serves when saturated, at any latency"
+            facts.append(Fact("Capacity", rate(curve.capacity_rate), detail, line="capacity {figure}"))
+        if curve.max_slo_rate is not None or has_limits:
+            reach, figure = _slo_reach(curve), rate(curve.max_slo_rate, "no rate tried")
+            facts.append(Fact(phrases.capital(reach), figure, line=reach + " {figure}"))
+        yield Facts(facts, "; ")
 
 
-def _landmarks(curve: RateCurve, first: ReplayResult) -> str:
-    unit = " sessions/s" if rate_unit(first) == "sessions" else "/s"
-    knee = "no knee in this range" if curve.knee_rate is None else f"knee at {format_number(curve.knee_rate)}{unit}"
-    parts = [f"{knee} (where e2e.p99 doubles from {format_ms(curve.light_load_p99_ms)})"]
-    if curve.capacity_rate is not None:
-        parts.append(f"capacity {format_number(curve.capacity_rate)}{unit}")
-    if curve.max_slo_rate is not None:
-        reach = "at least to" if curve.max_slo_rate_is_lower_bound else "up to"
-        parts.append(f"the SLO holds {reach} {format_number(curve.max_slo_rate)}{unit}")
-    elif first.limits:
-        parts.append("the SLO holds at no rate tried")
-    text = "; ".join(parts)
-    return text[0].upper() + text[1:]
+def _slo_reach(curve: RateCurve) -> str:
+    if curve.max_slo_rate is None:
+        return "the SLO holds at"
+    return f"the SLO holds {'at least to' if curve.max_slo_rate_is_lower_bound else 'up to'}"
 
 
-def _state(result: ReplayResult) -> Part:
-    if not result.stable:
-        return "unstable", "bold red"
-    return verdict_part(result.verdict) if result.verdict else ""
+def _cheapest_passing(lines: _Lines[ReplayResult]) -> _Point[ReplayResult] | None:
+    """There is a cheapest point only where the points answer one question with different fleets."""
+
+    def cost(point: _Point[ReplayResult]) -> float:
+        return point[1].cost_per_hour or phrases.total_gpus(point[1])
+
+    questions = [(result.scenario.workload, result.scenario.slo) for _, result in lines.points]
+    if any(question != questions[0] for question in questions) or len(set(map(cost, lines.points))) == 1:
+        return None
+    return min((point for point in lines.points if point[1].verdict == "pass"), key=cost, default=None)
 
 
-def _load(result: ReplayResult) -> list[str]:
-    served = result.throughput.requests_per_s
-    busy = " + ".join(f"{pool.utilization or 0:.0%}" for pool in result.pools.values())
-    return ["-" if served is None else format_number(served), busy]
+def _figure(result: ReplayResult, name: str) -> Judged:
+    """Return a limit's value at one point, or else one of the figures that are always shown."""
+    judged = Judged(None)
+    if check := next((check for check in result.all_checks() if check.name == name), None):
+        judged = Judged.of(check)
+        # The interval of the whole run says nothing of the worst window's value.
+        judged = judged._replace(interval=None) if result.scenario.slo.window else judged
+    elif name in _ALWAYS_SHOWN:
+        figures = getattr(result, f"{name.partition('.')[0]}_ms")
+        judged = Judged(figures.p99, figures.p99_interval)
+    return judged._replace(value=None, interval=None) if has_diverged(result) else judged
 
 
-def _grid(page: Page, points: Points[ReplayResult], name: str) -> None:
-    """The first setting down, the second across."""
-    down, across = points[0][0]
-    rows: dict[str, list[Part]] = {}
-    for values, result in points:
-        state = _state(result)
-        word, style = state if isinstance(state, tuple) else ("", "")
-        text = word if not result.stable else f"{figure_text(result, name)} {word}".strip()
-        rows.setdefault(value_text(values[down]), []).append((text, style.removeprefix("bold ")))
-    columns = dict.fromkeys(value_text(values[across]) for values, _ in points)
-    page.table(
-        [name, *(f"{across}={column}" for column in columns)], [[f"{down}={key}", *row] for key, row in rows.items()]
-    )
-    page.line()
+def _figure_text(result: ReplayResult, name: str) -> str:
+    return "-" if has_diverged(result) else _figure(result, name).value_text
 
 
-def _show_plans(page: Page, points: Points[PlanResult]) -> None:
-    keys = list(points[0][0])
-    page.line(
-        (f"Cheapest fleet by {' and '.join(keys)}", "bold"),
-        f", serving {phrases.server(*(plan.scenario for _, plan in points))}",
-    )
-    if results := [plan.best.result for _, plan in points if plan.best]:
-        page.line((f"First plan: {phrases.traffic(results[0])}", "dim"))
-    if error := phrases.model_error(*results):
-        page.line(error)
-    page.line()
+def _points_table(lines: _Lines[ReplayResult], names: Sequence[str]) -> Table:
+    header: list[Column | Text] = [
+        *map(Span, lines.keys),
+        left(""),
+        *map(phrases.limit_term, names),
+        *("served/s", "busy", Column("an hour", page_only=True)),
+    ]
+    rows: list[list[Text]] = [
+        [
+            *map(value_text, values.values()),
+            Badge("fail", "unstable") if not result.stable else Badge(result.verdict) if result.verdict else "",
+            *(_figure_text(result, name) for name in names),
+            "-" if result.throughput.requests_per_s is None else format_number(result.throughput.requests_per_s),
+            " + ".join(f"{pool.utilization or 0:.0%}" for pool in result.pools.values()),
+            phrases.dollars(result.cost_per_hour),
+        ]
+        for values, result in lines.points
+    ]
+    return Table(header, rows)
+
+
+def _grid(lines: _Lines[ReplayResult], name: str) -> Table:
+    """Show one figure with the first setting down and the second across."""
+    down, across = lines.keys
+    rows: dict[str, list[Text]] = {}
+    for values, result in lines.points:
+        cell: Text = _figure_text(result, name)
+        if not result.stable:
+            cell = Span("unstable", "bad")
+        elif result.verdict:
+            cell = Span((cell, f" {result.verdict}"), TONES[result.verdict])
+        rows.setdefault(label({down: values[down]}), []).append(cell)
+    columns = dict.fromkeys(label({across: values[across]}) for values, _ in lines.points)
+    return Table([left(phrases.limit_term(name)), *map(Span, columns)], [[key, *row] for key, row in rows.items()])
+
+
+def _curves(lines: _Lines[ReplayResult], names: Sequence[str], curves: Sequence[RateCurve]) -> Blocks:
+    # A knee is a rate. Its place on the axis follows from the rate at the last point of its line.
+    knees = {}
+    for curve in curves:
+        results = lines.results.get(label(curve.set))
+        if curve.knee_rate and results and (last_rate := Traffic(results[-1].scenario.workload).rate_per_s):
+            knees[label(curve.set)] = curve.knee_rate / last_rate * lines.xs[-1], curve.knee_rate
+    cards = [*(_curve(lines, name, knees) for name in names), _throughput(lines)]
+    finding = "Whiskers are 95% intervals."
+    if curves:
+        finding += " The knee is where P99 end-to-end time has doubled from its value at light load."
+    yield Section("Curves", f"Latency against {lines.along}", [Columns(cards)], finding)
+
+
+def _curve(lines: _Lines[ReplayResult], name: str, knees: dict[str, tuple[float, float]]) -> Card:
+    """`knees` has the position and the rate of each line's knee."""
+    everywhere = [_figure(result, name) for _, result in lines.points]
+    chart = Chart(lines.axis(), max(everywhere, key=lambda judged: judged.is_share).axis())
+    is_lone = len(lines.results) == 1
+    for index, (line_name, results) in enumerate(lines.results.items()):
+        style, figures = series_style(index), [_figure(result, name) for result in results]
+        chart.whiskers(lines.xs, [judged.interval for judged in figures], color=style["color"])
+        chart.line(line_name or "Simulated", lines.xs, [judged.value for judged in figures], dots=True, **style)
+        diverged = [x for x, result in zip(lines.xs, results, strict=True) if has_diverged(result)]
+        chart.rug("Cannot keep up" if is_lone else "", diverged, color="fail" if is_lone else style["color"])
+        if line_name in knees and (not line_name or name == "e2e.p99"):
+            x, rate = knees[line_name]
+            chart.mark(x, f"Knee, {format_number(rate)}/s", color=style["color"] if line_name else "muted")
+    for limit, text in sorted({(each.limit, each.limit_text) for each in everywhere if each.limit is not None}):
+        chart.level(limit, f"Limit, {text}")
+    return Card(chart, title=phrases.limit_title(name))
+
+
+def _throughput(lines: _Lines[ReplayResult]) -> Card:
+    chart = Chart(lines.axis(), Axis("Requests a second"))
+    for index, (name, results) in enumerate(lines.results.items()):
+        served = [result.throughput.requests_per_s for result in results]
+        chart.line(name or "Served", lines.xs, served, dots=True, **series_style(index))
+        if len(lines.results) == 1 and results[0].limits:
+            good = [None if has_diverged(result) else result.throughput.goodput_per_s for result in results]
+            chart.line("Served within the limits", lines.xs, good, dots=True, color="series-2", dash="dash")
+    return Card(chart, title="Throughput")
+
+
+def _queue_charts(lines: _Lines[ReplayResult]) -> Blocks:
+    """Chart the prefill queue of a lone line, as simulated and by each formula."""
+    if len(lines.results) > 1:
+        return
+    queues = [result.queueing if result.stable else None for result in next(iter(lines.results.values()))]
+
+    def card(title: str, axis: Axis, simulated: str, formulas: dict[str, str]) -> Card:
+        chart = Chart(lines.axis(), axis)
+        chart.line("Simulated", lines.xs, [getattr(queue, simulated, None) for queue in queues], dots=True)
+        for index, (name, field) in enumerate(formulas.items(), start=1):
+            values = [getattr(queue, field, None) for queue in queues]
+            chart.line(name, lines.xs, values, color=series_style(index)["color"], dash="dash", width=1.5)
+        return Card(chart, title=title)
+
+    chances = {"Erlang-C": "erlang_c_wait_probability", "Halfin-Whitt": "halfin_whitt_wait_probability"}
+    waits = {"M/M/c": "erlang_c_mean_wait_ms", "Corrected (Allen-Cunneen)": "corrected_mean_wait_ms"}
+    chance = card("Chance of waiting", Axis("Share of requests", SHARE), "simulated_wait_probability", chances)
+    yield Columns([chance, card("Mean wait", LatencyAxis("Wait"), "simulated_mean_wait_ms", waits)])
+
+
+def _plans(points: Sequence[_Point[PlanResult]]) -> Blocks:
+    results = [plan.best.result for _, plan in points if plan.best]
+    lines = _Lines(points, _rate_unit(results[0]) if results else "requests")
+    servers = phrases.server(*(plan.scenario for _, plan in points))
+    yield Headline(f"Cheapest fleet by {' and '.join(lines.keys)}", context=f"serving {servers}")
+    yield PageOnly(_plans_summary(lines))
+    if results:
+        yield Context(("First plan: ", phrases.traffic(results[0])))
+        yield sections.model_error(results)
+    header: list[Column | Text] = [
+        *map(Span, lines.keys),
+        *("GPUs", left("fleet"), "an hour"),
+        *(Column(title, page_only=True) for title in ("a month", "tightest limit", "95% interval", "of the limit")),
+        *("headroom", "GPUs with error", "cheaper but marginal"),
+    ]
     rows = [[*map(value_text, values.values()), *_plan_cells(plan)] for values, plan in points]
-    header = [*keys, "GPUs", "fleet", "an hour", "headroom", "GPUs with error", "cheaper but marginal"]
-    used = [column for column in range(len(header)) if any(row[column] not in ("", "-") for row in rows)]
-    page.table([header[c] for c in used], [[row[c] for c in used] for row in rows], left=(len(keys) + 1,))
-    for values, plan in points:
-        if plan.best is None:
-            page.line(f"At {label(values)}: {plan.reason}")
-    page.line()
-    _plot(page, points, lambda plan: plan.best.gpus if plan.best else math.inf, "GPUs", format_number, None)
-    assumed = dict.fromkeys(assumption for _, plan in points for assumption in plan.assumptions)
-    page.line((f"Assumed: {'; '.join(assumed)}.", "dim"))
+    yield Section("Points", "Every plan", [Table(header, rows)])
+    yield from (Alert(f"At {label(values)}: {plan.reason}") for values, plan in points if plan.best is None)
+    yield lines.text_plot("GPUs", lambda plan: plan.best.gpus if plan.best else math.inf, format_number)
 
 
-def _plan_cells(plan: PlanResult) -> list[str]:
+def _plan_cells(plan: PlanResult) -> list[Text]:
     best = plan.best
     if best is None:
-        return ["none", "", "", "", "", ""]
+        return [Badge("fail", "none")]
+    check = best.result.binding_check()
     marginal = [other for other in plan.candidates if other.verdict == "marginal" and other.gpus < best.gpus]
     return [
-        phrases.gpu_count(best.result),
-        phrases.fleet(best.result),
+        phrases.typeset(phrases.gpu_count(best.result)),
+        phrases.pools(best.result),
         phrases.dollars(best.cost_per_hour),
+        phrases.dollars(best.cost_per_month),
+        sections.tightest_limit(best.result),
+        Judged.of(check).interval_text,
+        phrases.percent(check.share_of_limit),
         phrases.headroom(best),
         "" if best.calibrated is None else phrases.gpu_range(*best.gpus_range),
-        phrases.fleet(marginal[0].result) if marginal else "",
+        phrases.pools(marginal[0].result) if marginal else "",
     ]
 
 
-def _plot(
-    page: Page,
-    points: Points[R],
-    y_of: Callable[[R], float | None],
-    title: str,
-    y_text: Callable[[float], str],
-    limit: float | None,
-) -> None:
-    """Along the first setting, with a series for each value of the second."""
-    along, *other = points[0][0]
-    xs = list(dict.fromkeys(values[along] for values, _ in points))
-    series: dict[str, list[float | None]] = {}
-    for values, result in points:
-        series.setdefault(label({key: values[key] for key in other}), []).append(y_of(result))
-    numeric = all(isinstance(x, int | float) for x in xs)
-    positions = xs if numeric else list(range(len(xs)))
-    plot(page, [value_text(x) for x in xs], positions, series, title=f"{title} by {along}", y_text=y_text, limit=limit)
+def _plans_summary(lines: _Lines[PlanResult]) -> Blocks:
+    """Name the cheapest and the dearest plan, and chart the GPUs and the cost of all."""
+    found = [(label(values), plan.best) for values, plan in lines.points if plan.best]
+    found.sort(key=lambda point: point[1].cost_per_hour or point[1].gpus)
+    count = f"There is a plan at {len(found):,} of {format_count(len(lines.points), 'point')}."
+    if not found:
+        yield Lead(count)
+        return
+    yield Lead(f"{count} At {found[-1][0]}: {sections.what_binds(found[-1][1].result)}")
+    for name, (where, best) in (("Cheapest plan", found[0]), ("Dearest plan", found[-1])):
+        cost = f"{phrases.dollars(best.cost_per_month)} a month, " if best.cost_per_month else ""
+        yield Fact(name, phrases.typeset(phrases.gpu_count(best.result)), f"{cost}at {where}")
+    gpus = _plans_chart(lines, Axis("GPUs", whole=True), lambda best: best.gpus, with_error=True)
+    caption = "" if found[0][1].calibrated is None else "Whiskers span the model's error."
+    cards = [Card(gpus, title="GPUs needed", caption=caption)]
+    if all(best.cost_per_month for _, best in found):
+        costs = _plans_chart(lines, Axis("Cost a month", DOLLARS), lambda best: best.cost_per_month)
+        cards.append(Card(costs, title="Cost"))
+    yield Section("Curves", f"The fleet against {lines.along}", [Columns(cards)])
+
+
+def _plans_chart(
+    lines: _Lines[PlanResult], axis: Axis, y_of: Callable[[Candidate], float | None], *, with_error: bool = False
+) -> Chart:
+    chart = Chart(lines.axis(), axis)
+    for index, (name, plans) in enumerate(lines.results.items()):
+        style, bests = series_style(index), [plan.best for plan in plans]
+        if with_error:
+            ranges = [best.gpus_range if best else (None, None) for best in bests]
+            bounds = [(low, high) if low and high and low < high else None for low, high in ranges]
+            chart.whiskers(lines.xs, bounds, color=style["color"])
+        chart.line(name or axis.title, lines.xs, [y_of(best) if best else None for best in bests], dots=True, **style)
+        chart.rug("No plan", [x for x, best in zip(lines.xs, bests, strict=True) if best is None], color="fail")
+    return chart
+
+
+def remarks_of_points(points: Sequence[Point], assumptions: Sequence[str] = ()) -> Blocks:
+    """Give each remark of a sweep or a comparison once, naming its points unless it holds for all."""
+
+    def gathered(texts_by_point: Iterable[Sequence[str]]) -> Iterable[str]:
+        where: dict[str, list[str]] = {}
+        for point, texts in zip(points, texts_by_point, strict=True):
+            for text in texts:
+                where.setdefault(text, []).append(label(point.set))
+        for text, labels in where.items():
+            more = f" and {len(labels) - _MAX_POINTS_NAMED} more" if len(labels) > _MAX_POINTS_NAMED else ""
+            yield text if len(labels) == len(points) else f"At {'; '.join(labels[:_MAX_POINTS_NAMED])}{more}: {text}"
+
+    results = [point.result for point in points]
+    return sections.remarks(
+        gathered(each.warnings for each in results), gathered(each.notes for each in results), assumptions
+    )

@@ -48,7 +48,7 @@ function drawCharts() {
     chart.drawnAs = look;
     const { data, layout } = themed(chart.json);
     const ticks = layout.xaxis;
-    if (ticks.tickvals.length * 85 > width && ticks.ticktext.some((text) => text.length > 6)) {
+    if (ticks.tickvals?.length * 85 > width && ticks.ticktext.some((text) => text.length > 6)) {
       ticks.ticktext = ticks.ticktext.map((text, index) => (index % 2 ? "" : text));
     }
     Plotly.react(chart.element, data, { ...layout, width, height, template: shared }, { displayModeBar: false });
