@@ -36,9 +36,10 @@ TOML_KINDS = {
 FRAGMENTS = {
     "def cost_section": (
         "from fleetfit.report import phrases\n"
-        "from fleetfit.report.html.blocks import Section\n"
-        "from fleetfit.report.html.chart import Axis, Chart\n",
-        "cost_section([0, 1], [2, 3])\n",
+        "from fleetfit.report.blocks import Blocks, Card, Fact, PageOnly, Section\n"
+        "from fleetfit.report.charts import DOLLARS, Axis, Chart\n"
+        "from fleetfit.report.terminal import show\n",
+        "show(cost_section([0, 1], [2, 3]))\nlist(cost_chart([0, 1], [2, 3]))\n",
     ),
     "my_executor": (
         "import concurrent.futures, fleetfit\nmy_executor = concurrent.futures.ThreadPoolExecutor(2)\n",

@@ -261,7 +261,7 @@ def test_the_page_shows_the_plan_and_keeps_names_as_text(report, tmp_path, quota
         assert "Quota: a allows 0 x g" in shown.inner_text("main")
         return
     assert tile(shown, "Cost a month") == f"${730 * (3 * 2.5 + 4 / 2):,.0f}"
-    assert rows(shown, "#routes") == [["a", "100%"], [HOSTILE, "100% (50 ms)"]]
+    assert rows(shown, "#routes") == [["a", "a 100%"], [HOSTILE, "a 100% (50 ms)"]]
     assert [trace["y"] for trace in traces(shown, "#hours")[:2]] == [[32, 4, 4], [4, 25, 25]]
     assert len(rows(shown, "#replays")) == len(plan["regions"][0]["replays"])
 

@@ -111,7 +111,7 @@ def test_tenants_sessions_and_rejections(report, tmp_path):
         90,
     ]
     assert ms(rows(page, "#latency")[-1][2]) == about(result["sessions"]["time_ms"]["p50"])
-    assert numbers(tile(page, "Prompt tokens cached")) == [pytest.approx(100 * result["prefix_hit_rate"], abs=0.51)]
+    assert numbers(tile(page, "Prefix cache")) == [pytest.approx(100 * result["prefix_hit_rate"], abs=0.051)]
 
 
 def test_plan(report, cli):
@@ -120,9 +120,10 @@ def test_plan(report, cli):
     best = plan["best"]
     assert numbers(page.inner_text("h1"))[0] == best["gpus"]
     assert numbers(tile(page, "Cost a month")) == [best["cost_per_month"]]
-    assert numbers(tile(page, "Room to grow")) == [round(100 * (best["headroom"] - 1))]
+    assert numbers(tile(page, "Headroom")) == [round(100 * (best["headroom"] - 1))]
     check_limits(page, best["result"])
-    assert [numbers(row[2])[0] for row in rows(page, "#choices")] == [c["cost_per_month"] for c in plan["candidates"]]
+    bills = sorted(numbers(row[3])[0] for row in rows(page, "#choices"))
+    assert bills == sorted(candidate["cost_per_month"] for candidate in plan["candidates"])
 
     frontier, *marks = traces(page, "#choices")
     share = max(limit["share_of_limit"] for limit in best["result"]["limits"])
@@ -161,7 +162,7 @@ def test_sweep(report, cli, tmp_path):
     page, sweep = report("sweep --example split-sizing --count 2000 --output-tokens 8 --vary rate=20:80:20")
     results = [point["result"] for point in sweep["points"]]
     assert numbers(page.inner_text("h1")) == [about(sweep["max_slo_rate"])]
-    assert numbers(tile(page, "The knee")) == [about(sweep["knee_rate"])]
+    assert numbers(tile(page, "Knee")) == [about(sweep["knee_rate"])]
     whiskers, curve = traces(page, "#curves")
     assert (curve["x"], curve["y"]) == ([20, 40, 60, 80], [about(result["e2e_ms"]["p99"]) for result in results])
     assert whiskers["y"][:2] == about(results[0]["e2e_ms"]["p99_interval"])
@@ -284,7 +285,8 @@ def test_a_schedule_and_a_fleet_that_scales(report):
 def test_a_plan_with_a_spare_and_an_apis_prices(report):
     flags = "--rate 20 --duration 1m --spare 1 --api-prompt-price 1 --api-output-price 3 --layout colocated"
     page, plan = report("plan", GPU, flags, "--slo ttft.p99<=300ms")
-    break_even, failover = page.locator("#bill .bullets li").all_inner_texts()
+    break_even, *_, failover = page.locator("#answer p.line").all_inner_texts()
+    assert traces(page, "#bill")[1]["y"] == [plan["best"]["cost_per_month"]] * 2
     assert numbers(break_even)[1] == about(plan["best"]["break_even"]["load_scale"])
     assert "1 replica lost" in failover
 
@@ -294,9 +296,10 @@ def test_a_failure_after_a_warm_up_is_on_the_clock_of_the_charts(report, tmp_pat
     trace.write_text("arrival_s,isl,osl\n" + "".join(f"{3_600 + 0.75 * at},1,1\n" for at in range(800)))
     flags = "--step-time 1s --max-num-seqs 1 --replicas 2 --warmup 2m --slo ttft.p99<=2s --slo-window 1m --fail 65m"
     page, result = report("replay", trace, flags)
-    assert "The first 2m warm the fleet up, and are not measured. The run has 1 replica failure." in page.inner_text(
-        "main"
-    )
+    assert page.locator("#answer .context").all_inner_texts()[1:] == [
+        "The first 2m warm the fleet up, and are not measured.",
+        "The run has 1 replica failure.",
+    ]
     assert traces(page, "#scaling")[0]["x"][-1] == about(120 + result["duration_s"])
     assert rows(page, "#scaling")[0][0] == "0:05:00"
     assert "missed, at 0:05:00" in page.inner_text("#scaling")
@@ -333,11 +336,11 @@ def test_the_answer_names_the_class_rejected_and_the_limit_without_samples(said,
         (
             f"sweep {QUEUE} --turns 2 --vary rate=0.1,0.2",
             "at least to 0.2 sessions/s",
-            "at least 0.2 sessions a second",
+            "at least to 0.2 sessions a second",
         ),
         (f"replay {QUEUE} --rate 1 --time-scale 2", "speed x2", "speed x2"),
         (f"sweep {QUEUE} --rate 1 --vary gpu-price=2,1", "Cheapest that passes: gpu-price=1", "Cost a month$730"),
-        (f"compare {QUEUE} --rate 1,2", "First column", "With rate=1: Serving"),
+        (f"compare {QUEUE} --rate 1,2", *["First column: 1 replica; Poisson arrivals at 1/s"] * 2),
         ("sweep --count 20 --rate 1 --vary model=llama-3.2-1b,qwen3-8b", *["llama-3.2-1b or qwen3-8b"] * 2),
         (f"sweep --plan {GPU} --layout colocated --count 20 --vary rate=1,2", "Uncalibrated: ", "Uncalibrated"),
     ],

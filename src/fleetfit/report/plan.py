@@ -82,7 +82,7 @@ def report(plan: PlanResult, recording: Recording | None = None, around: Surroun
 def _no_plan(plan: PlanResult) -> Blocks:
     slo_limits = plan.scenario.slo.limits
     yield Headline(
-        Term("No plan", "No fleet in this search meets the limits"),
+        Term("No plan.", "No fleet in this search meets the limits"),
         "bad",
         status=on_page(Badge("fail", "No plan")),
         context=on_page(

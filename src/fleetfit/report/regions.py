@@ -53,7 +53,7 @@ def report(plan: RegionsResult) -> Blocks:
         yield _routes(plan)
         yield _replays(plan)
     else:
-        title = Term("No plan", "No placement serves all the demand")
+        title = Term("No plan.", "No placement serves all the demand")
         yield Headline(title, "bad", status=on_page(Badge("fail", "No plan")))
         # The reason ends with the blockers, which get a line each.
         yield Lead(plan.reason.removesuffix(" ".join(plan.blockers)).strip())

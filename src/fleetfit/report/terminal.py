@@ -75,7 +75,7 @@ class _Terminal:
                     self.draw(block.blocks)
                 case Headline():
                     status = (": ", block.status) if self._styled(block.status) else ""
-                    context = (", ", block.context) if block.context else ""
+                    context = (", ", block.context) if self._styled(block.context) else ""
                     self._line((Span(block.text, block.tone, strong=True), status, context))
                 case Note():
                     self._line(Span(("Note: ", block.text), "muted"))
