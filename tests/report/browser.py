@@ -65,7 +65,7 @@ def about(value):
 
 
 def tile(page, label):
-    return page.locator(".tile", has=page.locator(f"dt:text-is('{label}')")).locator(".value").inner_text()
+    return page.locator("#answer .tile", has=page.locator(f"dt:text-is('{label}')")).locator(".value").inner_text()
 
 
 def rows(page, selector):

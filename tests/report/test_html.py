@@ -103,7 +103,7 @@ def test_tenants_sessions_and_rejections(report, tmp_path):
     page, result = report("replay", flags, "--max-rejected 0.9 --slo session.p90<=1m --timeline", tmp_path / "t.json")
     tenants = [(name, tenant["offered"], about(tenant["ttft_ms"]["p99"])) for name, tenant in result["tenants"].items()]
     assert [(row[0], numbers(row[2])[0], ms(row[5])) for row in rows(page, "#tenants")] == tenants
-    assert numbers(page.inner_text("#tenants .finding"))[0] == round(result["fairness_index"], 3)
+    assert numbers(page.inner_text("#tenants p.line"))[0] == round(result["fairness_index"], 3)
     assert [numbers(row[1])[0] for row in rows(page, "#rejected")] == [result["rejections"]["queue-full"]]
     assert sum(json.loads((tmp_path / "t.json").read_text())["rejections"]) == result["requests"]["rejected"]
     assert numbers(page.locator(".limit .figure").last.inner_text()) == [
@@ -213,7 +213,7 @@ def test_names_stay_text_in_every_theme_and_in_print(report, cli, trace_file, tm
     names = [HOSTILE, "<b>%{x}</b> & $title"]
     trace = trace_file([(row / 10, 10, 5, names[row % 2], HOSTILE) for row in range(40)], ["class", "tenant"])
     page, result = report("replay", trace, "--step-time 10ms --slo", [f"{HOSTILE}:ttft.p99<=1s"])
-    assert {row[0] for row in rows(page, "#classes")} == set(names)
+    assert {row[0] for row in rows(page, "#classes > .card")} == set(names)
     assert page.inner_text(".limit code") == f"{HOSTILE}:ttft.p99"
     assert HOSTILE in page.locator("#latency .legend li").all_inner_texts()
     chart = page.locator("#latency .chart").first

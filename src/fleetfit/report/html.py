@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from importlib.resources import files
 from itertools import groupby
@@ -84,7 +85,7 @@ def _asset(name: str) -> str:
 
 
 def _shown(blocks: Iterable[Block]) -> list[Block]:
-    """Return the blocks that the page shows, with `PageOnly` and `Facts` opened.
+    """Return the blocks that the page shows, with `PageOnly` and `Facts` opened and a headline's context on its own.
 
     Generators run to their end here, so charts that share an axis are all filled before the first is drawn.
     """
@@ -92,6 +93,8 @@ def _shown(blocks: Iterable[Block]) -> list[Block]:
     for block in blocks:
         if isinstance(block, PageOnly | Facts):
             shown += _shown(block.facts if isinstance(block, Facts) else block.blocks)
+        elif isinstance(block, Headline) and block.context:
+            shown += [replace(block, context=""), Context(block.context)]
         elif not isinstance(block, TextPlot):
             shown.append(block)
     return shown
@@ -127,7 +130,6 @@ def _flow(blocks: Iterable[Block], *, heading: h.Element = h.h3) -> Iterator[h.N
                 if isinstance(block, Headline):
                     yield bool(block.status) and h.p(".status")[_text(block.status)]
                     yield heading[_capitalised(block.text)]
-                    yield bool(block.context) and h.p(".context")[_capitalised(block.context)]
                 elif isinstance(block, Command):
                     yield _block(Card(block, title=block.title))
                 else:
@@ -147,8 +149,10 @@ def _block(block: Block, title: str = "") -> h.Node:
             return h.div(".columns")[_flow(block.blocks)]
         case Folded():
             return h.details[h.summary[block.summary], list(map(_block, _shown(block.blocks)))]
+        case Context():
+            return h.p(".context")[_capitalised(block.text)]
         case Line():
-            kinds: dict[type[Line], str] = {Lead: ".lead", Context: ".context", Alert: ".warning"}
+            kinds: dict[type[Line], str] = {Lead: ".lead", Alert: ".warning"}
             return h.p(kinds.get(type(block), ".line"))[_text(block.text)]
         case Fact():
             detail = bool(block.detail) and h.dd(".detail")[_text(block.detail)]
