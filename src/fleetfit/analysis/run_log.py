@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fleetfit.analysis.intervals import GapSamples, RequestSamples, Samples
 from fleetfit.engine import STATUS_NAMES
-from fleetfit.engine.recording.timeline import Timeline
+from fleetfit.engine.timeline import Timeline
 from fleetfit.scenario.parsing import SESSION
 from fleetfit.workload.sessions import session_codes
 from fleetfit.workload.trace import Trace

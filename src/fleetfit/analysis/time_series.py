@@ -13,9 +13,7 @@ from numpy.typing import NDArray
 from fleetfit.analysis.intervals import Floats, quantile
 from fleetfit.analysis.run_log import Measurement, RunLog
 from fleetfit.engine import UNLIMITED, PoolSpec
-from fleetfit.engine.recording.gauges import BUCKETS
-from fleetfit.engine.recording.phases import DELAY_COLUMNS
-from fleetfit.engine.recording.timeline import FIRST_QUEUE, MOVING, RUNNING, PoolTrack, Timeline
+from fleetfit.engine.timeline import BUCKETS, DELAY_COLUMNS, FIRST_QUEUE, MOVING, RUNNING, PoolTrack, Timeline
 from fleetfit.units import NS_PER_MS, NS_PER_S
 
 # Memory this full has no room for a further request of any size to speak of.

@@ -15,7 +15,7 @@ from fleetfit.analysis.intervals import Floats
 from fleetfit.analysis.traffic import reusable_tokens
 from fleetfit.calibration.case import Case, Figure, statistic_of
 from fleetfit.calibration.measurements import PARALLELISM_COLUMNS, Measurement, RequestRun
-from fleetfit.engine.steps.cost import StepTimer
+from fleetfit.engine.step_time import StepTimer
 from fleetfit.errors import InputError
 from fleetfit.hardware import Profile, peak_constants
 from fleetfit.simulation.profiles import SHORTEST_STEP_MS, impossible_speed

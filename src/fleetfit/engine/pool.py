@@ -1,111 +1,200 @@
-"""Identical replicas behind one router."""
+"""A pool of identical replicas behind one router, and the choice of the scheduler that those replicas run."""
 
 from typing import Final, final
 
 from mypy_extensions import i64
 
-from fleetfit.engine.containers.heap import RequestHeap
-from fleetfit.engine.containers.min_tree import NEVER
-from fleetfit.engine.containers.tenant_queues import TenantQueues
-from fleetfit.engine.replica import Replica
-from fleetfit.engine.replica_set import ReplicaSet
-from fleetfit.engine.request import IN_POOL_QUEUE, Request
-from fleetfit.engine.routers import ROUTERS
-from fleetfit.engine.routers.base import Members
+from fleetfit.engine.decode_batch import DecodeBatch
+from fleetfit.engine.fairness import FairPolicy, FairQueue
+from fleetfit.engine.heaps import NEVER
+from fleetfit.engine.hybrid import HybridKVCacheManager, HybridScheduler
+from fleetfit.engine.kv_cache import KVCacheManager
+from fleetfit.engine.kv_transfer import KVConnector
+from fleetfit.engine.metrics import GapHistograms
+from fleetfit.engine.preemptive import PreemptivePolicy
+from fleetfit.engine.queue_order import QUEUE_ORDERS, FCFSRequestQueue, RequestQueue
+from fleetfit.engine.replica import Fleet, Replica
+from fleetfit.engine.request import Request, RequestStatus
+from fleetfit.engine.routers import ROUTERS, Endpoints
+from fleetfit.engine.scheduler import Preemption, Scheduler, SchedulingPolicy
+from fleetfit.engine.sglang import SGLangScheduler
 from fleetfit.engine.spec import PoolSpec
+from fleetfit.engine.step_time import StepTimer
+from fleetfit.engine.swapping import FixedDelaySwap, HostSwap
+from fleetfit.engine.timeline import Timeline
 
 
 @final
 class Pool:
-    def __init__(self, spec: PoolSpec, replicas: ReplicaSet, first_index: i64) -> None:
-        members = Members(spec, replicas, first_index)
-        router = ROUTERS[spec.router](spec, members)
-        self._replicas: Final = replicas
-        self.members: Final = members
+    """Adds its replicas to the fleet, and routes requests to them. A replica's `index` here counts within the pool."""
+
+    def __init__(
+        self,
+        spec: PoolSpec,
+        fleet: Fleet,
+        connector: KVConnector | None,
+        gaps: GapHistograms,
+        timeline: Timeline | None,
+    ) -> None:
+        endpoints, timer = Endpoints(spec, fleet, len(fleet.replicas)), StepTimer(spec)
+        for index in range(endpoints.size):
+            fleet.add(Replica(endpoints.first_index + index, 0, spec, _new_scheduler(spec, connector, gaps), timer))
+        router = ROUTERS[spec.router](spec, endpoints)
+        is_fair = router.keeps_a_queue and endpoints.at(0).scheduler.policy.order.is_fair
+        tenants = FairQueue(spec.token_prices) if is_fair else None
+
+        self.spec: Final = spec
+        self.endpoints: Final = endpoints
+        self._fleet: Final = fleet
+        self._connector: Final = connector
+        self._gaps: Final = gaps
+        self._timeline: Final = timeline
+        self._timer: Final = timer
         self._router: Final = router
+        # These requests are waiting for the router. Most routers take them within the same instant.
+        self.queue: Final[RequestQueue] = RequestQueue() if tenants is None else tenants
+        self._tenants: Final = tenants
+        self._num_arrivals: i64 = 0
+        # A router that polls sees the replicas' figures only at multiples of this time.
         self._refresh_ns: i64 = 0 if router.keeps_a_queue else spec.routing.refresh_ns or 0
-        self.next_poll_ns: i64 = 0 if self._refresh_ns > 0 else NEVER
-        self._follows_changes = self._refresh_ns == 0 and not (router.scores_all or router.is_blind)
-        # Requests that wait for the router are in one of these two.
-        self._queue: Final = RequestHeap()
-        by_tenant = router.keeps_a_queue and members.at(0).roster.scheduler.by_tenant
-        self.tenants: Final = TenantQueues(spec.token_prices) if by_tenant else None
-        self.queued: i64 = 0
-        self._tickets: i64 = 0
+        self.polls = self._refresh_ns > 0
+        self._next_poll_ns: i64 = 0 if self.polls else NEVER
+        self._observes_changes = not (self.polls or router.observes_before_pick or router.is_blind)
+        # These totals are those of the replicas that have been turned off or have failed.
+        self._past_busy_ns = 0
+        self._past_swapped_out_tokens = 0
+        self._past_swapped_in_tokens = 0
 
-    def enqueue(self, request: Request) -> None:
-        request.place = IN_POOL_QUEUE
-        if self.tenants is None:
-            rank = self.members.at(0).roster.scheduler.rank(request) if self._router.keeps_a_queue else i64(0)
-            self._queue.push(request, rank, self._tickets)
-        else:
-            self.tenants.lift(request.tenant)
-            self.tenants.push(request, self._tickets)
-        self._tickets += 1
-        self.queued += 1
-
-    def remove(self, request: Request) -> None:
-        self.queued -= 1
-        if self.tenants is None:
-            self._queue.remove(request)
-        else:
-            self.tenants.remove(request)
+    def add_request(self, request: Request) -> None:
+        request.status = RequestStatus.AT_ROUTER
+        is_ranked = self._router.keeps_a_queue
+        request.rank = self.endpoints.at(0).scheduler.policy.order.rank(request) if is_ranked else i64(0)
+        request.arrival_order = self._num_arrivals
+        self._num_arrivals += 1
+        self.queue.add_new(request)
 
     def route(self, now_ns: i64) -> None:
-        """Send requests to replicas, until the router keeps one waiting."""
-        while self.queued > 0 and len(self.members.serving) > 0:
-            request = self._queue.head() if self.tenants is None else self.tenants.head()
-            if self._router.scores_all and self._refresh_ns == 0:
+        """Sends queued requests to replicas, until the router keeps one waiting."""
+        while self.queue.size > 0 and len(self.endpoints.serving) > 0:
+            request = self.queue.peek()
+            if self._router.observes_before_pick and not self.polls:
                 self._observe_all(now_ns)
             index = self._router.pick(request, now_ns)
             if index < 0:
                 return
-            self.remove(request)
-            if self.tenants is not None:
-                self.tenants.charge_prompt(request)
-            replica = self.members.at(index)
-            replica.receive(request, now_ns)
-            self.observe(replica, now_ns)
-            self._replicas.wake(replica, now_ns)
-            self._replicas.observe(replica, now_ns)
+            self.queue.remove(request)
+            if self._tenants is not None:
+                self._tenants.charge_prompt(request)
+            replica = self.endpoints.at(index)
+            replica.add_request(request, now_ns)
+            self.note_load(replica, now_ns)
+            self._fleet.wake(replica, now_ns)
+            if self._timeline is not None:
+                self._timeline.observe(replica, now_ns)
 
-    def observe(self, replica: Replica, now_ns: i64) -> None:
-        """This replica's load has changed."""
-        if self._follows_changes:
-            self._router.observe(replica.index - self.members.first_index, replica, now_ns)
+    def abort_request(self, request: Request, now_ns: i64) -> None:
+        if request.status == RequestStatus.AT_ROUTER:
+            self.queue.remove(request)
+            self._fleet.unpin(request, now_ns)
+            return
+        replica = self._fleet.replicas[request.replica]
+        replica.abort_request(request)
+        self.note_departure(request)
+        self.note_load(replica, now_ns)
+        self._fleet.interrupt(replica, now_ns)
+
+    # Keeping the router informed
+
+    def note_load(self, replica: Replica, now_ns: i64) -> None:
+        """The replica's load, or the prefill that it has ahead of it, may have changed."""
+        if self._observes_changes:
+            self._router.observe(replica.index - self.endpoints.first_index, replica, now_ns)
+
+    def note_departure(self, request: Request) -> None:
+        """The request has left the load of its replica in this pool."""
+        self._router.on_departure(request.replica - self.endpoints.first_index, request)
+
+    def note_served(self, request: Request) -> None:
+        """The request has emitted its last token, in this pool or in the next."""
+        if self._tenants is not None:
+            self._tenants.charge_output(request, request.num_output_tokens())
 
     def poll(self, now_ns: i64) -> None:
-        """Catch up on the latest poll. Nothing has happened since it was due, but for steps within jumps."""
-        if now_ns >= self.next_poll_ns:
+        """Catches up on the latest poll. Nothing has happened since that was due, except for steps within jumps."""
+        if now_ns >= self._next_poll_ns:
             poll_ns = now_ns - now_ns % self._refresh_ns
             self._observe_all(poll_ns)
-            self.next_poll_ns = poll_ns + self._refresh_ns
-
-    def set_serving(self, index: i64, serving: bool) -> None:
-        self.members.set_serving(index, serving)
-        self._router.serving_changed(index)
-
-    def renew(self, index: i64, now_ns: i64) -> None:
-        """Turn a replica off. Whichever takes its index next starts empty."""
-        self.set_serving(index, False)
-        self._replicas.renew(self.members.first_index + index, now_ns)
-        self._router.observe(index, self.members.at(index), now_ns)
-
-    def busy_ns(self, now_ns: i64) -> int:
-        total_ns = 0
-        for replica in self._all():
-            total_ns += int(replica.busy_ns + (now_ns - replica.jump.start_ns if replica.running else 0))
-        return total_ns
-
-    def swapped_out_tokens(self) -> int:
-        return sum([int(replica.eviction.swapped_out_tokens) for replica in self._all()])
-
-    def swapped_in_tokens(self) -> int:
-        return sum([int(replica.eviction.swapped_in_tokens) for replica in self._all()])
-
-    def _all(self) -> list[Replica]:
-        return [self.members.at(index) for index in range(self.members.size)]
+            self._next_poll_ns = poll_ns + self._refresh_ns
 
     def _observe_all(self, time_ns: i64) -> None:
-        for index in range(self.members.size):
-            self._router.observe(index, self.members.at(index), time_ns)
+        for index in range(self.endpoints.size):
+            self._router.observe(index, self.endpoints.at(index), time_ns)
+
+    # Scaling
+
+    def set_serving(self, index: i64, is_serving: bool) -> None:
+        self.endpoints.set_serving(index, is_serving)
+        self._router.on_serving_changed(index)
+
+    def turn_off(self, index: i64, now_ns: i64) -> None:
+        """Turns off a replica that has only aborted requests left. Whichever takes its index next starts empty."""
+        old = self.endpoints.at(index)
+        for request in sorted(old.scheduler.aborted, key=lambda request: request.index):
+            if self._connector is not None:
+                self._connector.cancel(request)
+            self._fleet.unpin(request, now_ns)
+        self._past_busy_ns += int(old.busy_ns(now_ns))
+        self._past_swapped_out_tokens += int(old.scheduler.preemption.swapped_out_tokens)
+        self._past_swapped_in_tokens += int(old.scheduler.preemption.swapped_in_tokens)
+        scheduler = _new_scheduler(self.spec, self._connector, self._gaps)
+        new = Replica(old.index, old.generation + 1, self.spec, scheduler, self._timer)
+        self._fleet.replace(new)
+        self.set_serving(index, False)
+        self._router.observe(index, new, now_ns)
+        if self._timeline is not None:
+            self._timeline.observe_replacement(new, now_ns)
+
+    # Totals
+
+    def busy_ns(self, now_ns: i64) -> int:
+        return self._past_busy_ns + sum([int(replica.busy_ns(now_ns)) for replica in self._replicas()])
+
+    def swapped_out_tokens(self) -> int:
+        tokens = [int(replica.scheduler.preemption.swapped_out_tokens) for replica in self._replicas()]
+        return self._past_swapped_out_tokens + sum(tokens)
+
+    def swapped_in_tokens(self) -> int:
+        tokens = [int(replica.scheduler.preemption.swapped_in_tokens) for replica in self._replicas()]
+        return self._past_swapped_in_tokens + sum(tokens)
+
+    def _replicas(self) -> list[Replica]:
+        return [self.endpoints.at(index) for index in range(self.endpoints.size)]
+
+
+def _new_scheduler(spec: PoolSpec, connector: KVConnector | None, gaps: GapHistograms) -> Scheduler:
+    """Puts one replica's scheduler together. This is the one place that chooses between servers."""
+    policy, preemption = _new_policy(spec), _new_preemption(spec)
+    running = DecodeBatch(spec.block_size, spec.cost.window_tokens, gaps)
+    hybrid = spec.paged_hybrid
+    if hybrid is not None and not (policy.order.is_preemptive or policy.order.is_fair):
+        return HybridScheduler(spec, policy, preemption, running, HybridKVCacheManager(spec, hybrid), connector)
+    if spec.has_sglang_rules:
+        return SGLangScheduler(spec, policy, preemption, running, KVCacheManager(spec, running), connector)
+    return Scheduler(spec, policy, preemption, running, KVCacheManager(spec, running), connector)
+
+
+def _new_policy(spec: PoolSpec) -> SchedulingPolicy:
+    order = QUEUE_ORDERS[spec.scheduler](spec)
+    if order.is_preemptive:
+        return PreemptivePolicy(order, spec.boost_ns)
+    if order.is_fair:
+        return FairPolicy(order, FairQueue(spec.token_prices))
+    return SchedulingPolicy(order, FCFSRequestQueue() if spec.scheduler == "fcfs" else RequestQueue())
+
+
+def _new_preemption(spec: PoolSpec) -> Preemption:
+    if spec.swap is not None:
+        return HostSwap(spec.swap)
+    if spec.swap_delay_ns is not None:
+        return FixedDelaySwap(spec.swap_delay_ns)
+    return Preemption()

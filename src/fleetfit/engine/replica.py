@@ -1,226 +1,276 @@
-"""One server: plan a step, run it, hand out its tokens."""
+"""One server, which schedules a step, runs it and updates its requests; and the calendar of all the fleet's servers."""
 
 from typing import Final, final
 
+from librt.vecs import append, vec
 from mypy_extensions import i64
 
-from fleetfit.engine.backlog import Backlog
-from fleetfit.engine.batching.batcher import Batcher
-from fleetfit.engine.batching.fair_batcher import FairBatcher
-from fleetfit.engine.batching.handout import Handout
-from fleetfit.engine.batching.hybrid_batcher import HybridBatcher
-from fleetfit.engine.batching.roster import Roster
-from fleetfit.engine.batching.turn_batcher import TurnBatcher
-from fleetfit.engine.containers.heap import RequestHeap
-from fleetfit.engine.containers.request_list import RequestList
-from fleetfit.engine.eviction import eviction_rule
-from fleetfit.engine.kv.hybrid_memory import HybridMemory
-from fleetfit.engine.kv.transfers import Transfers
-from fleetfit.engine.load import ActiveBlocks, Load
-from fleetfit.engine.recording.gaps import GapHistograms
-from fleetfit.engine.request import ON_REPLICA, Request
-from fleetfit.engine.schedulers import SCHEDULERS
-from fleetfit.engine.spec import PoolSpec
-from fleetfit.engine.steps.cost import StepTimer
-from fleetfit.engine.steps.decoders import Decoders
-from fleetfit.engine.steps.jump import PS_PER_NS, Jump
+from fleetfit.engine.heaps import NEVER, MinTree, RequestHeap, RequestList
+from fleetfit.engine.request import Request, RequestStatus
+from fleetfit.engine.scheduler import Scheduler
+from fleetfit.engine.spec import PS_PER_NS, PoolSpec
+from fleetfit.engine.step_time import Jump, SchedulerOutput, StepTimer
 
 _MILLION: Final = 1_000_000
 
 
 @final
 class Replica:
-    def __init__(
-        self,
-        index: i64,
-        pool: PoolSpec,
-        prefill_only: bool,
-        decode_only: bool,
-        timer: StepTimer,
-        transfers: Transfers,
-        gaps: GapHistograms,
-        backlog: Backlog | None,
-        ended: RequestList,
-    ) -> None:
-        scheduler = SCHEDULERS[pool.scheduler](pool, prefill_only)
-        roster = Roster(pool, scheduler, gaps)
-        eviction = eviction_rule(pool, roster)
-        kind = TurnBatcher if scheduler.takes_turns else FairBatcher if scheduler.by_tenant else Batcher
-        if isinstance(roster.memory, HybridMemory):
-            kind = HybridBatcher
-        batcher: Batcher = kind(pool, roster, eviction, transfers)
-        # Dynamo's prefill router has no term for active blocks, and its decode router assumes no reuse.
-        counts_blocks = pool.router == "kv-aware" and not prefill_only
-        tally = Load(ActiveBlocks(pool.block_size, pool.prefix_caching and not decode_only) if counts_blocks else None)
+    """vLLM's engine core, with a clock in place of the model.
+
+    Its step is split in two, since time passes in between: `start_step` schedules it and works out when it will end,
+    and `finish_step` updates the requests. A step that would only be repeated is stretched into a `Jump` of many.
+    """
+
+    def __init__(self, index: i64, generation: i64, pool: PoolSpec, scheduler: Scheduler, timer: StepTimer) -> None:
+        # The index counts through the whole fleet. This many replicas had the same index before this one.
         self.index = index
-        self.prefill_only = prefill_only
-        self.roster: Final = roster
-        self.eviction: Final = eviction
-        self.tally: Final = tally
-        self.handout: Final = Handout(pool, prefill_only, batcher, tally, gaps, backlog, ended)
-        self._batcher: Final = batcher
-        self._grants: Final = batcher.grants
-        self._decoders: Final = roster.decoders
-        self._no_decoders: Final = Decoders(1, 0, gaps) if pool.prefill_first else roster.decoders
+        self.generation = generation
+        self.is_prefill_only = pool.role == "prefill"
+        self.scheduler: Final = scheduler
         self._timer: Final = timer
-        self._reorders = scheduler.takes_turns or scheduler.by_tenant
-        self._async = pool.async_scheduling
-        # Tokens a speculative step, and the fraction carried over, in millionths. 0 without speculation.
-        self._yield: i64 = 0 if pool.draft is None else pool.draft.yield_millionths
-        self._credit: i64 = 0
-        # Requests that no plan has seen yet, in the order they came.
-        self._unseen: Final = RequestHeap()
-        self._offers: i64 = 0
+        self._async_scheduling = pool.async_scheduling
+        # Speculative decoding yields this many tokens per step. The fraction left over is carried to the next step.
+        self._yield_millionths: i64 = 0 if pool.draft is None else pool.draft.yield_millionths
+        self._carried_millionths: i64 = 0
 
+        # These requests arrived, or their KV landed, during a step, and the scheduler has not seen them yet.
+        self.input_queue: Final = RequestHeap()
+        self._num_inputs: i64 = 0
         self.jump: Final = Jump()
-        self.running = False
-        self.due = False
-        self.busy_ns: i64 = 0
+        self.is_busy = False
+        self._busy_ns: i64 = 0
 
-    @property
-    def load(self) -> i64:
-        return self.tally.requests
+        # Routers go by these. The load is the requests here that a client is still waiting for.
+        self.load: i64 = 0
+        self.unprefilled_tokens: i64 = 0
+        self.expected_prefill_tokens: i64 = 0
+        self._num_received: i64 = 0
+        self._num_aborted_unadmitted: i64 = 0
 
-    @property
-    def pins(self) -> i64:
-        return self.handout.pins
-
-    def receive(self, request: Request, now_ns: i64) -> None:
+    def add_request(self, request: Request, now_ns: i64) -> None:
         request.replica = self.index
-        request.ticket = -1
-        request.place = ON_REPLICA
-        request.admitted = False
-        self.roster.present += 1
-        self.roster.unadmitted += 1
-        self.tally.add(request)
-        self.offer(request, now_ns)
+        request.status = RequestStatus.ARRIVED
+        request.is_admitted = False
+        self._num_received += 1
+        self.load += 1
+        if not request.is_prefilled():
+            self._count_prefill(request, 1)
+        self.deliver(request, now_ns)
 
-    def abandon(self, request: Request) -> None:
-        """Its client has given up. It leaves the load now, and the replica when a plan can drop it."""
-        if not request.admitted:
-            self.roster.unadmitted -= 1
-        if not request.prefilled:
-            self.tally.drop_prefill(request)
-        self.tally.drop(request)
-        self.roster.abandoned.append(request)
-        self.roster.has_abandoned = True
-
-    def used_blocks(self, time_ns: i64) -> i64:
-        return self.roster.memory.used_blocks(self._tokens_into_jump(time_ns))
-
-    def hit_tokens(self, request: Request, now_ns: i64) -> i64:
-        memory = self.roster.memory
-        tokens = memory.hit_tokens(request)
-        if tokens > 0 and memory.cache.idle_blocks > 0:
-            idle_blocks = memory.cache.idle_blocks
-            memory.settle(self._tokens_into_jump(now_ns))
-            if memory.cache.idle_blocks < idle_blocks:
-                return memory.hit_tokens(request)
-        return tokens
-
-    def offer(self, request: Request, now_ns: i64) -> None:
-        """Keep a new or landed request for the first plan that can see it."""
+    def deliver(self, request: Request, now_ns: i64) -> None:
+        """Shows the scheduler a request that has arrived or whose KV has landed, as soon as it can look."""
         if self.jump.end_ns < now_ns:
-            self._see(request, now_ns)
+            self._show_scheduler(request, now_ns)
         else:
-            self._unseen.push(request, now_ns, self._offers)
-            self._offers += 1
+            self.input_queue.push(request, now_ns, self._num_inputs)
+            self._num_inputs += 1
+
+    def abort_request(self, request: Request) -> None:
+        """The request leaves the load at once, and the replica when the scheduler can drop it."""
+        self.load -= 1
+        if not request.is_admitted:
+            self._num_aborted_unadmitted += 1
+        if not request.is_prefilled():
+            self._count_prefill(request, -1)
+        self.scheduler.abort_request(request)
+
+    def start_step(self, now_ns: i64) -> None:
+        """Schedules a step and starts to run it. The replica stays idle if there is nothing to run."""
+        if self.num_requests() == 0:
+            self.scheduler.free_deferred()
+            return
+        if self._async_scheduling and self.jump.end_ns == now_ns:
+            # The host scheduled this step while the last one ran, so it saw only what was there when that one began.
+            if self.input_queue.size > 0:
+                self._read_input(self.jump.last_step_start_ns(), now_ns)
+            output = self.scheduler.schedule(now_ns)
+            self.scheduler.free_deferred()
+            if not output.is_empty():
+                self._run(output, now_ns, overlaps_host=True)
+                return
+        self._read_input(now_ns, now_ns)
+        output = self.scheduler.schedule(now_ns)
+        while output.is_empty() and output.has_preempted:
+            output = self.scheduler.schedule(now_ns)
+        if not output.is_empty():
+            self._run(output, now_ns, overlaps_host=False)
+
+    def finish_step(self) -> RequestList:
+        """Updates the requests at the end of the jump, and returns those that finished here."""
+        now_ns = self.jump.end_ns
+        self.is_busy = False
+        self._busy_ns += now_ns - self.jump.start_ns - self.scheduler.output.stall_ns
+        finished = self.scheduler.update_from_output(self.jump, self._num_new_tokens())
+        if not self._async_scheduling:
+            self.scheduler.free_deferred()
+        self.load -= finished.size
+        if self.scheduler.output.num_prefill_tokens > 0:
+            self._note_ended_prefills(self.scheduler.output.requests, now_ns)
+        return finished
 
     def cut_jump(self, now_ns: i64) -> None:
-        """Stop at the first plan that can see what has just happened."""
-        self.jump.end_by(now_ns, i64(1) if self._async else i64(0))
+        """Ends the jump before the first step whose scheduling can see what has just happened."""
+        self.jump.end_by(now_ns, i64(1) if self._async_scheduling else i64(0))
 
-    def plan(self, now_ns: i64) -> None:
-        """Start the next steps, if there is work."""
-        if self.roster.present == 0:
-            self._batcher.release_lingering()
-            return
-        planned_ahead = self._async and self.jump.end_ns == now_ns and self._plan_ahead(now_ns)
-        if planned_ahead or self._plan_now(now_ns):
-            self._start(now_ns, overlaps_host=planned_ahead)
+    def _run(self, output: SchedulerOutput, now_ns: i64, overlaps_host: bool) -> None:
+        steps: i64 = 1
+        if output.requests.size == 0 and self.input_queue.size == 0 and self._yield_millionths == 0:
+            steps = min(self.scheduler.steps_unchanged(), output.steps_until_window_fills)
+        step_ps = self._timer.gpu_ps(output)
+        floor_ps = self._timer.host_ps(output.batch_size + output.requests.size)
+        if not overlaps_host:
+            step_ps, floor_ps = step_ps + floor_ps, i64(0)
+        if output.stall_ns > 0:
+            step_ps = max(max(step_ps, floor_ps), i64(PS_PER_NS)) + output.stall_ns * PS_PER_NS
+        self.jump.begin(now_ns, step_ps, self._timer.growth_ps(output), floor_ps, steps)
+        if (alarm_ns := self.scheduler.alarm_ns()) < self.jump.end_ns:
+            self.jump.end_by(alarm_ns, 0)
+        self.is_busy = True
 
-    def end_jump(self) -> None:
-        now_ns = self.jump.end_ns
-        self.running = False
-        self.busy_ns += now_ns - self.jump.start_ns - self._batcher.stall_ns
-        if self._decoders.count > 0 and not self._batcher.decoders_sit_out():
-            self._advance_decoders()
+    def _num_new_tokens(self) -> i64:
+        """Returns how many tokens the jump has generated for each request in the decode batch."""
+        if self._yield_millionths == 0 or self.scheduler.output.batch_size == 0:
+            return self.jump.steps
+        self._carried_millionths += self._yield_millionths
+        tokens = self._carried_millionths // _MILLION
+        self._carried_millionths -= tokens * _MILLION
+        return tokens
+
+    def _read_input(self, until_ns: i64, now_ns: i64) -> None:
+        while self.input_queue.min_key() <= until_ns:
+            self._show_scheduler(self.input_queue.pop(), now_ns)
+
+    def _show_scheduler(self, request: Request, now_ns: i64) -> None:
+        if request.status == RequestStatus.ARRIVED:
+            self.scheduler.add_request(request, now_ns)
         else:
-            self._decoders.sat_out = self._decoders.count > 0
-            if self._reorders:
-                self._batcher.charge(0, 0)
-        for slot in range(self._grants.requests.size):
-            self.handout.end_grant(self._grants.requests.items[slot], now_ns)
-        if self._reorders:
-            self._batcher.review(now_ns)
-        if self._grants.requests.size > 0:
-            self._grants.clear()
-        if not self._async:
-            self._batcher.release_lingering()
+            self.scheduler.enqueue(request, now_ns)
 
-    def _plan_ahead(self, now_ns: i64) -> bool:
-        """The plan that the host made while the last step ran. False if it has no work."""
-        if self._unseen.size > 0:
-            self._see_until(self.jump.last_step_start_ns(), now_ns)
-        has_work = self._batcher.fill(now_ns)
-        self._batcher.release_lingering()
-        return has_work
+    def _note_ended_prefills(self, scheduled: RequestList, now_ns: i64) -> None:
+        for slot in range(scheduled.size):
+            request = scheduled.items[slot]
+            if request.prefilled_ns == now_ns and not request.is_aborted:
+                self._count_prefill(request, -1)
+                request.source_replica = self.index
+                request.source_generation = self.generation
 
-    def _plan_now(self, now_ns: i64) -> bool:
-        self._see_until(now_ns, now_ns)
-        while not self._batcher.fill(now_ns):
-            if not self._batcher.evicted:
-                return False
-        return True
+    def _count_prefill(self, request: Request, change: i64) -> None:
+        self.unprefilled_tokens += change * request.num_prompt_tokens
+        self.expected_prefill_tokens += change * request.expected_prefill_tokens
 
-    def _advance_decoders(self) -> None:
-        steps = self.jump.steps
-        tokens = self._speculate() if self._yield > 0 else steps
-        if self._reorders:
-            self._batcher.charge(steps, tokens)
-        self._batcher.reserve.steps_since_eviction += steps
-        self._decoders.advance(self.jump, tokens)
-        while self._decoders.steps_until_one_ends() <= 0:
-            request = self._decoders.by_last_step.head()
-            self.roster.leave_decoders(request)
-            self.handout.end(request)
+    # What routers, autoscalers and the timeline can see
 
-    def _speculate(self) -> i64:
-        self._credit += self._yield
-        tokens = self._credit // _MILLION
-        self._credit -= tokens * _MILLION
+    def num_requests(self) -> i64:
+        """Returns how many requests are here, including aborted ones that have not been dropped yet."""
+        return self._num_received - self.scheduler.num_finished
+
+    def num_unadmitted(self) -> i64:
+        """Returns how much of the load has never been admitted here."""
+        return self._num_received - self._num_aborted_unadmitted - self.scheduler.num_admitted
+
+    def busy_ns(self, now_ns: i64) -> i64:
+        return self._busy_ns + (now_ns - self.jump.start_ns if self.is_busy else i64(0))
+
+    def used_blocks(self, time_ns: i64) -> i64:
+        return self.scheduler.kv_cache.used_blocks(self._tokens_into_jump(time_ns))
+
+    def hit_tokens(self, request: Request, now_ns: i64) -> i64:
+        """Returns how many of the request's tokens are in this GPU's prefix cache."""
+        kv_cache = self.scheduler.kv_cache
+        tokens = kv_cache.hit_tokens(request)
+        if tokens > 0 and (num_evictable := kv_cache.prefix_cache.num_evictable) > 0:
+            # The jump under way may have overwritten part of the hit by now.
+            kv_cache.evict_overwritten(self._tokens_into_jump(now_ns))
+            if kv_cache.prefix_cache.num_evictable < num_evictable:
+                return kv_cache.hit_tokens(request)
         return tokens
 
     def _tokens_into_jump(self, time_ns: i64) -> i64:
-        """For how many more tokens each decoder has taken blocks by this time."""
-        if not self.running or self._batcher.decoders_sit_out():
+        """Returns for how many more tokens each request in the decode batch has taken blocks by this time."""
+        if not self.is_busy or self.scheduler.output.batch_size == 0:
             return 0
-        return self.roster.memory.stride if self.jump.steps == 1 else self.jump.steps_to_reach(time_ns)
+        return self.scheduler.kv_cache.tokens_per_decode if self.jump.steps == 1 else self.jump.steps_to_reach(time_ns)
 
-    def _see_until(self, time_ns: i64, now_ns: i64) -> None:
-        while self._unseen.size > 0 and self._unseen.head_key() <= time_ns:
-            self._see(self._unseen.pop(), now_ns)
 
-    def _see(self, request: Request, now_ns: i64) -> None:
-        if request.ticket < 0:
-            self.roster.enqueue_new(request, now_ns)
+@final
+class Fleet:
+    """Every replica by its index, with when its step ends and whether it is due to start one at this instant."""
+
+    def __init__(self, size: i64) -> None:
+        self.replicas = vec[Replica]()
+        self.calendar: Final = MinTree(size)
+        # The indexes of the replicas that are due are `_due[_first_due:_end_due]`, in order.
+        self._due: Final = vec[i64]([0] * size)
+        self._first_due: i64 = 0
+        self._end_due: i64 = 0
+        self._is_due: Final = vec[bool]([False] * size)
+
+    def add(self, replica: Replica) -> None:
+        self.replicas = append(self.replicas, replica)
+
+    def replace(self, replica: Replica) -> None:
+        """Puts a new replica in the place of the one that has its index."""
+        self.replicas[replica.index] = replica
+        self.calendar.set(replica.index, NEVER)
+
+    def book(self, replica: Replica) -> None:
+        """Enters in the calendar when the replica's jump ends or, if it is idle, when one of its swaps does."""
+        if replica.is_busy:
+            self.calendar.set(replica.index, replica.jump.end_ns)
+        elif replica.scheduler.preemption.swaps:
+            self.calendar.set(replica.index, replica.scheduler.preemption.alarm_ns)
+
+    def pop_booked(self) -> Replica:
+        """Returns the replica that is first in the calendar, and makes it due."""
+        index = self.calendar.min_index()
+        self.calendar.set(index, NEVER)
+        self._make_due(index)
+        return self.replicas[index]
+
+    def wake(self, replica: Replica, now_ns: i64) -> None:
+        """Has the replica schedule a step as soon as it can see what has just happened."""
+        if not replica.is_busy:
+            self._make_due(replica.index)
+        elif replica.jump.steps > 1:
+            replica.cut_jump(now_ns)
+            self.book(replica)
+
+    def interrupt(self, replica: Replica, now_ns: i64) -> None:
+        """Has the replica schedule when its current step ends, even under async scheduling."""
+        if replica.is_busy:
+            replica.jump.end_by(now_ns, 0)
+            self.book(replica)
         else:
-            self.roster.enqueue(request, now_ns)
+            self._make_due(replica.index)
 
-    def _start(self, now_ns: i64, overlaps_host: bool) -> None:
-        decoders = self._no_decoders if self._batcher.decoders_sit_out() else self._decoders
-        grants = self._grants.requests.size
-        may_jump = grants == 0 and self._unseen.size == 0 and self._yield == 0 and not decoders.sat_out
-        steps = self._batcher.steps_unchanged() if may_jump else i64(1)
-        if decoders.windows.size > 0:
-            steps = min(steps, decoders.measure_windows())
-        work_ps = self._timer.gpu_ps(self._grants, decoders) if grants > 0 else self._timer.decode_ps(decoders)
-        floor_ps = self._timer.host_ps(decoders.count + grants)
-        if not overlaps_host:
-            work_ps, floor_ps = work_ps + floor_ps, i64(0)
-        if self._batcher.stall_ns > 0:
-            work_ps = max(max(work_ps, floor_ps), i64(PS_PER_NS)) + self._batcher.stall_ns * PS_PER_NS
-        self.jump.begin(now_ns, work_ps, self._timer.growth_ps(decoders), floor_ps, steps)
-        if self._reorders or self.eviction.swaps:
-            self.jump.end_by(min(self._batcher.review_ns(), self.eviction.alarm_ns), 0)
-        self.running = True
+    def has_due(self) -> bool:
+        return self._end_due > 0
+
+    def pop_due(self) -> Replica:
+        index = self._due[self._first_due]
+        self._first_due += 1
+        if self._first_due == self._end_due:
+            self._first_due = self._end_due = 0
+        self._is_due[index] = False
+        return self.replicas[index]
+
+    def unpin(self, request: Request, now_ns: i64) -> None:
+        """Frees any blocks that the request's prefill replica has kept for it, unless that replica has failed."""
+        if request.num_pinned_blocks > 0:
+            source = self.replicas[request.source_replica]
+            if source.generation == request.source_generation:
+                source.scheduler.kv_cache.unpin(request)
+                if source.num_requests() > 0:
+                    self.wake(source, now_ns)
+            request.num_pinned_blocks = 0
+
+    def _make_due(self, index: i64) -> None:
+        if not self._is_due[index]:
+            self._is_due[index] = True
+            slot = self._end_due
+            self._end_due += 1
+            while slot > self._first_due and self._due[slot - 1] > index:
+                self._due[slot] = self._due[slot - 1]
+                slot -= 1
+            self._due[slot] = index

@@ -1,10 +1,13 @@
-"""What the engine is told about a fleet. Plain values, so they hash, compare and pickle."""
+"""What the engine is told about a fleet. These are plain values, so they hash, compare and pickle."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Final, Literal
 
 UNLIMITED: Final = 1 << 40
+PS_PER_NS: Final = 1000
+# This is 36 years. The clock stops well short of the keys that mean "never".
+MAX_TIME_NS: Final = 1 << 60
 
 # A colocated pool both prefills and decodes. A disaggregated fleet has a pool for each.
 Role = Literal["colocated", "prefill", "decode"]
@@ -21,17 +24,17 @@ class StepCost:
     decode_token_ps: int = 0
     context_token_ps: int = 0
     attention_pair_ps: int = 0
-    # The same two terms for layers that attend only to the last `window_tokens`.
+    # These are the same two terms for layers that attend only to the last `window_tokens`.
     window_token_ps: int = 0
     window_pair_ps: int = 0
     window_tokens: int = 0
-    # (tokens in the step, ps) knots of a rising line: none, or two or more starting at 0 tokens.
+    # These are the knots (tokens in the step, ps) of a rising line. There are none, or two or more from 0 tokens.
     token_curve: tuple[tuple[int, int], ...] = ()
     host_base_ps: int = 0
     host_sequence_ps: int = 0
 
     def scaled(self, factor: float) -> "StepCost":
-        """Every step takes `factor` times as long."""
+        """Returns the cost with which every step takes `factor` times as long."""
         terms = {f.name: round(getattr(self, f.name) * factor) for f in fields(self) if f.name.endswith("_ps")}
         curve = tuple((tokens, round(ps * factor)) for tokens, ps in self.token_curve)
         return replace(self, token_curve=curve, **terms)
@@ -69,9 +72,9 @@ class HybridSpec:
 
     # These layers form this many groups, each with blocks as large as those of the full-attention layers.
     groups: int
-    # 0 for a recurrent state.
+    # This is 0 for a recurrent state.
     window_tokens: int = 0
-    # The rest have changed from one release of vLLM to the next.
+    # The rest are rules that have changed from one release of vLLM to the next.
     frees_windows_after_step: bool = True
     strands_states: bool = False
     caches_every_local_block: bool = False
@@ -79,27 +82,23 @@ class HybridSpec:
     caches_state_within_chunk: bool = True
     caches_decode_state: bool = True
 
-    # Until the compiled engine has been rewritten.
-    frees_after_step = property(lambda self: self.frees_windows_after_step)
-    caches_every_block = property(lambda self: self.caches_every_local_block)
-    caches_within_chunk = property(lambda self: self.caches_state_within_chunk)
-
 
 @dataclass(frozen=True, kw_only=True)
 class RouterSpec:
     """What routers need besides their name."""
 
+    # With this, a router sees the replicas' figures only at multiples of this time.
     refresh_ns: int | None = None
     overlap_weight_thousandths: int = 1000
-    # Of prefix, queue and memory.
+    # These weigh the prefix, the queue and the memory.
     llm_d_weights: tuple[int, int, int] = (3, 2, 2)
-    # The first `x` of a router's random draws, from 1 to 2**31 - 2.
+    # A router's random numbers start from this, which is from 1 to 2**31 - 2.
     seed: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrackingSpec:
-    """Hold `queue`, `concurrency` or `kv-use` at a target for each replica."""
+    """Autoscaling that holds the metric `queue`, `concurrency` or `kv-use` at a target per replica."""
 
     metric: str
     target_thousandths: int
@@ -114,10 +113,10 @@ class ScalingSpec:
 
     max_replicas: int
     cold_start_ns: int = 0
-    # (time, replicas) in order of time. At most one of these two.
+    # The schedule has (time, replicas) in order of time. A pool has a schedule or tracking, but not both.
     schedule: tuple[tuple[int, int], ...] = ()
     tracking: TrackingSpec | None = None
-    # (time, index in the pool) in order of time.
+    # Each failure is (time, index in the pool), in order of time.
     failures: tuple[tuple[int, int], ...] = ()
     replaces_failed: bool = False
 
@@ -135,7 +134,9 @@ class PoolSpec:
     role: Role = "colocated"
     replicas: int = 1
     router: str = "least-loaded"
+    # This names the queue order.
     scheduler: str = "fcfs"
+    # This is vLLM's `max_num_batched_tokens`.
     token_budget: int = UNLIMITED
     max_num_seqs: int = UNLIMITED
     max_model_len: int = UNLIMITED
@@ -145,47 +146,58 @@ class PoolSpec:
     reserve_full_prompt: bool = True
     truncate_output: bool = True
     async_scheduling: bool = False
-    # Blocks that a request holds besides those of its tokens: sliding windows and recurrent state.
+    # A request holds this many blocks besides those of its tokens, for sliding windows and recurrent state.
     sequence_blocks: int = 0
-    # Takes the place of `sequence_blocks` wherever `paged_hybrid` applies.
+    # This takes the place of `sequence_blocks` wherever `paged_hybrid` applies.
     hybrid: HybridSpec | None = None
     prefix_caching: bool = False
     host_cache: HostCacheSpec | None = None
     draft: DraftSpec | None = None
+    # These two are SGLang's rules.
     prefill_first: bool = False
     reserved_output_tokens: int = 0
     routing: RouterSpec = RouterSpec()
     scaling: ScalingSpec | None = None
     separate_first_token: bool = False
-    # Steps a turn: one for each level of `mlfq`, or one for `round-robin`.
+    # A quantum counts steps. There is one for each level of `mlfq`, or a single one for `round-robin`.
     quanta: tuple[int, ...] = (UNLIMITED,)
     skip_join: bool = False
     boost_ns: int | None = None
-    # For `earliest-deadline`: the time allowed to each class.
+    # Under `earliest-deadline`, each class is allowed this much time.
     deadlines_ns: tuple[int, ...] = (0,)
-    # For `fair`: the price of each tenant's tokens.
+    # Under `fair`, each tenant's tokens have this price.
     token_prices: tuple[int, ...] = (1,)
-    # Where the scheduler or router is named `user`: each call makes a new policy. See `user_policies.py`.
+    # Where the scheduler or the router is named `user`, each call of these makes a new instance of the user's policy.
     user_scheduler: Callable[[], Any] | None = None
     user_router: Callable[[], Any] | None = None
-    # At most one of these. With neither, eviction is by recompute.
+    # At most one of these is set. With neither, a preempted request is recomputed.
     swap: SwapSpec | None = None
     swap_delay_ns: int | None = None
 
     def at_speed(self, factor: float) -> "PoolSpec":
-        """Every step takes `factor` times as long."""
+        """Returns the pool in which every step takes `factor` times as long."""
         draft = self.draft and replace(self.draft, step_ps=round(self.draft.step_ps * factor))
         return replace(self, cost=self.cost.scaled(factor), draft=draft)
 
     @property
     def paged_hybrid(self) -> HybridSpec | None:
-        """`hybrid`, if the pool batches and preempts as vLLM does. A state that is not cached never changes in size."""
+        """This is `hybrid` if its blocks are followed one by one, which takes vLLM's own batching and preemption."""
         hybrid = self.hybrid
+        # A state that is not cached never changes in size.
         if hybrid is None or not (hybrid.window_tokens or self.prefix_caching):
             return None
-        if self.swap or self.swap_delay_ns is not None or self.prefill_first or self.reserved_output_tokens:
+        if self.swap or self.swap_delay_ns is not None or self.has_sglang_rules:
             return None
         return hybrid
+
+    @property
+    def has_sglang_rules(self) -> bool:
+        return self.prefill_first or self.reserved_output_tokens > 0
+
+    @property
+    def tokens_per_decode(self) -> int:
+        """A request in the decode batch computes this many tokens in a step: one, and its drafts."""
+        return 1 if self.draft is None else 1 + self.draft.tokens
 
     @property
     def most_replicas(self) -> int:
@@ -194,7 +206,7 @@ class PoolSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class LinkSpec:
-    """Takes `token_ps` for each prompt token, plus `latency_ns`."""
+    """A delay of `token_ps` for each prompt token, plus `latency_ns`."""
 
     latency_ns: int = 0
     token_ps: int = 0
@@ -202,15 +214,15 @@ class LinkSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class GatewaySpec:
-    """Admission control. The first two limits are for each replica."""
+    """Admission control. The first two limits are per replica."""
 
     max_requests: int | None = None
     max_unanswered_tokens: int | None = None
     max_ttft_ns: int | None = None
     prompt_token_ps: int = 0
-    # The part of those limits that each priority meets, from 0. The last goes for all above.
+    # Each priority, from 0, gets this share of those limits. The last share also goes for all higher numbers.
     shares_thousandths: tuple[int, ...] = (1000,)
-    # For each tenant, the time in which it earns a token. Empty without token buckets.
+    # Each tenant earns a token in this time. This is empty if there are no token buckets.
     earn_token_ps: tuple[int, ...] = ()
     burst_ns: int = 0
     user_policy: Callable[[], Any] | None = None
@@ -218,7 +230,7 @@ class GatewaySpec:
 
 @dataclass(frozen=True, kw_only=True)
 class RetrySpec:
-    """Both times are above zero."""
+    """When a client gives up on an attempt, and how it tries again. Both times are above zero."""
 
     timeout_ns: int | None = None
     retries: int = 0
@@ -227,17 +239,17 @@ class RetrySpec:
 
 @dataclass(frozen=True, kw_only=True)
 class FleetSpec:
-    """One pool that does everything, or a prefill pool and then a decode pool joined by `transfer`."""
+    """One colocated pool, or a prefill pool and then a decode pool that are joined by `transfer`."""
 
     pools: tuple[PoolSpec, ...]
     transfer: LinkSpec = LinkSpec()
-    # HTTP and tokenising: a delay between the client and the router, which requests do not queue for.
+    # HTTP and tokenising delay a request between the client and the router. Requests do not queue for this.
     front_end: LinkSpec = LinkSpec()
     max_in_flight: int = UNLIMITED
-    # Closed-loop clients: a request arrives when it is sent, whatever its arrival column says.
+    # With closed-loop clients, a request arrives when it is sent, whatever its arrival column says.
     closed_loop: bool = False
     send_until_ns: int | None = None
-    # For a trace with calls. With users, `send_until_ns` ends the start of sessions; `closed_loop` is not set.
+    # These two are for a trace with calls. With users, no session starts after `send_until_ns`; `closed_loop` is unset.
     users: int | None = None
     ramp_ns: int = 0
     gateway: GatewaySpec | None = None

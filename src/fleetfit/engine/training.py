@@ -1,6 +1,7 @@
 """Made-up runs that show the C compiler which of the engine's branches are common. setup.py runs this while building.
 
-It changes how the machine code is laid out, and no result. Code that it never reaches is compiled for size.
+They change how the machine code is laid out, and no result. Code that they never reach is compiled for size, so a new
+feature needs a run here. New routers and queue orders get one by being in their tables.
 """
 
 from array import array
@@ -8,9 +9,9 @@ from dataclasses import replace
 from itertools import accumulate
 from random import Random
 
-from fleetfit.engine.fleet import Engine
+from fleetfit.engine.loop import Engine
+from fleetfit.engine.queue_order import QUEUE_ORDERS
 from fleetfit.engine.routers import ROUTERS
-from fleetfit.engine.schedulers import SCHEDULERS
 from fleetfit.engine.spec import (
     DraftSpec,
     FleetSpec,
@@ -27,7 +28,7 @@ from fleetfit.engine.spec import (
     TrackingSpec,
 )
 
-Columns = dict[str, list[int]]
+_Columns = dict[str, list[int]]
 
 _S = 10**9
 _US_IN_PS = 10**6
@@ -59,7 +60,7 @@ def _fleet(*pools: PoolSpec) -> FleetSpec:
     return FleetSpec(pools=pools, transfer=LinkSpec(token_ps=2 * _US_IN_PS), front_end=LinkSpec(latency_ns=_S // 200))
 
 
-def _traffic(requests: int, per_s: float) -> Columns:
+def _traffic(requests: int, per_s: float) -> _Columns:
     random = Random(1)
     return {
         "arrival_ns": list(accumulate(int(random.expovariate(per_s) * _S) for _ in range(requests))),
@@ -68,8 +69,8 @@ def _traffic(requests: int, per_s: float) -> Columns:
     }
 
 
-def _labelled(columns: Columns) -> Columns:
-    """With classes, tenants, priorities, and sessions of four requests that share their first tokens."""
+def _labelled(columns: _Columns) -> _Columns:
+    """Adds classes, tenants, priorities, and sessions of four requests that share their first tokens."""
     rows = range(len(columns["arrival_ns"]))
     return columns | {
         "class_index": [row % 2 for row in rows],
@@ -82,8 +83,8 @@ def _labelled(columns: Columns) -> Columns:
     }
 
 
-def _chained(columns: Columns) -> Columns:
-    """Each request of a session waits for the one before."""
+def _chained(columns: _Columns) -> _Columns:
+    """Makes each request of a session wait for the one before."""
     turns = [row % 4 for row in range(len(columns["arrival_ns"]))]
     return columns | {
         "think_ns": [_S] * len(turns),
@@ -92,7 +93,7 @@ def _chained(columns: Columns) -> Columns:
     }
 
 
-def _run(spec: FleetSpec, columns: Columns) -> None:
+def _run(spec: FleetSpec, columns: _Columns) -> None:
     requests = len(columns["arrival_ns"])
     engine = Engine(spec, range(0, requests, 1_000))
     engine.records.add_rows(requests)
@@ -114,13 +115,13 @@ def train() -> None:
     plain = _traffic(_RARE_REQUESTS, 20)
     labelled = _labelled(plain)
     cramped = replace(_CRAMPED, quanta=(8, 32, 128), deadlines_ns=(_S, 2 * _S), token_prices=(1, 2, 3))
-    turns = replace(cramped, scheduler="mlfq", async_scheduling=False, boost_ns=10 * _S)
+    mlfq = replace(cramped, scheduler="mlfq", async_scheduling=False, boost_ns=10 * _S)
     tracking = TrackingSpec(metric="concurrency", target_thousandths=8_000, period_ns=5 * _S, cooldown_ns=20 * _S)
     for pool in (
         *(replace(_POOL, router=name, blocks=4_000) for name in ROUTERS if name != "user"),
-        *(replace(cramped, scheduler=name) for name in SCHEDULERS if name != "user"),
-        replace(turns, swap=SwapSpec(host_blocks=10_000, token_ps=_US_IN_PS, watermark_blocks=1_800)),
-        replace(turns, swap_delay_ns=_S // 10),
+        *(replace(cramped, scheduler=name) for name in QUEUE_ORDERS if name != "user"),
+        replace(mlfq, swap=SwapSpec(host_blocks=10_000, token_ps=_US_IN_PS, watermark_blocks=1_800)),
+        replace(mlfq, swap_delay_ns=_S // 10),
         replace(cramped, host_cache=HostCacheSpec(blocks=10_000, token_ps=_US_IN_PS)),
         replace(cramped, prefill_first=True, reserved_output_tokens=200),
         replace(_POOL, draft=DraftSpec(tokens=3, yield_millionths=2_500_000)),

@@ -21,7 +21,7 @@ from fleetfit.engine import (
     SwapSpec,
     TrackingSpec,
 )
-from fleetfit.engine.steps.cost import StepTimer
+from fleetfit.engine.step_time import StepTimer
 from fleetfit.errors import DoesNotFitError, InputError, unknown_name
 from fleetfit.limits import MAX_REPLICAS
 from fleetfit.scenario import parsing

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from fleetfit.analysis.run_log import RunLog
 from fleetfit.engine import PoolSpec
-from fleetfit.engine.steps.cost import StepTimer
+from fleetfit.engine.step_time import StepTimer
 from fleetfit.errors import InputError
 from fleetfit.hardware import (
     UNKNOWN,

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fleetfit.analysis.run_log import PENDING, GapLog, RunLog
 from fleetfit.engine import UNLIMITED, Engine, FleetSpec, PoolSpec, StepCost
-from fleetfit.engine.recording.gaps import BUCKETS_PER_OCTAVE, GapHistograms
+from fleetfit.engine.metrics import BUCKETS_PER_OCTAVE, GapHistograms
 from fleetfit.errors import InputError
 from fleetfit.units import NS_PER_S, PS_PER_NS
 from fleetfit.workload import Trace, concatenate

@@ -15,7 +15,9 @@ from types import FunctionType, ModuleType
 from typing import Any, Literal
 
 from fleetfit.engine import UNLIMITED, FleetSpec
-from fleetfit.engine.user_policies import BacklogFacts, ReplicaFacts, RequestFacts
+from fleetfit.engine.gateway import BacklogFacts
+from fleetfit.engine.request import RequestFacts
+from fleetfit.engine.routers import ReplicaFacts
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.policy import BacklogView, ReplicaView, RequestView
 from fleetfit.scenario.parsing import split_user_policy
@@ -146,13 +148,13 @@ class _Adapter:
     def __init__(self, policy: UserPolicy) -> None:
         self._policy = policy
         self._instance = self._call(getattr(_module(policy.path, policy.source), policy.class_name))
-        self.takes_turns = hasattr(self._instance, "quantum")
+        self.is_preemptive = hasattr(self._instance, "quantum")
 
     def rank(self, request: RequestFacts) -> int:
         return self._rank_key("rank", self._call(self._instance.rank, self._view(request)))
 
     def quantum(self, rank: int) -> int:
-        steps = self._call(self._instance.quantum, _rank_of(rank)) if self.takes_turns else None
+        steps = self._call(self._instance.quantum, _rank_of(rank)) if self.is_preemptive else None
         if steps is None or (isinstance(steps, float) and steps == math.inf):
             return UNLIMITED
         if not isinstance(steps, Integral) or int(steps) < 1:

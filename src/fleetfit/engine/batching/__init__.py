@@ -1,1 +1,0 @@
-"""Who is in a replica's next step, and what its end means for each of them."""

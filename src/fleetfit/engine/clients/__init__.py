@@ -1,1 +1,0 @@
-"""The other side of the fleet: who sends what when, waits how long, and tries again."""

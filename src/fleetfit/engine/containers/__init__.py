@@ -1,1 +1,0 @@
-"""Containers on unboxed integers."""

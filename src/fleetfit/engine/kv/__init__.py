@@ -1,1 +1,0 @@
-"""KV memory: its blocks, the prefixes that they keep, and copies between replicas."""

@@ -1,0 +1,67 @@
+"""Copies of KV from prefill replicas to decode replicas, which the decode replica pulls, as with vLLM and NIXL."""
+
+from typing import Final, final
+
+from librt.vecs import vec
+from mypy_extensions import i64
+
+from fleetfit.engine.heaps import NEVER, RequestHeap, RequestList
+from fleetfit.engine.request import Request
+from fleetfit.engine.spec import MAX_TIME_NS, PS_PER_NS, LinkSpec
+
+_MAX_COPY_PS: Final = 1 << 60
+
+
+@final
+class KVConnector:
+    """The transfers of a whole fleet. Each replica has one link, which carries its copies one after another."""
+
+    def __init__(self, link: LinkSpec, num_replicas: i64) -> None:
+        self._latency_ns: i64 = link.latency_ns
+        self._token_ps: i64 = link.token_ps
+        self._max_tokens: i64 = _MAX_COPY_PS // max(link.token_ps, 1)
+        self._link_free_ns: Final = vec[i64]([0] * num_replicas)
+        self._by_landing_ns: Final = RequestHeap()
+        self.next_landing_ns: i64 = NEVER
+        # The event loop unpins the blocks of these requests once the step being scheduled has started.
+        self.finished_sending: Final = RequestList()
+
+    def start_load(self, request: Request, num_tokens: i64, now_ns: i64) -> bool:
+        """Starts to copy this many of the request's tokens to its replica, and returns whether they land at once."""
+        if num_tokens > self._max_tokens:
+            raise OverflowError("one KV transfer would take weeks")
+        request.transfer_started_ns = now_ns
+        copy_ns = num_tokens * self._token_ps // PS_PER_NS
+        sent_ns = self._occupy_link(request.source_replica, now_ns, copy_ns)
+        received_ns = self._occupy_link(request.replica, now_ns, copy_ns)
+        landing_ns = max(sent_ns, received_ns) + self._latency_ns
+        if landing_ns > MAX_TIME_NS:
+            raise OverflowError("KV transfers would queue for decades")
+        if landing_ns == now_ns:
+            self.release_source(request)
+            return True
+        self._by_landing_ns.push(request, landing_ns, request.index)
+        self.next_landing_ns = min(self.next_landing_ns, landing_ns)
+        return False
+
+    def release_source(self, request: Request) -> None:
+        """The decode replica has no more need of the blocks that are pinned for this request."""
+        self.finished_sending.append(request)
+
+    def pop_landed(self) -> Request:
+        request = self._by_landing_ns.pop()
+        request.transfer_landed_ns = self.next_landing_ns
+        self.next_landing_ns = self._by_landing_ns.min_key()
+        return request
+
+    def cancel(self, request: Request) -> None:
+        """Ends the request's transfer, if it has one under way. The links stay booked."""
+        if self._by_landing_ns.contains(request):
+            self._by_landing_ns.remove(request)
+            self.next_landing_ns = self._by_landing_ns.min_key()
+
+    def _occupy_link(self, replica: i64, now_ns: i64, copy_ns: i64) -> i64:
+        """Returns when the replica's link will have carried this copy."""
+        free_ns = max(self._link_free_ns[replica], now_ns) + copy_ns
+        self._link_free_ns[replica] = free_ns
+        return free_ns

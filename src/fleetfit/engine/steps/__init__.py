@@ -1,1 +1,0 @@
-"""How long steps take, and how many decodes can be taken in one jump."""
