@@ -22,6 +22,7 @@ def chats(rate, seconds, seed=0):
     return rows
 
 
+@pytest.mark.usefixtures("short_headroom")
 def test_a_rare_long_request_is_not_refused_to_save_gpus(trace_file):
     # 141 GB of weights leave two H100s under 20 GB, and 100,000 tokens take 33 GB.
     path = trace_file([(30 * n, 100_000 if n == 20 else 500, 20) for n in range(40)])
@@ -32,6 +33,7 @@ def test_a_rare_long_request_is_not_refused_to_save_gpus(trace_file):
     assert (chosen.tp, chosen.result.requests.rejected) == (2, 1)
 
 
+@pytest.mark.usefixtures("short_headroom")
 def test_a_lowered_length_is_the_most_that_safely_fits(trace_file):
     best = fleetfit.plan(trace_file(chats(0.2, 200)), **LLAMA_70B, tp=2, slo=SLO).best
     length = best.result.scenario.server.max_model_len
@@ -95,6 +97,7 @@ def test_the_nearest_cheaper_miss_is_named(trace_file):
     ]
 
 
+@pytest.mark.usefixtures("short_headroom")
 def test_of_fleets_that_cost_the_same_one_that_holds_the_worst_five_minutes_wins(trace_file):
     # One request a second for two hours, and ten long prompts in one window: under 1% of all, but 3% of that.
     path = trace_file([(at_s, 30_000 if at_s in range(600, 900, 30) else 100, 5) for at_s in range(7_200)])

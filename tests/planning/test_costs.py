@@ -97,6 +97,7 @@ def test_a_failed_replicas_request_starts_again_with_its_clock_running(replay_ro
 
 
 @pytest.mark.parametrize(("layout", "counts"), [("colocated", [4]), ("split", [4, 4])])
+@pytest.mark.usefixtures("short_headroom")
 def test_a_spare_is_one_more_replica_in_each_pool(layout, counts):
     question = TEN_A_SECOND | {"rate": 25, "duration": "20s", "layout": layout, "slo": "ttft.p99<=290ms"}
     plan = fleetfit.plan(spare=1, **question)

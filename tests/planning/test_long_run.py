@@ -4,6 +4,10 @@ import pytest
 
 import fleetfit
 from fleetfit.errors import InputError
+from fleetfit.planning.shortlist import confirming_replay
+from fleetfit.scenario.loading import load_scenario
+from fleetfit.simulation.simulator import Simulator
+from fleetfit.simulation.steady_state import SteadyRun
 
 # Ten steps of 10 ms, one request at a time: a replica serves 10 a second, and TPOT is 10 ms however long they queue.
 ONE_AT_A_TIME = {"step_time": "10ms", "max_num_seqs": 1, "slo": "tpot.p99<=20ms"}
@@ -158,12 +162,22 @@ def test_a_file_of_lengths_with_sessions_is_planned_for_the_long_run(tmp_path):
     assert fleetfit.plan(path, **question, rate=4.5, slo="ttft.p99<=20s").best.replicas == 5
 
 
+# With hits a session costs 4 x 100 ms, so a replica carries 2.5 a second. Without, it costs 1 s, and it carries 1.
+CACHED_SESSIONS = {"step_time": "prefill_token=1ms", "prompt_tokens": 100, "output_tokens": 1, "turns": 4}
+CACHED_SESSIONS |= {"think_time": "1s", "arrival": "constant", "kv_tokens": 8_000, "max_num_seqs": 1, "replicas": 1}
+CACHED_SESSIONS |= {"slo": "ttft.p99<=5s", "max_requests": 30_000}
+
+
 def test_a_fleet_that_would_lose_its_cache_for_good_does_not_pass():
-    # With hits a session costs 4 x 100 ms, so a replica carries 2.5 a second. Without, it costs 1 s, and it carries 1.
-    question = {"step_time": "prefill_token=1ms", "prompt_tokens": 100, "output_tokens": 1, "turns": 4}
-    question |= {"think_time": "1s", "arrival": "constant", "kv_tokens": 8_000, "max_num_seqs": 1, "replicas": 1}
-    question |= {"slo": "ttft.p99<=5s", "max_requests": 30_000}
-    near, safe = (fleetfit.replay(**question, rate=rate) for rate in (2.3, 2))
+    near, safe = (fleetfit.replay(**CACHED_SESSIONS, rate=rate) for rate in (2.3, 2))
     assert near.ttft_ms.p99 < 1_000
     assert (near.verdict, safe.verdict) == ("marginal", "pass")
     assert any("tipping point" in warning for warning in near.warnings)
+
+
+def test_a_confirming_replay_runs_its_surge_once(monkeypatch):
+    surges, collapses = [], SteadyRun.collapses
+    monkeypatch.setattr(SteadyRun, "collapses", lambda run: surges.append(run) or collapses(run))
+    scenario = load_scenario(settings=CACHED_SESSIONS | {"rate": 2.3})
+    assert confirming_replay(scenario, Simulator.of(scenario)).verdict == "marginal"
+    assert len(surges) == 1

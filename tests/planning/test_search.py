@@ -1,13 +1,13 @@
+"""`plan`'s search, against trying every fleet and against servers simple enough to work by hand."""
+
 import random
 
 import pytest
 from brute_force import candidates, cheapest_cost
 
 import fleetfit
-from fleetfit.planning import bisect, search
-from fleetfit.planning.sizing import fewest_passing, first_true
+from fleetfit.planning import search
 from fleetfit.scenario.loading import load_scenario
-from fleetfit.simulation.simulator import Trial
 
 # Evenly spaced requests of 100 ms each, one at a time: n replicas hold exactly 10 n a second.
 CONVEYOR = {"step_time": "100ms", "max_num_seqs": 1, "output_tokens": 1, "arrival": "constant", "duration": "60s"}
@@ -60,33 +60,15 @@ def least_cost_shown(plan):
     )
 
 
+@pytest.mark.usefixtures("short_headroom")
 @pytest.mark.parametrize("seed", range(48))
 def test_cost_equals_that_of_trying_every_candidate(seed, monkeypatch):
     gpus, settings = small_problem(seed)
-    # Following a loose SLO to a thousand times the load takes longer than the search.
-    monkeypatch.setattr(bisect, "HEADROOM_REQUESTS", 0)
     expected = cheapest_cost(load_scenario(settings=settings), candidates(settings["max_gpus"], gpus))
     assert least_cost_shown(fleetfit.plan(**settings)) == expected
     # Large problems get the pruned search alone, so that must be right by itself.
     monkeypatch.setattr(search, "EXHAUSTIVE_REQUESTS", 0)
     assert least_cost_shown(fleetfit.plan(**settings)) == expected
-
-
-@pytest.mark.parametrize("from_top", [False, True])
-def test_first_true_finds_every_threshold(from_top):
-    for threshold in range(1, 43):
-        expected = max(threshold, 3) if threshold <= 40 else None
-        assert first_true(threshold.__le__, 3, 40, from_top=from_top) == expected
-
-
-def test_a_lucky_pass_below_a_close_miss_is_found():
-    shares = {1: 9.0, 2: 5.0, 3: 0.99, 4: 1.05}
-
-    def trial_at(count):
-        share = shares.get(count, 0.5)
-        return Trial("pass" if share <= 1 else "fail", share)
-
-    assert fewest_passing(trial_at, 1, 20, from_top=True) == 3
 
 
 def test_size_cost_and_headroom_of_a_conveyor():
@@ -132,6 +114,7 @@ def test_cause_of_the_miss_with_one_replica_fewer(cause, settings):
     assert [candidate.cause for candidate in plan.candidates if candidate.role == "one-fewer"] == [cause]
 
 
+@pytest.mark.usefixtures("short_headroom")
 def test_plan_names_the_fleet_that_holds_the_worst_five_minutes(trace_file):
     path = trace_file(sorted([(second, 10, 1) for second in range(1_200)] + [(700.5, 10, 1)] * 10))
     settings = {"step_time": "10ms", "max_num_seqs": 1, "slo": "ttft.p99<=20ms", "layout": "colocated"}

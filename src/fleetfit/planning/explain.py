@@ -124,7 +124,7 @@ def out_of_reach(layouts: Sequence[Layout], sizer: Sizer) -> str | None:
 
 
 def _too_many_refused(layout: Layout, traffic: Traffic, limit_name: str) -> str:
-    """Name the length limit that refuses them. It is the model's or the user's, as the search never lowers it so."""
+    """Name the length limit that refuses them. It is the model's or the user's, never one that the search set."""
     longest, model = min(pool.max_model_len for pool in layout.resolved.spec.pools), layout.resolved.model
     share = float(np.mean(traffic.trace.prompt_tokens + traffic.trace.output_tokens > longest))
     allowed = math.ceil(110 * share + 0.5) / 100

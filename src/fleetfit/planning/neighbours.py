@@ -88,9 +88,13 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
     )
 
 
-def _identity(fleet: TriedFleet) -> tuple[tuple[object, ...], tuple[int, ...]]:
-    """Return the `summary` of the fleet's layout, and its counts."""
-    return (fleet.gpu, fleet.tp, fleet.max_num_batched_tokens), fleet.replicas
+def _summary(fleet: TriedFleet) -> object:
+    """Return the `summary` of the layout that this is a record of."""
+    return fleet.gpu, fleet.tp, fleet.max_num_batched_tokens
+
+
+def _identity(fleet: TriedFleet) -> tuple[object, tuple[int, ...]]:
+    return _summary(fleet), fleet.replicas
 
 
 def _record(candidate: Candidate, traffic: Traffic) -> TriedFleet:
@@ -107,11 +111,10 @@ def _centres(chosen: TriedFleet, tried: Sequence[TriedFleet], layouts: Sequence[
         return (0, cost) if fleet.verdict == "pass" else (fleet.share_of_limit, -cost)
 
     by_summary: dict[object, Layout] = {layout.summary: layout for layout in reversed(layouts)}
-    others = [
-        fleet for fleet in tried if len(fleet.replicas) != len(chosen.replicas) and _identity(fleet)[0] in by_summary
-    ]
+    layout_of = {fleet: by_summary[summary] for fleet in (chosen, *tried) if (summary := _summary(fleet)) in by_summary}
+    others = [fleet for fleet in layout_of if layout_of[fleet].is_disaggregated != layout_of[chosen].is_disaggregated]
     centres = [chosen, min(others, key=merit)] if others else [chosen]
-    return [SizedFleet(by_summary[summary], counts) for summary, counts in map(_identity, centres)]
+    return [SizedFleet(layout_of[fleet], fleet.replicas) for fleet in centres]
 
 
 def _neighbours(centre: SizedFleet, steps: int) -> Iterator[SizedFleet]:

@@ -4,16 +4,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, get_args
 
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from fleetfit.engine import Role
 from fleetfit.errors import InputError
 from fleetfit.files import replacing
 from fleetfit.planning.candidates import KV_TOKENS_ARE_MEASURED
 from fleetfit.planning.results import PlanResult
-from fleetfit.scenario.keys import flatten
+from fleetfit.scenario.keys import flatten, pool_key
 from fleetfit.scenario.parsing import METRICS
 from fleetfit.scenario.settings import Scenario, TraceReading
 from fleetfit.scenario.variations import Loader, Variation, varied_scenario
@@ -28,8 +29,8 @@ from fleetfit.workload.write import escape_formulas
 PointResult = ReplayResult | PlanResult
 
 _KEYS_THAT_SET_KV_CAPACITY = {
-    *(f"hardware.{name}" for name in ("model", "gpu", "tp", "quantization", "kv_cache_dtype")),
-    *(f"fleet.{role}_{name}" for role in ("prefill", "decode") for name in ("gpu", "tp")),
+    *(f"hardware.{name}" for name in ("model", "quantization", "kv_cache_dtype")),
+    *(pool_key(role, key) for role in get_args(Role) for key in ("hardware.gpu", "hardware.tp")),
     "server.gpu_memory_utilization",
 }
 _FLEET_COLUMNS = ("gpus", "gpu", "tp", "replicas", "prefill", "decode")

@@ -231,7 +231,7 @@ class Sizer:
         slows_arrivals = traffic.clients is not None or (traffic.has_calls and not traffic.steady)
         if not waits_count or slows_arrivals or self._may_shed(layout):
             return fleet
-        for pool in reversed(layout.resolved.spec.pools):
+        for pool in (layout.resolved.spec.decode_pool, layout.resolved.spec.prefill_pool):
             if pool.role in layout.fixed:
                 continue
             count = first_true(

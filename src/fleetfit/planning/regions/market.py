@@ -98,7 +98,7 @@ def read_question(
 
 def _why_refused(key: str, value: Any) -> str | None:
     if is_split(key, value):
-        return "`regions` places colocated replicas only. Leave this out; `plan` sizes a split fleet."
+        return "`regions` places colocated replicas only. Leave this out; `plan` sizes a disaggregated fleet."
     if key == "slo.limits" and any(parse_limit(text).metric == SESSION for text in value):
         return "a round trip is counted for each request, not each session. Limit ttft or e2e instead."
     return _REFUSED.get(key) or _REFUSED.get(key.partition(".")[0])

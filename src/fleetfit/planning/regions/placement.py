@@ -32,6 +32,7 @@ MAX_TABLE_CELLS = 20_000_000
 
 # The solver's sums are no more exact than this, in requests a second.
 _TOLERANCE = 1e-6
+# The solver stops after so many branch-and-bound nodes, or within this share of its lower bound.
 _SMALL_NODES, _PROVEN_GAP = 1_000, 1e-6
 _LARGE_NODES, _LARGE_GAP = 20, 0.005
 _MAX_PASSES = 3
@@ -106,7 +107,7 @@ class Pool:
 class Problem:
     # Requests a second, by hour and region.
     demand: Floats
-    # By the users' region and the pool's.
+    # The round trip from the users' region to the pool's.
     round_trip_ms: Floats
     pools: tuple[Pool, ...]
     survive_region_loss: bool = False

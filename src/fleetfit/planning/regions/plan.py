@@ -63,6 +63,11 @@ class _Replayed(NamedTuple):
     result: ReplayResult
 
 
+class _Needs(NamedTuple):
+    peak_gpus: int
+    cost_per_month: float
+
+
 def plan_regions(scenario: Scenario, geography: Geography, progress: Progress, notes: Sequence[str]) -> RegionsResult:
     market, left_out = Market.measured(geography, Loads.of(scenario), progress).without_hopeful_offers()
     notes = (*notes, *left_out)
@@ -317,7 +322,7 @@ class _Summary:
                         share=round(float(rates.sum() / market.demand[:, origin].sum()), 6),
                     )
 
-    def _needs_at_error_ends(self) -> tuple["_Needs | None", "_Needs | None"]:
+    def _needs_at_error_ends(self) -> tuple[_Needs | None, _Needs | None]:
         """Estimate what the same routing takes, with no quotas, at the fast and slow end of the model's error."""
         market, placement = self.market, self.placement
         uses: list[tuple[str, int, int]] = []
@@ -333,7 +338,7 @@ class _Summary:
         fast, slow = zip(*run_each(_shares_at_error_ends, tasks.values(), "GPU types"), strict=True)
         return self._needs(dict(zip(tasks, fast, strict=True))), self._needs(dict(zip(tasks, slow, strict=True)))
 
-    def _needs(self, shares: dict[str, float]) -> "_Needs | None":
+    def _needs(self, shares: dict[str, float]) -> _Needs | None:
         """Size the pools if each GPU type has this share of its capacity. Return None if one has none at any size."""
         if not all(shares.values()):
             return None
@@ -367,14 +372,10 @@ class _Summary:
             yield "No limit counts round trips, so traffic may be sent any distance."
 
 
-class _Needs(NamedTuple):
-    peak_gpus: int
-    cost_per_month: float
-
-
 def _shares_at_error_ends(task: tuple[Curve, Loads, int, int, Progress]) -> tuple[float, float]:
-    curve, pool = task[0], task[1:]
-    return curve.share_at_error("fast", *pool), curve.share_at_error("slow", *pool)
+    curve, loads, reach, replicas, progress = task
+    fast = curve.share_at_error("fast", loads, reach, replicas, progress)
+    return fast, curve.share_at_error("slow", loads, reach, replicas, progress)
 
 
 def _how_sure(verdict: Verdict, cost: float, bound: float, repairs: int) -> str:
