@@ -98,6 +98,7 @@ def test_split_table_and_its_csv(cli, tmp_path):
     assert "Cheapest that passes: prefill=2, decode=2" in ran.out
 
 
+@pytest.mark.usefixtures("short_headroom")
 def test_sweep_of_plans_against_rate_and_limit(cli):
     words = ("sweep --plan", CONVEYOR, "--slo e2e.max<=1s --vary rate=5,25,45 --vary e2e.max=50ms,100ms")
     points = cli(*words, "--json").json["points"]
