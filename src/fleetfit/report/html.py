@@ -183,7 +183,7 @@ def _text(text: Text) -> h.Node:
         case Badge():
             return h.span(class_=["badge", text.verdict])[_sign(text.verdict), _text(text.text or text.verdict)]
         case Sparkline():
-            return text.text()
+            return h.code(".muted")[text.text()]
         case Span():
             return (h.strong if text.strong else h.span)(class_=text.tone)[_text(text.text)]
         case tuple():

@@ -35,6 +35,7 @@ from fleetfit.report.blocks import (
 from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS
 from fleetfit.simulation.billing import Purchase
 from fleetfit.simulation.recording import Recording
+from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import format_count, format_number
 
 _MAX_PERIODS_PRINTED = 48
@@ -62,21 +63,25 @@ def report(plan: PlanResult, recording: Recording | None = None, around: Surroun
         yield from _no_plan(plan)
     elif plan.schedule:
         yield from _schedule(plan.schedule, best)
+        yield from _replay_sections(plan.schedule.result, recording)
         yield Section("Fixed fleet", "If the fleet keeps one size", _fixed_fleet(plan, best))
     else:
         yield from _cheapest_fleet(plan, best)
-    if around or (best and len(plan.candidates) > 1):
-        yield from _choices(plan, around)
+    if (around and plan.candidates) or (best and len(plan.candidates) > 1):
+        yield _choices(plan, around)
     if around and plan.candidates:
         yield from plan_charts.replica_grids(plan, around)
         yield plan_charts.latency_against_load(plan.candidates[0], around)
-    if recording:
-        result = (plan.schedule or plan.candidates[0]).result
-        yield from replay.request_sections(result, recording)
-        yield from replay.fleet_sections(result, recording)
+        yield from _replay_sections(plan.candidates[0].result, recording)
     if best:
         yield from sections.launch(by_title(best.launch))
     yield from sections.remarks(plan.warnings, plan.notes, plan.assumptions)
+
+
+def _replay_sections(result: ReplayResult, recording: Recording | None) -> Blocks:
+    if recording:
+        yield from replay.request_sections(result, recording)
+        yield from replay.fleet_sections(result, recording)
 
 
 def _no_plan(plan: PlanResult) -> Blocks:
@@ -260,10 +265,8 @@ def _failover(failover: Failover, spare: int) -> Line:
     return Line(f"With {lost} lost at {when}, requests restart and the run {outcome}{windows}.")
 
 
-def _choices(plan: PlanResult, around: Surroundings | None) -> Blocks:
+def _choices(plan: PlanResult, around: Surroundings | None) -> Section:
     """List the other fleets that pass. The page adds the rest of the candidates, and charts every fleet tried."""
-    if not plan.candidates:
-        return
     runners_up = [other for other in plan.candidates if other.role == "runner-up"]
     other_gpus = _best_of_other_gpus(plan) if plan.best else []
     worth_measuring = [other for other in plan.candidates if other.role == "worth-measuring"]
@@ -283,7 +286,7 @@ def _choices(plan: PlanResult, around: Surroundings | None) -> Blocks:
         blocks.append(Card(_fleets_table("worth measuring", plan, worth_measuring), why))
     finding = f"The search tried {format_count(plan.fleets_tried, 'fleet')}."
     finding += " Those in the tables were confirmed by a full replay. A headroom of 1x is the planned load."
-    yield Section("Choices", "What else the money could buy", blocks, finding)
+    return Section("Choices", "What else the money could buy", blocks, finding)
 
 
 def _shortlist(plan: PlanResult, candidates: Sequence[Candidate]) -> Blocks:
