@@ -1,10 +1,13 @@
-"""The commands on traffic and fleets, as functions.
+"""The commands, as functions.
 
 Each takes a trace's path or a `Scenario`, then the command line's flags as keyword arguments
 (`max_num_seqs=256`, `slo=["ttft.p99<=2s"]`). Dotted keys reach the rest: `**{"decode_server.max_num_seqs": 64}`.
+`calibrate` and `validate` take files of measurements instead, and their settings fill in what those leave out.
 `html`, `timeline` and `perfetto` name the files that docs/report.md describes. Bad input raises `InputError`.
 
 `jobs` is the most cores to use; `executor` or `cluster` moves the work elsewhere. docs/parallel.md describes them.
+
+A function imports the planner, the calibration or the report only when it is called, so that a short run starts fast.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -15,7 +18,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
-from msgspec.structs import asdict
 
 from fleetfit.analysis.traffic import describe
 from fleetfit.errors import InputError
@@ -23,11 +25,6 @@ from fleetfit.execution import spreading
 from fleetfit.execution.versions import named_in
 from fleetfit.files import FilePath, check_output_path
 from fleetfit.hardware import load_engine, load_gpu, load_model, read_profile, write_profile
-from fleetfit.planning.compare import CompareResult, compare_scenario
-from fleetfit.planning.plan import plan_scenario
-from fleetfit.planning.points import value_text
-from fleetfit.planning.results import PlanResult
-from fleetfit.planning.sweep import SweepResult, sweep_scenario
 from fleetfit.scenario.loading import Source, load_scenario
 from fleetfit.scenario.settings import Scenario
 from fleetfit.scenario.variations import Loader, Variation, pick_compared, read_vary
@@ -44,7 +41,14 @@ if TYPE_CHECKING:
 
     from fleetfit.calibration.formats import Files
     from fleetfit.calibration.results import CalibrationResult, ValidationResult
+    from fleetfit.planning.compare import CompareResult
     from fleetfit.planning.regions.results import RegionsResult
+    from fleetfit.planning.results import PlanResult
+    from fleetfit.planning.sweep import SweepResult
+    from fleetfit.report.outputs import Outputs
+
+# A CSV is refused a name that ends like one of these, as other programs would then misread it.
+_OTHER_FORMATS = (".parquet", ".xlsx", ".json", ".jsonl", ".gz", ".zst")
 
 
 def plan(
@@ -63,13 +67,15 @@ def plan(
     cluster: str | None = None,
     progress: Progress = no_progress,
     **settings: object,
-) -> PlanResult:
-    """The cheapest fleet that meets the SLO. `requests` names a CSV for that fleet's per-request rows."""
+) -> "PlanResult":
+    """Find the cheapest fleet that meets the SLO. `requests` names a CSV for that fleet's per-request rows."""
+    from fleetfit.planning.plan import plan_scenario
+
     scenario = load_scenario(source, example=example, config=config, settings=settings, planning=True)
     scenario, notes = complete_scenario(scenario, planning=True)
-    check_outputs(scenario, config, requests=requests, html=html, timeline=timeline, perfetto=perfetto)
+    _check_outputs(scenario, config, requests=requests, html=html, timeline=timeline, perfetto=perfetto)
     options = {"example": example, "config": config}
-    outputs = recorded_outputs("plan", source, options, settings, html, timeline, perfetto, perfetto_window)
+    outputs = _recorded_outputs("plan", source, options, settings, html, timeline, perfetto, perfetto_window)
     with spreading(progress, jobs, executor, cluster) as progress:
         simulator = Simulator.of(scenario, progress)
         result = plan_scenario(scenario, simulator, notes)
@@ -94,12 +100,12 @@ def replay(
     progress: Progress = no_progress,
     **settings: object,
 ) -> ReplayResult:
-    """What this fleet does with this traffic. `requests` names a CSV for the per-request rows."""
+    """Simulate one fleet under the traffic. `requests` names a CSV for the per-request rows."""
     scenario = load_scenario(source, example=example, config=config, settings=settings)
     scenario, notes = complete_scenario(scenario, planning=False)
-    check_outputs(scenario, config, requests=requests, html=html, timeline=timeline, perfetto=perfetto)
+    _check_outputs(scenario, config, requests=requests, html=html, timeline=timeline, perfetto=perfetto)
     options = {"example": example, "config": config}
-    outputs = recorded_outputs("replay", source, options, settings, html, timeline, perfetto, perfetto_window)
+    outputs = _recorded_outputs("replay", source, options, settings, html, timeline, perfetto, perfetto_window)
     simulator = Simulator.of(scenario, progress)
     result = replay_scenario(scenario, simulator, notes)
     if requests is not None:
@@ -126,15 +132,17 @@ def sweep(
     progress: Progress = no_progress,
     notice: Callable[[str], None] | None = None,
     **settings: object,
-) -> SweepResult:
-    """A replay, or with `plan` a plan, at each point of `vary`: `{"rate": [20, 40]}` or `"rate=20:120:10"`.
+) -> "SweepResult":
+    """Run a replay, or with `plan` a plan, at each point of `vary`: `{"rate": [20, 40]}` or `"rate=20:120:10"`.
 
-    A long sweep keeps its finished points, to `resume` from. It says where to `notice`, or else to the log.
+    A long sweep keeps its finished points, to `resume` from. It tells `notice` where, or else the log.
     """
+    from fleetfit.planning.sweep import sweep_scenario
+
     variations = read_vary(vary)
     load = _loader(source, example, config, settings, planning=plan, csv=csv, html=html)
-    options = {"example": example, "config": config, "vary": list(map(vary_text, variations)), "plan": plan}
-    outputs = recorded_outputs("sweep", source, options, settings, html)
+    options = {"example": example, "config": config, "vary": list(map(_vary_text, variations)), "plan": plan}
+    outputs = _recorded_outputs("sweep", source, options, settings, html)
     with spreading(progress, jobs, executor, cluster) as progress:
         result = sweep_scenario(load, variations, progress, notice or _log, plan=plan, resume=resume)
     if csv is not None:
@@ -159,15 +167,19 @@ def compare(
     cluster: str | None = None,
     progress: Progress = no_progress,
     **settings: object,
-) -> CompareResult:
-    """Replays side by side. One setting is a list, as in `scheduler=["fcfs", "mlfq"]`.
+) -> "CompareResult":
+    """Run a replay for each value of the one setting that is a list, as in `scheduler=["fcfs", "mlfq"]`.
 
-    With `ticks`, refuses a scenario whose steps are not of one constant length.
+    With `ticks`, a scenario is refused unless its steps have one constant length.
     """
+    from fleetfit.planning.compare import compare_scenario
+
     variation, settings = pick_compared(settings)
     load = _loader(source, example, config, settings, planning=False, csv=csv, html=html, timeline=timeline)
     options = {"example": example, "config": config, "ticks": ticks}
-    outputs = recorded_outputs("compare", source, options, settings | {variation.key: variation.values}, html, timeline)
+    outputs = _recorded_outputs(
+        "compare", source, options, settings | {variation.key: variation.values}, html, timeline
+    )
     with spreading(progress, jobs, executor, cluster) as progress:
         result = compare_scenario(load, variation, progress, needs_ticks=ticks)
     if csv is not None:
@@ -190,16 +202,15 @@ def regions(
     progress: Progress = no_progress,
     **settings: object,
 ) -> "RegionsResult":
-    """The cheapest placement across the regions of the file `source`. docs/regions.md describes it."""
+    """Find the cheapest placement across the regions of the file `source`. docs/regions.md describes it."""
     from fleetfit.planning.regions.market import read_question
     from fleetfit.planning.regions.plan import plan_regions
 
     question = read_question(source, example, survive_region_loss, settings)
-    check_outputs(question.scenario, question.path, html=html)
-    switch = {None: None, True: "survive-region-loss", False: "no-survive-region-loss"}[survive_region_loss]
-    outputs = recorded_outputs(
-        "regions", source, {"example": example} | ({switch: True} if switch else {}), settings, html
-    )
+    _check_outputs(question.scenario, question.path, html=html)
+    switch = "survive-region-loss" if survive_region_loss else "no-survive-region-loss"
+    options = {"example": example, switch: survive_region_loss is not None}
+    outputs = _recorded_outputs("regions", source, options, settings, html)
     with spreading(progress, jobs, executor, cluster) as progress:
         result = plan_regions(question.scenario, question.geography, progress, question.notes)
     if outputs:
@@ -218,11 +229,11 @@ def generate(
 ) -> InspectResult:
     """Write the scenario's traffic as a native trace, and describe it."""
     scenario = load_scenario(source, example=example, config=config, settings=settings)
-    check_outputs(scenario, config, output=output)
-    check_csv_name("output", output)
+    _check_outputs(scenario, config, output=output)
+    _check_csv_name("output", output)
     trace = _finite_traffic(scenario)
     write_trace(trace, fspath(output))
-    return InspectResult(**asdict(describe(trace)))
+    return InspectResult(**structs.asdict(describe(trace)))
 
 
 def inspect(
@@ -235,47 +246,7 @@ def inspect(
 ) -> InspectResult:
     """Describe a trace, or the traffic that a scenario would replay."""
     scenario = load_scenario(source, example=example, config=config, settings=settings)
-    return InspectResult(**asdict(describe(_finite_traffic(scenario))))
-
-
-def _log(line: str) -> None:
-    import logging
-
-    logging.getLogger("fleetfit").warning(line)
-
-
-def _loader(
-    source: Source,
-    example: str | None,
-    config: FilePath | None,
-    settings: dict[str, object],
-    *,
-    planning: bool,
-    **outputs: FilePath | None,
-) -> Loader:
-    def load(varied: dict[str, object]) -> Scenario:
-        scenario = load_scenario(source, example=example, config=config, settings=settings | varied, planning=planning)
-        check_outputs(scenario, config, **outputs)
-        return scenario
-
-    # A mistake that no point is to blame for is reported as such.
-    load({})
-    return load
-
-
-def _finite_traffic(scenario: Scenario) -> Trace:
-    workload = scenario.workload
-    if not (workload.trace or workload.rate or workload.count or workload.users):
-        raise InputError("there is no traffic. Give a trace, or --rate with --count or --duration.")
-    if workload.users or (workload.concurrency and not (workload.trace or workload.rate)):
-        raise InputError("closed-loop arrivals depend on the server. Write them with `replay --requests FILE`.")
-    if workload.trace and (workload.think_time or workload.prefix_source or workload.prefix_hit_rate is not None):
-        return Traffic(workload).trace
-    return finite_trace(workload)
-
-
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
+    return InspectResult(**structs.asdict(describe(_finite_traffic(scenario))))
 
 
 def calibrate(
@@ -303,7 +274,7 @@ def calibrate(
     from fleetfit.calibration.calibrate import calibrate_measurements
     from fleetfit.calibration.formats import paths_of, read_selected
 
-    given = _given(example, config, settings)
+    given = _settings_given(example, config, settings)
     if given.hardware.step_time or given.hardware.profile:
         raise InputError("calibrate finds the step costs itself. Leave out --step-time and --profile.")
     paths = paths_of(files)
@@ -312,7 +283,7 @@ def calibrate(
     if url is None and requests is not None:
         raise InputError("--requests keeps the rows that --url measures. Give --url, or leave it out.")
     rows_path = None if url is None else _rows_path(requests, output)
-    check_outputs(given, config, *paths, output=output, requests=rows_path)
+    _check_outputs(given, config, *paths, output=output, requests=rows_path)
     measurements = read_selected(paths, filter, given.workload)
     kept: tuple[str, ...] = ()
     if url is not None:
@@ -360,18 +331,18 @@ def validate(
     progress: Progress = no_progress,
     **settings: object,
 ) -> "ValidationResult":
-    """Score predictions against measurements: those of `profile=`, or else of the physical model."""
+    """Score the predictions of `profile=`, or else of the roofline model, against measurements."""
     from fleetfit.calibration.formats import paths_of, read_selected
     from fleetfit.calibration.validate import validate_measurements
 
-    given = _given(example, config, settings)
+    given = _settings_given(example, config, settings)
     profile = None if given.hardware.profile is None else read_profile(given.hardware.profile)
     if not (paths := paths_of(files)):
         raise InputError("there is nothing to score. Give a benchmark's result file.")
-    check_outputs(given, config, *paths, html=html)
+    _check_outputs(given, config, *paths, html=html)
     conditions = [filter] if isinstance(filter, str) else list(filter)
     options = {"example": example, "config": config, "filter": conditions}
-    outputs = recorded_outputs("validate", paths, options, settings, html)
+    outputs = _recorded_outputs("validate", paths, options, settings, html)
     with spreading(progress, jobs, executor, cluster) as progress:
         result = validate_measurements(read_selected(paths, conditions, given.workload), given, profile, progress)
     if outputs:
@@ -379,34 +350,11 @@ def validate(
     return result
 
 
-def _given(example: str | None, config: FilePath | None, settings: dict[str, object]) -> Scenario:
-    """Names are checked now: a misspelt one must not cost a whole measurement."""
-    given = load_scenario(example=example, config=config, settings=settings)
-    if given.hardware.model:
-        load_model(given.hardware.model, given.hardware.quantization)
-    if given.hardware.gpu:
-        load_gpu(given.hardware.gpu)
-    if given.server.engine:
-        load_engine(given.server.engine)
-    return given
+def _check_outputs(scenario: Scenario, config: FilePath | None, *inputs: str, **outputs: FilePath | None) -> None:
+    """Refuse, before any work is done, an output that cannot be written or would replace an input or another output.
 
-
-def _rows_path(requests: FilePath | None, output: FilePath | None) -> str | None:
-    if requests is not None:
-        return fspath(requests)
-    if output is None or (Path(output).exists() and not Path(output).is_file()):
-        return None
-    return str(Path(output).with_suffix(".requests.csv"))
-
-
-if TYPE_CHECKING:
-    from fleetfit.report.outputs import Outputs
-
-_OTHER_FORMATS = (".parquet", ".xlsx", ".json", ".jsonl", ".gz", ".zst")
-
-
-def check_outputs(scenario: Scenario, config: FilePath | None, *inputs: str, **outputs: FilePath | None) -> None:
-    """Before any work is done. `outputs` are by the names of their flags."""
+    The keys of `outputs` are the names of their flags.
+    """
     read = [
         *inputs,
         scenario.workload.trace,
@@ -418,17 +366,17 @@ def check_outputs(scenario: Scenario, config: FilePath | None, *inputs: str, **o
         if path is not None:
             check_output_path(fspath(path), read)
             if flag in ("requests", "csv"):
-                check_csv_name(flag, path)
+                _check_csv_name(flag, path)
             if (earlier := flags.setdefault(realpath(path), flag)) != flag:
                 raise InputError(f"--{earlier} and --{flag} are both {fspath(path)}. Give them different names.")
 
 
-def check_csv_name(flag: str, path: FilePath) -> None:
+def _check_csv_name(flag: str, path: FilePath) -> None:
     if fspath(path).lower().endswith(_OTHER_FORMATS):
         raise InputError(f"cannot write {fspath(path)}: --{flag} writes plain CSV. End its name in .csv.")
 
 
-def recorded_outputs(
+def _recorded_outputs(
     command: str,
     source: object,
     options: dict[str, Any],
@@ -438,7 +386,7 @@ def recorded_outputs(
     perfetto: FilePath | None = None,
     perfetto_window: str | None = None,
 ) -> "Outputs | None":
-    """None if there are none, which spares importing the report."""
+    """Return the writer of these files, or None if none is wanted. The first four arguments describe the call."""
     if perfetto_window is not None and perfetto is None:
         raise InputError("--perfetto-window chooses the requests of a trace. Give --perfetto FILE too.")
     if html is None and timeline is None and perfetto is None:
@@ -455,8 +403,71 @@ def recorded_outputs(
     )
 
 
-def vary_text(variation: Variation) -> str:
+def _vary_text(variation: Variation) -> str:
+    """Word a variation as `--vary` takes it."""
+    from fleetfit.planning.points import value_text
+
     texts = [value_text(value) for value in variation.values]
     # A semicolon anywhere makes it the separator, so a lone value with commas ends in one.
     listed = ";".join(texts) + ";" * (len(texts) == 1) if any("," in text for text in texts) else ",".join(texts)
     return f"{variation.key}={listed}"
+
+
+def _log(line: str) -> None:
+    import logging
+
+    logging.getLogger("fleetfit").warning(line)
+
+
+def _loader(
+    source: Source,
+    example: str | None,
+    config: FilePath | None,
+    settings: dict[str, object],
+    *,
+    planning: bool,
+    **outputs: FilePath | None,
+) -> Loader:
+    """Return a function that loads the scenario at one point of a sweep or a comparison."""
+
+    def load(varied: dict[str, object]) -> Scenario:
+        scenario = load_scenario(source, example=example, config=config, settings=settings | varied, planning=planning)
+        _check_outputs(scenario, config, **outputs)
+        return scenario
+
+    # Loading it once with nothing varied keeps a common mistake from being blamed on the first point.
+    load({})
+    return load
+
+
+def _finite_traffic(scenario: Scenario) -> Trace:
+    """Return the scenario's requests, or refuse traffic that has no end or whose arrivals depend on a server."""
+    workload = scenario.workload
+    if not (workload.trace or workload.rate or workload.count or workload.users):
+        raise InputError("there is no traffic. Give a trace, or --rate with --count or --duration.")
+    if workload.users or (workload.concurrency and not (workload.trace or workload.rate)):
+        raise InputError("closed-loop arrivals depend on the server. Write them with `replay --requests FILE`.")
+    if workload.trace and (workload.think_time or workload.prefix_source or workload.prefix_hit_rate is not None):
+        return Traffic(workload).trace
+    return finite_trace(workload)
+
+
+def _settings_given(example: str | None, config: FilePath | None, settings: dict[str, object]) -> Scenario:
+    """Load the settings and check their names now, so that a misspelt one does not cost a whole measurement."""
+    given = load_scenario(example=example, config=config, settings=settings)
+    if given.hardware.model:
+        load_model(given.hardware.model, given.hardware.quantization)
+    if given.hardware.gpu:
+        load_gpu(given.hardware.gpu)
+    if given.server.engine:
+        load_engine(given.server.engine)
+    return given
+
+
+def _rows_path(requests: FilePath | None, output: FilePath | None) -> str | None:
+    """Return where to keep a server's measured requests: by default beside the profile, if that is a plain file."""
+    if requests is not None:
+        return fspath(requests)
+    if output is None or (Path(output).exists() and not Path(output).is_file()):
+        return None
+    return str(Path(output).with_suffix(".requests.csv"))
