@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from fleetfit.scenario.settings import TraceReading
 from fleetfit.workload import read_trace
 
 MAX_GROWTH = 12
@@ -49,9 +48,6 @@ def write_traces(folder: Path, rows: int) -> dict[str, Path]:
 def load_once(reader: str, path: str, warm_up_path: str) -> None:
     """In a process of its own. A small file first, so that imports are not timed."""
     READERS[reader](warm_up_path)
-    read_trace(
-        warm_up_path, TraceReading(skip_bad_rows=True)
-    )  # With a setting, a small file is read as large ones are.
     cpu_s, wall_s = time.process_time(), time.perf_counter()
     rows = len(READERS[reader](path))
     figures = {"rows": rows, "cpu_s": time.process_time() - cpu_s, "wall_s": time.perf_counter() - wall_s}

@@ -1,9 +1,12 @@
 """Users' text: decoding it as their programs saved it, and making it safe to show."""
 
 import math
+import re
 
 # The library's name for each encoding that is recognised, and the name that users know. Python accepts both.
 _ENCODINGS = {"utf_8": "utf-8", "utf_16": "utf-16", "utf_32": "utf-32", "cp1252": "Windows-1252"}
+# Nearly any bytes are valid Windows-1252, but these are UTF-8's byte-order mark, accented letters and punctuation.
+_SURELY_UTF8 = re.compile(rb"\xef\xbb\xbf|\xc3[\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 
 
 def encoding_of(content: bytes) -> str:
@@ -14,8 +17,8 @@ def encoding_of(content: bytes) -> str:
     match = from_bytes(
         content, cp_isolation=list(_ENCODINGS), steps=1, chunk_size=1, threshold=math.inf, preemptive_behaviour=False
     ).best()
-    if match is None:
-        raise UnicodeError("not UTF-8, UTF-16 or Windows-1252")
+    if match is None or (match.encoding == "cp1252" and _SURELY_UTF8.search(content)):
+        raise UnicodeError("the text is in another encoding, or in a mix of two")
     return _ENCODINGS[match.encoding]
 
 

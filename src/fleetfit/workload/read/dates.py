@@ -17,6 +17,7 @@ MAX_CLOCK_S = 9 * 10**9
 ORDER_NAMES = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 
 _ISO = re.compile(r"\d{4}-\d\d-\d\d(?P<separator>[T ])\d\d:\d\d:\d\d(?P<fraction>\.\d{1,9})?(?P<zone>\D.*)?", re.ASCII)
+_ISO_SECONDS_LENGTH = len("2024-05-10 18:15:46")
 # The parts of a date are called a, b and c, as their order is not known yet.
 _ANY_SPELLING = (
     r"(?i)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?"
@@ -108,27 +109,32 @@ def digits_of_dates(text: pl.Series) -> int:
 
 
 def _read_iso(cells: pl.Series) -> tuple[pl.Series, pl.Series] | None:
-    """Read ISO times that all have the zone of the first, or return None. This is ten times as quick as `_parts`."""
+    """Read ISO times that all have the zone of the first, or return None. This is far quicker than `_parts`."""
     first = _ISO.fullmatch(cells[0] or "")
     if first is None:
         return None
-    zone = first["zone"] or ""
-    offset_s = _offset_s(zone.strip())
-    # Polars lets nanoseconds overflow, and takes a year of any length.
-    if offset_s is None or not "1970" <= str(cells.min()) <= str(cells.max()) < "2255":
+    zone, digits = first["zone"] or "", len(first["fraction"] or ".") - 1
+    offset_s, has_zone = _offset_s(zone.strip()), bool(zone.strip())
+    # Polars would let the nanoseconds of a far year overflow.
+    if offset_s is None or not cells.str.starts_with("20").all():
         return None
-    has_zone = pl.repeat(bool(zone.strip()), len(cells), eager=True)
-    digits, lengths = len(first["fraction"] or ".") - 1, cells.str.len_bytes()
-    # Polars is quick only where every cell has the same 3, 6 or 9 decimals.
-    if digits not in (3, 6, 9) or lengths.min() != lengths.max():
-        if not cells.str.ends_with(zone).all():
+    # Polars is quick only where every cell has the same 0, 3, 6 or 9 decimals, so others are padded to 9.
+    lengths = cells.str.len_bytes()
+    are_alike = lengths.min() == lengths.max()
+    if digits % 3 or not are_alike:
+        if zone and not cells.str.ends_with(zone).all():
             return None
-        to_second = len("2024-05-10 18:15:46.")
-        cells = cells.str.strip_suffix(zone).str.pad_end(to_second, ".").str.pad_end(to_second + 9, "0")
-        digits, zone = 9, ""
-    pattern = f"%Y-%m-%d{first['separator']}%H:%M:%S.%{digits}f{zone}"
+        cells = cells.str.strip_suffix(zone) if zone else cells
+        if are_alike:
+            cells += "0" * (9 - digits)
+        else:
+            cells = cells.str.pad_end(_ISO_SECONDS_LENGTH + 1, ".").str.pad_end(_ISO_SECONDS_LENGTH + 10, "0")
+        zone, digits = "", 9
+    pattern = f"%Y-%m-%d{first['separator']}%H:%M:%S{f'.%{digits}f' if digits else ''}{zone}"
     time_ns = cells.str.to_datetime(pattern, time_unit="ns", strict=False, cache=False).to_physical()
-    return None if time_ns.has_nulls() else (time_ns - offset_s * NS_PER_S, has_zone)
+    if time_ns.has_nulls():
+        return None
+    return time_ns - offset_s * NS_PER_S, pl.repeat(has_zone, len(cells), eager=True)
 
 
 def _parts(text: pl.Series) -> pl.DataFrame:

@@ -173,28 +173,30 @@ class Text:
             if decoder is None and self._stated_encoding is None and chunk.isascii():
                 yield chunk
                 continue
+            self._encoding = self._encoding or self._find_encoding()
+            decoder = decoder or codecs.getincrementaldecoder(self._encoding)()
             try:
-                self._encoding = self._encoding or encoding_of(self._first_non_ascii())
-                decoder = decoder or codecs.getincrementaldecoder(self._encoding)()
                 yield decoder.decode(chunk, final=not chunk).encode()
             except UnicodeError as error:
-                place = self.name
-                if isinstance(error, UnicodeDecodeError):
-                    before = chain(islice(self._source.chunks(size), number), [error.object[: error.start]])
-                    place += ", line " + str(1 + sum(count_bytes(part, b"\n") for part in before))
+                valid = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+                before = chain(islice(self._source.chunks(size), number), [valid])
+                line = 1 + sum(count_bytes(part, b"\n") for part in before)
                 raise InputError(
-                    f"{place}: the text is not valid {self._encoding or 'UTF-8, UTF-16 or Windows-1252'}. "
+                    f"{self.name}, line {line}: the text is not valid {self._encoding}. "
                     "Save the whole file as UTF-8, or give its --encoding."
                 ) from None
 
-    def _first_non_ascii(self) -> bytes:
-        """Return the first stretch that can show the encoding. It ends in ASCII, so that no character is cut."""
+    def _find_encoding(self) -> str:
+        """Judge by the first stretch that is not ASCII. It is taken on until it is, so that no character is cut."""
         sample = bytearray()
         for page in dropwhile(bytes.isascii, self._source.chunks(_PAGE_BYTES)):
             sample += page
             if (len(sample) >= SAMPLE_BYTES and page[-4:].isascii()) or len(sample) >= MAX_LINE_BYTES:
                 break
-        return bytes(sample)
+        try:
+            return encoding_of(bytes(sample))
+        except UnicodeError:
+            return "utf-8"  # Decoding will then fail, and name the first line that is wrong.
 
 
 def list_paths(trace: str) -> list[str]:
