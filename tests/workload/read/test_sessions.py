@@ -10,22 +10,10 @@ from paths import DATA
 from fleetfit.analysis.traffic import describe
 from fleetfit.errors import InputError
 from fleetfit.workload import read_trace, write_trace
-from workload.log_files import HEADER, S, json_lines, lists, reader_in, rows, texts
+from workload.read.log_files import HEADER, S, json_lines, lists, rows, texts
+from workload.read.samples import CALLS, hashed, weka_session
 
 MOONCAKE = DATA / "traces/mooncake_conversation.jsonl"
-CALLS = f"{HEADER},session,call,parents,think_s\n"
-
-
-@pytest.fixture
-def read(tmp_path):
-    return reader_in(tmp_path)
-
-
-def hashed(requests):
-    return json_lines(
-        {"timestamp": time, "input_length": prompt, "output_length": 1, "hash_ids": ids}
-        for time, (prompt, ids) in enumerate(requests)
-    )
 
 
 def tokens_of(pairs):
@@ -83,25 +71,6 @@ def test_mooncake_hits_what_its_hashes_say():
         hit_tokens += min(hit, prompt - 1) // 512 * 512
         cached |= {run: max(cached.get(run, 0), end // 512 * 512) for run, end in pairs}
     assert round(hit_tokens / trace.prompt_tokens.sum(), 4) == 0.3734
-
-
-def weka_call(t, ids, api_time, think_time, model="big"):
-    times = {"t": t, "api_time": api_time, "think_time": think_time}
-    return times | {"type": "n", "model": model, "in": 64 * len(ids) + 5, "out": 9, "hash_ids": ids}
-
-
-def weka_session(name, scope="local"):
-    def subagent(end, duration_ms, *requests):
-        return {"t": end, "type": "subagent", "duration_ms": duration_ms, "requests": requests}
-
-    requests = [
-        weka_call(0, [1], 4, 0),
-        subagent(15, 10_000, weka_call(0, [7], 2, 0, "small"), weka_call(5, [7, 8], 5, 3, "small")),
-        subagent(26, 20_000, weka_call(0, [7, 9], 20, 0, "small")),
-        weka_call(28, [1, 2], 2, 24),
-        weka_call(40, [1, 2, 3], 2, 10),
-    ]
-    return {"id": name, "block_size": 64, "hash_id_scope": scope, "requests": requests}
 
 
 def test_weka_subagents_fan_out_and_join(read):

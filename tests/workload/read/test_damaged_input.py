@@ -22,10 +22,8 @@ from fleetfit.scenario.loading import example_path, load_scenario
 from fleetfit.scenario.parsing import parse_lengths, parse_limit
 from fleetfit.scenario.variations import read_variation
 from fleetfit.units import parse_duration_ns
-from workload.log_files import HEADER, S, json_lines, reader_in, rows, table
-from workload.test_log_layouts import SPEND_LOGS, span
-from workload.test_log_sessions import CALLS, hashed, weka_session
-from workload.test_log_spellings import parquet, workbook
+from workload.read.log_files import HEADER, S, json_lines, parquet, rows, table, workbook
+from workload.read.samples import CALLS, SPEND_LOGS, hashed, span, weka_session
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1"))
 PIECES = [
@@ -92,11 +90,6 @@ LOGS = {
     "parquet": parquet(RECORDS),
     "xlsx": workbook(RECORDS),
 }
-
-
-@pytest.fixture
-def read(tmp_path):
-    return reader_in(tmp_path)
 
 
 def damaged(content, rng):

@@ -5,14 +5,9 @@ import pytest
 
 from fleetfit.errors import InputError
 from fleetfit.workload import read_trace
-from workload.log_files import S, json_lines, reader_in, table, texts
+from workload.read.log_files import S, json_lines, table, texts
 
 T = 1_740_823_200
-
-
-@pytest.fixture
-def read(tmp_path):
-    return reader_in(tmp_path)
 
 
 def timed(cells, header="timestamp"):

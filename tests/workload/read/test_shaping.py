@@ -4,18 +4,13 @@ import numpy as np
 import pytest
 
 from fleetfit.errors import InputError
-from workload.log_files import HEADER, S, reader_in, rows
+from workload.read.log_files import HEADER, S, rows
 
 # One request an hour from 09:00, and three more between 11:30 and 11:32.
 TIMES = [*(f"{hour:02}:00" for hour in range(9, 15)), "11:30", "11:31", "11:32"]
 LOG = "timestamp,input_tokens,output_tokens,tenant,region\n" + "".join(
     f"2024-05-10T{time}:00Z,{number},1,{'abc'[number % 3]},eu\n" for number, time in enumerate(TIMES, start=1)
 )
-
-
-@pytest.fixture
-def read(tmp_path):
-    return reader_in(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -4,20 +4,11 @@ import csv
 import io
 import json
 
-from fleetfit.scenario.settings import TraceReading
-from fleetfit.workload import read_trace
+import polars as pl
+import xlsxwriter
 
 HEADER = "arrival_s,prompt_tokens,output_tokens"
 S = 1_000_000_000
-
-
-def reader_in(folder):
-    def read(content, name="log", **settings):
-        path = folder / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_trace(path, TraceReading(**settings))
-
-    return read
 
 
 def rows(trace):
@@ -46,4 +37,21 @@ def table(records, **dialect):
         writer.writerow(
             {key: json.dumps(cell) if isinstance(cell, dict | list) else cell for key, cell in record.items()}
         )
+    return out.getvalue()
+
+
+def workbook(records, *, sheets=("log",)):
+    out = io.BytesIO()
+    with xlsxwriter.Workbook(out, {"default_date_format": "yyyy-mm-dd hh:mm:ss", "remove_timezone": True}) as book:
+        book.add_worksheet("about").write(0, 0, "Exported for planning")
+        for sheet in map(book.add_worksheet, sheets):
+            sheet.write(1, 1, "Requests")
+            for row, cells in enumerate([list(records[0]), *(record.values() for record in records)]):
+                sheet.write_row(3 + row, 1, cells)
+    return out.getvalue()
+
+
+def parquet(records):
+    out = io.BytesIO()
+    pl.DataFrame(records).write_parquet(out)
     return out.getvalue()

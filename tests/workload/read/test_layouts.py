@@ -8,55 +8,14 @@ import pytest
 from paths import DATA
 
 from fleetfit.errors import InputError
-from workload.log_files import HEADER, S, json_lines, reader_in, rows, table, texts
-
-SECRET = "my password is swordfish, keep it safe"
-
-
-@pytest.fixture
-def read(tmp_path):
-    return reader_in(tmp_path)
+from workload.read.log_files import HEADER, S, json_lines, rows, table, texts
+from workload.read.samples import SECRET, SPEND_LOGS, span, spend_log
 
 
 def parquet(records):
     out = io.BytesIO()
     pl.read_json(json.dumps(records).encode(), infer_schema_length=None).write_parquet(out)
     return out.getvalue()
-
-
-def spend_log(second, prompt, output, cached=0, **columns):
-    """A row of LiteLLM_SpendLogs. It ends the sooner, the later it starts."""
-    return {
-        "request_id": f"chatcmpl-{second}",
-        "call_type": "acompletion",
-        "spend": 0.01,
-        "total_tokens": prompt + output,
-        "prompt_tokens": prompt,
-        "completion_tokens": output,
-        "endTime": f"2025-06-21 16:12:{59 - second:02}.000",
-        "startTime": f"2025-06-21 16:11:{second:02}.250",
-        "completionStartTime": "2025-06-21 16:12:00.000",
-        "model": "llama",
-        "model_group": "chat",
-        "user": "ann",
-        "metadata": {"usage_object": {"prompt_tokens_details": {"cached_tokens": cached}}},
-        "cache_hit": "False",
-        "team_id": "",
-        "messages": [{"role": "user", "content": SECRET}],
-        "session_id": "s1",
-        "status": "success",
-    } | columns
-
-
-SPEND_LOGS = [
-    spend_log(1, 100, 10, cached=64, team_id="=1+1"),
-    spend_log(2, 100, 10, cache_hit="True"),
-    spend_log(3, 50, 0, call_type="aembedding", model="bge"),
-    spend_log(4, 0, 0, call_type="", status="failure"),
-    spend_log(5, 200, 20, cache_hit="None", user="[red]"),
-    spend_log(5, 200, 20, cache_hit="None", user="[red]"),
-    spend_log(9, 300, 30, model="qwen"),
-]
 
 
 @pytest.mark.parametrize("write", [table, json_lines, json.dumps, parquet])
@@ -98,15 +57,6 @@ def test_outputs_count_what_was_left_out_and_hold_no_prompt(cli, tmp_path):
     assert "\n[red] " in cli("inspect", log, flags).out
     refused = cli("inspect", log, "--all-models")
     assert refused.status == 2 and "line 10" in refused.err and "swordfish" not in refused.err
-
-
-def span(number, attributes, **fields):
-    typed = [
-        {"key": f"gen_ai.{key}", "value": {"intValue" if isinstance(value, int) else "stringValue": str(value)}}
-        for key, value in attributes.items()
-    ]
-    start = str(1_750_000_000 * S + number * S + number)
-    return {"traceId": "t", "spanId": f"s{number}", "startTimeUnixNano": start, "attributes": typed} | fields
 
 
 def test_opentelemetry(read):

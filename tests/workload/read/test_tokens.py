@@ -3,14 +3,9 @@
 import pytest
 
 from fleetfit.errors import InputError
-from workload.log_files import S, json_lines, reader_in, rows, table, texts
+from workload.read.log_files import S, json_lines, rows, table, texts
 
 T = 1_740_823_200
-
-
-@pytest.fixture
-def read(tmp_path):
-    return reader_in(tmp_path)
 
 
 def langfuse(**usage):

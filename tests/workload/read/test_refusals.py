@@ -7,15 +7,10 @@ import pytest
 
 from fleetfit.errors import InputError
 from fleetfit.workload import read_trace
-from workload.log_files import json_lines, reader_in, table
+from workload.read.log_files import json_lines, table
 
 T = 1_740_823_200
 SUMMARY = "table of rates or totals.*--rate, --prompt-tokens and --output-tokens"
-
-
-@pytest.fixture
-def read(tmp_path):
-    return reader_in(tmp_path)
 
 
 def every(step_s, count=6, /, **columns):

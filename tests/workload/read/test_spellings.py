@@ -12,22 +12,16 @@ from datetime import UTC, datetime, timedelta, timezone
 import pandas as pd
 import polars as pl
 import pytest
-import xlsxwriter
 import zstandard
 
 import fleetfit
 from fleetfit.errors import InputError
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.workload import read_trace
-from workload.log_files import HEADER, S, json_lines, reader_in, rows, table, texts
+from workload.read.log_files import HEADER, S, json_lines, parquet, rows, table, texts, workbook
 
 START = datetime(2024, 5, 12, 23, 30, tzinfo=UTC)
 TENANTS = ["Büro", "a, b", 'say "x"', "007", "€;|"]
-
-
-@pytest.fixture
-def read(tmp_path):
-    return reader_in(tmp_path)
 
 
 def random_requests(rng, count=30):
@@ -42,23 +36,6 @@ def random_requests(rng, count=30):
 def assert_is(trace, requests):
     assert rows(trace) == [(ms * 1_000_000, prompt, output) for ms, prompt, output, _ in requests]
     assert texts(trace, "tenant") == [tenant for *_, tenant in requests]
-
-
-def workbook(records, *, sheets=("log",)):
-    out = io.BytesIO()
-    with xlsxwriter.Workbook(out, {"default_date_format": "yyyy-mm-dd hh:mm:ss", "remove_timezone": True}) as book:
-        book.add_worksheet("about").write(0, 0, "Exported for planning")
-        for sheet in map(book.add_worksheet, sheets):
-            sheet.write(1, 1, "Requests")
-            for row, cells in enumerate([list(records[0]), *(record.values() for record in records)]):
-                sheet.write_row(3 + row, 1, cells)
-    return out.getvalue()
-
-
-def parquet(records):
-    out = io.BytesIO()
-    pl.DataFrame(records).write_parquet(out)
-    return out.getvalue()
 
 
 def as_text(records):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fleetfit.workload import read_trace
-from workload.log_files import HEADER, S, reader_in, rows
+from workload.read.log_files import HEADER, S, rows
 
 T = 1_740_823_200
 SPELLINGS = {
@@ -14,11 +14,6 @@ SPELLINGS = {
     "created_ms": lambda time_s: round((T + time_s) * 1_000),
     "timestamp": lambda time_s: datetime.fromtimestamp(T + time_s, UTC).isoformat(),
 }
-
-
-@pytest.fixture
-def read(tmp_path):
-    return reader_in(tmp_path)
 
 
 def log(times_s, column="arrival_s"):

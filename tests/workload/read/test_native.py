@@ -1,28 +1,20 @@
-"""Reading and writing traces, against hand-made files."""
+"""Reading and writing the native layout and the public traces, against hand-made files."""
 
-import os
 import random
 import subprocess
 import sys
 from datetime import datetime, timedelta
-from functools import partial
 
 import numpy as np
 import pytest
 from paths import DATA
 
 from fleetfit.errors import InputError
-from fleetfit.files import check_output_path, replacing
 from fleetfit.workload import Labels, read_trace, write_trace
-from workload.log_files import HEADER, reader_in, rows, texts
+from workload.read.log_files import HEADER, rows, texts
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens"
 MOONCAKE = '{"timestamp": 0, "input_length": 10, "output_length": 2, "hash_ids": [0]}\n'
-
-
-@pytest.fixture
-def read(tmp_path):
-    return partial(reader_in(tmp_path), name="trace.txt")
 
 
 @pytest.mark.parametrize(
@@ -87,7 +79,7 @@ def test_glob_characters_are_literal(read):
 
 @pytest.mark.parametrize("value", ["", "1.5", "1.000", "many", "NaN", "-5", "0", "10000001", "9" * 40])
 def test_a_bad_length_names_its_true_line(read, value):
-    with pytest.raises(InputError, match=r"trace\.txt, line 6, column prompt_tokens: ") as error:
+    with pytest.raises(InputError, match=r"log, line 6, column prompt_tokens: ") as error:
         read(f'\n{HEADER},class\n0,1,1,"two\nlines"\n\n1,{value},1,a\n')
     assert (value or "blank") in str(error.value)
 
@@ -129,7 +121,7 @@ def test_a_bad_length_names_its_true_line(read, value):
 )
 def test_bad_files_get_one_line(read, content, message):
     with pytest.raises(InputError, match=message) as error:
-        read(content)
+        read(content, name="trace.txt")
     assert "trace.txt" in str(error.value)
     assert "\n" not in str(error.value)
 
@@ -167,63 +159,6 @@ def test_writing_restores_input_order_and_keeps_labels_text(read, tmp_path):
     again = read_trace(path)
     assert rows(again) == rows(trace)
     assert texts(again, "tenant") == ["'=x", "", "=1+1"]
-
-
-def test_an_interrupted_write_leaves_the_old_file(tmp_path):
-    path = tmp_path / "out.csv"
-    path.write_text("old")
-    with pytest.raises(KeyboardInterrupt), replacing(path) as handle:
-        handle.write(b"new")
-        raise KeyboardInterrupt
-    assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
-
-
-def test_replacing_keeps_links_and_permissions(tmp_path):
-    path, link = tmp_path / "out.csv", tmp_path / "link.csv"
-    path.touch(mode=0o600)
-    link.symlink_to(path)
-    with replacing(link) as handle:
-        handle.write(b"new")
-    assert (link.is_symlink(), path.read_text(), path.stat().st_mode & 0o777) == (True, "new", 0o600)
-
-
-def test_a_pipe_is_written_in_place(tmp_path):
-    pipe = tmp_path / "pipe"
-    os.mkfifo(pipe)
-    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        with replacing(pipe) as handle:
-            handle.write(b"new")
-        assert reader.read() == b"new"
-
-
-def test_redirected_standard_output_keeps_what_it_had(tmp_path):
-    script = "from fleetfit.files import *\nprint('a')\nwith replacing('/dev/stdout') as out: out.write(b'b')"
-    with (tmp_path / "log").open("w") as log:
-        subprocess.run([sys.executable, "-c", script], stdout=log, check=True)
-    assert (tmp_path / "log").read_text() == "a\nb"
-
-
-def test_output_paths_are_checked(tmp_path):
-    source, link = tmp_path / "in.csv", tmp_path / "link.csv"
-    source.touch()
-    link.symlink_to(source)
-    check_output_path(tmp_path / "out.csv", [source, None])
-    for path, message in [(link, "also an input"), (tmp_path, "a folder"), (tmp_path / "a/b", "no folder")]:
-        with pytest.raises(InputError, match=message):
-            check_output_path(path, [source])
-
-
-def test_no_file_of_a_trace_is_replaced(tmp_path):
-    folder = tmp_path / "logs"
-    folder.mkdir()
-    first, second = folder / "a.csv", tmp_path / "b.csv"
-    first.touch()
-    second.touch()
-    with pytest.raises(InputError, match="also an input"):
-        check_output_path(second, [f"{first}\n{second}"])
-    for path in (first, folder / "new.csv"):
-        with pytest.raises(InputError, match="are an input"):
-            check_output_path(path, [folder])
 
 
 def test_synthetic_traffic_does_not_load_polars():
