@@ -111,7 +111,7 @@ def replica(pool_name: str) -> str:
 
 
 def total_gpus(result: ReplayResult) -> int:
-    return sum(pool.replicas * pool.tp for pool in result.pools.values())
+    return sum(pool.replicas * pool.gpus_per_replica for pool in result.pools.values())
 
 
 def gpu_count(result: ReplayResult) -> str:
@@ -130,13 +130,13 @@ def pools(result: ReplayResult) -> str:
     """Word the pools as `2 replicas (tp 4)` or as `1 prefill (h100, tp 2) + 3 decode (h200, tp 4)`."""
     gpus = {pool.gpu for pool in result.pools.values()}
 
-    def describe(name: str, pool: PoolFigures) -> str:
-        count = format_count(pool.replicas, "replica") if len(result.pools) == 1 else f"{pool.replicas:,} {name}"
+    def describe(role: str, pool: PoolFigures) -> str:
+        count = format_count(pool.replicas, "replica") if role == "colocated" else f"{pool.replicas:,} {role}"
         if pool.gpu is None:
             return count
         return f"{count} ({'' if len(gpus) == 1 else pool.gpu + ', '}tp {pool.tp})"
 
-    return " + ".join(describe(name, pool) for name, pool in result.pools.items())
+    return " + ".join(describe(role, pool) for role, pool in result.pools.items())
 
 
 def fleet(result: ReplayResult) -> Text:

@@ -356,9 +356,9 @@ def _schedule(schedule: Schedule, fixed: Candidate) -> Blocks:
         yield _break_even(schedule.break_even, "schedule")
     yield _model_error(fixed, beside_schedule=True)
 
-    pools = list(schedule.periods[0].replicas)
+    pools = ["replicas" if role == "colocated" else role for role in schedule.periods[0].replicas]
     periods = Table(
-        [left("from"), "until", "requests/s", *(["replicas"] if len(pools) == 1 else pools), "GPUs"],
+        [left("from"), "until", "requests/s", *pools, "GPUs"],
         list(_period_rows(schedule.periods)),
         _MAX_PERIODS_PRINTED,
         "--json and --html have the later periods.",

@@ -274,7 +274,8 @@ def _capacities(plan: RegionsResult) -> Blocks:
     for gpu, tp in dict.fromkeys((capacity.gpu, capacity.tp) for capacity in plan.capacities):
         chart = Chart(Axis("Replicas in the pool", whole=True), per_gpu)
         for index, capacity in enumerate(each for each in plan.capacities if (each.gpu, each.tp) == (gpu, tp)):
-            rates = [rate / count / tp for count, rate in zip(capacity.replicas, capacity.rates_per_s, strict=True)]
+            sizes = zip(capacity.replicas, capacity.rates_per_s, strict=True)
+            rates = [rate / count / capacity.gpus_per_replica for count, rate in sizes]
             trip_ms = capacity.round_trip_ms
             name = f"Round trips up to {format_ms(trip_ms)}" if trip_ms else "No round trip"
             chart.line(name, capacity.replicas, rates, dots=True, **series_style(index))

@@ -93,9 +93,9 @@ def section(named: Sequence[tuple[str, TimeSeries]], *below: Block) -> Section:
     runs = [_Run(name, series, time, positions) for name, series in named]
     pools = []
     for run in runs:
-        for name, pool in run.series.pools.items():
-            title = ": ".join(filter(None, [run.name, f"{name.capitalize()} pool" * (len(run.series.pools) > 1)]))
-            pools.append(_Pool(title, run, pool, name == "prefill"))
+        for role, pool in run.series.pools.items():
+            title = ": ".join(filter(None, [run.name, f"{role.capitalize()} pool" * (role != "colocated")]))
+            pools.append(_Pool(title, run, pool, role == "prefill"))
     bucket = format_ms(longest.bucket_s * 1e3)
     groups = [
         _queues(pools, bucket),

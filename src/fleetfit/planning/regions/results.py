@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from fleetfit.analysis.verdicts import Verdict
-from fleetfit.hardware import ModelError
+from fleetfit.hardware import ModelError, Parallelism
 from fleetfit.scenario.settings import FORMAT, Scenario
 from fleetfit.simulation.results import ReplayResult, Result
 
@@ -64,6 +64,7 @@ class Route(Struct, frozen=True, kw_only=True):
     region: str
     round_trip_ms: float
     rates_per_s: tuple[float, ...]
+
     # This is the share of all that they send.
     share: float
 
@@ -76,6 +77,10 @@ class Capacity(Struct, frozen=True, kw_only=True):
     round_trip_ms: float
     replicas: tuple[int, ...]
     rates_per_s: tuple[float, ...]
+
+    @property
+    def gpus_per_replica(self) -> int:
+        return Parallelism(tp=self.tp).gpus
 
 
 class RegionsResult(Struct, Result, frozen=True, kw_only=True):
