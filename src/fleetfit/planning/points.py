@@ -4,20 +4,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, get_args
 
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from fleetfit.engine import Role
 from fleetfit.errors import InputError
 from fleetfit.files import replacing
 from fleetfit.planning.candidates import KV_TOKENS_ARE_MEASURED
 from fleetfit.planning.results import PlanResult
-from fleetfit.scenario.keys import flatten
+from fleetfit.scenario.keys import flatten, pool_key
 from fleetfit.scenario.parsing import METRICS
 from fleetfit.scenario.settings import Scenario, TraceReading
 from fleetfit.scenario.variations import Loader, Variation, varied_scenario
-from fleetfit.simulation.resolve import completed, resolve_fleet
+from fleetfit.simulation.resolve import complete_scenario, resolve_fleet
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Progress
@@ -28,8 +29,8 @@ from fleetfit.workload.write import escape_formulas
 PointResult = ReplayResult | PlanResult
 
 _KEYS_THAT_SET_KV_CAPACITY = {
-    *(f"hardware.{name}" for name in ("model", "gpu", "tp", "quantization", "kv_cache_dtype")),
-    *(f"fleet.{role}_{name}" for role in ("prefill", "decode") for name in ("gpu", "tp")),
+    *(f"hardware.{name}" for name in ("model", "quantization", "kv_cache_dtype")),
+    *(pool_key(role, key) for role in get_args(Role) for key in ("hardware.gpu", "hardware.tp")),
     "server.gpu_memory_utilization",
 }
 _FLEET_COLUMNS = ("gpus", "gpu", "tp", "replicas", "prefill", "decode")
@@ -69,7 +70,7 @@ def jobs_for(load: Loader, variations: Sequence[Variation], progress: Progress, 
     for number, combination in enumerate(combinations, start=1):
         values = {variation.key: value for variation, value in zip(variations, combination, strict=True)}
         try:
-            scenario, notes = completed(varied_scenario(load, variations, combination), planning=planning)
+            scenario, notes = complete_scenario(varied_scenario(load, variations, combination), planning=planning)
             _check_kv_tokens_apply(scenario, variations)
             reading = tuple(getattr(scenario.workload, name) for name in TraceReading.__struct_fields__)
             if scenario.workload.trace and reading not in traces:

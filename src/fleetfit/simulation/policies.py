@@ -21,7 +21,7 @@ from fleetfit.engine import (
     SwapSpec,
     TrackingSpec,
 )
-from fleetfit.engine.steps.cost import StepTimer
+from fleetfit.engine.step_time import StepTimer
 from fleetfit.errors import DoesNotFitError, InputError, unknown_name
 from fleetfit.hardware.deployment import uses_mtp
 from fleetfit.hardware.roofline import mtp_draft_share
@@ -175,7 +175,7 @@ def _with_router(pool: Pool, scenario: Scenario, traffic: Traffic) -> Pool:
     return _with_rules(pool, router=name, routing=routing)
 
 
-def tokens_a_step(drafts: int, acceptance: float) -> float:
+def tokens_per_speculative_step(drafts: int, acceptance: float) -> float:
     """Returns the tokens that a speculative step yields on average."""
     return sum(acceptance**accepted for accepted in range(drafts + 1))
 
@@ -211,7 +211,7 @@ def _with_drafts(pool: Pool) -> Pool:
         pool = _with_settings(pool, draft_cost=cost)
     draft = DraftSpec(
         tokens=drafts,
-        yield_millionths=round(1e6 * tokens_a_step(drafts, acceptance)),
+        yield_millionths=round(1e6 * tokens_per_speculative_step(drafts, acceptance)),
         step_ps=round(lone_steps * int(StepTimer(spec).token_terms_ps(0, 1))),
     )
     pool = _with_rules(_with_settings(pool, **limits), draft=draft, **limits)
