@@ -152,10 +152,11 @@ def test_names_stay_text_in_the_terminal(cli, trace_file):
     assert "\x1b" not in ran.out
 
 
-def test_help_loads_no_heavy_library_and_a_plan_no_scipy():
+def test_a_command_loads_only_the_libraries_that_it_needs():
     probe = "import sys; from fleetfit.cli import main\ntry: main({})\nfinally: print(sorted({} & set(sys.modules)))"
     assert python("-c", probe.format(["plan", "--help"], {"numpy", "polars", "rich"})).stdout.endswith("[]\n")
-    assert python("-c", probe.format(["plan", "--count", "50"], {"scipy", "polars"})).stdout.endswith("[]\n")
+    unneeded = {"scipy", "polars", "plotly", "htpy", "fleetfit.calibration"}
+    assert python("-c", probe.format(["plan", "--count", "50"], unneeded)).stdout.endswith("[]\n")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")

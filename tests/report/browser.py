@@ -18,7 +18,10 @@ def page():
         assert not os.environ.get("FLEETFIT_REQUIRE_BROWSER"), "CI needs Chromium"
         pytest.skip("Chromium is not installed; on Debian, `apt-get install chromium`")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path).new_page()
+        opened = playwright.chromium.launch(executable_path=path).new_page()
+        # On a busy machine, drawing a dozen charts can outlast Playwright's 30 seconds.
+        opened.set_default_timeout(180_000)
+        yield opened
 
 
 @pytest.fixture

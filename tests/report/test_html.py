@@ -159,7 +159,7 @@ def test_no_plan(cli, tmp_path):
 
 
 def test_sweep(report, cli, tmp_path):
-    page, sweep = report("sweep --example split-sizing --count 2000 --output-tokens 8 --vary rate=20:80:20")
+    page, sweep = report("sweep --example split-sizing --count 2000 --one-off --output-tokens 8 --vary rate=20:80:20")
     results = [point["result"] for point in sweep["points"]]
     assert numbers(page.inner_text("h1")) == [about(sweep["max_slo_rate"])]
     assert numbers(tile(page, "Knee")) == [about(sweep["knee_rate"])]
@@ -284,7 +284,7 @@ def test_a_schedule_and_a_fleet_that_scales(report):
 
 def test_a_plan_with_a_spare_and_an_apis_prices(report):
     flags = "--rate 20 --duration 1m --spare 1 --api-prompt-price 1 --api-output-price 3 --layout colocated"
-    page, plan = report("plan", GPU, flags, "--slo ttft.p99<=300ms")
+    page, plan = report("plan", GPU, flags, "--one-off --slo ttft.p99<=300ms")
     break_even, *_, failover = page.locator("#answer p.line").all_inner_texts()
     assert traces(page, "#bill")[1]["y"] == [plan["best"]["cost_per_month"]] * 2
     assert numbers(break_even)[1] == about(plan["best"]["break_even"]["load_scale"])

@@ -1,0 +1,124 @@
+"""The two renderers show the same blocks. These tests read the page as text, and need no browser."""
+
+import html
+import re
+
+import pytest
+
+from fleetfit.report.blocks import (
+    Alert,
+    Assumptions,
+    Badge,
+    Card,
+    Column,
+    Command,
+    Context,
+    Fact,
+    Facts,
+    Folded,
+    Headline,
+    Lead,
+    Line,
+    Note,
+    PageOnly,
+    Section,
+    Span,
+    Table,
+    Term,
+    left,
+)
+from fleetfit.report.html import page
+from fleetfit.report.terminal import show
+
+MARKUP = "<i>[red]{figure}$title&amp;"
+GPU = "--model llama-3.1-8b --gpu h100 --tp 1 --one-off --count 200"
+
+
+def words_of(markup):
+    main = markup.partition("<main>")[2].partition("</main>")[0]
+    return html.unescape(re.sub("<script.*?</script>|<[^>]*>", " ", main, flags=re.DOTALL))
+
+
+@pytest.fixture
+def both(capsys):
+    """Gives what the terminal prints for some blocks, and the words of their page."""
+
+    def render(*blocks):
+        show(blocks)
+        markup = page("Test", [Headline("Title"), *blocks], Section("End", "End", []))
+        return capsys.readouterr().out, " ".join(words_of(markup).split())
+
+    return render
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        *(kind(MARKUP) for kind in (Line, Lead, Context, Alert, Note)),
+        Line((Span(MARKUP, "bad", strong=True), ".")),
+        Line(Badge("pass", MARKUP)),
+        Assumptions([MARKUP]),
+        Fact(MARKUP, "1", "2"),
+        Fact("Label", MARKUP, "2"),
+        Fact("Label", "1", MARKUP),
+        Command("Start", MARKUP),
+        Table([Span(MARKUP)], [["cell"]]),
+        Section("Name", "Title", [Folded([Card(Table(["a", "b"], [["cell", MARKUP]]))], summary="More")]),
+    ],
+    ids=lambda block: type(block).__name__,
+)
+def test_a_block_shows_in_both_and_its_text_stays_text(both, block):
+    printed, shown = both(block)
+    assert printed.count(MARKUP) == shown.count(MARKUP) == 1
+
+
+def test_control_characters_are_spelled_out(both):
+    assert all("a\\x1b[2Jb" in text for text in both(Line("a\x1b[2Jb")))
+
+
+def test_the_terminal_never_runs_what_only_the_page_shows(capsys):
+    runs = []
+
+    def costly():
+        runs.append("ran")
+        yield Line("costly")
+
+    blocks = [Headline("Title"), PageOnly(costly())]
+    show(blocks)
+    assert (capsys.readouterr().out, runs) == ("Title\n", [])
+    assert "costly" in words_of(page("Test", blocks, Section("End", "End", [])))
+
+
+def test_facts_are_a_line_in_the_terminal_and_tiles_on_the_page(both):
+    cost = Fact("Cost a month", "$730", "$1 an hour", line="{detail}, {figure} a month")
+    printed, shown = both(Facts([cost, Fact("Requests", "5", "completed")], "; "))
+    assert printed == "$1 an hour, $730 a month; Requests: 5 completed\n"
+    assert "Cost a month $730 $1 an hour Requests 5 completed" in shown
+
+
+def test_a_table_in_each_medium(both):
+    header = [left("name"), "unused", Column("extra", page_only=True), Term("p50", "median")]
+    rows = [["a", "-", "x", "1"], ["long", "", "y", "22,000"], ["cut", "-", "z", "3"]]
+    printed, shown = both(
+        Line("Before"), Table(header, rows, terminal_rows=2, when_cut="There is more."), Line("After")
+    )
+    assert printed == "Before\n\nname     p50\na          1\nlong  22,000\nThere is more.\n\nAfter\n"
+    assert "Name Extra Median a x 1 long y 22,000 cut z 3" in shown
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"plan {GPU} --rate 90 --layout colocated --spare 1 --slo ttft.p99<=1s --slo tpot.p99<=20ms",
+        f"replay {GPU} --rate 20 --prefill 1 --decode 2 --turns 2 --slo ttft.p99<=1s --slo tpot.p99<=20ms",
+        "replay --example weighted-tenants --duration 5s",
+        f"compare {GPU} --rate 20 --scheduler fcfs,mlfq",
+    ],
+)
+def test_every_number_in_the_terminal_is_on_the_page(cli, tmp_path, command):
+    def numbers(text):
+        return set(re.findall(r"(?<![\w.])\d+(?:[,.]\d+)*", text))
+
+    printed = numbers(cli(command, "--jobs 1 --html", tmp_path / "page.html").out)
+    assert len(printed) > 15
+    assert printed - numbers(words_of((tmp_path / "page.html").read_text("utf-8"))) == set()
