@@ -327,6 +327,11 @@ def test_sglang_behind_a_router_states_its_pools(read):
     assert (fleet.prefill, fleet.prefill_tp, fleet.decode, fleet.decode_tp) == (3, 2, 1, 4)
 
 
+def test_sglang_states_its_cache_hits(read):
+    (point,) = read(SGLANG | {"cache_report": {"total_cached_tokens": 50, "total_prompt_tokens": 200}})
+    assert point.settings["workload.prefix_hit_rate"] == 0.25
+
+
 def test_sglang_may_have_measured_another_server(read):
     (point,) = read(SGLANG | {"backend": "vllm"})
     assert scenario_of(point, Scenario())[0].server.engine is None
@@ -514,6 +519,7 @@ def test_spans_give_one_run_a_server(read):
         ([LLMPERF_RESPONSE | {"error_code": 429}], "1 of 1 failed"),
         (GENAI_BENCH | {"individual_request_metrics": [{}]}, r"metrics\[0\].num_input_tokens: the value is missing"),
         (STAGE | {"failures": {"count": -1}}, r"results, field failures.count: .*>= 0. Use the file as the tool wrote"),
+        (STAGE | {"failures": 3}, "field failures: the value is not an object"),
         (STAGE | {"successes": {"count": 0}}, "no request completed"),
         (LIFECYCLE | {"end_time": 6}, "field end_time: the answer comes before the request"),
         (SGLANG | {"server_info": {"tp_size": 0}}, "results, tp: 0 is out of range"),

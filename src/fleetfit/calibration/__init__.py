@@ -1,1 +1,8 @@
-"""Fits step costs to measurements of real servers, and scores predictions against them."""
+"""Fits step costs to measurements of real servers, and scores predictions against them.
+
+formats, live    a benchmark's file, or a running server, as `measurements`
+scenarios        the scenario that a measurement describes
+case             the two side by side, compared on figures such as mean TTFT
+validate         predicts each case, and gives `results`
+calibrate        runs the `checks`, and the `fit` with its `solver`, and gives a profile
+"""

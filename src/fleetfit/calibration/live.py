@@ -41,7 +41,6 @@ STAGES = (
     Stage("64 clients", 64, (128, 2_048), (64, 256), 96),
 )
 
-
 _MIN_STAGE_REQUESTS = 3
 _MIN_REQUESTS = _WARM_UP.requests + _MIN_STAGE_REQUESTS
 # Requests are sent for this share of a stage's time. The rest lets the last ones finish.

@@ -33,42 +33,19 @@ class _Latency(_Metric, frozen=True, kw_only=True):
     unit: _Unit
 
 
-class _Requests(Struct, frozen=True):
-    avg: Count = 0
-
-
-class _Endpoint(Struct, frozen=True):
-    model_names: tuple[str, ...] = ()
-
-
-class _Model(Struct, frozen=True):
-    name: str | None = None
-
-
-class _Models(Struct, frozen=True):
-    items: tuple[_Model, ...] = ()
-
-
-class _Config(Struct):
-    # Early versions have these three, and write only the options that were given.
-    endpoint: _Endpoint = _Endpoint()
-    input: dict[str, Any] = field(default_factory=dict)
-    loadgen: dict[str, Any] = field(default_factory=dict)
-    # Later versions have these two.
-    models: _Models = _Models()
-    phases: list[dict[str, Any]] | None = None
-
-
 class _Summary(Struct):
-    request_count: _Requests = _Requests()
-    error_request_count: _Requests = _Requests()
-    input_sequence_length: _Metric = _Metric()
-    output_sequence_length: _Metric = _Metric()
+    completed: Count = field(name="request_count.avg", default=0)
+    failed: Count = field(name="error_request_count.avg", default=0)
+    prompts: _Metric = field(name="input_sequence_length", default=_Metric())
+    outputs: _Metric = field(name="output_sequence_length", default=_Metric())
     ttft: _Latency | None = field(name="time_to_first_token", default=None)
     tpot: _Latency | None = field(name="inter_token_latency", default=None)
     itl: _Latency | None = field(name="inter_chunk_latency", default=None)
     e2e: _Latency | None = field(name="request_latency", default=None)
-    input_config: _Config = field(default_factory=_Config)
+    models: tuple[dict[str, Any], ...] = field(name="input_config.models.items", default=())
+    phases: list[dict[str, Any]] | None = field(name="input_config.phases", default=None)
+    # Early versions name the model here, and have `loadgen` in place of the phases.
+    model_names: tuple[str, ...] = field(name="input_config.endpoint.model_names", default=())
 
 
 def is_summary(document: Document) -> bool:
@@ -80,40 +57,39 @@ def read_summary(document: Document) -> list[LoadPoint]:
 
 
 def _point(record: Record) -> LoadPoint:
-    summary = record.parse(_Summary)
-    config = summary.input_config
-    names = [*(model.name for model in config.models.items[:1]), *config.endpoint.model_names[:1]]
-    model = record.settings({"hardware.model": next(filter(None, names), None)})
+    summary, config = record.parse(_Summary), record.section("input_config")
+    model = record.settings({"hardware.model": next(iter(summary.model_names), None) or None})
+    model |= config.inner("models.items[0]", next(iter(summary.models), None)).setting("name", "hardware.model")
     latencies = {"ttft": summary.ttft, "tpot": summary.tpot, "itl": summary.itl, "e2e": summary.e2e}
     return point_of_summary(
         record.place,
-        completed=summary.request_count.avg,
-        failed=summary.error_request_count.avg,
-        prompts=summary.input_sequence_length.statistics(),
-        outputs=summary.output_sequence_length.statistics(),
+        completed=summary.completed,
+        failed=summary.failed,
+        prompts=summary.prompts.statistics(),
+        outputs=summary.outputs.statistics(),
         latencies_ms={name: each.statistics(_MS_PER_UNIT[each.unit]) for name, each in latencies.items() if each},
         tags={"source": "AIPerf"},
-        settings=model | (_early_load(record, config) if config.phases is None else _phase_load(record, config.phases)),
+        settings=model | (_early_load(config) if summary.phases is None else _phase_load(config, summary.phases)),
     )
 
 
-def _early_load(record: Record, config: _Config) -> dict[str, Any]:
-    if config.input.get("fixed_schedule"):
-        raise record.inner("input_config.input", config.input).error("fixed_schedule", "is not a steady load", _REMEDY)
-    options = record.inner("input_config.loadgen", config.loadgen)
+def _early_load(config: Record) -> dict[str, Any]:
+    """Early versions write only the options that were given."""
+    if config.section("input").get("fixed_schedule"):
+        raise config.section("input").error("fixed_schedule", "is not a steady load", _REMEDY)
+    options = config.section("loadgen")
     pattern = "arrival_pattern" if "arrival_pattern" in options else "request_rate_mode"
     return _load(options, "request_rate", pattern, "arrival_smoothness")
 
 
-def _phase_load(record: Record, phases: list[dict[str, Any]]) -> dict[str, Any]:
+def _phase_load(config: Record, phases: list[dict[str, Any]]) -> dict[str, Any]:
     measured = [
-        record.inner(f"input_config.phases[{index}]", phase)
+        config.inner(f"phases[{index}]", phase)
         for index, phase in enumerate(phases)
         if not phase.get("exclude_from_results") and "warmup" not in (phase.get("kind"), phase.get("name"))
     ]
     if len(measured) != 1:
-        fault = f"the summary covers {len(measured)} phases, and not one load"
-        raise record.refusal("input_config.phases", f"{fault}. {_REMEDY}")
+        raise config.refusal("phases", f"the summary covers {len(measured)} phases, and not one load. {_REMEDY}")
     (phase,) = measured
     if phase.text("type") == "concurrency":
         return {"workload.concurrency": 1} | phase.setting("concurrency", "workload.concurrency")
@@ -141,14 +117,6 @@ def _load(options: Record, rate: str, pattern: str, smoothness: str) -> dict[str
 # Single requests: profile_export.jsonl, with one line for each.
 
 
-class _Prompt(Struct):
-    value: PromptTokens
-
-
-class _Output(Struct):
-    value: Tokens
-
-
 class _Time(Struct):
     value: Number
     unit: _Unit
@@ -158,18 +126,14 @@ class _Time(Struct):
         return self.value * _MS_PER_UNIT[self.unit]
 
 
-class _RequestMetrics(Struct):
-    input_sequence_length: _Prompt
-    output_sequence_length: _Output
-    request_latency: _Time | None = None
+class _Request(Struct):
+    start_ns: ClockNs = field(name="metadata.request_start_ns")
+    prompt_tokens: PromptTokens = field(name="metrics.input_sequence_length.value")
+    output_tokens: Tokens = field(name="metrics.output_sequence_length.value")
+    phase: str = field(name="metadata.benchmark_phase", default="")
+    e2e: _Time | None = field(name="metrics.request_latency", default=None)
     # Only a streamed request has this one.
-    time_to_first_token: _Time | None = None
-
-
-class _Metadata(Struct):
-    request_start_ns: ClockNs | None = None
-    benchmark_phase: str = ""
-    was_cancelled: bool = False
+    ttft: _Time | None = field(name="metrics.time_to_first_token", default=None)
 
 
 def is_requests(document: Document) -> bool:
@@ -177,20 +141,19 @@ def is_requests(document: Document) -> bool:
 
 
 def read_requests(document: Document) -> list[RequestRun]:
-    rows = [row for record in document.records if "error" not in record and (row := _row(record))]
+    rows = [
+        _row(record)
+        for record in document.records
+        if "error" not in record and not record.section("metadata").get("was_cancelled")
+    ]
     return [run_of(document.path, rows, failed=len(document.records) - len(rows), tags={"source": "AIPerf"})]
 
 
-def _row(record: Record) -> RequestRow | None:
-    """Return None for a request that was cancelled. One of the warm-up only adds load."""
-    metadata = record.convert("metadata", record.get("metadata"), _Metadata)
-    if metadata.was_cancelled:
-        return None
-    metrics = record.convert("metrics", record.get("metrics"), _RequestMetrics)
-    ttft_ms = e2e_ms = math.nan
-    if metadata.benchmark_phase != "warmup":
-        ttft_ms = metrics.time_to_first_token.ms if metrics.time_to_first_token else math.nan
-        e2e_ms = record.required("metrics.request_latency", metrics.request_latency).ms
-    start_ns = int(record.required("metadata.request_start_ns", metadata.request_start_ns))
-    lengths = metrics.input_sequence_length.value, metrics.output_sequence_length.value
-    return RequestRow(start_ns, *lengths, ttft_ms, e2e_ms).checked(record.at("metrics.request_latency"))
+def _row(record: Record) -> RequestRow:
+    """A request of the warm-up only adds load."""
+    request = record.parse(_Request)
+    row = RequestRow(int(request.start_ns), request.prompt_tokens, request.output_tokens)
+    if request.phase != "warmup":
+        e2e = record.required("metrics.request_latency", request.e2e)
+        row = row._replace(ttft_ms=request.ttft.ms if request.ttft else math.nan, e2e_ms=e2e.ms)
+    return row.checked(record.at("metrics.request_latency"))

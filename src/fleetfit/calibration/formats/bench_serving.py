@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from fleetfit.calibration.formats.document import Document
 from fleetfit.calibration.formats.record import AS_WRITTEN, Count, Number, Record
@@ -205,16 +205,11 @@ class _Server(Struct, frozen=True):
     decode: tuple["_Server", ...] = ()
 
 
-class _CacheReport(Struct, frozen=True):
-    total_cached_tokens: Number = 0
-    total_prompt_tokens: Number = 0
-
-
 class _Sglang(Struct):
     backend: str = "sglang"
     dataset_name: str = ""
     server_info: _Server = _Server()
-    cache_report: _CacheReport = _CacheReport()
+    cached_tokens: Number = field(name="cache_report.total_cached_tokens", default=0)
 
 
 class _RandomLengths(Struct):
@@ -242,10 +237,9 @@ def _sglang_measurement(record: Record) -> Measurement:
         tags["engine"] = "sglang"
     if run.dataset_name == "generated-shared-prefix":
         tags |= {column: record.text(name) for name, column in _SHARED_PREFIX_COLUMNS.items() if record.get(name)}
-    elif cached := run.cache_report.total_cached_tokens:
-        if (prompt_tokens := run.cache_report.total_prompt_tokens) < cached:
-            raise record.refusal("cache_report", f"it has more cached tokens than prompt tokens. {AS_WRITTEN}")
-        settings["workload.prefix_hit_rate"] = cached / prompt_tokens
+    elif run.cached_tokens:
+        prompt_tokens = record.section("cache_report").number("total_prompt_tokens", run.cached_tokens)
+        settings["workload.prefix_hit_rate"] = run.cached_tokens / prompt_tokens
     bounds = None
     # The lengths are written for every dataset, but only these two use them.
     if run.dataset_name in ("random", "random-ids"):

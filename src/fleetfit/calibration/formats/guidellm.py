@@ -5,7 +5,7 @@ Each of the four layouts is turned into a `_Benchmark`, from which `_point` buil
 
 import json
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct, field
 
@@ -13,13 +13,13 @@ from fleetfit.calibration.formats.document import Document
 from fleetfit.calibration.formats.record import AS_WRITTEN, MAX_NUMBER, Count, Distribution, Number, Record
 from fleetfit.calibration.measurements import LoadPoint, Statistics, lag_notes, point_of_summary
 from fleetfit.errors import InputError
+from fleetfit.limits import MAX_REQUESTS
 from fleetfit.text import quoted
 from fleetfit.units import MS_PER_S, format_count
 
 # A request with no first token may be given one in 1970, and so a TTFT of minus fifty years.
 _LOWEST_MS = -(10**13)
 _Signed = Annotated[float, Meta(ge=_LOWEST_MS, le=MAX_NUMBER)]
-_T = TypeVar("_T")
 
 
 class _Strategy(Struct, frozen=True):
@@ -39,9 +39,10 @@ class _Totals(Struct, frozen=True):
 class _Benchmark(NamedTuple):
     record: Record
     strategy: _Strategy
-    model: str | None
-    duration_s: float | None
+    model: str
     totals: _Totals
+    # The name of the record's field that holds the duration in seconds.
+    duration_field: str
     # It takes a metric's name in the JSON, and returns its statistics over the successful requests.
     statistics: Callable[[str], Statistics]
 
@@ -70,13 +71,13 @@ def _point(benchmark: _Benchmark) -> LoadPoint:
             "e2e": {name: value_s * MS_PER_S for name, value_s in statistics("request_latency").items()},
         },
         tags={"source": "GuideLLM", "strategy": benchmark.strategy.type_},
-        settings=record.settings({"hardware.model": benchmark.model} | load),
+        settings=record.settings({"hardware.model": benchmark.model or None} | load),
         notes=notes,
     )
 
 
 def _load(benchmark: _Benchmark) -> tuple[dict[str, Any], list[str]]:
-    strategy, totals = benchmark.strategy, benchmark.totals
+    record, strategy, totals = benchmark.record, benchmark.strategy, benchmark.totals
     if strategy.type_ == "synchronous":
         return {"workload.concurrency": 1}, []
     if strategy.type_ in ("concurrent", "throughput"):
@@ -86,13 +87,14 @@ def _load(benchmark: _Benchmark) -> tuple[dict[str, Any], list[str]]:
         return {"workload.concurrency": round(benchmark.statistics("request_concurrency").get("max", 0))}, [note]
     if strategy.type_ not in ("constant", "poisson"):
         raise InputError(
-            f"{benchmark.record.place}: the strategy {quoted(strategy.type_)} is not a steady load. "
+            f"{record.place}: the strategy {quoted(strategy.type_)} is not a steady load. "
             "Use a synchronous, concurrent, throughput, constant or poisson one."
         )
     count = totals.successful + totals.incomplete + totals.errored
-    sent_per_s = count / benchmark.duration_s if benchmark.duration_s else None
+    duration_s = record.number(benchmark.duration_field) if benchmark.duration_field in record else 0
+    sent_per_s = count / duration_s if duration_s else None
     if strategy.rate is None:
-        rate = benchmark.record.required("rate", sent_per_s)
+        rate = record.required("rate", sent_per_s)
         notes = ["The rate is not stated, and is taken as requests over duration."]
     else:
         rate, notes = strategy.rate, lag_notes(strategy.rate, sent_per_s or strategy.rate)
@@ -110,43 +112,6 @@ class _Summary(Distribution[_Signed], frozen=True):
     percentiles: Distribution[_Signed] = Distribution()
 
 
-class _Metric(Struct, frozen=True):
-    successful: _Summary = _Summary()
-
-
-class _Metrics(Struct, frozen=True):
-    request_totals: _Totals = _Totals()
-    time_to_first_token_ms: _Metric = _Metric()
-    inter_token_latency_ms: _Metric = _Metric()
-    request_latency: _Metric = _Metric()
-    prompt_token_count: _Metric = _Metric()
-    output_token_count: _Metric = _Metric()
-    request_concurrency: _Metric = _Metric()
-
-
-class _Backend(Struct, frozen=True):
-    model: str | None = None
-
-
-class _Worker(Struct, frozen=True):
-    backend_model: str | None = None
-
-
-class _Config(Struct, frozen=True):
-    strategy: _Strategy = _Strategy()
-    backend: _Backend = _Backend()
-
-
-class _JsonBenchmark(Struct):
-    metrics: _Metrics = _Metrics()
-    duration: Number | None = None
-    config: _Config | None = None
-    # Before version 0.4 these three stood in place of `config` and of the totals among the metrics.
-    args: _Config = _Config()
-    worker: _Worker = _Worker()
-    request_totals: _Totals = _Totals()
-
-
 def is_json(document: Document) -> bool:
     if document.table is not None or not isinstance(benchmarks := document.records[0].get("benchmarks"), list):
         return False
@@ -160,25 +125,24 @@ def read_json(document: Document) -> list[LoadPoint]:
     for report in document.records:
         if not isinstance(benchmarks := report.get("benchmarks"), list) or not benchmarks:
             raise report.refusal("benchmarks", "the list is empty. Give a report with at least one.")
-        for number, values in enumerate(benchmarks, start=1):
-            if not isinstance(values, dict):
-                raise InputError(f"{report.place}, benchmark {number}: not a JSON object. {AS_WRITTEN}")
+        for number, benchmark in enumerate(benchmarks, start=1):
+            values = report.inner(f"benchmarks[{number - 1}]", benchmark).values
             points.append(_point(_json_benchmark(Record(f"{report.place}, benchmark {number}", values))))
     return points
 
 
 def _json_benchmark(record: Record) -> _Benchmark:
-    stated = record.parse(_JsonBenchmark)
-
     def statistics(metric: str) -> Statistics:
-        summary: _Summary = getattr(stated.metrics, metric).successful
+        summary = record.section(f"metrics.{metric}.successful").parse(_Summary)
         return summary.percentiles.statistics() | summary.statistics()
 
-    if stated.config is None:
-        strategy, model, totals = stated.args.strategy, stated.worker.backend_model, stated.request_totals
-    else:
-        strategy, model, totals = stated.config.strategy, stated.config.backend.model, stated.metrics.request_totals
-    return _Benchmark(record, strategy, model, stated.duration, totals, statistics)
+    if "config" in record:
+        strategy, totals = record.section("config.strategy"), record.section("metrics.request_totals")
+        model = record.section("config.backend").text("model")
+    else:  # This is the layout before version 0.4.
+        strategy, totals = record.section("args.strategy"), record.section("request_totals")
+        model = record.section("worker").text("backend_model")
+    return _Benchmark(record, strategy.parse(_Strategy), model, totals.parse(_Totals), "duration", statistics)
 
 
 # CSV. It had one header row before version 0.4, and is then also found as JSON rows. It has had three since.
@@ -196,20 +160,16 @@ _GROUPED_TITLES = {
 }
 
 
-class _FlatRow(_Totals, frozen=True, rename=lambda name: f"{name.capitalize()} Requests"):
-    successful: Count = 0
-    incomplete: Count = 0
-    errored: Count = 0
-    duration_s: Number | None = field(name="Duration", default=None)
+class _FlatTotals(_Totals, frozen=True):
+    successful: Count = field(name="Successful Requests", default=0)
+    incomplete: Count = field(name="Incomplete Requests", default=0)
+    errored: Count = field(name="Errored Requests", default=0)
 
 
-class _GroupedRow(_Totals, frozen=True, rename=lambda name: f"Request Counts/{name.capitalize()}"):
-    successful: Count = 0
-    incomplete: Count = 0
-    errored: Count = 0
-    duration_s: Number | None = field(name="Timings/Duration/Sec", default=None)
-    strategy: str = field(name="Benchmark/Strategy", default="")
-    run_index: Count | None = field(name="Run Info/Run Index", default=None)
+class _GroupedTotals(_Totals, frozen=True):
+    successful: Count = field(name="Request Counts/Successful", default=0)
+    incomplete: Count = field(name="Request Counts/Incomplete", default=0)
+    errored: Count = field(name="Request Counts/Errored", default=0)
 
 
 class _Profile(Struct):
@@ -239,9 +199,9 @@ def _flat_benchmark(row: Record) -> _Benchmark:
         title = "Successful " + metric.replace("_", " ").capitalize()
         return _column_statistics(row, f"{title} mean", f"{title} median", f"{title} {_LIST_TITLE}")
 
-    stated = row.parse(_FlatRow)
-    strategy, model = _json_cell(row, "Args", _Config).strategy, _json_cell(row, "Worker", _Worker).backend_model
-    return _Benchmark(row, strategy, model, stated.duration_s, stated, statistics)
+    strategy = row.inner("Args", _json_cell(row, "Args")).section("strategy").parse(_Strategy)
+    model = row.inner("Worker", _json_cell(row, "Worker")).text("backend_model")
+    return _Benchmark(row, strategy, model, row.parse(_FlatTotals), "Duration", statistics)
 
 
 def _grouped_benchmark(row: Record) -> _Benchmark:
@@ -249,18 +209,18 @@ def _grouped_benchmark(row: Record) -> _Benchmark:
         title = _GROUPED_TITLES[metric]
         return _column_statistics(row, f"{title}/Mean", f"{title}/Median", f"{title}/Percentiles")
 
-    stated, model = row.parse(_GroupedRow), _json_cell(row, "Run Info/Backend", _Backend).model
-    return _Benchmark(row, _grouped_strategy(row, stated), model, stated.duration_s, stated, statistics)
+    model = row.inner("Run Info/Backend", _json_cell(row, "Run Info/Backend")).text("model")
+    return _Benchmark(row, _grouped_strategy(row), model, row.parse(_GroupedTotals), "Timings/Duration/Sec", statistics)
 
 
-def _grouped_strategy(row: Record, stated: _GroupedRow) -> _Strategy:
+def _grouped_strategy(row: Record) -> _Strategy:
     """Later versions name the strategy with its load, as in concurrent@8. Otherwise the profile may list the load."""
-    kind, _, named = stated.strategy.partition("@")
-    profile = _json_cell(row, "Run Info/Profile", _Profile)
+    kind, _, named = row.text("Benchmark/Strategy").partition("@")
+    profile = row.inner("Run Info/Profile", _json_cell(row, "Run Info/Profile")).parse(_Profile)
     rates, streams = (loads if isinstance(loads, tuple) else () for loads in (profile.rate, profile.streams))
     strategy: dict[str, object] = {"type_": kind, "max_concurrency": profile.max_concurrency}
     if named in ("", "0.00"):
-        index = row.required("Run Info/Run Index", stated.run_index)
+        index = round(row.number("Run Info/Run Index", 0, MAX_REQUESTS))
         strategy |= {name: loads[index] for name, loads in (("rate", rates), ("streams", streams)) if loads[index:]}
     elif named != "unlimited":
         strategy[{"concurrent": "streams", "throughput": "max_concurrency"}.get(kind, "rate")] = named
@@ -276,16 +236,15 @@ def _column_statistics(row: Record, mean: str, median: str, listed: str) -> Stat
     statistics = {statistic: row.number(name, _LOWEST_MS) for statistic, name in columns.items() if name in row}
     if listed not in row:
         return statistics
-    if len(values := _json_cell(row, listed, list[_Signed])) != len(_LISTED):
+    if len(values := row.convert(listed, _json_cell(row, listed), list[_Signed])) != len(_LISTED):
         raise row.error(listed, f"is not a list of {len(_LISTED)} values", AS_WRITTEN)
     return statistics | {name: values[_LISTED.index(name)] for name in ("p90", "p95", "p99", "min", "max")}
 
 
-def _json_cell(row: Record, name: str, kind: type[_T]) -> _T:
-    """Read a cell that holds JSON as text. A blank one is an empty object."""
+def _json_cell(row: Record, name: str) -> object:
+    """Decode a cell that holds JSON as text."""
     value = row.get(name)
     try:
-        value = json.loads(value) if isinstance(value, str) else value
+        return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         raise row.error(name, "is not valid JSON", AS_WRITTEN) from None
-    return row.convert(name, {} if value is None else value, kind)

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from fleetfit.calibration.formats.document import Document
 from fleetfit.calibration.formats.record import Count, Distribution, Number, Record
@@ -35,38 +35,20 @@ class _Metric(Distribution[Number], frozen=True):
         return Distribution.statistics(self if self.median is None else structs.replace(self, p50=self.median), scale)
 
 
-class _Latency(Struct, frozen=True):
-    time_to_first_token: _Metric = _Metric()
-    time_per_output_token: _Metric = _Metric()
-    request_latency: _Metric = _Metric()
-
-
-class _Successes(Struct):
-    count: Count
-    latency: _Latency = _Latency()
-    # The server counts these tokens.
-    prompt_tokens: _Metric = _Metric()
-    output_tokens: _Metric = _Metric()
-    # The client counts these.
-    prompt_len: _Metric = _Metric()
-    output_len: _Metric = _Metric()
-
-
-class _Failures(Struct, frozen=True):
-    count: Count = 0
-
-
-class _Load(Struct, frozen=True):
-    concurrency: Count | None = None
-    # Beside a concurrency, the requested rate is only a placeholder.
-    requested_rate: float | None = None
-    achieved_rate: Number | None = None
-
-
 class _Stage(Struct):
-    successes: _Successes
-    failures: _Failures = _Failures()
-    load_summary: _Load = _Load()
+    completed: Count = field(name="successes.count")
+    failed: Count = field(name="failures.count", default=0)
+    ttft: _Metric = field(name="successes.latency.time_to_first_token", default=_Metric())
+    tpot: _Metric = field(name="successes.latency.time_per_output_token", default=_Metric())
+    e2e: _Metric = field(name="successes.latency.request_latency", default=_Metric())
+    server_prompts: _Metric = field(name="successes.prompt_tokens", default=_Metric())
+    server_outputs: _Metric = field(name="successes.output_tokens", default=_Metric())
+    client_prompts: _Metric = field(name="successes.prompt_len", default=_Metric())
+    client_outputs: _Metric = field(name="successes.output_len", default=_Metric())
+    concurrency: Count | None = field(name="load_summary.concurrency", default=None)
+    # Beside a concurrency, the requested rate is only a placeholder.
+    requested_rate: float | None = field(name="load_summary.requested_rate", default=None)
+    achieved_rate: Number | None = field(name="load_summary.achieved_rate", default=None)
 
 
 def is_stage(document: Document) -> bool:
@@ -79,21 +61,20 @@ def read_stage(document: Document) -> list[LoadPoint]:
 
 def _point(record: Record) -> LoadPoint:
     stage = record.parse(_Stage)
-    successes, latency = stage.successes, stage.successes.latency
-    load, notes = _load(record, stage.load_summary)
-    if not (outputs := successes.output_tokens.statistics()):
-        outputs = successes.output_len.statistics()
+    load, notes = _load(record, stage)
+    if not (outputs := stage.server_outputs.statistics()):
+        outputs = stage.client_outputs.statistics()
         notes.append("Output lengths were counted by the client, and may differ from the server's.")
-    ttft_ms, e2e_ms = latency.time_to_first_token.statistics(MS_PER_S), latency.request_latency.statistics(MS_PER_S)
-    tpot_ms, derived_ms = latency.time_per_output_token.statistics(MS_PER_S), derived_tpot_ms(ttft_ms, e2e_ms, outputs)
+    ttft_ms, tpot_ms, e2e_ms = (metric.statistics(MS_PER_S) for metric in (stage.ttft, stage.tpot, stage.e2e))
+    derived_ms = derived_tpot_ms(ttft_ms, e2e_ms, outputs)
     if derived_ms and abs(tpot_ms.get("mean", 0) - derived_ms["mean"]) > _TPOT_TOLERANCE * derived_ms["mean"]:
         tpot_ms = derived_ms
         notes.append("time_per_output_token does not fit the other latencies, so mean TPOT is derived from those.")
     return point_of_summary(
         record.place,
-        completed=successes.count,
-        failed=stage.failures.count,
-        prompts=successes.prompt_tokens.statistics() or successes.prompt_len.statistics(),
+        completed=stage.completed,
+        failed=stage.failed,
+        prompts=stage.server_prompts.statistics() or stage.client_prompts.statistics(),
         outputs=outputs,
         latencies_ms={"ttft": ttft_ms, "tpot": tpot_ms, "e2e": e2e_ms},
         tags={"source": "inference-perf"},
@@ -102,50 +83,32 @@ def _point(record: Record) -> LoadPoint:
     )
 
 
-def _load(record: Record, load: _Load) -> tuple[dict[str, Any], list[str]]:
-    if load.concurrency is not None:
-        return {"workload.concurrency": load.concurrency}, []
-    if (rate := load.requested_rate) is None:
+def _load(record: Record, stage: _Stage) -> tuple[dict[str, Any], list[str]]:
+    if stage.concurrency is not None:
+        return {"workload.concurrency": stage.concurrency}, []
+    if (rate := stage.requested_rate) is None:
         remedy = "This file may span several loads: give the file of each stage."
         raise record.refusal("load_summary.requested_rate", f"the value is missing. {remedy}")
-    return {"workload.rate": rate}, lag_notes(rate, load.achieved_rate or rate)
+    return {"workload.rate": rate}, lag_notes(rate, stage.achieved_rate or rate)
 
 
 # Single requests: per_request_lifecycle_metrics.json.
 
 
-class _Usage(Struct, frozen=True):
-    prompt_tokens: PromptTokens | None = None
-    completion_tokens: Tokens | None = None
+class _Request(Struct):
+    start_s: Number = field(name="start_time")
+    end_s: Number = field(name="end_time")
+    ttft_s: Number | None = field(name="computed_metrics.time_to_first_token", default=None)
 
 
-class _Metrics(Struct, frozen=True):
-    """What is known of a request or of its response. Each version has some of these, in one place or another."""
+class _Counts(Struct):
+    """What is known of a request or of its response. The server's counts come before the client's."""
 
+    server_prompt_tokens: PromptTokens | None = field(name="server_usage.prompt_tokens", default=None)
+    server_output_tokens: Tokens | None = field(name="server_usage.completion_tokens", default=None)
     input_tokens: Tokens | None = None
     output_tokens: Tokens | None = None
-    server_usage: _Usage = _Usage()
     output_token_times: tuple[Number, ...] = ()
-    time_to_first_token: Number | None = None
-
-
-class _RequestMetrics(Struct):
-    text: _Metrics = _Metrics()
-
-
-class _Info(_Metrics, frozen=True):
-    """Early versions keep the metrics at this level."""
-
-    request_metrics: _RequestMetrics | None = None
-    response_metrics: _Metrics = _Metrics()
-
-
-class _Request(Struct):
-    start_time: Number
-    end_time: Number
-    # A report can be set to leave out `info`, or the times of the tokens within it.
-    info: _Info | None = None
-    computed_metrics: _Metrics = _Metrics()
 
 
 def is_requests(document: Document) -> bool:
@@ -158,18 +121,18 @@ def read_requests(document: Document) -> list[RequestRun]:
 
 
 def _row(record: Record) -> RequestRow:
-    request = record.parse(_Request)
-    sent = received = request.info or request.computed_metrics
-    if request.info and request.info.request_metrics:
-        sent, received = request.info.request_metrics.text, request.info.response_metrics
-    usage, ttft_s = received.server_usage, request.computed_metrics.time_to_first_token
-    if received.output_token_times:
-        ttft_s = received.output_token_times[0] - request.start_time
-    output_tokens = received.output_tokens if usage.completion_tokens is None else usage.completion_tokens
+    # A report can be set to leave out `info`, or the times of the tokens within it.
+    sent = received = info = record.section("info" if "info" in record else "computed_metrics")
+    if "request_metrics" in info:  # Early versions keep everything directly in `info`.
+        sent, received = info.section("request_metrics.text"), info.section("response_metrics")
+    request, counts = record.parse(_Request), received.parse(_Counts)
+    prompt_tokens = counts.server_prompt_tokens or sent.parse(_Counts).input_tokens or None
+    output_tokens = counts.output_tokens if counts.server_output_tokens is None else counts.server_output_tokens
+    ttft_s = counts.output_token_times[0] - request.start_s if counts.output_token_times else request.ttft_s
     return RequestRow(
-        round(request.start_time * NS_PER_S),
-        record.required("input_tokens", usage.prompt_tokens or sent.input_tokens or None),
-        record.required("output_tokens", output_tokens),
+        round(request.start_s * NS_PER_S),
+        sent.required("input_tokens", prompt_tokens),
+        received.required("output_tokens", output_tokens),
         math.nan if ttft_s is None else ttft_s * MS_PER_S,
-        (request.end_time - request.start_time) * MS_PER_S,
+        (request.end_s - request.start_s) * MS_PER_S,
     ).checked(record.at("end_time"))

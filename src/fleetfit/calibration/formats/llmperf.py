@@ -92,13 +92,9 @@ class _Request(Struct):
     e2e_latency: Number
 
 
-class _Aggregated(Struct, frozen=True):
-    num_concurrency: Count | None = None
-    scenario: str | None = None
-
-
 class _Run(Struct):
-    aggregated_metrics: _Aggregated = _Aggregated()
+    concurrency: Count | None = field(name="aggregated_metrics.num_concurrency", default=None)
+    scenario: str = field(name="aggregated_metrics.scenario", default="")
     # A request that failed lacks the fields of `_Request`, so each is parsed apart.
     individual_request_metrics: list[dict[str, Any]] = field(default_factory=list)
     # Early versions do not state the unit, and write seconds.
@@ -123,11 +119,10 @@ def _genai_bench_point(record: Record) -> LoadPoint:
             lengths = request.num_input_tokens, request.num_output_tokens
             row = RequestRow(0, *lengths, request.ttft * scale, request.e2e_latency * scale)
             rows.append(row.checked(item.at("e2e_latency")))
-    aggregated = run.aggregated_metrics
     return point_of_requests(
         record.place,
         rows,
         failed=len(run.individual_request_metrics) - len(rows),
-        tags={"source": "genai-bench"} | ({"scenario": aggregated.scenario} if aggregated.scenario else {}),
-        settings=record.settings({"workload.concurrency": aggregated.num_concurrency}),
+        tags={"source": "genai-bench"} | ({"scenario": run.scenario} if run.scenario else {}),
+        settings=record.settings({"workload.concurrency": run.concurrency}),
     )

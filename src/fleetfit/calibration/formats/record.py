@@ -1,8 +1,9 @@
 """One record of a measurement file, which is a JSON object or a row of a table, with checked access to its fields.
 
-A reader declares the fields that its tool writes as a msgspec `Struct`, and gets one from `Record.parse`. Where the
-names are not known in advance, as in a table that people make, it reads them one at a time. Either way a field that
-is null or blank counts as absent, and an error names the file, the field and a remedy.
+A reader declares the fields that its tool writes as a msgspec `Struct`, and gets one from `Record.parse`. A field's
+name in the file may be a path, such as `failures.count`. Where the names are not known in advance, as in a table that
+people make, the reader takes one field at a time. Either way a field that is null or blank counts as absent, and an
+error names the file, the field and a remedy.
 """
 
 import json
@@ -31,6 +32,7 @@ Number = Annotated[float, Meta(ge=0, le=MAX_NUMBER)]
 Count = Annotated[int, Meta(ge=0, le=MAX_REQUESTS)]
 # A nanosecond clock has more digits than a float, so it stays an integer where the file has one.
 ClockNs = Annotated[int, Meta(ge=0, le=2**63 - 1)] | Number
+_CLOCK_DIGITS = 19
 
 _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _TEXT_FIELD = re.compile(r"(.*_)?(prompt|input|output|completion|response|messages?|content|texts?)", re.IGNORECASE)
@@ -68,11 +70,11 @@ class Record:
 
     def parse(self, layout: type[_Layout]) -> _Layout:
         """Check the record against a layout. Fields that the layout does not declare are ignored."""
-        values = {
-            name: self.text(name) if is_text else self._with_number(name)
-            for name, is_text in _fields_of(layout)
-            if name in self
-        }
+        values = {}
+        for path, is_text in _fields_of(layout):
+            parents, _, name = ("", "", path) if path in self.values else path.rpartition(".")
+            if name in (owner := self.section(parents) if parents else self):
+                values[path] = owner.text(name) if is_text else owner._with_number(name)
         return self.convert("", values, layout)
 
     def convert(self, name: str, value: object, kind: type[_T]) -> _T:
@@ -92,9 +94,17 @@ class Record:
             raise self.refusal(name, f"the value is missing. {AS_WRITTEN}")
         return value
 
-    def inner(self, name: str, values: dict[str, Any]) -> "Record":
-        """Wrap an object that lies at the path `name` within this record."""
-        return Record(self.place, values, f"{self.prefix}{name}.")
+    def section(self, path: str) -> "Record":
+        """Return the object at a dotted path, which is empty if it is absent."""
+        name, _, rest = path.partition(".")
+        section = self.inner(name, self.get(name))
+        return section.section(rest) if rest else section
+
+    def inner(self, name: str, value: object) -> "Record":
+        """Wrap an object that came from the field `name`, such as an item of a list."""
+        if value is not None and not isinstance(value, dict):
+            raise self.refusal(name, f"the value is not an object. {AS_WRITTEN}")
+        return Record(self.place, value or {}, f"{self.prefix}{name}.")
 
     def settings(self, values: dict[str, Any]) -> dict[str, Any]:
         """Check scenario settings that the record states, by dotted key, and leave out those that are None."""
@@ -147,8 +157,11 @@ class Record:
         return value
 
     def _with_number(self, name: str) -> Any:
+        """Return the field, as a number if it is one written as text."""
         value = self._plain(name)
-        return float(value) if isinstance(value, str) and _DECIMAL.fullmatch(value) else value
+        if not isinstance(value, str) or not _DECIMAL.fullmatch(value):
+            return value
+        return int(value) if value.isdigit() and len(value) <= _CLOCK_DIGITS else float(value)
 
     # Errors
 
