@@ -73,7 +73,7 @@ class Row:
         """Each figure in ms, or NaN if the row cannot be simulated as it is stated."""
         try:
             if self.case:
-                fleet = self.case.fleet(None, constants)
+                fleet = self.case.fleet_spec(None, constants)
                 if correction:
                     pools = (replace(pool, cost=correction.applied_to(pool.cost)) for pool in fleet.pools)
                     fleet = replace(fleet, pools=tuple(pools))

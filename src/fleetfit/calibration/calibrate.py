@@ -74,11 +74,11 @@ def calibrate_measurements(
         seen=_seen(scored, fit.profile),
         unpinned=tuple(name for name, coefficient in fit.coefficients.items() if not coefficient.pinned),
     )
-    uncalibrated_ms = np.concatenate([case.predict(case.fleet(start, start.constants)) for case in scored])
+    uncalibrated_ms = np.concatenate([case.predict(case.fleet_spec(start, start.constants)) for case in scored])
     check_fit(scored, profile, uncalibrated_ms, fit.fitted_ms, left_out_ms)
     if fit.inferred:
         # An inferred setting, such as more tokens per step, may itself leave too little memory.
-        memory_notes += [note for case in scored for note in case.set_up(fit.profile)[1]]
+        memory_notes += [note for case in scored for note in case.resolve(fit.profile)[1]]
 
     def compared(predicted_ms: Floats | None) -> tuple[Comparison, ...]:
         return () if predicted_ms is None else tuple(map(Figure.compare, figures, predicted_ms))
@@ -168,7 +168,7 @@ def _absolute_if_path(name: str) -> str:
 
 def _with_enough_memory(cases: Sequence[Case], start: Profile) -> tuple[Profile, list[str]]:
     """If a case needs more than the default share of GPU memory, so does whoever uses the profile."""
-    fleets = [case.set_up(start) for case in cases]
+    fleets = [case.resolve(start) for case in cases]
     if notes := [note for _, case_notes in fleets for note in case_notes]:
         share = max(fleet.prefill_pool.server.gpu_memory_utilization or 0 for fleet, _ in fleets)
         start = structs.replace(start, server=structs.replace(start.server, gpu_memory_utilization=share))
@@ -203,7 +203,7 @@ def _left_out(fit: Fit, others: Sequence[Case], progress: Progress) -> tuple[Flo
     predicted_ms, sensitivities = [fit.left_out_ms], [fit.sensitivities]
     for number, case in enumerate(others, start=1):
         progress(f"scoring {number:,} of {len(others):,} other measurements")
-        fleet = case.fleet(fit.profile, fit.profile.constants)
+        fleet = case.fleet_spec(fit.profile, fit.profile.constants)
         predicted_ms.append(case.predict(fleet))
         growth = case.predict(at_speed(fleet, _NUDGE_FACTOR)) / predicted_ms[-1]
         sensitivities.append(np.log(growth) / np.log(_NUDGE_FACTOR))
@@ -239,7 +239,7 @@ def _seen(cases: Sequence[Case], profile: Profile) -> Seen:
     """Return the range of lengths and batch sizes that were measured. Requests that only added load do not count."""
     prompts, outputs, running, in_flight = [], [], [], []
     for case in cases:
-        log = case.run(case.fleet(profile, profile.constants))
+        log = case.run(case.fleet_spec(profile, profile.constants))
         running_at_arrival, in_flight_at_arrival = running_requests(log), requests_in_flight(log)
         for requests in {figure.point: figure.requests for figure in case.figures}.values():
             prompts.append(log.trace.prompt_tokens[requests])

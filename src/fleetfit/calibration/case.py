@@ -95,7 +95,7 @@ class Case:
         self._predictions: dict[tuple[FleetSpec, Traffic | None], Floats] = {}
         self._short_traffic: dict[int, Traffic] = {}
 
-    def set_up(self, profile: Profile | None) -> tuple[Fleet, list[str]]:
+    def resolve(self, profile: Profile | None) -> tuple[Fleet, list[str]]:
         """Resolve the fleet, and return it with a note if its share of GPU memory had to be raised.
 
         The real server served these requests. So if the default share cannot hold one, the real share was larger.
@@ -113,11 +113,11 @@ class Case:
             )
         return resolve_fleet(structs.replace(self.scenario, server=server), self.traffic, profile, has_run=True), notes
 
-    def fleet(self, profile: Profile | None, constants: CostConstants) -> FleetSpec:
-        """Return the fleet of `set_up` with its step costs worked out from `constants`, without resolving it again."""
+    def fleet_spec(self, profile: Profile | None, constants: CostConstants) -> FleetSpec:
+        """Return what the engine runs, with step costs from `constants`. The fleet is resolved only once."""
         key = profile and (profile.hardware, profile.server)
         if key not in self._fleets:
-            self._fleets[key], _ = self.set_up(profile)
+            self._fleets[key], _ = self.resolve(profile)
         fleet = self._fleets[key]
         pools = tuple(
             replace(pool.spec, cost=_step_cost(pool.deployment, constants)) if pool.deployment else pool.spec

@@ -355,7 +355,7 @@ class _Fitter:
 
     def _fleets(self, settings: _Settings, parameters: Floats) -> list[FleetSpec]:
         profile, constants = self._profile(settings), self._constants(parameters)
-        return [case.fleet(profile, constants) for case in self._cases]
+        return [case.fleet_spec(profile, constants) for case in self._cases]
 
     def _profile(self, settings: _Settings) -> Profile:
         return structs.replace(self._start, server=structs.replace(self._start.server, **settings))

@@ -96,7 +96,7 @@ def _predict(task: _Task) -> _Prediction | Unpredicted:
     origin = task.measurement.origin
     try:
         case = Case(task.measurement, task.scenario)
-        fleet, memory_notes = case.set_up(task.profile)
+        fleet, memory_notes = case.resolve(task.profile)
         error, warnings = fleet.model_error, []
         if task.profile and error:
             log = case.run(fleet.spec)
