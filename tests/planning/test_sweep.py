@@ -100,7 +100,7 @@ def test_split_table_and_its_csv(cli, tmp_path):
 
 @pytest.mark.usefixtures("short_headroom")
 def test_sweep_of_plans_against_rate_and_limit(cli):
-    words = ("sweep --plan", CONVEYOR, "--slo e2e.max<=1s --vary rate=5,25,45 --vary e2e.max=50ms,100ms")
+    words = ("sweep --plan --jobs 1", CONVEYOR, "--slo e2e.max<=1s --vary rate=5,25,45 --vary e2e.max=50ms,100ms")
     points = cli(*words, "--json").json["points"]
     assert [point["result"]["best"] and point["result"]["best"]["gpus"] for point in points] == [
         None,
