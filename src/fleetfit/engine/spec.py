@@ -138,6 +138,10 @@ class PoolSpec:
     cost: StepCost
     role: Role = "colocated"
     replicas: int = 1
+    # A replica has this many data-parallel ranks, which step together. `cost`, the blocks and the limits are per rank.
+    dp: int = 1
+    # It has this many pipeline stages. `cost` is that of one batch's pass through all of them.
+    pp: int = 1
     router: str = "least-loaded"
     # This names the queue order.
     scheduler: str = "fcfs"
@@ -161,6 +165,8 @@ class PoolSpec:
     # These two are SGLang's rules.
     prefill_first: bool = False
     reserved_output_tokens: int = 0
+    # This is TensorRT-LLM's: a request is admitted only if there will be blocks for all of its prompt and output.
+    reserve_full_output: bool = False
     routing: RouterSpec = RouterSpec()
     scaling: ScalingSpec | None = None
     separate_first_token: bool = False
@@ -265,6 +271,8 @@ class FleetSpec:
         roles = [pool.role for pool in self.pools]
         if roles not in (["colocated"], ["prefill", "decode"]):
             raise ValueError(f"a fleet has a colocated pool, or a prefill pool and then a decode pool, not {roles}")
+        if any(pool.dp > 1 or pool.pp > 1 or pool.reserve_full_output for pool in self.pools):
+            raise ValueError("the engine cannot yet simulate ranks, stages or the reserving of whole outputs")
 
     @property
     def is_disaggregated(self) -> bool:
