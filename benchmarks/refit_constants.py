@@ -27,6 +27,7 @@ STATED_COVERAGE = 0.87
 _UNMEASURED = (
     *("pcie_latency_s", "network_latency_s", "network_bytes_per_s", "stage_hop_s"),
     *("all_to_all_s", "all_to_all_efficiency", "rank_sync_s", "expert_popularity_spread"),
+    "dispatched_matmul_efficiency",
 )
 _NAMES = [name for name in CostConstants.__struct_fields__ if name not in _UNMEASURED]
 _START = np.array([getattr(CostConstants(), name) for name in _NAMES])

@@ -58,6 +58,8 @@ class CostConstants(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     # These multiply `memory_efficiency` and `matmul_efficiency` for the many small products of experts.
     expert_memory_efficiency: float = 0.85
     expert_matmul_efficiency: float = 0.60
+    # This replaces the second where an all-to-all brings each GPU only the tokens of its own whole experts.
+    dispatched_matmul_efficiency: float = 0.80
     # Blackwell has its own kernels for experts, so there this replaces both of the memory factors above.
     blackwell_expert_memory_efficiency: float = 0.85
     # Tokens favour the same experts: n of them touch as many as n ** this would by uniform chance.
@@ -65,7 +67,7 @@ class CostConstants(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     # Under expert parallelism, the busiest GPU gets this many times the mean number of tokens.
     expert_imbalance: float = 1.2
     # Over data-parallel ranks it grows with their number, as experts' popularity varies by this share of its mean.
-    expert_popularity_spread: float = 0.3
+    expert_popularity_spread: float = 2.0
     # Memory time and compute time combine as a p-norm with this power: 1 adds them, and infinity takes the longer.
     knee_sharpness: float = 2.5
     # A block's small kernels take the first time. The second is added when prefill rules out one CUDA graph per step.
@@ -86,7 +88,7 @@ class CostConstants(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     network_latency_s: float = 25e-6
     network_bytes_per_s: float = 50e9
     # Sending a layer's tokens to their experts and back takes this long at the least, and reaches this share of a link.
-    all_to_all_s: float = 45e-6
+    all_to_all_s: float = 55e-6
     all_to_all_efficiency: float = 0.55
     # Before each step, data-parallel ranks tell each other their numbers of tokens. This is for each doubling of them.
     rank_sync_s: float = 100e-6
@@ -323,8 +325,10 @@ def _run_experts(deployment: Deployment, constants: CostConstants) -> Cost:
         return Cost()
     parameters = model.expert_parameters(deployment.shard)
     read_s = parameters * model.bytes_per_weight("experts") / _expert_bytes_per_s(deployment, constants)
-    flops = _matmul_flops(deployment, constants, "experts") * constants.expert_matmul_efficiency
     is_shared = deployment.parallelism.dp > 1
+    is_dispatched = is_shared and deployment.parallelism.ep
+    efficiency = constants.dispatched_matmul_efficiency if is_dispatched else constants.expert_matmul_efficiency
+    flops = _matmul_flops(deployment, constants, "experts") * efficiency
     imbalance = constants.expert_imbalance if ranks > 1 and not is_shared else 1
     token_s = imbalance * 2 * parameters * experts.per_token / ranks / flops
 
