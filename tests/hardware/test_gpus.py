@@ -46,6 +46,17 @@ def test_a_mesh_gives_a_pair_only_their_own_link():
     assert load_gpu("h100").link_bytes_per_s(2) == 450e9
 
 
+def test_a_file_may_give_its_own_node_and_latencies(load_with):
+    def base_s(**changes):
+        shape = {"model": load_model("llama-3.1-8b"), "parallelism": Parallelism(4), "engine": load_engine("vllm")}
+        return step_cost(Deployment(gpu=load_with(**changes), **shape)).base_ps / 1e12
+
+    # There are 64 all-reduces, and four GPUs are two doublings.
+    assert base_s(link_latency_us="20") - base_s(link_latency_us="10") == pytest.approx(64 * 2 * 10e-6)
+    assert base_s(node_gpus="2", network_latency_us="100") - base_s() == pytest.approx(64 * 100e-6)
+    assert base_s(node_gpus="2", rack_gpus="4", network_latency_us="100") == base_s()
+
+
 def test_a_gpu_from_a_file_can_be_loaded_again_by_its_name(load_with):
     gpu = load_with(pcie_generation="5")
     assert (gpu.memory_gb_per_s, gpu.host_link_gb_per_s) == (1_792, 64)
@@ -64,6 +75,8 @@ def test_a_gpu_from_a_file_can_be_loaded_again_by_its_name(load_with):
         ({"bf16_tflops": "nan"}, "bf16_tflops is nan"),
         ({"nvlink": "'no'"}, "true or false"),
         ({"generation": "[1]"}, "one of ampere"),
+        ({"node_gpus": "2.5"}, "a whole number from 1"),
+        ({"rack_gpus": "36"}, "a multiple of node_gpus, 8"),
         ({"nvlink": "no"}, "not valid TOML"),
     ],
 )

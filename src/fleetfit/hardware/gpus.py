@@ -91,7 +91,7 @@ class Gpu:
 
 
 def gb_per_s_between(first: Gpu, second: Gpu, gpus: int) -> float:
-    """The bandwidth from one pool to another, in a fleet of this many GPUs. Only a rack is sure to hold both pools."""
+    """The bandwidth between two replicas that have this many GPUs in all. They may share a rack, but not a node."""
     if first == second and gpus <= (first.rack_gpus or 0):
         return first.link_gb_per_s
     return min(first.network_gb_per_s, second.network_gb_per_s)

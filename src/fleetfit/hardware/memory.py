@@ -17,6 +17,8 @@ _MIB = 1 << 20
 _ACTIVATION_BASE_BYTES = 0.12 * GIB
 _LIBRARY_BYTES = 0.25 * GIB
 _COLLECTIVE_BUFFER_BYTES = 1.87 * GIB
+# Stages that only send to each other need no more than NCCL's own buffers, which AISimulate puts at this.
+_STAGE_BUFFER_BYTES = 392 * _MIB
 # These are estimates, as those logs leave them out. The figure for recurrent layers is from one log of 0.22.
 _CUDA_CONTEXT_BYTES = 0.5 * GIB
 _GRAPH_BYTES_PER_LAYER, _GRAPH_BYTES_PER_RECURRENT_LAYER = 16 * _MIB, 44 * _MIB
@@ -378,7 +380,9 @@ def _position_table_bytes(model: Model) -> int:
 
 
 def _collective_buffer_bytes(deployment: Deployment) -> float:
-    return _COLLECTIVE_BUFFER_BYTES if deployment.parallelism.gpus > 1 else 0
+    if deployment.parallelism.stage_gpus > 1:
+        return _COLLECTIVE_BUFFER_BYTES
+    return _STAGE_BUFFER_BYTES if deployment.parallelism.pp > 1 else 0
 
 
 def _exchange_bytes(deployment: Deployment, token_budget: int) -> int:

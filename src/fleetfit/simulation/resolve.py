@@ -379,7 +379,8 @@ def _link_between(prefill: Pool, decode: Pool) -> str:
     """The default for --kv-transfer. Between ideal servers, KV moves in no time."""
     if prefill.gpu is None or decode.gpu is None:
         return "0ms"
-    return f"{gb_per_s_between(prefill.gpu, decode.gpu, prefill.gpus + decode.gpus):g}GB/s"
+    # It must not depend on the numbers of replicas, which a plan changes without resolving the fleet again.
+    return f"{gb_per_s_between(prefill.gpu, decode.gpu, prefill.parallelism.gpus + decode.parallelism.gpus):g}GB/s"
 
 
 def _kv_link(resolved: Scenario, model: Model | None) -> LinkSpec:
