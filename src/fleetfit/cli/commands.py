@@ -65,7 +65,8 @@ _CHANGES_SIZE = (
 )
 _NOT_FOR_REGIONS = (
     "rate hourly_rates users concurrency one_off time_scale gpu_price spare sample_above replicas layout "
-    "prefill decode prefill_tp decode_tp prefill_gpu decode_gpu decode_router kv_transfer"
+    "prefill decode prefill_tp decode_tp prefill_dp decode_dp prefill_pp decode_pp prefill_expert_parallel "
+    "decode_expert_parallel prefill_gpu decode_gpu decode_router kv_transfer"
 )
 
 COMMANDS = {

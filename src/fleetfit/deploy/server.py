@@ -182,6 +182,8 @@ class ServerLaunch(ABC):
             "quantization": converted.get("--quantization"),
             "dtype": converted.get("--dtype", self.hardware.dtype),
             "tp": self.pool.parallelism.tp,
+            "dp": self.pool.parallelism.dp > 1 and self.pool.parallelism.dp,
+            "pp": self.pool.parallelism.pp > 1 and self.pool.parallelism.pp,
             "kv_cache_dtype": self._kv_cache_dtype(),
             "enable_expert_parallel": self.pool.parallelism.ep,
         }

@@ -21,7 +21,12 @@ class Parallelism:
     @classmethod
     def of(cls, hardware: Hardware) -> "Parallelism":
         """Returns the layout that these settings ask for."""
-        return cls(tp=hardware.tp or 1, ep=bool(hardware.enable_expert_parallel))
+        return cls(hardware.tp or 1, hardware.dp or 1, hardware.pp or 1, bool(hardware.enable_expert_parallel))
+
+    def __str__(self) -> str:
+        """Words the layout as `tp 4`, `dp 16, ep` or `tp 8, pp 2`."""
+        sizes = [f"{name} {size}" for name, size in (("tp", self.tp), ("dp", self.dp), ("pp", self.pp)) if size > 1]
+        return ", ".join((sizes or ["tp 1"]) + ["ep"] * (self.ep and self.stage_gpus > 1))
 
     @property
     def gpus(self) -> int:

@@ -134,7 +134,7 @@ def pools(result: ReplayResult) -> str:
         count = format_count(pool.replicas, "replica") if role == "colocated" else f"{pool.replicas:,} {role}"
         if pool.gpu is None:
             return count
-        return f"{count} ({'' if len(gpus) == 1 else pool.gpu + ', '}tp {pool.tp})"
+        return f"{count} ({'' if len(gpus) == 1 else pool.gpu + ', '}{pool.parallelism})"
 
     return " + ".join(describe(role, pool) for role, pool in result.pools.items())
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fleetfit.errors import InputError
 from fleetfit.scenario.keys import CLASS_PREFIX, SETTINGS, TRACE_KEY, find_setting, flatten, pool_key
-from fleetfit.scenario.settings import Scenario
+from fleetfit.scenario.settings import PARALLEL_SIZES, Scenario
 
 
 class Given(NamedTuple):
@@ -82,7 +82,8 @@ def _is_colocated(key: str, value: Any) -> bool:
 
 
 def _needs_real_gpus(key: str, value: Any) -> bool:
-    return key in ("hardware.tp", *_pool_keys_of("hardware.tp"), *_pool_keys_of("hardware.gpu")) and value != 1
+    sizes = [f"hardware.{name}" for name in PARALLEL_SIZES]
+    return value != 1 and (key in sizes or any(key in _pool_keys_of(shared) for shared in (*sizes, "hardware.gpu")))
 
 
 def _one_of(*keys: str) -> _Test:

@@ -31,12 +31,16 @@ DEFAULT_GPU = "h100"
 DEFAULT_ENGINE = "vllm"
 DEFAULT_ROUTER = "least-loaded"
 
+# The settings of `Hardware` whose product is the GPUs of a replica.
+PARALLEL_SIZES = ("tp", "dp", "pp")
+
 MAX_SYSTEM_PROMPTS = 1_000_000
 THINK_TIME_REMEDY = "Add the pause between requests, such as --think-time 10s..60s, or --think-time 0s for none."
 NO_THINKING_NOTE = "The users have no think time, which is taken as 0s: they never pause. Give --think-time if they do."
 
 _REPLICAS = between(1, MAX_REPLICAS)
-_TENSOR_PARALLEL = between(1, 64)
+_TENSOR_PARALLEL = _PIPELINE_PARALLEL = between(1, 64)
+_DATA_PARALLEL = between(1, 512)
 _TOKENS = between(1, 10**12)
 _FACTOR = between(0.001, 10_000)
 _TOKEN_PRICE = between(0, 10**6)
@@ -269,10 +273,24 @@ class Hardware(ServedSection, frozen=True, kw_only=True):
     )
     tp: int | None = setting(
         "N",
-        "GPUs per replica (tensor parallelism).",
+        "Tensor parallelism: the GPUs that share each layer. A replica has tp x dp x pp GPUs.",
         _TENSOR_PARALLEL,
         vllm=Flag("--tensor-parallel-size", is_alias=True),
         sglang=Flag("--tp-size"),
+    )
+    dp: int | None = setting(
+        "N",
+        "Data parallelism: ranks that each attend to their own requests, and share the experts.",
+        _DATA_PARALLEL,
+        vllm=Flag("--data-parallel-size", is_alias=True),
+        sglang=Flag("--dp-size"),
+    )
+    pp: int | None = setting(
+        "N",
+        "Pipeline parallelism: stages that each hold some of the layers.",
+        _PIPELINE_PARALLEL,
+        vllm=Flag("--pipeline-parallel-size", is_alias=True),
+        sglang=Flag("--pp-size"),
     )
     quantization: str | None = setting(
         "KIND",
@@ -343,6 +361,24 @@ class FleetSettings(Section, frozen=True, kw_only=True):
     decode_tp: int | None = setting(
         "N", "--tp of the decode pool.", _TENSOR_PARALLEL, pool="decode", overrides="hardware.tp"
     )
+    prefill_dp: int | None = setting(
+        "N", "--dp of the prefill pool.", _DATA_PARALLEL, pool="prefill", overrides="hardware.dp"
+    )
+    decode_dp: int | None = setting(
+        "N", "--dp of the decode pool.", _DATA_PARALLEL, pool="decode", overrides="hardware.dp"
+    )
+    prefill_pp: int | None = setting(
+        "N", "--pp of the prefill pool.", _PIPELINE_PARALLEL, pool="prefill", overrides="hardware.pp"
+    )
+    decode_pp: int | None = setting(
+        "N", "--pp of the decode pool.", _PIPELINE_PARALLEL, pool="decode", overrides="hardware.pp"
+    )
+    prefill_expert_parallel: bool | None = setting(
+        "", "--enable-expert-parallel of the prefill pool.", pool="prefill", overrides="hardware.enable_expert_parallel"
+    )
+    decode_expert_parallel: bool | None = setting(
+        "", "--enable-expert-parallel of the decode pool.", pool="decode", overrides="hardware.enable_expert_parallel"
+    )
     prefill_gpu: str | None = setting(
         "GPU", "--gpu of the prefill pool.", pool="prefill", overrides="hardware.gpu", is_path="if-it-exists"
     )
@@ -409,14 +445,14 @@ class Server(ServedSection, frozen=True, kw_only=True):
     )
     max_num_seqs: int | None = setting(
         "N",
-        "The most requests per step.",
+        "The most requests per step, on each rank.",
         between(1, 10**9),
         vllm=Flag("--max-num-seqs"),
         sglang=Flag("--max-running-requests"),
     )
     max_num_batched_tokens: int | None = setting(
         "N",
-        "The most tokens per step.",
+        "The most tokens per step, on each rank.",
         _TOKENS,
         vllm=Flag("--max-num-batched-tokens"),
         sglang=Flag("--chunked-prefill-size"),
@@ -440,7 +476,7 @@ class Server(ServedSection, frozen=True, kw_only=True):
     )
     kv_tokens: int | None = setting(
         "N",
-        "Usable KV tokens per replica, as in the server's start-up log.",
+        "Usable KV tokens per replica, or per rank under --dp, as in the server's start-up log.",
         _TOKENS,
         vllm=Flag("--kv-cache-memory-bytes"),
         sglang=Flag("--max-total-tokens"),
@@ -516,6 +552,7 @@ class Server(ServedSection, frozen=True, kw_only=True):
         "The drafter in the launch command. Default: the model's own MTP layers, if it has any.",
         vllm=Flag("--speculative-config"),
         sglang=Flag("--speculative-draft-model-path"),
+        is_path="if-it-exists",
     )
     draft_method: Literal["mtp", "eagle3", "eagle", "draft_model"] | None = setting(
         "",

@@ -39,7 +39,7 @@ from fleetfit.hardware.catalogue import find_row
 from fleetfit.hardware.model_loader import is_hub_id
 from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS
 from fleetfit.scenario.keys import for_pool
-from fleetfit.scenario.settings import DEFAULT_ENGINE, Hardware, Scenario, Server
+from fleetfit.scenario.settings import DEFAULT_ENGINE, PARALLEL_SIZES, Hardware, Scenario, Server
 from fleetfit.units import PS_PER_S
 from fleetfit.workload import Trace
 
@@ -91,7 +91,10 @@ def with_measured_hardware(scenario: Scenario, profile: Profile) -> Scenario:
     given, measured = scenario.hardware, profile.hardware
     names = ["model", "gpu"]
     if given.model is None or measured.model == UNKNOWN or _same_model(given, measured):
-        names += ["tp", "quantization", "kv_cache_dtype", "enable_expert_parallel"]
+        names += ["quantization", "kv_cache_dtype", "enable_expert_parallel"]
+        # The sizes go together: --dp 8 beside a profile of tp 8 asks for another layout of 8 GPUs, and not for 64.
+        if all(getattr(given, name) in (None, getattr(measured, name) or 1) for name in PARALLEL_SIZES):
+            names += PARALLEL_SIZES
     left_open = [name for name in names if getattr(given, name) == Hardware.declared[name].default]
     return replace(scenario, hardware=replace(given, **{name: getattr(measured, name) for name in left_open}))
 
@@ -205,7 +208,7 @@ def check_can_follow(profile: Profile, model: Model, gpu: Gpu, hardware: Hardwar
         return
     asked = _under_measured_engine(profile, model, gpu, hardware)
     knows_model = profile.hardware.model != UNKNOWN
-    is_known = {"GPU": profile.hardware.gpu != UNKNOWN, "--tp": True}
+    is_known = {"GPU": profile.hardware.gpu != UNKNOWN, "--tp": True, "--dp": True, "--pp": True}
     if changed := [name for name in differences(profile, asked) if is_known.get(name, knows_model)]:
         raise InputError(
             f"the profile describes only the measured server ({_described(profile)}), "
@@ -233,7 +236,8 @@ def _shape(model: Model) -> tuple[int, ...]:
 def _described(profile: Profile) -> str:
     hardware = profile.hardware
     model = "an unknown model" if hardware.model == UNKNOWN else hardware.model
-    return f"{model} on {'an unknown GPU' if hardware.gpu == UNKNOWN else hardware.gpu} at --tp {hardware.tp or 1}"
+    sizes = " ".join(f"--{name} {size}" for name in PARALLEL_SIZES if (size := getattr(hardware, name)))
+    return f"{model} on {'an unknown GPU' if hardware.gpu == UNKNOWN else hardware.gpu} at {sizes}"
 
 
 # Whether the profile can be true

@@ -156,7 +156,11 @@ def _pools(fleet: Fleet, outcome: Outcome) -> dict[Role, PoolFigures]:
         pool.role: PoolFigures(
             gpu=pool.gpu.name if pool.gpu else None,
             tp=pool.parallelism.tp,
+            dp=pool.parallelism.dp,
+            pp=pool.parallelism.pp,
+            ep=pool.parallelism.ep,
             replicas=pool.spec.replicas,
+            gpus=pool.gpus,
             utilization=busy_ns / elapsed_ns if elapsed_ns else None,
             kv_tokens=pool.server.kv_tokens,
             scheduler=str(pool.server.scheduler),

@@ -173,7 +173,9 @@ class _Resolver:
             engine=engine.in_its_container() if self._has_run else engine,
             kv_cache_dtype=hardware.kv_cache_dtype,
             role=role,
-            tp_flags=self._tp_flags(role),
+            tp_flags=self._size_flags(role, "hardware.tp"),
+            dp_flags=self._size_flags(role, "hardware.dp"),
+            pp_flags=self._size_flags(role, "hardware.pp"),
             gpu_flag=gpu_flag,
         )
         check_parallelism(deployment)
@@ -207,7 +209,11 @@ class _Resolver:
             parallelism=deployment.parallelism,
             router=self._router(role),
             server=resolved,
-            spec=self._spec(role, resolved, cost, layout.sequence_blocks, _hybrid_spec(deployment)),
+            spec=dataclasses.replace(
+                self._spec(role, resolved, cost, layout.sequence_blocks, _hybrid_spec(deployment)),
+                dp=deployment.parallelism.dp,
+                pp=deployment.parallelism.pp,
+            ),
             deployment=timed,
             unlike_profile=unlike_profile,
             length_lowered=server.max_model_len is None and max_model_len < model.max_position_tokens,
@@ -222,7 +228,8 @@ class _Resolver:
         profile, engine, model = self._profile, self._engine(given), deployment.model
         server = profiles.with_measured_server(given, profile, unlike_profile) if profile else given
         # A profile shows that its server had the kernels, as a nightly build may before the release does.
-        is_as_measured = profile and engine == profiles.measured_engine(profile) and set(unlike_profile) <= {"--tp"}
+        has_same_kernels = set(unlike_profile) <= {"--tp", "--dp", "--pp"}
+        is_as_measured = profile and engine == profiles.measured_engine(profile) and has_same_kernels
         if not (self._has_run or is_as_measured):
             check_kernels(deployment, server)
         server = replace(server, async_scheduling=_given_or(server.async_scheduling, engine.async_scheduling))
@@ -311,11 +318,11 @@ class _Resolver:
         is_given = attrgetter(own.key)(self._scenario) is not None
         return own.flag if is_given else SETTINGS[key].flag
 
-    def _tp_flags(self, role: Role) -> tuple[str, ...]:
+    def _size_flags(self, role: Role, key: str) -> tuple[str, ...]:
         """What stops the prefill pool stops a decode pool of the same shape too, so advice has to change both."""
-        fleet, own = self._scenario.fleet, self._flag_for(role, "hardware.tp")
-        has_twin = (fleet.prefill_tp, fleet.prefill_gpu) == (fleet.decode_tp, fleet.decode_gpu)
-        return (own, "--decode-tp") if own == "--prefill-tp" and has_twin else (own,)
+        own = self._flag_for(role, key)
+        has_twin = role == "prefill" and self._by_role[role].hardware == self._by_role["decode"].hardware
+        return tuple(dict.fromkeys((own, self._flag_for("decode", key)))) if has_twin else (own,)
 
 
 def _with_engine_defaults(server: Server) -> Server:
@@ -410,6 +417,8 @@ def _with_resolved_settings(scenario: Scenario, pools: tuple[Pool, ...]) -> Scen
             "fleet.router": pool.router,
             "hardware.gpu": pool.gpu.name if pool.gpu else None,
             "hardware.tp": pool.parallelism.tp,
+            "hardware.dp": pool.parallelism.dp,
+            "hardware.pp": pool.parallelism.pp,
             **{f"server.{name}": value for name, value in asdict(pool.server).items()},
         }
         scenario = with_pool_values(scenario, pool.role, shared | own)

@@ -58,16 +58,26 @@ class InspectResult(TrafficProfile, Result, frozen=True, kw_only=True):
 class PoolFigures(Struct, frozen=True, kw_only=True):
     gpu: str | None
     tp: int
+    dp: int
+    pp: int
+    ep: bool
     replicas: int
+    # The GPUs of all these replicas.
+    gpus: int
     utilization: float | None
+    # Each data-parallel rank has a cache of this size.
     kv_tokens: int | None
     scheduler: str
     # Whether vLLM runs this scheduler and preemption mode as it ships: yes, no, or what it takes.
     stock_vllm: StockVllm
 
     @property
+    def parallelism(self) -> Parallelism:
+        return Parallelism(self.tp, self.dp, self.pp, self.ep)
+
+    @property
     def gpus_per_replica(self) -> int:
-        return Parallelism(tp=self.tp).gpus
+        return self.parallelism.gpus
 
 
 class SwapFigures(Struct, frozen=True, kw_only=True):
