@@ -62,7 +62,8 @@ def test_other_names_are_refused(name, advice):
         ("vllm", "0.23.0rc2.dev7+g1a2b", "vllm-0.23"),
         ("vllm", "0.1.dev9+g1a2b", "vllm"),
         ("vllm", "nightly (2026-02)", "vllm-0.16"),
-        ("trtllm", "1.2.0", "vllm-0.19"),
+        ("trtllm", "1.2.0rc6.post2", "trtllm"),
+        ("TensorRT-LLM", "", "trtllm"),
         ("vllm-0.19", "", "vllm-0.19"),
     ],
 )

@@ -74,7 +74,8 @@ class DrafterSize(NamedTuple):
 
 def memory_layout(deployment: Deployment, server: Server) -> MemoryLayout:
     """Settings that `server` leaves open take the engine's defaults. This never refuses: startup.py does."""
-    return (_sglang_layout if deployment.engine.is_sglang else _vllm_layout)(deployment, server)
+    layouts = {"vllm": _vllm_layout, "sglang": _sglang_layout, "trtllm": _trtllm_layout}
+    return layouts[deployment.engine.kind](deployment, server)
 
 
 def kernel_block_size(deployment: Deployment) -> int:
@@ -86,6 +87,8 @@ def kernel_block_size(deployment: Deployment) -> int:
         return 64
     if deployment.engine.is_sglang:
         return 64 if gpu.is_blackwell else 1
+    if deployment.engine.is_trtllm and model.has_mla and gpu.generation == "hopper":
+        return 64
     return 16
 
 
@@ -345,7 +348,47 @@ def _sglang_token_bytes(deployment: Deployment) -> float:
     return full_size_layers * model.layer_kv_bytes(deployment.shard) * deployment.stage_share(layers)
 
 
-# Both servers share these rules.
+# TensorRT-LLM measures a trial run too, and gives the cache a fraction of what that leaves free.
+
+
+def _trtllm_layout(deployment: Deployment, server: Server) -> MemoryLayout:
+    engine, model, gpu = deployment.engine, deployment.model, deployment.gpu
+    budget, step_tokens = _token_budget(deployment, server), 1 + (server.draft_tokens or 0)
+    block_size = server.block_size or max(engine.block_size, kernel_block_size(deployment))
+    max_num_seqs = server.max_num_seqs or min(engine.max_num_seqs(gpu), max(1, budget // step_tokens))
+    fraction = server.gpu_memory_utilization or engine.gpu_memory_utilization or 1
+
+    drafter = drafter_size(model, server, deployment.kv_cache_dtype, deployment.parallelism)
+    # Its trial run has a few long prompts, so the most logits that it holds are those of the largest CUDA graph.
+    working_bytes = _vllm_peak_activation_bytes(deployment, budget, min(max_num_seqs, USUAL_GRAPH_TOKENS))
+    working_bytes += _vllm_resident_bytes(deployment, budget) + drafter.weight_bytes
+    allowed_bytes = gpu.memory_bytes - _CUDA_CONTEXT_BYTES
+    cache_bytes = fraction * (allowed_bytes - working_bytes - deployment.weight_bytes_per_gpu)
+    if state_bytes := step_tokens * model.state_bytes(deployment.shard) * deployment.stage_share(model.local_layers):
+        # Every sequence that it may run has a slot for its state. Unasked, the slots take at most half of the room.
+        max_num_seqs = server.max_num_seqs or min(max_num_seqs, max(1, int(cache_bytes / 2 / state_bytes)))
+        cache_bytes -= max_num_seqs * state_bytes
+    token_bytes: float = deployment.kv_bytes_per_token_per_gpu
+    if model.narrow_windows:
+        # Unless it is told each layer's window, every layer holds the whole length.
+        layers = sum(group.layers for group in model.attention)
+        token_bytes = layers * model.layer_kv_bytes(deployment.shard) * deployment.stage_share(layers)
+    kv_tokens = _whole_blocks(server.kv_tokens or cache_bytes / (token_bytes + drafter.kv_bytes_per_token), block_size)
+    return MemoryLayout(
+        utilization=fraction,
+        token_budget=budget,
+        max_num_seqs=max_num_seqs,
+        block_size=block_size,
+        prefix_caching=_caches_prefixes(deployment, server),
+        allowed_bytes=allowed_bytes,
+        working_bytes=working_bytes,
+        kv_tokens=kv_tokens,
+        room_tokens=kv_tokens,
+        share_is_available=fraction < 1,
+    )
+
+
+# All servers share these rules.
 
 
 def _token_budget(deployment: Deployment, server: Server) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Literal
 
+from fleetfit.engine.spec import Role
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.hardware.catalogue import Row, read_catalogue
 from fleetfit.hardware.gpus import Gpu
@@ -20,17 +21,17 @@ USUAL_GRAPH_TOKENS = 512
 _RELEASE = r"(\d{1,2})\.(\d{1,3})(?:\.(\d{1,3}))?"
 # A table of measurements that leaves the version blank is taken to mean this one.
 _UNSTATED = "vllm-0.11"
-# These overlap scheduling with the GPU and take a fixed share of memory, as this release of vLLM does.
-_OTHER_ENGINES, _LIKE_OTHER_ENGINES = ("sglang", "trtllm", "tensorrt-llm"), "vllm-0.19"
+# One release of each of these servers is known, and stands for any other.
+_OTHER_SERVERS = {"sglang": "sglang", "trtllm": "trt[-_ ]?llm|trt|tensorrt[-_ ]?llm"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineDefaults:
-    """The behaviour of one release of vLLM or SGLang."""
+    """The behaviour of one release of vLLM, SGLang or TensorRT-LLM."""
 
     # `load_engine` gives this engine for this name.
     name: str = field(compare=False)
-    kind: Literal["vllm", "sglang"]
+    kind: Literal["vllm", "sglang", "trtllm"]
     release: Release
     block_size: int
     # None means that it depends on the GPU and the settings.
@@ -40,6 +41,8 @@ class EngineDefaults:
     async_scheduling: bool
     # A request is admitted only if its whole prompt fits in the cache.
     reserve_full_prompt: bool
+    # Or only if its whole output will fit too, so that none is ever preempted.
+    reserve_full_output: bool = False
     # Output past the length limit is cut short. Otherwise the request is rejected.
     truncate_output: bool
     # Whether CUDA graphs count against the utilisation, or live in the memory that it leaves.
@@ -71,8 +74,16 @@ class EngineDefaults:
     reserved_output_tokens: int = 0
 
     @property
+    def is_vllm(self) -> bool:
+        return self.kind == "vllm"
+
+    @property
     def is_sglang(self) -> bool:
         return self.kind == "sglang"
+
+    @property
+    def is_trtllm(self) -> bool:
+        return self.kind == "trtllm"
 
     def is_at_least(self, release: str) -> bool:
         """Whether this is that release, such as "0.11.1", or a later one. vllm-0.11 is 0.11.0."""
@@ -93,6 +104,10 @@ class EngineDefaults:
         """None means that the cache takes what is free. With NIXL, it does so only on the few hosts that have IMEX."""
         return None if self.cache_takes_free_memory and not transfers_kv else self.gpu_memory_utilization
 
+    def schedules_asynchronously(self, role: Role) -> bool:
+        """The default for --async-scheduling. TensorRT-LLM's manual turns it off for a prefill pool."""
+        return self.async_scheduling and not (self.is_trtllm and role == "prefill")
+
     def serving(self, model: Model) -> Model:
         """Returns the model with the length limit that this server reads from its config."""
         stated = model.stated_position_tokens
@@ -103,7 +118,7 @@ class EngineDefaults:
 
     def token_budget(self, gpu: Gpu) -> int:
         """The default for --max-num-batched-tokens."""
-        if gpu.memory_gib >= 160:
+        if gpu.memory_gib >= 160 or self.is_trtllm:
             return self.largest_token_budget
         if self.is_sglang:
             return 2048 if gpu.memory_gib < 20 else 4096 if gpu.memory_gib < 60 else 8192
@@ -114,18 +129,18 @@ class EngineDefaults:
         return self.blackwell_graph_tokens if gpu.is_blackwell else USUAL_GRAPH_TOKENS
 
     def max_num_seqs(self, gpu: Gpu) -> int:
-        return 2048 if self.is_sglang else 1024 if _takes_large_batches(gpu) else 256
+        return 2048 if not self.is_vllm else 1024 if _takes_large_batches(gpu) else 256
 
 
 @lru_cache(maxsize=64)
 def load_engine(name: str) -> EngineDefaults:
-    """`name` is vllm-X.Y or vllm-X.Y.Z, vllm for the newest known release, or sglang."""
+    """`name` is vllm-X.Y or vllm-X.Y.Z, vllm for the newest known release, sglang or trtllm."""
     spelling = name.strip().lower()
-    if spelling in ("vllm", "sglang"):
-        return _engine(spelling, spelling, parse_release(list(_changes(spelling))[-1]))
+    if kind := "vllm" if spelling == "vllm" else _other_server(spelling):
+        return _engine(kind, kind, parse_release(list(_changes(kind))[-1]))
     numbers = re.fullmatch(rf"vllm-v?{_RELEASE}(?:[.+-]?(?:rc|post|dev|\d)[\w.+-]*)?", spelling, re.ASCII)
     if numbers is None:
-        raise unknown_name("engine", name, ("vllm", "vllm-X.Y", "sglang"), "X.Y is a release, as in vllm-0.26.")
+        raise unknown_name("engine", name, ("vllm", "vllm-X.Y", *_OTHER_SERVERS), "X.Y is a release, as in vllm-0.26.")
     release, oldest = _release_of(numbers), next(iter(_changes("vllm")))
     if release < parse_release(oldest):
         raise InputError(
@@ -137,12 +152,10 @@ def load_engine(name: str) -> EngineDefaults:
 def engine_for_version(engine: str, version: str | None) -> str:
     """Returns the name that `load_engine` takes for a measured server. `version` is free text, and may be a date."""
     engine, version = engine.strip().lower() or "vllm", (version or "").strip()
-    if engine != "vllm" and engine not in _OTHER_ENGINES:
+    if engine != "vllm":
         return load_engine(engine).name
     if not version:
         return _UNSTATED
-    if engine != "vllm":
-        return _LIKE_OTHER_ENGINES
     oldest = next(iter(_changes("vllm")))
     # A build from a checkout without tags calls itself 0.1.dev, whatever its age.
     if (numbers := re.search(rf"(?<![\d.]){_RELEASE}", version, re.ASCII)) and not version.startswith("0.1.dev"):
@@ -157,6 +170,14 @@ def engine_for_version(engine: str, version: str | None) -> str:
 def parse_release(text: str) -> Release:
     major, minor, patch, *_ = (*map(int, text.split(".")), 0)
     return major, minor, patch
+
+
+def _other_server(spelling: str) -> str | None:
+    """Returns the kind of a server that is not vLLM, whose name may end in a version, as in trtllm-1.2.0rc6."""
+    for kind, names in _OTHER_SERVERS.items():
+        if re.fullmatch(rf"(?:{names})(?:-v?\d[\w.+-]*)?", spelling, re.ASCII):
+            return kind
+    return None
 
 
 def _takes_large_batches(gpu: Gpu) -> bool:

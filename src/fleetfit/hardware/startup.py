@@ -73,7 +73,8 @@ def check_memory(deployment: Deployment, server: Server, layout: MemoryLayout) -
             remedy += f" It also starts as it is with {flags}."
             break
     working = "" if deployment.engine.is_sglang else f" and {_gb(layout.working_bytes)} of working memory"
-    limit = "" if layout.utilization is None else f" at --gpu-memory-utilization {layout.utilization:g}"
+    has_share = layout.utilization is not None and not deployment.engine.is_trtllm
+    limit = "" if not has_share else f" at --gpu-memory-utilization {layout.utilization:g}"
     raise DoesNotFitError(f"{needs}{working} before any KV cache, and has {_gb(layout.allowed_bytes)}{limit}. {remedy}")
 
 
@@ -107,8 +108,13 @@ def check_settings(deployment: Deployment, server: Server, layout: MemoryLayout)
             f"--gpu-memory-utilization {layout.utilization:g} leaves too little of {deployment.gpu.name} for the "
             "server to start. Lower it, or leave it out."
         )
-    if model.has_recurrent_state and not engine.is_sglang:
+    if model.has_recurrent_state and engine.is_vllm:
         _check_recurrent_settings(deployment, server, layout)
+    if model.has_recurrent_state and engine.is_trtllm and layout.prefix_caching:
+        raise DoesNotFitError(
+            f"{engine.name}'s prefix cache for the recurrent state of {model.name} is not simulated. "
+            "Leave out --enable-prefix-caching, or use --engine vllm."
+        )
     _check_layout_settings(deployment, server)
 
 
@@ -116,17 +122,22 @@ def _check_layout_settings(deployment: Deployment, server: Server) -> None:
     """Refuses what one server or release cannot do with stages or with whole experts."""
     model, engine, parallelism = deployment.model, deployment.engine, deployment.parallelism
     if parallelism.pp > 1 and server.draft_tokens:
-        if engine.is_sglang and deployment.role != "prefill":
+        if engine.is_trtllm or (engine.is_sglang and deployment.role != "prefill"):
             raise DoesNotFitError(
                 f"{engine.name} does not speculate with {deployment.pp_flags[0]} {parallelism.pp}. "
                 "Leave out --draft-tokens, or use --engine vllm."
             )
-        if engine.kind == "vllm" and not engine.is_at_least("0.30"):
+        if engine.is_vllm and not engine.is_at_least("0.30"):
             raise DoesNotFitError(
                 f"{engine.name} does not speculate with {deployment.pp_flags[0]} {parallelism.pp}. "
                 "Leave out --draft-tokens, or use --engine vllm-0.30 or later."
             )
-    if engine.is_sglang and model.experts and model.experts.count % parallelism.expert_ranks:
+    if engine.is_trtllm and min(parallelism.tp, parallelism.dp) > 1:
+        raise DoesNotFitError(
+            f"{engine.name} does not shard the attention of data-parallel ranks. "
+            f"Use {deployment.tp_flags[0]} 1 {deployment.dp_flags[0]} {parallelism.stage_gpus}, or --engine vllm."
+        )
+    if not engine.is_vllm and model.experts and model.experts.count % parallelism.expert_ranks:
         raise DoesNotFitError(
             f"{engine.name} needs equally many of the {model.experts.count} experts of {model.name} on each of "
             f"{parallelism.expert_ranks} GPUs. {_least_that_starts(deployment, server)}"
@@ -182,7 +193,7 @@ def _missing_kernel(deployment: Deployment, server: Server) -> _MissingKernel | 
     model, gpu, engine = deployment.model, deployment.gpu, deployment.engine
     if _is_stand_in(deployment):
         return None
-    first_releases = {} if engine.is_sglang else {f"{engine.name} does not have its architecture": model.vllm_since}
+    first_releases = {f"{engine.name} does not have its architecture": model.vllm_since} if engine.is_vllm else {}
     for need in _needed_kernels(deployment, server):
         row = read_catalogue("kernels")[need]
         what, releases = f"{engine.name} has no {row['what']} on {gpu.name}", row.get(engine.kind, {})
@@ -200,11 +211,14 @@ def _needed_kernels(deployment: Deployment, server: Server) -> list[str]:
     """The rows of data/kernels.toml that apply."""
     model, stored, has_fp8_cache = deployment.model, deployment.model.weight_format, deployment.has_fp8_cache
     needs = {
+        "amd": deployment.gpu.is_amd,
+        "latent-attention": model.has_mla,
         "sparse-attention": model.has_sparse_attention,
         "fp8-cache": has_fp8_cache,
         "latent-fp8-cache": has_fp8_cache and model.has_mla,
         "sinks-fp8-cache": has_fp8_cache and any(group.has_sinks for group in model.attention),
         "int8-activations": stored and stored.name == "int8" and not stored.weight_only,
+        "fp8-weights": model.quantization == "fp8",
         "nvfp4": model.quantization == "nvfp4",
         "state-prefix-cache": model.has_recurrent_state and server.enable_prefix_caching,
     }
@@ -267,10 +281,11 @@ def _other_layouts(deployment: Deployment) -> list[Deployment]:
         for tp in tensor_parallel_sizes(model, within_node=False)
         for dp in (DP_SIZES[1:] if given.dp > 1 else [1])
         for pp in (range(2, 9) if given.pp > 1 else [1])
+        if not (deployment.engine.is_trtllm and min(tp, dp) > 1)
     ]
     layouts.sort(key=lambda layout: (layout.gpus, layout.tp != given.tp, layout.pp != given.pp))
     options = (replace(deployment, parallelism=layout) for layout in layouts)
-    experts = model.experts.count if model.experts and deployment.engine.is_sglang else 0
+    experts = model.experts.count if model.experts and not deployment.engine.is_vllm else 0
     return [
         option
         for option in options

@@ -16,13 +16,16 @@ from fleetfit.units import parse_duration_ns
 # The job of a pool. A colocated pool both prefills and decodes, and a disaggregated fleet has a pool for each.
 Role = Literal["colocated", "prefill", "decode"]
 # These are the real servers. `Setting` has a field of each name.
-_SERVERS = ("vllm", "sglang")
+_SERVERS = ("vllm", "sglang", "trtllm")
 
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
 class Flag(NamedTuple):
-    """A real server's flag for a setting. A name without dashes is an environment variable."""
+    """A real server's flag for a setting.
+
+    A name without dashes is an environment variable, or for TensorRT-LLM a dotted key in its file of options.
+    """
 
     name: str
     # The first release that has the flag. A plan for an earlier one cannot change the setting.
@@ -62,6 +65,7 @@ class Setting(NamedTuple):
     # `no_flag` says it for all of them at once.
     vllm: Flag | NoFlag | None = None
     sglang: Flag | NoFlag | None = None
+    trtllm: Flag | NoFlag | None = None
     no_flag: NoFlag | None = None
 
     # For a setting of one pool, these are its role and the key of the setting that it overrides for that pool.

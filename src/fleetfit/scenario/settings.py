@@ -266,6 +266,7 @@ class Hardware(ServedSection, frozen=True, kw_only=True):
         "A catalogue name, a config.json or its folder, or a Hugging Face id.",
         vllm=Flag("--model"),
         sglang=Flag("--model-path"),
+        trtllm=Flag("MODEL"),
         is_path="if-it-exists",
     )
     gpu: str | None = setting(
@@ -277,6 +278,7 @@ class Hardware(ServedSection, frozen=True, kw_only=True):
         _TENSOR_PARALLEL,
         vllm=Flag("--tensor-parallel-size", is_alias=True),
         sglang=Flag("--tp-size"),
+        trtllm=Flag("--tp_size"),
     )
     dp: int | None = setting(
         "N",
@@ -284,6 +286,7 @@ class Hardware(ServedSection, frozen=True, kw_only=True):
         _DATA_PARALLEL,
         vllm=Flag("--data-parallel-size", is_alias=True),
         sglang=Flag("--dp-size"),
+        trtllm=Flag("enable_attention_dp"),
     )
     pp: int | None = setting(
         "N",
@@ -291,27 +294,36 @@ class Hardware(ServedSection, frozen=True, kw_only=True):
         _PIPELINE_PARALLEL,
         vllm=Flag("--pipeline-parallel-size", is_alias=True),
         sglang=Flag("--pp-size"),
+        trtllm=Flag("--pp_size"),
     )
     quantization: str | None = setting(
         "KIND",
         "Weight format: bf16, fp8, int8, int4 (awq, gptq), fp4 or mxfp4. Default: the model's.",
         vllm=Flag("--quantization"),
         sglang=Flag("--quantization"),
+        trtllm=NoFlag.FACT,
     )
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] | None = setting(
         "",
         "Format of activations and unquantised weights, as in vLLM. The 16-bit ones cost the same.",
         vllm=Flag("--dtype"),
         sglang=Flag("--dtype"),
+        trtllm=Flag("dtype"),
     )
     kv_cache_dtype: Literal["auto", "fp8"] = setting(
-        "", "Format of the KV cache.", default="auto", vllm=Flag("--kv-cache-dtype"), sglang=Flag("--kv-cache-dtype")
+        "",
+        "Format of the KV cache.",
+        default="auto",
+        vllm=Flag("--kv-cache-dtype"),
+        sglang=Flag("--kv-cache-dtype"),
+        trtllm=Flag("kv_cache_config.dtype"),
     )
     enable_expert_parallel: bool | None = setting(
         "",
         "Each GPU holds some experts whole, in place of a slice of each. Default: off.",
         vllm=Flag("--enable-expert-parallel"),
         sglang=Flag("--ep-size"),
+        trtllm=Flag("--ep_size"),
     )
     profile: str | None = setting(
         "FILE",
@@ -433,7 +445,9 @@ class Server(ServedSection, frozen=True, kw_only=True):
     """Settings of each replica, under vLLM's names. What is left open takes the default of --engine."""
 
     engine: str | None = setting(
-        "NAME", "The server: vllm-X.Y for any release from 0.9, vllm for the newest, or sglang.", no_flag=NoFlag.FACT
+        "NAME",
+        "The server: vllm-X.Y for any release from 0.9, vllm for the newest, sglang or trtllm.",
+        no_flag=NoFlag.FACT,
     )
     scheduler: str | None = setting(
         "NAME",
@@ -441,6 +455,7 @@ class Server(ServedSection, frozen=True, kw_only=True):
         parsing.one_of_or_own(parsing.SCHEDULERS),
         vllm=Flag("--scheduling-policy", since="0.9.2", is_alias=True),
         sglang=Flag("--enable-priority-scheduling"),
+        trtllm=NoFlag.FIXED,
         is_path="if-a-user-policy",
     )
     max_num_seqs: int | None = setting(
@@ -449,6 +464,7 @@ class Server(ServedSection, frozen=True, kw_only=True):
         between(1, 10**9),
         vllm=Flag("--max-num-seqs"),
         sglang=Flag("--max-running-requests"),
+        trtllm=Flag("--max_batch_size"),
     )
     max_num_batched_tokens: int | None = setting(
         "N",
@@ -456,6 +472,7 @@ class Server(ServedSection, frozen=True, kw_only=True):
         _TOKENS,
         vllm=Flag("--max-num-batched-tokens"),
         sglang=Flag("--chunked-prefill-size"),
+        trtllm=Flag("--max_num_tokens"),
     )
     max_model_len: int | None = setting(
         "N",
@@ -463,16 +480,23 @@ class Server(ServedSection, frozen=True, kw_only=True):
         _TOKENS,
         vllm=Flag("--max-model-len"),
         sglang=Flag("--context-length"),
+        trtllm=Flag("--max_seq_len"),
     )
     block_size: int | None = setting(
-        "N", "Tokens in a KV block.", between(1, MAX_BLOCK_SIZE), vllm=Flag("--block-size"), sglang=Flag("--page-size")
+        "N",
+        "Tokens in a KV block.",
+        between(1, MAX_BLOCK_SIZE),
+        vllm=Flag("--block-size"),
+        sglang=Flag("--page-size"),
+        trtllm=Flag("kv_cache_config.tokens_per_block"),
     )
     gpu_memory_utilization: float | None = setting(
         "F",
-        "Share of GPU memory that the server takes.",
+        "Share of GPU memory that the server takes. Under trtllm, the share of free memory that the cache takes.",
         between(0.01, 1),
         vllm=Flag("--gpu-memory-utilization"),
         sglang=Flag("--mem-fraction-static"),
+        trtllm=Flag("kv_cache_config.free_gpu_memory_fraction"),
     )
     kv_tokens: int | None = setting(
         "N",
@@ -480,18 +504,21 @@ class Server(ServedSection, frozen=True, kw_only=True):
         _TOKENS,
         vllm=Flag("--kv-cache-memory-bytes"),
         sglang=Flag("--max-total-tokens"),
+        trtllm=Flag("kv_cache_config.max_tokens"),
     )
     enable_chunked_prefill: bool | None = setting(
         "",
         "Split prompts across steps. Default: on.",
         vllm=Flag("--enable-chunked-prefill", since="0.11.1"),
         sglang=Flag("--chunked-prefill-size"),
+        trtllm=Flag("enable_chunked_prefill"),
     )
     enable_prefix_caching: bool | None = setting(
         "",
         "Reuse the KV of shared prefixes, and of preempted requests. Default: on.",
         vllm=Flag("--enable-prefix-caching"),
         sglang=Flag("--disable-radix-cache", means=False),
+        trtllm=Flag("kv_cache_config.enable_block_reuse"),
     )
     kv_offloading_size: str | None = setting(
         "SIZE",
@@ -499,18 +526,21 @@ class Server(ServedSection, frozen=True, kw_only=True):
         parsing.parse_swap_space,
         vllm=Flag("--kv-offloading-size", since="0.14"),
         sglang=Flag("--hicache-size"),
+        trtllm=Flag("kv_cache_config.host_cache_size"),
     )
     async_scheduling: bool | None = setting(
         "",
         "Plan each step while the one before it runs.",
         vllm=Flag("--async-scheduling", since="0.10"),
         sglang=Flag("--disable-overlap-schedule", means=False),
+        trtllm=Flag("disable_overlap_scheduler", means=False),
     )
     scheduler_reserve_full_isl: bool | None = setting(
         "",
         "Admit a request only if its whole prompt fits in free memory.",
         vllm=Flag("--scheduler-reserve-full-isl", since="0.19"),
         sglang=NoFlag.FIXED,
+        trtllm=NoFlag.FIXED,
     )
     separate_first_token: bool | None = setting(
         "", "The first token takes a decode step of its own, as it does on a decode pool.", no_flag=NoFlag.RESEARCH
@@ -520,6 +550,7 @@ class Server(ServedSection, frozen=True, kw_only=True):
         "Decoding waits while there is a prompt to prefill, as in SGLang.",
         vllm=NoFlag.RESEARCH,
         sglang=Flag("--enable-mixed-chunk", means=False),
+        trtllm=NoFlag.RESEARCH,
     )
     reserved_output_tokens: int | None = setting(
         "N",
@@ -527,6 +558,7 @@ class Server(ServedSection, frozen=True, kw_only=True):
         between(0, 10**6),
         vllm=NoFlag.RESEARCH,
         sglang=Flag("SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION"),
+        trtllm=NoFlag.RESEARCH,
     )
     draft_tokens: int | None = setting(
         "K",
@@ -534,6 +566,7 @@ class Server(ServedSection, frozen=True, kw_only=True):
         between(0, 64),
         vllm=Flag("--speculative-config"),
         sglang=Flag("--speculative-num-steps"),
+        trtllm=Flag("speculative_config.max_draft_len"),
     )
     draft_acceptance: float | None = setting(
         "F",
@@ -552,6 +585,7 @@ class Server(ServedSection, frozen=True, kw_only=True):
         "The drafter in the launch command. Default: the model's own MTP layers, if it has any.",
         vllm=Flag("--speculative-config"),
         sglang=Flag("--speculative-draft-model-path"),
+        trtllm=Flag("speculative_config.speculative_model"),
         is_path="if-it-exists",
     )
     draft_method: Literal["mtp", "eagle3", "eagle", "draft_model"] | None = setting(
@@ -559,6 +593,7 @@ class Server(ServedSection, frozen=True, kw_only=True):
         "The kind of drafter. Default: eagle3 or eagle if its name says so.",
         vllm=Flag("--speculative-config"),
         sglang=Flag("--speculative-algorithm"),
+        trtllm=Flag("speculative_config.decoding_type"),
     )
     quantum: int | None = setting(
         "STEPS", "A turn under round-robin. Default: 1.", between(1, 10**9), no_flag=NoFlag.RESEARCH
@@ -614,6 +649,7 @@ class Admission(ServedSection, frozen=True, kw_only=True):
         between(1, 10**9),
         vllm=Flag("--max-num-queued-reqs", since="0.29"),
         sglang=NoFlag.GATEWAY,
+        trtllm=NoFlag.GATEWAY,
     )
     max_num_queued_tokens: int | None = setting(
         "N",
@@ -621,6 +657,7 @@ class Admission(ServedSection, frozen=True, kw_only=True):
         _TOKENS,
         vllm=Flag("--max-num-queued-tokens", since="0.29"),
         sglang=NoFlag.GATEWAY,
+        trtllm=NoFlag.GATEWAY,
     )
     admit_ttft: str | None = setting(
         "TIME", "Reject a request whose predicted TTFT is longer.", positive_duration, no_flag=NoFlag.GATEWAY

@@ -232,7 +232,8 @@ class _Resolver:
         is_as_measured = profile and engine == profiles.measured_engine(profile) and has_same_kernels
         if not (self._has_run or is_as_measured):
             check_kernels(deployment, server)
-        server = replace(server, async_scheduling=_given_or(server.async_scheduling, engine.async_scheduling))
+        is_async = _given_or(server.async_scheduling, engine.schedules_asynchronously(deployment.role))
+        server = replace(server, async_scheduling=is_async)
         layout = memory_layout(deployment, server)
         if profile is not None and not self._has_run:
             # A limit that the profile brought is lowered to what the server takes. The user's own is refused below.
@@ -258,7 +259,7 @@ class _Resolver:
         self, role: Role, server: Server, cost: StepCost, sequence_blocks: int = 0, hybrid: HybridSpec | None = None
     ) -> PoolSpec:
         """Puts a server's limits in the engine's terms. Refuses those that contradict each other, as vLLM does."""
-        block_size = server.block_size or 1
+        block_size, engine = server.block_size or 1, load_engine(str(server.engine))
         spec = PoolSpec(
             role=role,
             cost=cost,
@@ -270,7 +271,8 @@ class _Resolver:
             blocks=server.kv_tokens // block_size if server.kv_tokens else UNLIMITED,
             chunked_prefill=bool(server.enable_chunked_prefill),
             reserve_full_prompt=bool(server.scheduler_reserve_full_isl),
-            truncate_output=load_engine(str(server.engine)).truncate_output,
+            reserve_full_output=engine.reserve_full_output,
+            truncate_output=engine.truncate_output,
             async_scheduling=bool(server.async_scheduling),
             sequence_blocks=sequence_blocks,
             hybrid=hybrid,
@@ -367,7 +369,7 @@ def _hybrid_spec(deployment: Deployment) -> HybridSpec | None:
     model, engine = deployment.model, deployment.engine
     local_layers, full_layers = model.local_layers, model.growing_layers
     # With far fewer of these layers, vLLM's blocks are smaller than those that the engine counts.
-    if engine.is_sglang or 1.5 * local_layers <= full_layers:
+    if not engine.is_vllm or 1.5 * local_layers <= full_layers:
         return None
     # Layers share blocks in groups as large as the fewer kind, or as the other where there are nearly as many.
     return HybridSpec(
