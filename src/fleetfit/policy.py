@@ -4,35 +4,35 @@ from typing import NamedTuple
 
 
 class RequestView(NamedTuple):
-    """It has no output length, as no real server knows that."""
+    """A request as it was sent. It has no output length, because no real server knows that."""
 
-    # From 0, in the order of sending.
+    # Requests are numbered from 0, in the order of sending.
     number: int
     arrival_s: float
     prompt_tokens: int
     priority: int
     class_name: str | None
     tenant: str | None
-    # A number that the requests of one session have in common.
+    # The requests of one session have this number in common.
     session: int | None
-    # The service that its session's earlier calls had had when it was sent. Its own is not in it.
+    # This is the service that its session's earlier calls had received when it was sent. Its own is not included.
     attained_s: float
-    # From 1.
+    # This is 1, and one more for each retry.
     attempt: int
 
 
 class ReplicaView(NamedTuple):
-    """One serving replica, with figures as stale as `--router-refresh` makes them, but for `hit_tokens`."""
+    """One serving replica. All its figures except `hit_tokens` are as stale as `--router-refresh` makes them."""
 
     number: int
-    # The requests routed to it that have not ended, and those of them that it has yet to start.
+    # The load is the requests routed to it that have not ended. The queue is those that it has yet to start.
     load: int
     queue: int
-    # The prompt tokens of those that have yet to finish their prefill.
+    # These are the prompt tokens of the requests that have yet to finish their prefill.
     unprefilled_tokens: int
-    # From 0 to 1.
+    # Requests hold this share of its KV cache, from 0 to 1.
     kv_use: float
-    # What its cache has of the request being routed.
+    # Its prefix cache has this many tokens of the request being routed.
     hit_tokens: int
 
 
@@ -41,7 +41,7 @@ class BacklogView(NamedTuple):
 
     now_s: float
     requests: int
-    # Those with no first token yet, and their prompts.
+    # This many of them have no first token yet, and their prompts have this many tokens.
     unanswered: int
     unanswered_tokens: int
     replicas: int

@@ -6,7 +6,7 @@ from mypy_extensions import i64
 
 from fleetfit.engine.gateway import Gateway
 from fleetfit.engine.heaps import NEVER
-from fleetfit.engine.pool import Pool
+from fleetfit.engine.pool import ReplicaPool
 from fleetfit.engine.spec import ScalingSpec, TrackingSpec
 
 # These are the states of a replica. It is paid for in all but the first.
@@ -20,7 +20,7 @@ _DRAINING: Final = 3
 class Autoscaler:
     """Scales those of a fleet's pools that have a `ScalingSpec`."""
 
-    def __init__(self, pools: list[Pool], gateway: Gateway) -> None:
+    def __init__(self, pools: list[ReplicaPool], gateway: Gateway) -> None:
         self._gateway: Final = gateway
         self._scalers: Final = [_PoolScaler(pool.spec.scaling, pool) for pool in pools if pool.spec.scaling is not None]
         self.next_event_ns: i64 = 0
@@ -40,13 +40,13 @@ class Autoscaler:
         for scaler in self._scalers:
             scaler.retire_drained(now_ns)
 
-    def history(self, pool: Pool) -> list[tuple[int, int, int]]:
+    def history(self, pool: ReplicaPool) -> list[tuple[int, int, int]]:
         return [entry for scaler in self._scalers if scaler.pool is pool for entry in scaler.history]
 
 
 @final
 class _PoolScaler:
-    def __init__(self, spec: ScalingSpec, pool: Pool) -> None:
+    def __init__(self, spec: ScalingSpec, pool: ReplicaPool) -> None:
         replicas = pool.spec.replicas
         self.pool: Final = pool
         self._spec: Final = spec
@@ -140,7 +140,7 @@ class _PoolScaler:
 class _TargetTracking:
     """Holds a metric at its target, as Kubernetes' horizontal autoscaler does with no `behavior` set."""
 
-    def __init__(self, spec: TrackingSpec, pool: Pool) -> None:
+    def __init__(self, spec: TrackingSpec, pool: ReplicaPool) -> None:
         self._spec: Final = spec
         self._pool: Final = pool
         self.next_ns: i64 = spec.period_ns

@@ -308,6 +308,9 @@ class Attempts:
         self._by_retry_ns.push(retry, now_ns + wait_ns, retry.index)
         return True
 
+    def next_event_ns(self) -> i64:
+        return min(self.next_retry_ns(), self.next_timeout_ns())
+
     def next_retry_ns(self) -> i64:
         return self._by_retry_ns.min_key()
 

@@ -7,7 +7,7 @@ from mypy_extensions import i64
 from fleetfit.engine.clients import Attempts, Clients
 from fleetfit.engine.heaps import NEVER, RequestHeap
 from fleetfit.engine.metrics import Records
-from fleetfit.engine.pool import Pool
+from fleetfit.engine.pool import ReplicaPool
 from fleetfit.engine.request import (
     PREDICTED_LATE,
     QUEUE_FULL,
@@ -35,8 +35,8 @@ class Gateway:
         self,
         spec: FleetSpec,
         clients: Clients,
-        prefill_pool: Pool,
-        decode_pool: Pool,
+        prefill_pool: ReplicaPool,
+        decode_pool: ReplicaPool,
         records: Records,
         timeline: Timeline | None,
     ) -> None:
@@ -59,12 +59,10 @@ class Gateway:
 
     def next_event_ns(self) -> i64:
         next_ns = min(self._clients.ready_ns, self._front_end.next_ready_ns)
-        if self._attempts is not None:
-            next_ns = min(next_ns, min(self._attempts.next_retry_ns(), self._attempts.next_timeout_ns()))
-        return next_ns
+        return next_ns if self._attempts is None else min(next_ns, self._attempts.next_event_ns())
 
     def run(self, now_ns: i64) -> None:
-        """Deals with the timeouts, the requests that leave the front end, the retries and the new requests of now."""
+        """Deals with what is due now: timeouts, then requests that leave the front end, retries, and new requests."""
         while self._attempts is not None and self._attempts.next_timeout_ns() == now_ns:
             request = self._attempts.pop_timed_out()
             self._abort(request, now_ns)

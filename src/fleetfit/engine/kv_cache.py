@@ -209,14 +209,16 @@ class KVCacheManager:
         request.num_blocks = 0
 
     def _free(self, request: Request, blocks: i64, cached_blocks: i64, computed_tokens: i64, may_return: bool) -> None:
-        cache = self.prefix_cache
-        if not self._enable_caching or not (
-            may_return or len(request.prefix_runs) > 0 or not cache.is_empty or self._host_cache is not None
-        ):
+        may_be_found = may_return or len(request.prefix_runs) > 0
+        if self._enable_caching and (may_be_found or not self.prefix_cache.is_empty or self._host_cache is not None):
+            self._free_to_cache(request, blocks, cached_blocks, computed_tokens // self.block_size, may_return)
+        else:
             self.num_held_blocks -= blocks
-            return
+
+    def _free_to_cache(self, request: Request, blocks: i64, cached_blocks: i64, full: i64, may_return: bool) -> None:
+        cache = self.prefix_cache
         self.evict_overwritten(0)
-        full = max(cached_blocks, computed_tokens // self.block_size)
+        full = max(full, cached_blocks)
         # Of its full blocks, somebody may still look for these.
         wanted = full if may_return else max(cached_blocks, min(full, request.num_shared_tokens() // self.block_size))
         self.num_held_blocks -= blocks + cache.touch(request, cached_blocks, wanted)

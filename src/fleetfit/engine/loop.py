@@ -11,8 +11,8 @@ from fleetfit.engine.gateway import Gateway
 from fleetfit.engine.heaps import NEVER
 from fleetfit.engine.kv_transfer import KVConnector
 from fleetfit.engine.metrics import GapHistograms, Records
-from fleetfit.engine.pool import Pool
-from fleetfit.engine.replica import Fleet, Replica
+from fleetfit.engine.pool import ReplicaPool
+from fleetfit.engine.replica import Replica, ReplicaSet
 from fleetfit.engine.spec import MAX_TIME_NS, FleetSpec
 from fleetfit.engine.timeline import Timeline
 
@@ -28,16 +28,16 @@ class Engine:
 
     def __init__(self, spec: FleetSpec, cell_edges: Iterable[int]) -> None:
         num_replicas = sum([pool.most_replicas for pool in spec.pools])
-        fleet = Fleet(num_replicas)
+        replicas = ReplicaSet(num_replicas)
         connector = KVConnector(spec.transfer, num_replicas) if spec.is_disaggregated else None
         gaps = GapHistograms()
         timeline = Timeline(spec) if spec.records_timeline else None
         # The decode pool's replicas get the first indexes, and so start their steps first at any instant.
-        decode_pool = Pool(spec.decode_pool, fleet, connector, gaps, timeline)
-        prefill_pool = (
-            Pool(spec.prefill_pool, fleet, connector, gaps, timeline) if spec.is_disaggregated else decode_pool
-        )
-        pools = [prefill_pool, decode_pool] if spec.is_disaggregated else [decode_pool]
+        decode_pool = prefill_pool = ReplicaPool(spec.decode_pool, replicas, connector, gaps, timeline)
+        pools = [decode_pool]
+        if spec.is_disaggregated:
+            prefill_pool = ReplicaPool(spec.prefill_pool, replicas, connector, gaps, timeline)
+            pools.insert(0, prefill_pool)
         clients, records = Clients(spec, cell_edges), Records()
         gateway = Gateway(spec, clients, prefill_pool, decode_pool, records, timeline)
         scales = any(pool.scaling is not None for pool in spec.pools)
@@ -49,7 +49,7 @@ class Engine:
         self.timeline: Final = timeline
         self.now_ns: i64 = 0
         self.finished = False
-        self._fleet: Final = fleet
+        self._replicas: Final = replicas
         self._gateway: Final = gateway
         # A colocated pool is both of these.
         self._prefill_pool: Final = prefill_pool
@@ -73,7 +73,7 @@ class Engine:
                 raise OverflowError("the run would last for decades")
             self.now_ns = next_ns
 
-    def replica_counts(self, pool: Pool) -> list[tuple[int, int, int]]:
+    def replica_counts(self, pool: ReplicaPool) -> list[tuple[int, int, int]]:
         """Returns (time, replicas paid for, replicas serving) for the start and for each change."""
         if self._autoscaler is None or pool.spec.scaling is None:
             return [(0, pool.spec.replicas, pool.spec.replicas)]
@@ -81,10 +81,10 @@ class Engine:
 
     def held_blocks(self) -> int:
         """Returns the blocks in use. Once the run has finished, only aborted requests can hold any."""
-        return sum([int(replica.scheduler.kv_cache.used_blocks(0)) for replica in self._fleet.replicas])
+        return sum([int(replica.scheduler.kv_cache.used_blocks(0)) for replica in self._replicas.items])
 
     def _next_event_ns(self) -> i64:
-        next_ns = min(self._fleet.calendar.min_key, self._gateway.next_event_ns())
+        next_ns = min(self._replicas.calendar.min_key, self._gateway.next_event_ns())
         if self._connector is not None:
             next_ns = min(next_ns, self._connector.next_landing_ns)
         if self._autoscaler is not None:
@@ -96,7 +96,7 @@ class Engine:
         if self._routers_poll:
             for pool in self.pools:
                 pool.poll(now_ns)
-        if self._fleet.calendar.min_key == now_ns:
+        if self._replicas.calendar.min_key == now_ns:
             self._finish_steps(now_ns)
         if self._connector is not None and self._connector.next_landing_ns == now_ns:
             self._land_transfers(self._connector, now_ns)
@@ -111,10 +111,10 @@ class Engine:
         if self._prefill_pool.queue.size > 0:
             self._prefill_pool.route(now_ns)
         # A jump that an arrival has just cut short may end at this very instant.
-        if self._fleet.calendar.min_key == now_ns:
+        if self._replicas.calendar.min_key == now_ns:
             self._finish_steps(now_ns)
-        while self._fleet.has_due():
-            self._start_step(self._fleet.pop_due(), now_ns)
+        while self._replicas.has_due():
+            self._start_step(self._replicas.pop_due(), now_ns)
         if self._autoscaler is not None:
             self._autoscaler.retire_drained(now_ns)
         if self.timeline is not None:
@@ -123,15 +123,15 @@ class Engine:
 
     def _start_step(self, replica: Replica, now_ns: i64) -> None:
         replica.start_step(now_ns)
-        self._fleet.book(replica)
+        self._replicas.book(replica)
         if self.timeline is not None:
             self.timeline.observe(replica, now_ns)
         if self._connector is not None and self._connector.finished_sending.size > 0:
             self._unpin_sent(self._connector, now_ns)
 
     def _finish_steps(self, now_ns: i64) -> None:
-        while self._fleet.calendar.min_key == now_ns:
-            replica = self._fleet.pop_booked()
+        while self._replicas.calendar.min_key == now_ns:
+            replica = self._replicas.pop_booked()
             if self.timeline is not None:
                 self.timeline.observe(replica, now_ns)
             # An idle replica is in the calendar only because a swap has ended.
@@ -140,9 +140,10 @@ class Engine:
 
     def _finish_step(self, replica: Replica, now_ns: i64) -> None:
         finished = replica.finish_step()
-        self._gateway.note_first_tokens(replica.scheduler.output, now_ns)
-        if finished.size == 0 and replica.scheduler.output.num_prefill_tokens == 0:
+        # A step that only decodes and finishes nobody changes nothing outside the replica.
+        if finished.size == 0 and replica.scheduler.output.requests.size == 0:
             return
+        self._gateway.note_first_tokens(replica.scheduler.output, now_ns)
         pool = self._prefill_pool if replica.is_prefill_only else self._decode_pool
         for slot in range(finished.size):
             request = finished.items[slot]
@@ -156,12 +157,12 @@ class Engine:
     def _land_transfers(self, connector: KVConnector, now_ns: i64) -> None:
         while connector.next_landing_ns == now_ns:
             request = connector.pop_landed()
-            self._fleet.unpin(request, now_ns)
-            replica = self._fleet.replicas[request.replica]
+            self._replicas.unpin(request, now_ns)
+            replica = self._replicas.items[request.replica]
             replica.deliver(request, now_ns)
-            self._fleet.wake(replica, now_ns)
+            self._replicas.wake(replica, now_ns)
 
     def _unpin_sent(self, connector: KVConnector, now_ns: i64) -> None:
         for slot in range(connector.finished_sending.size):
-            self._fleet.unpin(connector.finished_sending.items[slot], now_ns)
+            self._replicas.unpin(connector.finished_sending.items[slot], now_ns)
         connector.finished_sending.clear()

@@ -13,7 +13,7 @@ from fleetfit.engine.kv_transfer import KVConnector
 from fleetfit.engine.metrics import GapHistograms
 from fleetfit.engine.preemptive import PreemptivePolicy
 from fleetfit.engine.queue_order import QUEUE_ORDERS, FCFSRequestQueue, RequestQueue
-from fleetfit.engine.replica import Fleet, Replica
+from fleetfit.engine.replica import Replica, ReplicaSet
 from fleetfit.engine.request import Request, RequestStatus
 from fleetfit.engine.routers import ROUTERS, Endpoints
 from fleetfit.engine.scheduler import Preemption, Scheduler, SchedulingPolicy
@@ -25,27 +25,27 @@ from fleetfit.engine.timeline import Timeline
 
 
 @final
-class Pool:
-    """Adds its replicas to the fleet, and routes requests to them. A replica's `index` here counts within the pool."""
+class ReplicaPool:
+    """Adds its replicas to the fleet's set, and routes requests to them. An `index` here counts within the pool."""
 
     def __init__(
         self,
         spec: PoolSpec,
-        fleet: Fleet,
+        replicas: ReplicaSet,
         connector: KVConnector | None,
         gaps: GapHistograms,
         timeline: Timeline | None,
     ) -> None:
-        endpoints, timer = Endpoints(spec, fleet, len(fleet.replicas)), StepTimer(spec)
+        endpoints, timer = Endpoints(spec, replicas, len(replicas.items)), StepTimer(spec)
         for index in range(endpoints.size):
-            fleet.add(Replica(endpoints.first_index + index, 0, spec, _new_scheduler(spec, connector, gaps), timer))
+            replicas.add(Replica(endpoints.first_index + index, 0, spec, _new_scheduler(spec, connector, gaps), timer))
         router = ROUTERS[spec.router](spec, endpoints)
         is_fair = router.keeps_a_queue and endpoints.at(0).scheduler.policy.order.is_fair
         tenants = FairQueue(spec.token_prices) if is_fair else None
 
         self.spec: Final = spec
         self.endpoints: Final = endpoints
-        self._fleet: Final = fleet
+        self._replicas: Final = replicas
         self._connector: Final = connector
         self._gaps: Final = gaps
         self._timeline: Final = timeline
@@ -88,20 +88,20 @@ class Pool:
             replica = self.endpoints.at(index)
             replica.add_request(request, now_ns)
             self.note_load(replica, now_ns)
-            self._fleet.wake(replica, now_ns)
+            self._replicas.wake(replica, now_ns)
             if self._timeline is not None:
                 self._timeline.observe(replica, now_ns)
 
     def abort_request(self, request: Request, now_ns: i64) -> None:
         if request.status == RequestStatus.AT_ROUTER:
             self.queue.remove(request)
-            self._fleet.unpin(request, now_ns)
+            self._replicas.unpin(request, now_ns)
             return
-        replica = self._fleet.replicas[request.replica]
+        replica = self._replicas.items[request.replica]
         replica.abort_request(request)
         self.note_departure(request)
         self.note_load(replica, now_ns)
-        self._fleet.interrupt(replica, now_ns)
+        self._replicas.interrupt(replica, now_ns)
 
     # Keeping the router informed
 
@@ -142,13 +142,13 @@ class Pool:
         for request in sorted(old.scheduler.aborted, key=lambda request: request.index):
             if self._connector is not None:
                 self._connector.cancel(request)
-            self._fleet.unpin(request, now_ns)
+            self._replicas.unpin(request, now_ns)
         self._past_busy_ns += int(old.busy_ns(now_ns))
         self._past_swapped_out_tokens += int(old.scheduler.preemption.swapped_out_tokens)
         self._past_swapped_in_tokens += int(old.scheduler.preemption.swapped_in_tokens)
         scheduler = _new_scheduler(self.spec, self._connector, self._gaps)
         new = Replica(old.index, old.generation + 1, self.spec, scheduler, self._timer)
-        self._fleet.replace(new)
+        self._replicas.replace(new)
         self.set_serving(index, False)
         self._router.observe(index, new, now_ns)
         if self._timeline is not None:
@@ -157,17 +157,17 @@ class Pool:
     # Totals
 
     def busy_ns(self, now_ns: i64) -> int:
-        return self._past_busy_ns + sum([int(replica.busy_ns(now_ns)) for replica in self._replicas()])
+        return self._past_busy_ns + sum([int(replica.busy_ns(now_ns)) for replica in self._own_replicas()])
 
     def swapped_out_tokens(self) -> int:
-        tokens = [int(replica.scheduler.preemption.swapped_out_tokens) for replica in self._replicas()]
+        tokens = [int(replica.scheduler.preemption.swapped_out_tokens) for replica in self._own_replicas()]
         return self._past_swapped_out_tokens + sum(tokens)
 
     def swapped_in_tokens(self) -> int:
-        tokens = [int(replica.scheduler.preemption.swapped_in_tokens) for replica in self._replicas()]
+        tokens = [int(replica.scheduler.preemption.swapped_in_tokens) for replica in self._own_replicas()]
         return self._past_swapped_in_tokens + sum(tokens)
 
-    def _replicas(self) -> list[Replica]:
+    def _own_replicas(self) -> list[Replica]:
         return [self.endpoints.at(index) for index in range(self.endpoints.size)]
 
 

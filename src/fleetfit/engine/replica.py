@@ -114,6 +114,7 @@ class Replica:
         self.jump.end_by(now_ns, i64(1) if self._async_scheduling else i64(0))
 
     def _run(self, output: SchedulerOutput, now_ns: i64, overlaps_host: bool) -> None:
+        """Starts the clock on a step, and on as many repeats of it as the scheduler would choose."""
         steps: i64 = 1
         if output.requests.size == 0 and self.input_queue.size == 0 and self._yield_millionths == 0:
             steps = min(self.scheduler.steps_unchanged(), output.steps_until_window_fills)
@@ -148,6 +149,7 @@ class Replica:
             self.scheduler.enqueue(request, now_ns)
 
     def _note_ended_prefills(self, scheduled: RequestList, now_ns: i64) -> None:
+        """Takes ended prefills off the routers' figures, and notes where a KV transfer will find their blocks."""
         for slot in range(scheduled.size):
             request = scheduled.items[slot]
             if request.prefilled_ns == now_ns and not request.is_aborted:
@@ -194,11 +196,11 @@ class Replica:
 
 
 @final
-class Fleet:
+class ReplicaSet:
     """Every replica by its index, with when its step ends and whether it is due to start one at this instant."""
 
     def __init__(self, size: i64) -> None:
-        self.replicas = vec[Replica]()
+        self.items = vec[Replica]()
         self.calendar: Final = MinTree(size)
         # The indexes of the replicas that are due are `_due[_first_due:_end_due]`, in order.
         self._due: Final = vec[i64]([0] * size)
@@ -207,11 +209,11 @@ class Fleet:
         self._is_due: Final = vec[bool]([False] * size)
 
     def add(self, replica: Replica) -> None:
-        self.replicas = append(self.replicas, replica)
+        self.items = append(self.items, replica)
 
     def replace(self, replica: Replica) -> None:
         """Puts a new replica in the place of the one that has its index."""
-        self.replicas[replica.index] = replica
+        self.items[replica.index] = replica
         self.calendar.set(replica.index, NEVER)
 
     def book(self, replica: Replica) -> None:
@@ -226,7 +228,7 @@ class Fleet:
         index = self.calendar.min_index()
         self.calendar.set(index, NEVER)
         self._make_due(index)
-        return self.replicas[index]
+        return self.items[index]
 
     def wake(self, replica: Replica, now_ns: i64) -> None:
         """Has the replica schedule a step as soon as it can see what has just happened."""
@@ -253,12 +255,12 @@ class Fleet:
         if self._first_due == self._end_due:
             self._first_due = self._end_due = 0
         self._is_due[index] = False
-        return self.replicas[index]
+        return self.items[index]
 
     def unpin(self, request: Request, now_ns: i64) -> None:
         """Frees any blocks that the request's prefill replica has kept for it, unless that replica has failed."""
         if request.num_pinned_blocks > 0:
-            source = self.replicas[request.source_replica]
+            source = self.items[request.source_replica]
             if source.generation == request.source_generation:
                 source.scheduler.kv_cache.unpin(request)
                 if source.num_requests() > 0:

@@ -12,7 +12,7 @@ from mypy_extensions import i64
 
 from fleetfit.engine.heaps import NEVER, MinTree
 from fleetfit.engine.kv_cache import PrefixCache
-from fleetfit.engine.replica import Fleet, Replica
+from fleetfit.engine.replica import Replica, ReplicaSet
 from fleetfit.engine.request import Request, RequestFacts
 from fleetfit.engine.spec import PoolSpec
 
@@ -26,8 +26,8 @@ _MILLION: Final = 1_000_000
 class Endpoints:
     """A pool's replicas, by their index within the pool, and which of them are serving."""
 
-    def __init__(self, pool: PoolSpec, fleet: Fleet, first_index: i64) -> None:
-        self._fleet: Final = fleet
+    def __init__(self, pool: PoolSpec, replicas: ReplicaSet, first_index: i64) -> None:
+        self._replicas: Final = replicas
         self.first_index = first_index
         self.size: i64 = pool.most_replicas
         # These are the indexes of the replicas that take new requests, in order.
@@ -35,7 +35,7 @@ class Endpoints:
         self.is_serving: Final = vec[bool]([index < pool.replicas for index in range(pool.most_replicas)])
 
     def at(self, index: i64) -> Replica:
-        return self._fleet.replicas[self.first_index + index]
+        return self._replicas.items[self.first_index + index]
 
     def set_serving(self, index: i64, is_serving: bool) -> None:
         self.is_serving[index] = is_serving

@@ -116,6 +116,7 @@ class Scheduler:
         return min(self.policy.alarm_ns, self.preemption.alarm_ns)
 
     def _may_change_at_once(self) -> bool:
+        """Returns whether this step does more than decode, or has left room that the next `schedule` could use."""
         return (
             self.output.requests.size > 0
             or self.output.has_preempted
@@ -283,6 +284,7 @@ class Scheduler:
             self._has_freed_since_schedule = self.num_queued() > 0
 
     def _update_request(self, request: Request, now_ns: i64) -> None:
+        """Moves a scheduled request on: to its next chunk, to the decode batch, or to its end on this replica."""
         if request.num_uncomputed_tokens() > 0:
             if self.policy.is_preemptive:
                 self.enqueue(request, now_ns)
