@@ -4,23 +4,20 @@ import numpy as np
 import pytest
 from random_fleets import random_case
 
-from engine.test_matches_reference import as_trace
-from fleetfit.simulation import run as runner
+from engine.simulators import as_trace
+from fleetfit.simulation.run import Run, run_trace
 
 COLUMNS = ("status", "replica", "arrival_ns", "started_ns", "first_token_ns", "end_ns", "preemptions", "max_gap_ns")
 
 
 @pytest.mark.parametrize("first_seed", range(0, 400, 50))
-def test_a_run_in_tiny_pieces_is_the_same_and_frees_everything(first_seed, monkeypatch):
+def test_a_run_in_tiny_pieces_is_the_same_and_frees_everything(first_seed):
     for seed in range(first_seed, first_seed + 50):
         spec, requests = random_case(seed)
         trace = as_trace(requests)
-        whole = runner.run_trace(spec, trace)
-        with monkeypatch.context() as patch:
-            patch.setattr(runner, "_CHUNK_REQUESTS", 2)
-            patch.setattr(runner, "_INSTANTS_PER_CALL", 3)
-            run = runner.Run(spec, np.zeros(1, np.int64))
-            clocks_ns = [run.engine.now_ns for steps in (run.feed(trace), run.drain()) for _ in steps]
+        whole = run_trace(spec, trace)
+        run = Run(spec, np.zeros(1, np.int64), chunk_requests=2, instants_per_call=3)
+        clocks_ns = [run.engine.now_ns for steps in (run.feed(trace), run.drain()) for _ in steps]
         pieces = run.log()
         assert all(getattr(pieces, name).tolist() == getattr(whole, name).tolist() for name in COLUMNS), seed
         assert clocks_ns == sorted(clocks_ns), seed

@@ -1,6 +1,6 @@
 """The engine jumps and the reference steps. They must give the same integers.
 
-`FLEETFIT_SEEDS=5000:9000 pytest tests/test_engine_matches_reference.py` tries other cases.
+`FLEETFIT_SEEDS=5000:9000 pytest tests/engine/test_matches_reference.py` tries other cases.
 """
 
 import os
@@ -9,68 +9,17 @@ from functools import cache
 from itertools import cycle, islice
 from operator import itemgetter
 
-import numpy as np
 import pytest
 from random_fleets import random_case
-from random_fleets.dice import CLASSES, TENANTS
-from random_fleets.pools import REORDERING, ROUTERS, TAKING_TURNS
+from random_fleets.pools import PREEMPTIVE, REORDERING, ROUTERS
 from random_fleets.scaling import METRICS
-from reference import Row, simulate
-from reference.columns import COLUMNS, POOL_TOTALS, as_columns
+from reference import simulate
+from reference.columns import as_columns
 
-from fleetfit.workload.trace import Calls, Labels, Ragged, Trace
+from engine.simulators import engine_columns
 
 SEEDS = range(*map(int, os.environ.get("FLEETFIT_SEEDS", "0:1200").split(":")))
 ROLES = ("colocated", "prefill", "decode")
-
-
-def as_ragged(lists, *value_shape):
-    values = np.array([value for values in lists for value in values], np.int64).reshape(-1, *value_shape)
-    return Ragged.of_lengths(np.array([len(values) for values in lists]), values)
-
-
-def as_calls(calls):
-    return Calls(
-        number=np.array([call.number for call in calls], np.int32),
-        think_ns=np.array([call.think_ns for call in calls], np.int64),
-        parents=as_ragged([call.parents for call in calls]),
-    )
-
-
-def as_trace(rows):
-    """An optional column that no row uses is left out."""
-    columns = Row(*zip(*(Row(*row) for row in rows), strict=True))
-    labels = {"class": Labels(np.array(columns.class_index, np.int32), tuple(f"class-{n}" for n in range(CLASSES)))}
-    if any(columns.tenant):
-        labels["tenant"] = Labels(np.array(columns.tenant, np.int32), tuple(f"tenant-{n}" for n in range(TENANTS)))
-    if any(columns.session):
-        # Codes that are not in order of first appearance, so that nothing can lean on that.
-        names = tuple(sorted(set(columns.session), reverse=True))
-        labels["session"] = Labels(np.array([names.index(name) for name in columns.session], np.int32), names)
-    return Trace(
-        arrival_ns=np.array(columns.arrival_ns, np.int64),
-        prompt_tokens=np.array(columns.prompt_tokens, np.int32),
-        output_tokens=np.array(columns.output_tokens, np.int32),
-        priority=np.array(columns.priority, np.int32),
-        labels=labels,
-        prefixes=as_ragged(columns.prefix, 2) if any(columns.prefix) else None,
-        cached_tokens=np.array(columns.assumed_tokens, np.int32) if any(columns.assumed_tokens) else None,
-        calls=as_calls(columns.call) if any(columns.call) else None,
-    )
-
-
-def engine_columns(spec, rows):
-    # Imported here so that the reference's own tests still run when the engine is broken.
-    from fleetfit.engine import REASON_NAMES, STATUS_NAMES
-    from fleetfit.simulation.run import run_trace
-
-    trace = as_trace(rows)
-    log = run_trace(spec, trace)
-    columns = {name: getattr(log, name).tolist() for name in COLUMNS if name != "input_row"}
-    columns["input_row"] = list(range(len(log))) if trace.calls is None else log.trace.input_row.tolist()
-    columns["status"] = [STATUS_NAMES[code] for code in columns["status"]]
-    columns["reason"] = [REASON_NAMES[code] for code in columns["reason"]]
-    return columns | {name: list(getattr(log, name)) for name in POOL_TOTALS}
 
 
 @cache
@@ -114,11 +63,11 @@ def test_random_cases_exercise_the_hard_parts():
     features = (
         *(f"{event} in {role} pool" for event in ("preemption", "page-out", "fixed delay") for role in ROLES),
         *(f"overtaking under {scheduler}" for scheduler in REORDERING if scheduler != "fcfs"),
-        *(f"displacement under {scheduler}" for scheduler in TAKING_TURNS),
+        *(f"displacement under {scheduler}" for scheduler in PREEMPTIVE),
         "overtaking in a shared queue",
         "overtaking in the front end",
-        "uncontended turn ends under round-robin",
-        "uncontended turn ends under mlfq",
+        "uncontended quantum ends under round-robin",
+        "uncontended quantum ends under mlfq",
         "demotion",
         "skip-join",
         "boost",
@@ -133,7 +82,7 @@ def test_random_cases_exercise_the_hard_parts():
         "separate first token",
         "window fills while decoding",
         "clients stop sending",
-        "plan emptied by preemption",
+        "step emptied by preemption",
         "arrival ties with a step end",
         "landing ties with a step end",
         "truncated",
@@ -172,8 +121,8 @@ def test_random_cases_exercise_the_hard_parts():
 
 
 def test_random_cases_have_long_uncontended_runs_under_round_robin():
-    turns = [reference_result(seed).tally["uncontended turn ends under round-robin"] for seed in SEEDS]
-    assert sum(count >= 50 for count in turns) >= 5
+    ends = [reference_result(seed).tally["uncontended quantum ends under round-robin"] for seed in SEEDS]
+    assert sum(count >= 50 for count in ends) >= 5
 
 
 def test_random_cases_preempt_requests_that_hold_sequence_blocks():

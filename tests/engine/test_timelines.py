@@ -1,37 +1,22 @@
 """Timelines worked by hand. They pin the reference, and the engine too."""
 
-from dataclasses import replace
-
 import pytest
 from reference import simulate
-from reference.columns import as_columns
 
-from engine.test_matches_reference import engine_columns
-from fleetfit.engine.spec import UNLIMITED, FleetSpec, LinkSpec, PoolSpec, StepCost
-
-MS = 1_000_000
-PS_PER_MS = 1_000_000_000
-TEN_MS_STEPS = StepCost(base_ps=10 * PS_PER_MS)
-
-
-def ms(*times_ms):
-    return [time_ms * MS for time_ms in times_ms]
-
-
-def pool(cost=TEN_MS_STEPS, **settings):
-    settings.setdefault("max_num_seqs", settings.get("token_budget", UNLIMITED))
-    return PoolSpec(cost=cost, **settings)
-
-
-def fleet(*pools, **settings):
-    if len(pools) == 2:
-        pools = replace(pools[0], role="prefill"), replace(pools[1], role="decode")
-    return FleetSpec(pools=pools, **settings)
-
+from engine.simulators import (
+    FIFTY_MS_LATENCY,
+    MS,
+    ONE_MS_A_TOKEN,
+    PS_PER_MS,
+    check_timeline,
+    fleet,
+    ms,
+    on_both_simulators,
+    pool,
+)
+from fleetfit.engine.spec import StepCost
 
 FOUR_BLOCKS_OF_FOUR = fleet(pool(block_size=4, blocks=4, max_model_len=16))
-FIFTY_MS_LATENCY = LinkSpec(latency_ns=50 * MS)
-ONE_MS_A_TOKEN = LinkSpec(latency_ns=5 * MS, token_ps=PS_PER_MS)
 
 # name: (fleet, rows of (arrival_ns, prompt_tokens, output_tokens[, priority[, class_index]]), expected columns)
 TIMELINES = {
@@ -150,7 +135,7 @@ TIMELINES = {
         [(0, 10, 5), (0, 10, 1), (0, 10, 1)],
         {"started_ns": ms(0, 0, 20), "end_ns": ms(50, 10, 30)},
     ),
-    "async: a step after an empty plan does not overlap its host time": (
+    "async: a step after an empty pass does not overlap its host time": (
         fleet(
             pool(
                 StepCost(base_ps=10 * PS_PER_MS, host_base_ps=4 * PS_PER_MS),
@@ -222,18 +207,6 @@ TIMELINES = {
         {"started_ns": ms(0, 60), "end_ns": ms(70, 130)},
     ),
 }
-
-
-def reference_columns(spec, requests):
-    return as_columns(simulate(spec, requests))
-
-
-on_both_simulators = pytest.mark.parametrize("run", [reference_columns, engine_columns], ids=["reference", "engine"])
-
-
-def check_timeline(run, spec, requests, expected):
-    columns = run(spec, requests)
-    assert {column: columns[column] for column in expected} == expected
 
 
 @on_both_simulators

@@ -3,7 +3,7 @@
 import pytest
 from reference import Call, Row, simulate
 
-from engine.test_timelines import MS, ONE_MS_A_TOKEN, PS_PER_MS, check_timeline, fleet, ms, on_both_simulators, pool
+from engine.simulators import MS, ONE_MS_A_TOKEN, PS_PER_MS, check_timeline, fleet, ms, on_both_simulators, pool
 from fleetfit.engine.spec import DraftSpec, HostCacheSpec, StepCost, SwapSpec
 
 # A step takes 10 ms, and 1 ms for each prefill token.

@@ -4,7 +4,7 @@ import pytest
 from reference import Row
 
 import fleetfit
-from engine.test_timelines import MS, check_timeline, fleet, ms, on_both_simulators, pool
+from engine.simulators import MS, check_timeline, fleet, ms, on_both_simulators, pool
 from fleetfit.engine import HybridSpec
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine.test_timelines import MS, ONE_MS_A_TOKEN, PS_PER_MS, check_timeline, fleet, ms, on_both_simulators, pool
+from engine.simulators import MS, ONE_MS_A_TOKEN, PS_PER_MS, check_timeline, fleet, ms, on_both_simulators, pool
 from fleetfit.engine.spec import StepCost
 
 TIMELINES = {

@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine.test_timelines import MS, PS_PER_MS, check_timeline, fleet, ms, on_both_simulators, pool
+from engine.simulators import MS, PS_PER_MS, check_timeline, fleet, ms, on_both_simulators, pool
 from fleetfit.engine.spec import UNLIMITED, StepCost, SwapSpec
 
 # In four blocks of four, A and B each hold two after their prefill, and then both need a third.
@@ -18,7 +18,7 @@ def one_ms_a_token(host_blocks=UNLIMITED, **settings):
     return SwapSpec(host_blocks=host_blocks, token_ps=PS_PER_MS, **settings)
 
 
-def taking_turns(swap):
+def preemptive(swap):
     return fleet(pool(scheduler="round-robin", quanta=(2,), max_num_seqs=1, blocks=20, max_model_len=20, swap=swap))
 
 
@@ -68,18 +68,18 @@ TIMELINES = {
     ),
     # AABBA, in at most 9 + 5 blocks.
     "at the watermark a paused request stays": (
-        taking_turns(one_ms_a_token(watermark_blocks=14)),
+        preemptive(one_ms_a_token(watermark_blocks=14)),
         [(0, 8, 3), (0, 4, 2)],
         {"end_ns": ms(50, 40), "swapped_out_tokens": [0]},
     ),
     # B's second step makes it 9 + 5 blocks. A goes out from 30 to 39 ms, and comes in from 40 to 49 ms.
     "above the watermark a paused request is paged out while the GPU computes": (
-        taking_turns(one_ms_a_token(watermark_blocks=13)),
+        preemptive(one_ms_a_token(watermark_blocks=13)),
         [(0, 8, 3), (0, 4, 2)],
         {"end_ns": ms(59, 40), "busy_ns": ms(50), "swapped_out_tokens": [9], "swapped_in_tokens": [9]},
     ),
     "the watermark drops nobody's KV when the host is full": (
-        taking_turns(one_ms_a_token(host_blocks=8, watermark_blocks=13)),
+        preemptive(one_ms_a_token(host_blocks=8, watermark_blocks=13)),
         [(0, 8, 3), (0, 4, 2)],
         {"end_ns": ms(50, 40), "preemptions": [0, 0], "swapped_out_tokens": [0]},
     ),

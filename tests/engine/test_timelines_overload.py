@@ -3,7 +3,7 @@
 import pytest
 from reference import Row
 
-from engine.test_timelines import FIFTY_MS_LATENCY, MS, PS_PER_MS, check_timeline, fleet, ms, on_both_simulators, pool
+from engine.simulators import FIFTY_MS_LATENCY, MS, PS_PER_MS, check_timeline, fleet, ms, on_both_simulators, pool
 from fleetfit.engine.spec import GatewaySpec, RetrySpec, ScalingSpec, TrackingSpec
 
 
@@ -69,7 +69,7 @@ TIMELINES = {
         [(0, 10, 3), (0, 10, 4)],
         {"reason": ["", "timed-out"], "generated_tokens": [3, 0], "end_ns": [30 * MS, -1]},
     ),
-    "an attempt that is given up keeps its slot until the next plan": (
+    "an attempt that is given up keeps its slot until the next pass": (
         fleet(pool(max_num_seqs=1), retry=RetrySpec(timeout_ns=25 * MS)),
         [(0, 10, 9), (20 * MS, 10, 1)],
         {"started_ns": [-1, 30 * MS]},

@@ -3,7 +3,7 @@
 import pytest
 from reference import Call, Row
 
-from engine.test_timelines import MS, check_timeline, fleet, ms, on_both_simulators, pool
+from engine.simulators import MS, check_timeline, fleet, ms, on_both_simulators, pool
 from fleetfit.engine.spec import RouterSpec
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine.test_timelines import MS, check_timeline, fleet, ms, on_both_simulators, pool
+from engine.simulators import MS, check_timeline, fleet, ms, on_both_simulators, pool
 from fleetfit.engine.spec import UNLIMITED
 
 ORACLE = "oracle-shortest-remaining"
@@ -87,7 +87,7 @@ TIMELINES = {
         [(0, 4, 2), *((time_ns, 4, 1) for time_ns in ms(10, 20, 30, 40))],
         {"end_ns": ms(60, 20, 30, 40, 50)},
     ),
-    # ABCADE: A is paused at 10 ms, and boosted at 30 ms before a plan sees D.
+    # ABCADE: A is paused at 10 ms, and boosted at 30 ms before a pass sees D.
     "a boost ends starvation": (
         one_slot("mlfq", quanta=(1, UNLIMITED), boost_ns=20 * MS),
         [(0, 4, 2), *((time_ns, 4, 1) for time_ns in ms(10, 20, 30, 40))],

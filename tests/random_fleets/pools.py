@@ -8,7 +8,7 @@ from random_fleets.dice import CLASSES, TENANTS
 
 ROUTERS = ("least-loaded", "round-robin", "shared-queue", "power-of-two", "session-affinity", "kv-aware", "llm-d")
 REORDERING = ("fcfs", "priority", "shortest-prompt", "earliest-deadline", "program-las", "fair")
-TAKING_TURNS = ("round-robin", "mlfq", "oracle-shortest-remaining")
+PREEMPTIVE = ("round-robin", "mlfq", "oracle-shortest-remaining")
 MILLION = 1_000_000
 
 
@@ -48,7 +48,7 @@ def as_hybrid(dice, pool):
         size = dice.randint(1, 1 + dice.max_prompt_tokens // 10)
         budget = dice.randint(2 * size, 4 * size)
         pool = replace(pool, block_size=size, token_budget=budget, max_num_seqs=min(budget, 6), async_scheduling=True)
-    if pool.scheduler in ("fair", *TAKING_TURNS):
+    if pool.scheduler in ("fair", *PREEMPTIVE):
         pool = replace(pool, scheduler="fcfs", quanta=(UNLIMITED,), skip_join=False, boost_ns=None)
     fewest = fewest_blocks(pool) + hybrid.groups * dice.randint(0, 4)
     blocks = dice.choice((fewest, dice.randint(fewest, 3 * fewest // 2), dice.randint(fewest, 4 * fewest), UNLIMITED))
@@ -150,9 +150,9 @@ def with_scheduler(dice, pool):
     def quantum():
         return dice.choice((1, 2, 3, dice.randint(4, 30)))
 
-    others = ("fcfs", "fair", *TAKING_TURNS, "mlfq")
+    others = ("fcfs", "fair", *PREEMPTIVE, "mlfq")
     # Prefill first has a rule of its own under `fcfs`.
-    names = ("fcfs",) if pool.prefill_first and dice.chance(0.3) else (*REORDERING, *TAKING_TURNS, *others)
+    names = ("fcfs",) if pool.prefill_first and dice.chance(0.3) else (*REORDERING, *PREEMPTIVE, *others)
     pool = replace(
         pool,
         scheduler=dice.choice(names),

@@ -19,7 +19,7 @@ def fail(fleet, pool, replica, now_ns):
     for sequence in sorted(replica.unfinished + replica.pinned, key=lambda s: (s.request.serial, s.attempt.serial)):
         if sequence.place is replica.receiving:
             fleet.tally["failure ends a transfer"] += 1
-        if not sequence.attempt.given_up:
+        if not sequence.attempt.aborted:
             fleet.tally["pinned KV lost" if sequence.place is replica.pinned else f"restart in {pool.role} pool"] += 1
             start_again(fleet, sequence.attempt, now_ns)
         free_pinned_blocks(sequence, now_ns)

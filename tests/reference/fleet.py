@@ -49,13 +49,13 @@ class Fleet:
         for replica in self.replicas:
             if not replica.step or replica.step.end_ns != now_ns:
                 continue
-            unanswered = [s.attempt for s in replica.step.plan.grants if not s.attempt.token_times_ns]
+            unanswered = [s.attempt for s in replica.step.schedule.scheduled_tokens if not s.attempt.token_times_ns]
             ended = replica.end_step()
             for attempt in unanswered:
-                if attempt.token_times_ns and not attempt.given_up:
+                if attempt.token_times_ns and not attempt.aborted:
                     self.gateway.note_first_token()
             for sequence in ended:
-                if sequence.attempt.given_up:
+                if sequence.attempt.aborted:
                     self.tally[f"given-up attempt ends in {replica.role} pool"] += 1
                 elif replica.role == "prefill":
                     tokens = sequence.request.prompt_tokens - 1
@@ -88,7 +88,7 @@ class Fleet:
 
     def give_up(self, attempt, now_ns):
         """For an attempt that the gateway has let in."""
-        attempt.given_up = True
+        attempt.aborted = True
         self.gateway.backlog.remove(attempt)
         for pool in self.pools:
             for sequence in [sequence for sequence in pool.queue if sequence.attempt is attempt]:

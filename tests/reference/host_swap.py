@@ -66,10 +66,10 @@ class Host:
         assert lacking_blocks <= 0, "over capacity"
         return until_ns - now_ns
 
-    def keep_to_watermark(self, plan):
-        while plan.resident and plan.memory.used_blocks - self.outgoing_blocks > self.spec.watermark_blocks:
-            last = max(plan.resident, key=in_order)
+    def keep_to_watermark(self, schedule):
+        while schedule.resident and schedule.memory.used_blocks - self.outgoing_blocks > self.spec.watermark_blocks:
+            last = max(schedule.resident, key=in_order)
             if not self.has_room_for(last):
                 return
-            plan.preempt(last)
+            schedule.preempt(last)
             self.replica.tally["page-out at the watermark"] += 1

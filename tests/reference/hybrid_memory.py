@@ -4,13 +4,13 @@ from collections import defaultdict
 
 from reference.memory import Block, Memory
 from reference.names import block_name
-from reference.ranks import TAKING_TURNS
+from reference.ranks import PREEMPTIVE
 
 CONTINUED = "continued"
 
 
 def is_paged(spec):
-    return spec.paged_hybrid is not None and spec.scheduler not in (*TAKING_TURNS, "fair")
+    return spec.paged_hybrid is not None and spec.scheduler not in (*PREEMPTIVE, "fair")
 
 
 class HybridMemory(Memory):
@@ -92,7 +92,7 @@ class HybridMemory(Memory):
         return max(0, self.blocks_for(tokens) - len(sequence.blocks))
 
     def first_blocks(self, sequence, hit, cached_tokens):
-        """What a waiting sequence would hold before its grant: full blocks, local ones and those of drafts."""
+        """What a waiting sequence would hold before its first step: full blocks, local ones and those of drafts."""
         full = [*hit, *(Block() for _ in range(len(hit), self.blocks_for(cached_tokens)))]
         is_found = cached_tokens == len(hit) * self.size
         local = {
@@ -159,12 +159,12 @@ class HybridMemory(Memory):
         )
         passed = sorted((position for position in sequence.local_blocks if position < end), reverse=True)
         adjoining = [position for count, position in enumerate(passed, 1) if position == end - count]
-        given_up = [each for each in passed if not strands or each in (*adjoining, sequence.previous_state)]
-        self.let_go_local(sequence, [sequence.local_blocks.pop(position) for position in given_up])
+        aborted = [each for each in passed if not strands or each in (*adjoining, sequence.previous_state)]
+        self.let_go_local(sequence, [sequence.local_blocks.pop(position) for position in aborted])
         self.evict()
-        if given_up:
+        if aborted:
             self.tally["state given up" if self.is_state else "block falls out of its window"] += 1
-        if given_up != passed:
+        if aborted != passed:
             self.tally["state stranded"] += 1
 
     def pin(self, sequence):

@@ -13,8 +13,8 @@ def check_fleet(fleet, now_ns):
             check_idle(replica)
         elif replica.step.start_ns == now_ns:
             check_blocks(replica)
-            check_step(replica, replica.step.plan)
-    live = [sequence.attempt for sequence in sequences if not sequence.attempt.given_up]
+            check_step(replica, replica.step.schedule)
+    live = [sequence.attempt for sequence in sequences if not sequence.attempt.aborted]
     assert len(live) == len(fleet.gateway.backlog) and set(live) == set(fleet.gateway.backlog), "lost or doubled"
     awaited = {request.attempt for request in fleet.clients.in_flight if request.retry_ns is None}
     assert awaited == {*live, *fleet.clients.front_end}, "lost or doubled"
@@ -30,26 +30,26 @@ def check_blocks(replica):
     assert held.isdisjoint(memory.idle) and len(memory.idle) <= max(0, memory.free_blocks)
     assert not any(sequence.held_blocks for sequence in replica.unseen + replica.waiting + replica.away)
     assert all(sequence.blocks for sequence in replica.resident)
-    assert not replica.lingering
+    assert not replica.deferred_frees
     if memory.free_blocks < 0 and replica.is_hybrid:
         assert sum(bool(sequence.blocks) for sequence in sequences) == 1, "over capacity"
     elif memory.free_blocks < 0 and spec.swap_delay_ns is None:
-        assert replica.last_plan.stall_ns and memory.free_blocks + host.outgoing_blocks >= 0, "over capacity"
+        assert replica.last_schedule.stall_ns and memory.free_blocks + host.outgoing_blocks >= 0, "over capacity"
     if spec.swap:
         held_blocks = sum(sequence.host_blocks for sequence in sequences)
         assert 0 <= host.free_blocks == spec.swap.host_blocks - held_blocks, "host blocks not conserved"
         assert len(host.paging_in) <= 1
 
 
-def check_step(replica, plan):
+def check_step(replica, schedule):
     passed_over = [sequence for sequence in replica.running if replica.is_hybrid and not sequence.decoding]
-    assert {*plan.grants, *plan.sitting_out, *passed_over} == set(replica.running)
+    assert {*schedule.scheduled_tokens, *schedule.sitting_out, *passed_over} == set(replica.running)
     assert len(replica.running) <= replica.spec.max_num_seqs
-    assert plan.budget_left >= 0
-    for sequence, tokens in plan.grants.items():
-        assert sequence in plan.standing or 1 <= tokens <= sequence.gap_tokens
+    assert schedule.budget_left >= 0
+    for sequence, tokens in schedule.scheduled_tokens.items():
+        assert sequence in schedule.decode_batch or 1 <= tokens <= sequence.gap_tokens
         assert not sequence.decoding or sequence.gap_tokens == 1
-        assert not sequence.attempt.given_up
+        assert not sequence.attempt.aborted
         assert replica.memory.extra_blocks(sequence, sequence.computed_tokens + tokens) == 0
 
 
@@ -61,7 +61,7 @@ def check_idle(replica):
     if replica.is_hybrid:
         return
     head = first_in_line(replica, replica.resident)
-    offer = make_offer(replica.last_plan, head, replica.spec.token_budget)
+    offer = make_offer(replica.last_schedule, head, replica.spec.token_budget)
     is_blocked = (head.host_blocks and replica.host.paging_in) or not replica.memory.has_room(offer.needed_blocks)
     assert is_blocked, "idle with runnable work"
 

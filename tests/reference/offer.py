@@ -19,9 +19,9 @@ class Offer:
     loaded_tokens: int = 0
 
 
-def make_offer(plan, sequence, budget_tokens):
-    memory, known_tokens = plan.memory, sequence.known_tokens
-    if sequence.place is not plan.replica.waiting:
+def make_offer(schedule, sequence, budget_tokens):
+    memory, known_tokens = schedule.memory, sequence.known_tokens
+    if sequence.place is not schedule.replica.waiting:
         tokens = min(sequence.gap_tokens, budget_tokens)
         needed_blocks = memory.extra_blocks(sequence, sequence.computed_tokens + tokens)
         return Offer(tokens, tokens < sequence.gap_tokens, needed_blocks)
@@ -34,17 +34,17 @@ def make_offer(plan, sequence, budget_tokens):
 
     cached_tokens = loaded_tokens = 0
     if not sequence.kv_is_elsewhere:
-        cached_tokens = len(hit) * plan.spec.block_size
+        cached_tokens = len(hit) * schedule.spec.block_size
         if sequence.attempt.started_ns < 0:
-            cached_tokens = max(cached_tokens, assumed_hit_tokens(plan.spec, sequence.request))
+            cached_tokens = max(cached_tokens, assumed_hit_tokens(schedule.spec, sequence.request))
         loaded_tokens = max(0, memory.host_cache.hit_tokens(sequence) - cached_tokens)
         cached_tokens += loaded_tokens
 
     computed_tokens = sequence.computed_tokens + cached_tokens
     tokens = min(known_tokens - computed_tokens, budget_tokens)
-    needs_all = plan.spec.reserve_full_prompt or sequence.kv_is_elsewhere
+    needs_all = schedule.spec.reserve_full_prompt or sequence.kv_is_elsewhere
     own_blocks = memory.extra_blocks(sequence, known_tokens if needs_all else computed_tokens + tokens) - shared_blocks
-    reserved_blocks = room_for_output_blocks(plan)
+    reserved_blocks = room_for_output_blocks(schedule)
     return Offer(
         tokens=tokens,
         cut_short=computed_tokens + tokens < known_tokens,
@@ -56,6 +56,12 @@ def make_offer(plan, sequence, budget_tokens):
     )
 
 
-def room_for_output_blocks(plan):
-    ratio = max(98, 700 - plan.replica.decode_steps_since_eviction * 602 // 600)
-    return len(plan.grants) * plan.spec.reserved_output_tokens * ratio // 1000 // plan.spec.block_size
+def room_for_output_blocks(schedule):
+    ratio = max(98, 700 - schedule.replica.decode_steps_since_eviction * 602 // 600)
+    return (
+        len(schedule.scheduled_tokens)
+        * schedule.spec.reserved_output_tokens
+        * ratio
+        // 1000
+        // schedule.spec.block_size
+    )

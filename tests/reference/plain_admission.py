@@ -12,21 +12,21 @@ def first_in_line(replica, resident):
     return min(replica.waiting, key=in_order)
 
 
-def admit(plan):
-    if plan.rule_1_preempted:
+def admit(schedule):
+    if schedule.rule_1_preempted:
         return
-    while plan.slot_is_free and plan.budget_left > 0:
-        queue = plan.resident or plan.replica.waiting
+    while schedule.slot_is_free and schedule.budget_left > 0:
+        queue = schedule.resident or schedule.replica.waiting
         if not queue:
             return
-        head = first_in_line(plan.replica, plan.resident)
-        offer = make_offer(plan, head, plan.budget_left)
-        if plan.blocked_whatever_is_free(head, offer) or not plan.fits(offer):
-            assert head.place is plan.replica.waiting, "a resident request already has its blocks"
+        head = first_in_line(schedule.replica, schedule.resident)
+        offer = make_offer(schedule, head, schedule.budget_left)
+        if schedule.blocked_whatever_is_free(head, offer) or not schedule.fits(offer):
+            assert head.place is schedule.replica.waiting, "a resident request already has its blocks"
             return
-        if any(other.ticket < head.ticket for other in queue):
-            plan.replica.tally[f"overtaking under {plan.spec.scheduler}"] += 1
+        if any(other.arrival_order < head.arrival_order for other in queue):
+            schedule.replica.tally[f"overtaking under {schedule.spec.scheduler}"] += 1
         if head.kv_is_elsewhere:
-            plan.fetch_kv(head, offer)
+            schedule.fetch_kv(head, offer)
         else:
-            plan.admit(head, offer)
+            schedule.admit(head, offer)

@@ -5,9 +5,9 @@ from reference.ranks import in_order
 WITH_QUANTA = ("round-robin", "mlfq")
 
 
-def start_turn(replica, sequence, level):
+def start_quantum(replica, sequence, level):
     sequence.rank = level
-    sequence.ticket = next(replica.tickets)
+    sequence.arrival_order = next(replica.arrivals)
     sequence.steps_left = replica.spec.quanta[level]
 
 
@@ -20,8 +20,8 @@ def charge(replica, sequences):
         if level > sequence.rank:
             replica.tally["demotion"] += 1
         if len(replica.unfinished) == 1:
-            replica.tally[f"uncontended turn ends under {replica.spec.scheduler}"] += 1
-        start_turn(replica, sequence, level)
+            replica.tally[f"uncontended quantum ends under {replica.spec.scheduler}"] += 1
+        start_quantum(replica, sequence, level)
 
 
 def boost(replica, now_ns):
@@ -29,5 +29,5 @@ def boost(replica, now_ns):
         return
     for sequence in sorted(replica.resident + replica.waiting, key=in_order):
         if sequence.rank > 0 and now_ns - sequence.queued_ns >= replica.spec.boost_ns:
-            start_turn(replica, sequence, 0)
+            start_quantum(replica, sequence, 0)
             replica.tally["boost"] += 1

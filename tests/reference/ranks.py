@@ -2,11 +2,11 @@
 
 from reference.step_time import PS_PER_NS, flat_gpu_ps
 
-TAKING_TURNS = ("round-robin", "mlfq", "oracle-shortest-remaining")
+PREEMPTIVE = ("round-robin", "mlfq", "oracle-shortest-remaining")
 
 
 def in_order(sequence):
-    return sequence.rank, sequence.ticket
+    return sequence.rank, sequence.arrival_order
 
 
 def first_rank(spec, role, sequence):

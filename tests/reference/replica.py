@@ -1,18 +1,18 @@
-"""One life of a replica: its queues, its link and its plans."""
+"""One life of a replica: its queues, its link and its scheduling passes."""
 
 from itertools import count
 
-from reference import delay_swap, plain_admission, quanta, ranks, turn_admission
+from reference import delay_swap, plain_admission, preemptive_admission, quanta, ranks
 from reference.fairness import TokenCounters
 from reference.host_swap import Host
 from reference.hybrid_memory import HybridMemory, is_paged
-from reference.hybrid_plan import HybridPlan
+from reference.hybrid_schedule import HybridSchedule
 from reference.memory import Memory
-from reference.plan import Plan
+from reference.schedule import Schedule
 from reference.step import Step
 from reference.step_time import PS_PER_NS
 
-MAX_PLANS_AN_INSTANT = 1000
+MAX_PASSES_AN_INSTANT = 1000
 
 
 class Replica:
@@ -25,13 +25,13 @@ class Replica:
         self.index = index
         self.state = state
         self.ready_ns = None
-        self.takes_turns = self.spec.scheduler in ranks.TAKING_TURNS
+        self.is_preemptive = self.spec.scheduler in ranks.PREEMPTIVE
         self.has_quanta = self.spec.scheduler in quanta.WITH_QUANTA
         self.counters = TokenCounters(self.spec.token_prices, self.tally) if self.spec.scheduler == "fair" else None
         self.is_hybrid = is_paged(self.spec)
         self.memory = (HybridMemory if self.is_hybrid else Memory)(self.spec, self.tally)
         self.host = Host(self)
-        self.tickets = count()
+        self.arrivals = count()
         self.link_free_ns = 0
         self.draft_credit_millionths = 0
         self.decode_steps_since_eviction = 0
@@ -46,12 +46,12 @@ class Replica:
         self.away_tokens = {}
         # Prefilled here, and holding blocks until the KV lands elsewhere.
         self.pinned = []
-        # Resident, but no plan has seen them land.
+        # Resident, but no pass has seen them land.
         self.unseen_landings = []
-        # Ended, but holding a slot until the next plan (async scheduling only).
-        self.lingering = []
+        # Ended, but holding a slot until the next pass (async scheduling only).
+        self.deferred_frees = []
 
-        self.last_plan = None
+        self.last_schedule = None
         # The step under way, and the latest to have ended.
         self.step = None
         self.last_step = None
@@ -66,7 +66,7 @@ class Replica:
 
     @property
     def load(self):
-        return [sequence for sequence in self.unfinished if not sequence.attempt.given_up]
+        return [sequence for sequence in self.unfinished if not sequence.attempt.aborted]
 
     def ended_a_step_at(self, now_ns):
         return self.last_step is not None and self.last_step.end_ns == now_ns
@@ -117,62 +117,62 @@ class Replica:
         sequence.move(self.resident, now_ns)
 
     def end_step(self):
-        """Returns the sequences that ended here, in the order of their grants."""
+        """Returns the sequences that ended here, in the order they were scheduled."""
         self.last_step, self.step = self.step, None
         ended = self.last_step.end()
-        self.lingering = sorted(ended, key=lambda sequence: sequence.request.serial)
+        self.deferred_frees = sorted(ended, key=lambda sequence: sequence.request.serial)
         if not self.spec.async_scheduling:
-            self.release_lingering()
+            self.free_deferred()
         return ended
 
-    def release_lingering(self):
-        for sequence in self.lingering:
+    def free_deferred(self):
+        for sequence in self.deferred_frees:
             if sequence.place is not self.pinned:
                 self.memory.release(sequence)
-        self.lingering = []
+        self.deferred_frees = []
 
     def try_to_start_step(self, now_ns):
         if self.ended_a_step_at(now_ns) and self.spec.async_scheduling:
-            plan = self.plan(now_ns, seen_until_ns=self.last_step.start_ns)
-            self.release_lingering()
-            if plan.grants:
-                self.step = Step(plan, overlaps_host=True)
+            schedule = self.schedule(now_ns, seen_until_ns=self.last_step.start_ns)
+            self.free_deferred()
+            if schedule.scheduled_tokens:
+                self.step = Step(schedule, overlaps_host=True)
                 return
 
-        for _ in range(MAX_PLANS_AN_INSTANT):
-            plan = self.plan(now_ns, seen_until_ns=now_ns)
-            if plan.grants:
-                self.step = Step(plan, overlaps_host=False)
-            if plan.grants or not plan.evicted:
+        for _ in range(MAX_PASSES_AN_INSTANT):
+            schedule = self.schedule(now_ns, seen_until_ns=now_ns)
+            if schedule.scheduled_tokens:
+                self.step = Step(schedule, overlaps_host=False)
+            if schedule.scheduled_tokens or not schedule.evicted:
                 return
-            self.tally["plan emptied by preemption"] += 1
-        raise AssertionError("livelock in planning")
+            self.tally["step emptied by preemption"] += 1
+        raise AssertionError("livelock in scheduling")
 
-    def plan(self, now_ns, seen_until_ns):
-        plan = self.last_plan = (HybridPlan if self.is_hybrid else Plan)(self, now_ns)
+    def schedule(self, now_ns, seen_until_ns):
+        schedule = self.last_schedule = (HybridSchedule if self.is_hybrid else Schedule)(self, now_ns)
         self.host.finish_copies(now_ns)
         self.see(now_ns, seen_until_ns)
         delay_swap.bring_back(self, now_ns)
-        self.drop_given_up(plan)
+        self.drop_aborted(schedule)
         if self.spec.swap_delay_ns is not None:
-            delay_swap.send_away_excess(plan)
-        plan.grant_running()
+            delay_swap.send_away_excess(schedule)
+        schedule.schedule_running()
         if self.is_hybrid:
-            plan.admit_all()
-            return plan
-        (turn_admission if self.takes_turns else plain_admission).admit(plan)
+            schedule.admit_all()
+            return schedule
+        (preemptive_admission if self.is_preemptive else plain_admission).admit(schedule)
         if self.spec.swap:
-            plan.stall_ns = self.host.stall_ns(now_ns)
-            if self.takes_turns:
-                self.host.keep_to_watermark(plan)
-        plan.put_prefill_first()
-        return plan
+            schedule.stall_ns = self.host.stall_ns(now_ns)
+            if self.is_preemptive:
+                self.host.keep_to_watermark(schedule)
+        schedule.put_prefill_first()
+        return schedule
 
     def see(self, now_ns, seen_until_ns):
         self.unseen_landings = [sequence for sequence in self.unseen_landings if sequence.due_ns > seen_until_ns]
         for sequence in [sequence for sequence in self.unseen if sequence.queued_ns <= seen_until_ns]:
             sequence.rank = ranks.first_rank(self.spec, self.role, sequence)
-            sequence.ticket = next(self.tickets)
+            sequence.arrival_order = next(self.arrivals)
             if self.counters:
                 self.counters.lift(sequence.request, self.waiting)
             sequence.move(self.waiting, now_ns)
@@ -181,15 +181,15 @@ class Replica:
                 if sequence.rank > 0:
                     self.tally["skip-join"] += 1
 
-    def drop_given_up(self, plan):
-        dropped = [sequence for sequence in self.running + plan.resident + self.waiting if sequence.attempt.given_up]
+    def drop_aborted(self, schedule):
+        dropped = [sequence for sequence in self.running + schedule.resident + self.waiting if sequence.attempt.aborted]
         dropped.sort(key=ranks.in_order)
         for sequence in dropped:
             self.tally["dropped while paged out" if sequence.host_blocks else "dropped on a replica"] += 1
             self.memory.release(sequence)
             self.host.release(sequence)
-            sequence.move(None, plan.now_ns)
-            free_pinned_blocks(sequence, plan.now_ns)
+            sequence.move(None, schedule.now_ns)
+            free_pinned_blocks(sequence, schedule.now_ns)
 
 
 def free_pinned_blocks(sequence, now_ns):

@@ -70,7 +70,7 @@ class Attempt:
     serial: int
     timeout_ns: int | None
     leaves_front_end_ns: int = -1
-    given_up: bool = False
+    aborted: bool = False
     finished_a_prefill: bool = False
     replica: int = -1
     started_ns: int = -1
@@ -104,13 +104,13 @@ class Sequence:
     replica: object = None
     # What the replica's GPU cache had of it at routing.
     routed_hit_tokens: int = 0
-    # It has had a grant or started a transfer here.
+    # It has had tokens scheduled or started a transfer here.
     admitted: bool = False
     # The one list of its pool or replica that it is in, and since when.
     place: list | None = None
     queued_ns: int | None = None
     rank: int | None = None
-    ticket: int | None = None
+    arrival_order: int | None = None
     steps_left: int | None = None
     # It lost its KV and has not emitted a token since.
     recovering: bool = False
@@ -126,7 +126,7 @@ class Sequence:
     hit_blocks: int = 0
     last_named_state: int | None = None
     junction_blocks: int = 0
-    tokens_before_grant: int = 0
+    tokens_before_step: int = 0
     # When its transfer, copy or fixed delay ends.
     due_ns: int | None = None
 

@@ -1,4 +1,4 @@
-"""A step that has been planned: when it ends, and what its requests get from it."""
+"""A step that has been scheduled: when it ends, and what its requests get from it."""
 
 from reference import quanta, ranks
 from reference.step_time import PS_PER_NS, gpu_ps, host_ps, step_ps
@@ -7,27 +7,30 @@ MILLION = 1_000_000
 
 
 class Step:
-    def __init__(self, plan, overlaps_host):
-        replica = self.replica = plan.replica
-        spec = self.spec = plan.spec
-        self.plan = plan
+    def __init__(self, schedule, overlaps_host):
+        replica = self.replica = schedule.replica
+        spec = self.spec = schedule.spec
+        self.schedule = schedule
         self.tally = replica.tally
-        self.speculates = bool(spec.draft and plan.standing)
+        self.speculates = bool(spec.draft and schedule.decode_batch)
 
-        gpu_time_ps, host_time_ps = gpu_ps(spec.cost, plan.grants), host_ps(spec.cost, plan.grants)
+        gpu_time_ps, host_time_ps = (
+            gpu_ps(spec.cost, schedule.scheduled_tokens),
+            host_ps(spec.cost, schedule.scheduled_tokens),
+        )
         if self.speculates:
             gpu_time_ps += spec.draft.step_ps
-        if plan.loaded_tokens:
-            gpu_time_ps += plan.loaded_tokens * spec.host_cache.token_ps
-        previous = replica.last_step if replica.ended_a_step_at(plan.now_ns) else None
+        if schedule.loaded_tokens:
+            gpu_time_ps += schedule.loaded_tokens * spec.host_cache.token_ps
+        previous = replica.last_step if replica.ended_a_step_at(schedule.now_ns) else None
         duration_ps = step_ps(gpu_time_ps, host_time_ps, overlaps_host) + (previous.remainder_ps if previous else 0)
         self.duration_ns, self.remainder_ps = divmod(duration_ps, PS_PER_NS)
-        self.start_ns = plan.now_ns
-        self.end_ns = plan.now_ns + plan.stall_ns + self.duration_ns
+        self.start_ns = schedule.now_ns
+        self.end_ns = schedule.now_ns + schedule.stall_ns + self.duration_ns
 
-        if plan.stall_ns:
+        if schedule.stall_ns:
             self.tally["stall"] += 1
-        only_decodes = overlaps_host and all(sequence.decoding for sequence in plan.grants)
+        only_decodes = overlaps_host and all(sequence.decoding for sequence in schedule.scheduled_tokens)
         self.host_bound = only_decodes and host_time_ps > gpu_time_ps
         if only_decodes and previous and previous.host_bound and not self.host_bound:
             self.tally["GPU overtakes host while decoding"] += 1
@@ -36,21 +39,21 @@ class Step:
         self.replica.totals["busy_ns"] += now_ns - self.start_ns
 
     def end(self):
-        """Returns the sequences that ended here, in the order of their grants."""
-        replica, plan = self.replica, self.plan
+        """Returns the sequences that ended here, in the order they were scheduled."""
+        replica, schedule = self.replica, self.schedule
         replica.totals["busy_ns"] += self.duration_ns
-        if plan.standing:
+        if schedule.decode_batch:
             replica.decode_steps_since_eviction += 1
         accepted_tokens = self.accept_drafts()
-        charged = [sequence for sequence in plan.grants if not sequence.recovering]
+        charged = [sequence for sequence in schedule.scheduled_tokens if not sequence.recovering]
         ended = []
-        for sequence, tokens in plan.grants.items():
-            if sequence in plan.standing:
+        for sequence, tokens in schedule.scheduled_tokens.items():
+            if sequence in schedule.decode_batch:
                 has_ended = self.decode(sequence, accepted_tokens)
             else:
                 has_ended = self.advance(sequence, tokens)
             if has_ended:
-                stays_pinned = replica.role == "prefill" and not sequence.attempt.given_up
+                stays_pinned = replica.role == "prefill" and not sequence.attempt.aborted
                 sequence.move(replica.pinned if stays_pinned else None, self.end_ns)
                 if stays_pinned:
                     replica.memory.pin(sequence)
@@ -72,7 +75,7 @@ class Step:
         return tokens
 
     def decode(self, sequence, accepted_tokens):
-        """Returns whether the standing decoder has ended."""
+        """Returns whether this request of the decode batch has ended."""
         tokens = min(accepted_tokens, sequence.request.output_tokens - sequence.attempt.generated_tokens)
         if tokens < accepted_tokens:
             self.tally["drafts beyond the end"] += 1
@@ -85,7 +88,7 @@ class Step:
         replica, attempt = self.replica, sequence.attempt
         sequence.computed_tokens += tokens
         if sequence.gap_tokens > 0:
-            if replica.takes_turns:
+            if replica.is_preemptive:
                 sequence.move(replica.resident, self.end_ns)
             return False
         is_first_prefill = not attempt.finished_a_prefill

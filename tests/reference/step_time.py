@@ -26,10 +26,12 @@ def flat_gpu_ps(cost, prefill_tokens, decodes):
     )
 
 
-def gpu_ps(cost, grants):
-    contexts = [sequence.known_tokens for sequence in grants if sequence.decoding]
-    positions = [s.computed_tokens + 1 + n for s, tokens in grants.items() if not s.decoding for n in range(tokens)]
-    decodes = sum(tokens for sequence, tokens in grants.items() if sequence.decoding)
+def gpu_ps(cost, scheduled_tokens):
+    contexts = [sequence.known_tokens for sequence in scheduled_tokens if sequence.decoding]
+    positions = [
+        s.computed_tokens + 1 + n for s, tokens in scheduled_tokens.items() if not s.decoding for n in range(tokens)
+    ]
+    decodes = sum(tokens for sequence, tokens in scheduled_tokens.items() if sequence.decoding)
     return (
         flat_gpu_ps(cost, len(positions), decodes)
         + cost.context_token_ps * sum(contexts)
@@ -39,8 +41,8 @@ def gpu_ps(cost, grants):
     )
 
 
-def host_ps(cost, grants):
-    return cost.host_base_ps + cost.host_sequence_ps * len(grants)
+def host_ps(cost, scheduled_tokens):
+    return cost.host_base_ps + cost.host_sequence_ps * len(scheduled_tokens)
 
 
 def step_ps(gpu_time_ps, host_time_ps, overlaps_host):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from engine.test_matches_reference import as_trace
+from engine.simulators import as_trace
 from random_fleets import random_case
 
 from fleetfit.analysis.time_series import stretches_ns, time_series

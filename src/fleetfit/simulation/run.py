@@ -48,10 +48,19 @@ class Run:
     Token gaps are kept for each class in each cell of consecutive requests; `cell_edges` are their first rows.
     """
 
-    def __init__(self, spec: FleetSpec, cell_edges: NDArray[np.int64]) -> None:
+    def __init__(
+        self,
+        spec: FleetSpec,
+        cell_edges: NDArray[np.int64],
+        *,
+        chunk_requests: int = _CHUNK_REQUESTS,
+        instants_per_call: int = _INSTANTS_PER_CALL,
+    ) -> None:
         self.engine = Engine(spec, cell_edges.tolist())
         self.ended = 0
         self._cell_edges = cell_edges
+        self._chunk_requests = chunk_requests
+        self._instants_per_call = instants_per_call
         self._classes = 1
         self._traces: list[Trace] = []
         # Calls that wait for one another are sent out of order. These are their rows among those fed.
@@ -73,7 +82,7 @@ class Run:
         keeps_arrivals = len(self) == 0 and trace.calls is None and not self._closed_loop
         self._arrival_ns = trace.arrival_ns if keeps_arrivals else np.concatenate([self._arrival_ns, trace.arrival_ns])
         self.engine.records.add_rows(len(trace))
-        for columns in _engine_chunks(trace, _CHUNK_REQUESTS):
+        for columns in _engine_chunks(trace, self._chunk_requests):
             if self.engine.clients.closed or self.engine.finished:
                 return
             self.engine.clients.load(columns, self._classes)
@@ -122,7 +131,7 @@ class Run:
 
     def _advance(self) -> NDArray[np.int64]:
         try:
-            self.engine.run(_INSTANTS_PER_CALL)
+            self.engine.run(self._instants_per_call)
         except OverflowError as error:
             raise InputError(
                 f"too long to simulate: {error}. Check the units of --step-time and --kv-transfer, "

@@ -1,18 +1,18 @@
-"""A step being planned: rule 1, and the moves that both kinds of admission are made of."""
+"""A step being scheduled: rule 1, and the moves that both kinds of admission are made of."""
 
 from reference.names import shareable_tokens
 from reference.ranks import in_order
 
 
-class Plan:
+class Schedule:
     def __init__(self, replica, now_ns):
         self.replica = replica
         self.spec = replica.spec
         self.memory = replica.memory
         self.now_ns = now_ns
-        # Tokens by sequence, in the order they were granted. A standing decoder's include its drafts.
-        self.grants = {}
-        self.standing = []
+        # Tokens by sequence, in the order they were scheduled. Those of the decode batch include drafts.
+        self.scheduled_tokens = {}
+        self.decode_batch = []
         self.sitting_out = []
         self.loaded_tokens = 0
         self.rule_1_preempted = False
@@ -20,44 +20,44 @@ class Plan:
         self.stall_ns = 0
 
     @property
-    def standing_tokens(self):
+    def tokens_per_decode(self):
         return 1 + (self.spec.draft.tokens if self.spec.draft else 0)
 
     @property
-    def standing_budget_tokens(self):
-        """What one standing decoder takes of the budget."""
-        return 0 if self.spec.prefill_first else self.standing_tokens
+    def budget_per_decode(self):
+        """What one request of the decode batch takes of the budget."""
+        return 0 if self.spec.prefill_first else self.tokens_per_decode
 
     @property
     def budget_left(self):
-        unbudgeted_tokens = len(self.standing) * (self.standing_tokens - self.standing_budget_tokens)
-        return self.spec.token_budget - sum(self.grants.values()) + unbudgeted_tokens
+        unbudgeted_tokens = len(self.decode_batch) * (self.tokens_per_decode - self.budget_per_decode)
+        return self.spec.token_budget - sum(self.scheduled_tokens.values()) + unbudgeted_tokens
 
     @property
     def slot_is_free(self):
-        return len(self.replica.running) + len(self.replica.lingering) < self.spec.max_num_seqs
+        return len(self.replica.running) + len(self.replica.deferred_frees) < self.spec.max_num_seqs
 
     @property
     def resident(self):
-        """Under async scheduling, a plan does not see the latest landings."""
+        """Under async scheduling, a pass does not see the latest landings."""
         return [sequence for sequence in self.replica.resident if sequence not in self.replica.unseen_landings]
 
-    def grant_running(self):
+    def schedule_running(self):
         while True:
-            wanted = self.wanted_grants()
+            wanted = self.wanted_tokens()
             needed_blocks = sum(self.memory.extra_blocks(s, s.computed_tokens + n) for s, n in wanted.items())
             if self.memory.has_room(needed_blocks, self.replica.host.outgoing_blocks):
                 break
             self.evict(self.victim())
             self.rule_1_preempted = True
-        self.standing = [sequence for sequence in wanted if sequence.decoding]
+        self.decode_batch = [sequence for sequence in wanted if sequence.decoding]
         for sequence, tokens in wanted.items():
-            self.grant(sequence, tokens)
+            self.add(sequence, tokens)
 
-    def wanted_grants(self):
+    def wanted_tokens(self):
         running = self.replica.running
-        wanted = {sequence: self.standing_tokens for sequence in running if sequence.decoding}
-        budget_tokens = self.spec.token_budget - len(wanted) * self.standing_budget_tokens
+        wanted = {sequence: self.tokens_per_decode for sequence in running if sequence.decoding}
+        budget_tokens = self.spec.token_budget - len(wanted) * self.budget_per_decode
         for sequence in running:
             if not sequence.decoding:
                 wanted[sequence] = min(sequence.gap_tokens, budget_tokens)
@@ -66,7 +66,7 @@ class Plan:
 
     def victim(self):
         replica = self.replica
-        if replica.takes_turns:
+        if replica.is_preemptive:
             return max(replica.running + self.resident, key=in_order)
         victim = last = max(replica.running, key=in_order)
         if replica.counters:
@@ -79,23 +79,23 @@ class Plan:
             replica.tally[f"victim is not the last under {self.spec.scheduler}"] += 1
         return victim
 
-    def grant(self, sequence, tokens, hit=()):
-        self.grants[sequence] = tokens
+    def add(self, sequence, tokens, hit=()):
+        self.scheduled_tokens[sequence] = tokens
         tokens_after = sequence.computed_tokens + tokens
         self.memory.take(sequence, tokens_after, min(tokens_after, shareable_tokens(sequence.request)), hit)
 
-    def withdraw_grant(self, sequence):
-        """Only a standing decoder can lose its grant."""
-        if sequence in self.grants:
-            del self.grants[sequence]
-            self.standing.remove(sequence)
+    def withdraw(self, sequence):
+        """Only a request of the decode batch can lose its scheduled tokens."""
+        if sequence in self.scheduled_tokens:
+            del self.scheduled_tokens[sequence]
+            self.decode_batch.remove(sequence)
             self.memory.shrink_to_computed(sequence)
 
     def put_prefill_first(self):
-        if self.spec.prefill_first and any(not sequence.decoding for sequence in self.grants):
-            self.sitting_out = list(self.standing)
+        if self.spec.prefill_first and any(not sequence.decoding for sequence in self.scheduled_tokens):
+            self.sitting_out = list(self.decode_batch)
             for sequence in self.sitting_out:
-                self.withdraw_grant(sequence)
+                self.withdraw(sequence)
                 self.replica.tally["decoder sits out"] += 1
 
     def evict(self, sequence):
@@ -104,7 +104,7 @@ class Plan:
 
     def preempt(self, sequence):
         replica = self.replica
-        self.withdraw_grant(sequence)
+        self.withdraw(sequence)
         self.evicted = True
         replica.tally[f"preemption in {replica.role} pool"] += 1
         if sequence.place is replica.resident:
@@ -148,7 +148,7 @@ class Plan:
         sequence.computed_tokens += offer.cached_tokens
         self.loaded_tokens += offer.loaded_tokens
         sequence.move(self.replica.running, self.now_ns)
-        self.grant(sequence, offer.tokens, offer.hit)
+        self.add(sequence, offer.tokens, offer.hit)
 
     def note_admission(self, sequence):
         if self.replica.counters and not sequence.admitted:

@@ -1,14 +1,14 @@
-"""Rules 1 and 2 of planning a step, for a hybrid model."""
+"""Rules 1 and 2 of scheduling a step, for a hybrid model."""
 
 from itertools import chain
 
 from reference.names import assumed_hit_tokens
 from reference.plain_admission import first_in_line
-from reference.plan import Plan
 from reference.ranks import in_order
+from reference.schedule import Schedule
 
 
-class HybridPlan(Plan):
+class HybridSchedule(Schedule):
     def __init__(self, replica, now_ns):
         super().__init__(replica, now_ns)
         self.hybrid = self.spec.hybrid
@@ -17,10 +17,10 @@ class HybridPlan(Plan):
         self.pending = []
         self.checkpoints = []
 
-    def grant_running(self):
+    def schedule_running(self):
         running = self.replica.running
-        self.standing = [sequence for sequence in running if sequence.decoding]
-        self.grants = dict.fromkeys(self.standing, self.standing_tokens)
+        self.decode_batch = [sequence for sequence in running if sequence.decoding]
+        self.scheduled_tokens = dict.fromkeys(self.decode_batch, self.tokens_per_decode)
         for sequence in sorted(running, key=in_order):
             if sequence in running:
                 self.serve(sequence)
@@ -29,9 +29,9 @@ class HybridPlan(Plan):
 
     def serve(self, sequence):
         memory, start = self.memory, sequence.computed_tokens
-        tokens = self.standing_tokens if sequence.decoding else self.chunk(sequence, start, sequence.junction_blocks)
+        tokens = self.tokens_per_decode if sequence.decoding else self.chunk(sequence, start, sequence.junction_blocks)
         if tokens == 0:
-            sequence.tokens_before_grant = start
+            sequence.tokens_before_step = start
             self.replica.tally["chunk passed over"] += 1
             return
         self.slide(sequence)
@@ -42,11 +42,11 @@ class HybridPlan(Plan):
             self.replica.tally["hybrid preemption"] += 1
             if victim is sequence:
                 return
-        self.grant(sequence, tokens)
+        self.add(sequence, tokens)
 
     def slide(self, sequence):
         lags = self.spec.async_scheduling and self.hybrid.frees_windows_after_step
-        self.memory.give_up_behind(sequence, sequence.tokens_before_grant if lags else sequence.computed_tokens)
+        self.memory.give_up_behind(sequence, sequence.tokens_before_step if lags else sequence.computed_tokens)
 
     def chunk(self, sequence, start, junction_blocks):
         known, size = sequence.known_tokens, self.size
@@ -60,10 +60,10 @@ class HybridPlan(Plan):
             stops.append((known - 1) // size * size)
         return min([end, *(stop for stop in stops if stop > start)]) - start
 
-    def grant(self, sequence, tokens):
+    def add(self, sequence, tokens):
         memory, start = self.memory, sequence.computed_tokens
-        self.grants[sequence] = tokens
-        sequence.tokens_before_grant = start
+        self.scheduled_tokens[sequence] = tokens
+        sequence.tokens_before_step = start
         position = memory.checkpoint_position(sequence, start, start + tokens)
         if position is not None:
             checkpoint = memory.hold_local(sequence)
@@ -98,7 +98,7 @@ class HybridPlan(Plan):
             sequence.attempt.started_ns = self.now_ns
             sequence.attempt.cached_tokens = sequence.computed_tokens
         sequence.move(self.replica.running, self.now_ns)
-        self.grant(sequence, tokens)
+        self.add(sequence, tokens)
 
     def first_need(self, sequence, hit, cached_tokens):
         full, local, drafts = self.memory.first_blocks(sequence, hit, cached_tokens)
@@ -113,7 +113,7 @@ class HybridPlan(Plan):
         memory.begin(sequence, hit, tokens)
         memory.evict()
         memory.give_names(sequence, tokens, local=False)
-        sequence.tokens_before_grant = tokens
+        sequence.tokens_before_step = tokens
         self.replica.start_transfer(sequence, tokens - len(hit) * self.size, self.now_ns)
         return True
 
