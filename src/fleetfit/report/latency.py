@@ -14,7 +14,7 @@ from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import NS_PER_MS, format_ms
 
 # Each run has the name that the page calls it by. A lone run has an empty name.
-NamedRuns = Sequence[tuple[str, Recording]]
+_NamedRuns = Sequence[tuple[str, Recording]]
 
 _DISTRIBUTION_TITLE = "How latency is distributed"
 _HOW_TO_READ = "Each step to the right is ten times rarer, so the slowest requests get as much room as the rest."
@@ -54,7 +54,7 @@ def distribution(result: ReplayResult, recording: Recording, table: Table) -> Se
     return Section("Latency", _DISTRIBUTION_TITLE, [Columns(cards), table], finding)
 
 
-def distributions(runs: NamedRuns, first: ReplayResult) -> Section:
+def distributions(runs: _NamedRuns, first: ReplayResult) -> Section:
     """Chart latency against percentile with a line for each run, class by class where they share a few."""
     logs = [recording.measurement.log for _, recording in runs]
     shared = [name for name in logs[0].class_names if all(name in log.class_names for log in logs)]
@@ -101,7 +101,7 @@ def _percentile_chart(
     yield Card(chart, title=phrases.metric_title(metric) + (f": {classes[0]}" if classes[0] else ""))
 
 
-def slowest_requests(runs: NamedRuns) -> Blocks:
+def slowest_requests(runs: _NamedRuns) -> Blocks:
     """Show where the slowest requests spent their time. Those of a lone run are set beside all its requests."""
     runs = [(name, recording) for name, recording in runs if recording.phases]
     if not runs:
