@@ -4,12 +4,12 @@ A layer here is half of a decoder block: either the attention or the MLP. Kinds 
 operations, and know nothing of GPUs: memory.py adds up the bytes, and roofline.py turns the work into time.
 
 To add a kind, subclass `LayerGroup` (or `Attention`, if it caches KV), list it in `LAYER_KINDS`, and read it in
-hf_config.py.
+hf_layers.py.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 from fleetfit.hardware.parallelism import Parallelism
@@ -44,12 +44,21 @@ class AttentionWork(NamedTuple):
     """What one layer does for one token of a request, with each earlier token that it attends to."""
 
     # A decode reads these bytes from the cache. In prefill, one read serves many tokens and is not counted.
-    read_bytes: int
-    decode_flops: int
-    prefill_flops: int
+    read_bytes: float
+    decode_flops: float
+    prefill_flops: float
     # It attends to at most this many tokens, or to all of them if this is 0.
     window_tokens: int = 0
     is_fp8: bool = False
+
+    def pooled(self, tokens: int) -> "AttentionWork":
+        """The same work, where this many earlier tokens share one entry of the cache."""
+        return self._replace(
+            read_bytes=self.read_bytes / tokens,
+            decode_flops=self.decode_flops / tokens,
+            prefill_flops=self.prefill_flops / tokens,
+            window_tokens=self.window_tokens * tokens,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,12 +105,23 @@ class Attention(LayerGroup):
     heads: int
     kv_heads: int
     head_size: int
+    # 0 means that a value is as large as a key.
+    value_size: int = 0
     # The layers attend only to this many of the latest tokens. 0 means full attention.
     window_tokens: int = 0
     # A gate as wide as the queries scales the output.
     has_output_gate: bool = False
     # Each head has a learnt logit that soaks up attention, which takes kernels of its own.
     has_sinks: bool = False
+    # The layers read the KV of an earlier layer, and make none of their own.
+    shares_kv: bool = False
+    # Their kernels take only blocks that are a multiple of this many tokens.
+    block_tokens: ClassVar[int] = 1
+
+    @property
+    def in_drafter(self) -> "Attention":
+        """This layer as a block for multi-token prediction has it."""
+        return self
 
     @property
     def rotary_size(self) -> int:
@@ -109,8 +129,9 @@ class Attention(LayerGroup):
         return self.head_size
 
     def matrices(self, shard: Shard) -> dict[str, int]:
-        heads = (2 + self.has_output_gate) * (self.heads // shard.tp) + 2 * self._kv_heads_per_gpu(shard)
-        return {"attention": shard.hidden_size * heads * self.head_size}
+        heads = self.heads // shard.tp + (0 if self.shares_kv else self._kv_heads_per_gpu(shard))
+        gate = self.has_output_gate * (self.heads // shard.tp) * self.head_size
+        return {"attention": shard.hidden_size * (heads * self._pair_size + gate)}
 
     def sharded_widths(self, tp: int) -> Iterator[ShardedWidth]:
         yield ShardedWidth("attention", "attention width", self.heads * self.head_size)
@@ -125,15 +146,19 @@ class Attention(LayerGroup):
 
     def kv_bytes(self, shard: Shard) -> int:
         """One token's keys and values."""
-        return 2 * self._kv_heads_per_gpu(shard) * self.head_size * shard.kv_value_bytes
+        return self._kv_heads_per_gpu(shard) * self._pair_size * shard.kv_value_bytes
 
     def cache_bytes(self, shard: Shard) -> int:
         """All that is cached of one token: its KV, and any index beside it."""
-        return self.kv_bytes(shard)
+        return 0 if self.shares_kv else self.kv_bytes(shard)
+
+    def tail_bytes(self, shard: Shard, step_tokens: int = 0) -> int:
+        """What a request holds of its latest tokens besides, during a step that computes this many."""
+        return 0
 
     def attention_work(self, shard: Shard) -> Iterator[AttentionWork]:
         # There is a multiply and an add for the score, and again for the value.
-        flops = 4 * (self.heads // shard.tp) * self.head_size
+        flops = 2 * (self.heads // shard.tp) * self._pair_size
         yield AttentionWork(self.kv_bytes(shard), flops, flops, self.window_tokens)
 
     def traffic_bytes(self, shard: Shard) -> int:
@@ -143,6 +168,34 @@ class Attention(LayerGroup):
     def _kv_heads_per_gpu(self, shard: Shard) -> int:
         """With more GPUs than KV heads, each GPU holds a copy of one."""
         return max(1, self.kv_heads // shard.tp)
+
+    @property
+    def _pair_size(self) -> int:
+        """The values of one head's key and value together."""
+        return self.head_size + (self.value_size or self.head_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSparseAttention(Attention):
+    """Grouped-query attention over the blocks that an index picks. Each KV head picks its own, from one shared key."""
+
+    index_head_size: int
+    selected_tokens: int
+    block_tokens: ClassVar[int] = 128
+
+    def matrices(self, shard: Shard) -> dict[str, int]:
+        index = shard.hidden_size * (self._kv_heads_per_gpu(shard) + 1) * self.index_head_size
+        return {"attention": super().matrices(shard)["attention"] + index}
+
+    def cache_bytes(self, shard: Shard) -> int:
+        """The index is not quantised with the KV."""
+        return self.kv_bytes(shard) + self.index_head_size * shard.value_bytes
+
+    def attention_work(self, shard: Shard) -> Iterator[AttentionWork]:
+        score_flops = 2 * self._kv_heads_per_gpu(shard) * self.index_head_size
+        yield AttentionWork(self.index_head_size * shard.value_bytes, score_flops, score_flops)
+        for work in super().attention_work(shard):
+            yield work._replace(window_tokens=self.selected_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,7 +208,6 @@ class LatentAttention(Attention):
     query_rank: int
     # A key is `head_size` values, and this many more that carry its position.
     rope_size: int
-    value_size: int
 
     @property
     def rotary_size(self) -> int:
@@ -165,7 +217,7 @@ class LatentAttention(Attention):
         compression = shard.hidden_size * (self.query_rank + self.kv_rank + self.rope_size)
         query = (self.query_rank or shard.hidden_size) * (self.head_size + self.rope_size)
         key_and_value = self.kv_rank * (self.head_size + self.value_size)
-        output = self.value_size * shard.hidden_size
+        output = (1 + self.has_output_gate) * self.value_size * shard.hidden_size
         return {"attention": compression + self.heads // shard.tp * (query + key_and_value + output)}
 
     def sharded_widths(self, tp: int) -> Iterator[ShardedWidth]:
@@ -187,9 +239,13 @@ class LatentAttention(Attention):
 class SparseAttention(LatentAttention):
     """MLA over the `selected_tokens` that an index of small FP8 keys picks. Every GPU holds the whole index."""
 
-    index_heads: int
-    index_head_size: int
+    # Both are 0 in layers that attend to the tokens which an earlier layer picked.
+    index_heads: int = 0
+    index_head_size: int = 0
+    # This many tokens share one key of the index.
+    index_pool_tokens: int = 1
     selected_tokens: int
+    block_tokens: ClassVar[int] = 64
 
     def matrices(self, shard: Shard) -> dict[str, int]:
         index_queries = (self.query_rank or shard.hidden_size) * self.index_heads * self.index_head_size
@@ -203,18 +259,103 @@ class SparseAttention(LatentAttention):
         return self.kv_rank * 33 // 32 + 2 * self.rope_size
 
     def cache_bytes(self, shard: Shard) -> int:
-        return self.kv_bytes(shard) + self._index_bytes
+        return self.kv_bytes(shard) + -(-_index_key_bytes(self.index_head_size) // self.index_pool_tokens)
 
     def attention_work(self, shard: Shard) -> Iterator[AttentionWork]:
         """The index scores every token. Attention over the selected ones uses the compressed form, even in prefill."""
-        score_flops, flops = 2 * self.index_heads * self.index_head_size, self._compressed_flops(shard)
-        yield AttentionWork(self._index_bytes, score_flops, score_flops, is_fp8=True)
+        yield _index_work(self.index_heads, self.index_head_size).pooled(self.index_pool_tokens)
+        flops = self._compressed_flops(shard)
         yield AttentionWork(self.kv_bytes(shard), flops, flops, self.selected_tokens)
 
+
+@dataclass(frozen=True, kw_only=True)
+class CompressedAttention(Attention):
+    """DeepSeek-V4's attention: over the latest tokens, and over the rest pooled into one entry for every few.
+
+    All heads share one vector, which is both key and value. It is cached in FP8, whole on every GPU.
+    """
+
+    kv_heads: int = 1
+    query_rank: int
+    # This many of the `head_size` values carry the position.
+    rope_size: int
+    # The heads' results are projected in groups, each to this rank, before they are joined.
+    output_groups: int
+    output_rank: int
+    recent_tokens: int
+    # This many tokens share an entry. 0 means that the layers attend only to the latest tokens.
+    pool_tokens: int = 0
+    # With an index, they attend only to the entries that it picks. Otherwise these are 0, and they attend to all.
+    index_heads: int = 0
+    index_head_size: int = 0
+    selected_entries: int = 0
+    block_tokens: ClassVar[int] = 256
+
     @property
-    def _index_bytes(self) -> int:
-        """One token's FP8 key and its 32-bit scale."""
-        return self.index_head_size + 4
+    def in_drafter(self) -> Attention:
+        return replace(self, pool_tokens=0, index_heads=0, index_head_size=0, selected_entries=0)
+
+    @property
+    def rotary_size(self) -> int:
+        return self.rope_size
+
+    def matrices(self, shard: Shard) -> dict[str, int]:
+        compression = shard.hidden_size * (self.query_rank + self.head_size)
+        heads = self.heads * self.head_size * (self.query_rank + self.output_rank)
+        output = self.output_groups * self.output_rank * shard.hidden_size
+        index_queries = self.query_rank * self.index_heads * self.index_head_size
+        return {
+            "attention": compression + index_queries + (heads + output) // shard.tp,
+            "pooling": shard.hidden_size * (self._pooling_values + self.index_heads),
+        }
+
+    def sharded_widths(self, tp: int) -> Iterator[ShardedWidth]:
+        yield ShardedWidth("attention", "attention width", self.output_groups * self.output_rank)
+
+    def uneven_heads(self, tp: int) -> str | None:
+        if self.output_groups % tp:
+            return f"its {self.output_groups} groups of attention heads do not divide by {tp}"
+        return super().uneven_heads(tp)
+
+    def kv_bytes(self, shard: Shard) -> int:
+        """One entry: FP8 values with a scale for every 64 and a byte of padding, and the position part in 16 bits."""
+        return (self.head_size - self.rope_size) * 65 // 64 + 1 + 2 * self.rope_size
+
+    def cache_bytes(self, shard: Shard) -> int:
+        entry_bytes = self.kv_bytes(shard) + _index_key_bytes(self.index_head_size)
+        return -(-entry_bytes // self.pool_tokens) if self.pool_tokens else 0
+
+    def tail_bytes(self, shard: Shard, step_tokens: int = 0) -> int:
+        """The latest tokens have an entry each, and those still to be pooled keep their inputs in 32 bits."""
+        pooling_bytes = (self._overlap * self.pool_tokens + step_tokens) * self._pooling_values * 4
+        return (self.recent_tokens + step_tokens) * self.kv_bytes(shard) + pooling_bytes
+
+    def attention_work(self, shard: Shard) -> Iterator[AttentionWork]:
+        # The kernel pads a GPU's heads to 64.
+        flops = 4 * max(64, self.heads // shard.tp) * self.head_size
+        yield AttentionWork(self.kv_bytes(shard), flops, flops, self.recent_tokens)
+        if self.pool_tokens:
+            yield AttentionWork(self.kv_bytes(shard), flops, flops, self.selected_entries).pooled(self.pool_tokens)
+            yield _index_work(self.index_heads, self.index_head_size).pooled(self.pool_tokens)
+
+    @property
+    def _overlap(self) -> int:
+        """Where there is an index, each token goes into two entries."""
+        return 2 if self.index_heads else 1
+
+    @property
+    def _pooling_values(self) -> int:
+        """A token's inputs to pooling: a value and a weight for each value of an entry and of its key in the index."""
+        return 2 * self._overlap * (self.head_size + self.index_head_size) if self.pool_tokens else 0
+
+
+def _index_key_bytes(head_size: int) -> int:
+    """An FP8 key and its 32-bit scale."""
+    return head_size + 4 if head_size else 0
+
+
+def _index_work(heads: int, head_size: int) -> AttentionWork:
+    return AttentionWork(_index_key_bytes(head_size), 2 * heads * head_size, 2 * heads * head_size, is_fp8=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,11 +368,17 @@ class LinearAttention(LayerGroup):
     value_size: int
     conv_tokens: int
     state_value_bytes: int
+    # In Kimi's delta attention (KDA), each channel decays at its own rate, which comes from a projection of this rank.
+    decay_rank: int = 0
+    # Above 0, the output's gate comes from a projection of this rank too.
+    gate_rank: int = 0
     is_recurrent: ClassVar[bool] = True
 
     def matrices(self, shard: Shard) -> dict[str, int]:
-        gates_and_output = 2 * self.value_heads * (self.value_size + 1)
-        return {"linear_attention": shard.hidden_size * (self._conv_channels + gates_and_output) // shard.tp}
+        width, ranks = self.value_heads * self.value_size, self.decay_rank + self.gate_rank
+        gates = (0 if self.gate_rank else width) + self.value_heads * (1 if self.decay_rank else 2)
+        sharded = shard.hidden_size * (self._conv_channels + gates + width) + ranks * width
+        return {"linear_attention": sharded // shard.tp + shard.hidden_size * ranks}
 
     def sharded_widths(self, tp: int) -> Iterator[ShardedWidth]:
         yield ShardedWidth("linear_attention", "linear-attention width", self.value_heads * self.value_size)
@@ -257,43 +404,94 @@ class LinearAttention(LayerGroup):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mlp(LayerGroup):
-    """A dense gated MLP, with its three matrices: gate, up and down."""
+class StateSpace(LayerGroup):
+    """Mamba-2: a short convolution, then a matrix of state for each head. Heads share their inputs in groups."""
 
-    width: int
+    heads: int
+    head_size: int
+    state_size: int
+    head_groups: int
+    conv_tokens: int
+    state_value_bytes: int
+    is_recurrent: ClassVar[bool] = True
 
     def matrices(self, shard: Shard) -> dict[str, int]:
-        return {"mlp": 3 * shard.hidden_size * self.width // shard.tp}
+        gate_step_and_output = self.heads // shard.tp * (2 * self.head_size + 1)
+        return {"linear_attention": shard.hidden_size * (self._conv_channels(shard) + gate_step_and_output)}
+
+    def sharded_widths(self, tp: int) -> Iterator[ShardedWidth]:
+        yield ShardedWidth("linear_attention", "Mamba width", self.heads * self.head_size)
+
+    def uneven_heads(self, tp: int) -> str | None:
+        if self.heads % tp:
+            return f"its {self.heads} Mamba heads do not divide by {tp}"
+        # vLLM copies a lone group to every GPU, but not one of several.
+        if self.head_groups > 1 and self.head_groups % tp:
+            return f"its {self.head_groups} groups of Mamba heads do not divide by {tp}"
+        return None
+
+    def state_bytes(self, shard: Shard, draft_tokens: int = 0) -> int:
+        conv_values = (self.conv_tokens - 1 + draft_tokens) * self._conv_channels(shard)
+        return self._state_values(shard) * self.state_value_bytes + conv_values * shard.value_bytes
+
+    def state_flops(self, shard: Shard) -> int:
+        """Each value of the state is updated and queried, with a multiply and an add each time."""
+        return 4 * self._state_values(shard)
+
+    def _state_values(self, shard: Shard) -> int:
+        return self.heads // shard.tp * self.head_size * self.state_size
+
+    def _conv_channels(self, shard: Shard) -> int:
+        return self.heads // shard.tp * self.head_size + 2 * max(1, self.head_groups // shard.tp) * self.state_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mlp(LayerGroup):
+    """A dense MLP. It has two matrices, up and down, and a third if it is gated."""
+
+    width: int
+    is_gated: bool = True
+
+    def matrices(self, shard: Shard) -> dict[str, int]:
+        return {"mlp": (2 + self.is_gated) * shard.hidden_size * self.width // shard.tp}
 
     def sharded_widths(self, tp: int) -> Iterator[ShardedWidth]:
         yield ShardedWidth("mlp", "MLP width", self.width)
 
     def activation_bytes(self, shard: Shard) -> int:
-        return 3 * self.width // shard.tp * shard.value_bytes
+        return (2 + self.is_gated) * self.width // shard.tp * shard.value_bytes
 
     def traffic_bytes(self, shard: Shard) -> int:
-        """Gating reads two vectors and writes a third."""
+        """The activation reads one vector, or two if it is gated, and writes another."""
         return self.activation_bytes(shard)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Experts(LayerGroup):
-    """A mixture of experts. Each token goes through `per_token` of `count` gated MLPs, and through a shared one."""
+    """A mixture of experts. Each token goes through `per_token` of `count` MLPs, and through a shared one."""
 
     count: int
     per_token: int
     width: int
     shared_width: int = 0
+    is_gated: bool = True
+    # Above 0, the routed experts work on a projection of the token to this size. Every GPU holds both projections.
+    latent_size: int = 0
+
+    def token_size(self, shard: Shard) -> int:
+        """The number of values that a token brings to a routed expert, and takes from it."""
+        return self.latent_size or shard.hidden_size
 
     def matrices(self, shard: Shard) -> dict[str, int]:
         """The routed experts are not among these, as a token meets only some of them."""
-        shared = 3 * shard.hidden_size * self.shared_width // shard.tp
-        return {"shared_expert": shared, "router": shard.hidden_size * self.count}
+        shared = (2 + self.is_gated) * shard.hidden_size * self.shared_width // shard.tp
+        latent = {"latent": 2 * shard.hidden_size * self.latent_size} if self.latent_size else {}
+        return {"shared_expert": shared, "router": shard.hidden_size * self.count} | latent
 
     def expert_parameters(self, shard: Shard, tile: tuple[int, int] = (1, 1)) -> int:
         """One routed expert, with its rows and columns padded to multiples of `tile`."""
-        rows, columns = shard.hidden_size, self.width // shard.parallelism.expert_shards
-        return 3 * (rows + -rows % tile[0]) * (columns + -columns % tile[1])
+        rows, columns = self.token_size(shard), self.width // shard.parallelism.expert_shards
+        return (2 + self.is_gated) * (rows + -rows % tile[0]) * (columns + -columns % tile[1])
 
     def sharded_widths(self, tp: int) -> Iterator[ShardedWidth]:
         yield ShardedWidth("shared_expert", "shared expert's width", self.shared_width)
@@ -304,21 +502,24 @@ class Experts(LayerGroup):
     def workspace_bytes(self, shard: Shard) -> int:
         """One token's part of the kernels' two buffers, which have a row for each of its experts."""
         width = self.width // shard.parallelism.expert_shards
-        row_values = max(2 * width, shard.hidden_size) + max(width, shard.hidden_size)
+        row_values = max((1 + self.is_gated) * width, self.token_size(shard)) + max(width, self.token_size(shard))
         return self.per_token * row_values * shard.value_bytes
 
     def traffic_bytes(self, shard: Shard) -> int:
         """Each expert gates as an MLP does. Its result is written, and read again for the sum."""
-        gate_values = 3 * (self.per_token * self.width + self.shared_width) // shard.tp
-        return (gate_values + 2 * self.per_token * shard.hidden_size) * shard.value_bytes
+        gate_values = (2 + self.is_gated) * (self.per_token * self.width + self.shared_width) // shard.tp
+        return (gate_values + 2 * self.per_token * self.token_size(shard)) * shard.value_bytes
 
 
-# The kinds, by the name that data/models.toml gives them.
+# The kinds, by the name that data/models.toml gives them, in the order in which a model lists them.
 LAYER_KINDS: dict[str, type[LayerGroup]] = {
-    "attention": Attention,
-    "mla": LatentAttention,
+    "compressed-attention": CompressedAttention,
     "sparse-attention": SparseAttention,
+    "block-sparse-attention": BlockSparseAttention,
+    "mla": LatentAttention,
+    "attention": Attention,
     "linear-attention": LinearAttention,
+    "mamba": StateSpace,
     "mlp": Mlp,
     "experts": Experts,
 }

@@ -1,17 +1,27 @@
 """A model: its groups of layers and the format of its weights, and the sizes that follow from them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fleetfit.errors import unknown_name
-from fleetfit.hardware.layers import Attention, Experts, LatentAttention, LayerGroup, Shard, SparseAttention
+from fleetfit.hardware.layers import (
+    Attention,
+    CompressedAttention,
+    Experts,
+    LatentAttention,
+    LayerGroup,
+    Shard,
+    SparseAttention,
+)
 from fleetfit.hardware.parallelism import ONE_GPU, Parallelism
-from fleetfit.hardware.quantization import WeightFormat
+from fleetfit.hardware.quantization import Portion, WeightFormat
 
 _KV_CACHE_DTYPES = ("auto", "fp8")
 # A request holds min(length, window) tokens in a sliding layer. We charge the whole window up to this width,
 # and the whole length beyond it. Neither overstates how many requests fit.
 _WIDEST_NARROW_WINDOW_TOKENS = 1024
+# A checkpoint's format does not apply to these parts, unless it names them.
+SELDOM_QUANTIZED_PARTS = ("router", "output_head", "latent", "pooling")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +30,7 @@ class Model:
 
     name: str
 
-    # The number of decoder blocks. Each has a layer of attention and one of MLP, so `groups` hold twice as many.
+    # The number of decoder blocks. Each has a layer of attention and one of MLP, though some families leave out one.
     layers: int
     # The order of layers changes neither memory nor time, so alike ones are grouped. At most one group is `Experts`.
     groups: tuple[LayerGroup, ...]
@@ -32,14 +42,24 @@ class Model:
     stated_position_tokens: int | None = None
     # Biases and the norms of queries and keys are so small that every block is taken to have this many parameters.
     bias_and_norm_parameters: int = 0
-    # An image encoder takes memory even when no request has an image.
+    # Encoders of images and sound take memory even when requests are text.
     vision_parameters: int = 0
+    # Some models look up a further embedding of the token for each block.
+    block_embedding_parameters: int = 0
+    # Each layer reads and writes this many residuals. Hyper-connections and attention residuals have several.
+    residual_streams: int = 1
+    # The blocks for multi-token prediction (MTP), with which speculation needs no other model.
+    mtp_layers: int = 0
 
     # The size of an activation, and of a weight that is not quantised.
     value_bytes: int = 2
-    # It applies to the layers' matrices, except for routers and `unquantized_parts`. Embeddings are never quantised.
+    # It applies to the layers' matrices, but for `unquantized_parts`. Embeddings are never quantised.
     weight_format: WeightFormat | None = None
     unquantized_parts: tuple[str, ...] = ()
+    # In a checkpoint that mixes precisions, these cover the whole of each part that is stored in another way.
+    portions: tuple[Portion, ...] = ()
+    # Many quantised checkpoints leave the MTP blocks out. Otherwise those are stored as the other blocks are.
+    unquantized_mtp: bool = False
     # The checkpoint itself asks for an FP8 cache, so that is what --kv-cache-dtype auto gives.
     fp8_kv_cache: bool = False
 
@@ -48,8 +68,6 @@ class Model:
     serve_flags: tuple[str, ...] = ()
     # The checkpoint brings code that the server has to run.
     remote_code: bool = False
-    # It has layers for multi-token prediction (MTP), so speculation needs no other model.
-    drafts_itself: bool = False
     # vLLM refuses to serve it in float16.
     overflows_float16: bool = False
     # The first release of vLLM that has this architecture.
@@ -70,11 +88,46 @@ class Model:
 
     @cached_property
     def has_mla(self) -> bool:
-        return any(isinstance(group, LatentAttention) for group in self.groups)
+        return any(isinstance(group, LatentAttention | CompressedAttention) for group in self.groups)
 
     @cached_property
     def has_sparse_attention(self) -> bool:
-        return any(isinstance(group, SparseAttention) for group in self.groups)
+        return any(isinstance(group, SparseAttention | CompressedAttention) for group in self.groups)
+
+    @cached_property
+    def has_compressed_attention(self) -> bool:
+        return any(isinstance(group, CompressedAttention) for group in self.groups)
+
+    @cached_property
+    def block_tokens(self) -> int:
+        """Its attention takes only blocks that are a multiple of this many tokens, on any server."""
+        return max(group.block_tokens for group in self.attention)
+
+    @property
+    def drafts_itself(self) -> bool:
+        return self.mtp_layers > 0
+
+    @cached_property
+    def mtp(self) -> "Model | None":
+        """The MTP blocks as a model of their own, which borrows this one's embedding and output head.
+
+        Each has this model's first kind of attention and last kind of MLP, and a projection that joins the hidden state
+        to the next token's embedding.
+        """
+        if not self.mtp_layers:
+            return None
+        blocks = replace(
+            self,
+            layers=self.mtp_layers,
+            groups=tuple(
+                replace(group, layers=self.mtp_layers) for group in (self.attention[0].in_drafter, self.groups[-1])
+            ),
+            vocab_size=0,
+            vision_parameters=0,
+            bias_and_norm_parameters=self.bias_and_norm_parameters + 2 * self.hidden_size**2,
+            mtp_layers=0,
+        )
+        return replace(blocks, weight_format=None, portions=()) if self.unquantized_mtp else blocks
 
     @property
     def has_windows(self) -> bool:
@@ -113,22 +166,37 @@ class Model:
     @property
     def is_hybrid(self) -> bool:
         """Whether it has local layers beside those that grow, which is when vLLM uses its hybrid KV cache manager."""
-        return self.local_layers > 0
+        return self.local_layers > 0 or self.has_compressed_attention
 
     # Weights
 
     @property
     def quantization(self) -> str | None:
-        """The name of its weight format, if it is quantised."""
+        """The name of the format that most of its quantised weights have, if there are any."""
         return self.weight_format.name if self.weight_format else None
 
     def format_of(self, part: str) -> WeightFormat | None:
-        """`part` is a key of `matrices`, or "experts" for the routed ones. None means that it is not quantised."""
-        return None if part == "router" or part in self.unquantized_parts else self.weight_format
+        """`part` is a key of `matrices`, "experts" for the routed ones, or "output_head". None means not quantised.
+
+        Of a part in several formats, this is the one that holds the most bytes.
+        """
+        return max(self._portions_of(part), key=self._portion_bytes).weight_format
 
     def bytes_per_weight(self, part: str) -> float:
-        stored = self.format_of(part)
-        return stored.bytes_per_weight if stored else self.value_bytes
+        return sum(map(self._portion_bytes, self._portions_of(part)))
+
+    @property
+    def weight_formats(self) -> set[WeightFormat]:
+        """Every format that some of its weights have."""
+        return {stored for stored in (self.weight_format, *(each.weight_format for each in self.portions)) if stored}
+
+    def _portions_of(self, part: str) -> list[Portion]:
+        is_left_out = part in SELDOM_QUANTIZED_PARTS or part in self.unquantized_parts
+        stated = [portion for portion in self.portions if portion.part == part]
+        return stated or [Portion(part, None if is_left_out else self.weight_format)]
+
+    def _portion_bytes(self, portion: Portion) -> float:
+        return portion.share * (portion.weight_format.bytes_per_weight if portion.weight_format else self.value_bytes)
 
     @property
     def parameters(self) -> int:
@@ -168,13 +236,16 @@ class Model:
         if experts := self.experts:
             held = -(-experts.count // parallelism.expert_ranks)
             total += held * self.expert_parameters(shard) * self.bytes_per_weight("experts")
+        # The output head is among the other parameters, which are counted as not quantised.
+        total -= self.output_head_parameters(shard) * (self.value_bytes - self.bytes_per_weight("output_head"))
         return round(total) + self._other_parameters(shard) * self.value_bytes
 
     def _other_parameters(self, shard: Shard) -> int:
         """Embeddings, the image encoder, biases, and a norm before each layer and after the last."""
         embeddings = self.output_head_parameters(shard) * (1 if self.tied_embeddings else 2)
         norms = (sum(group.layers for group in self.groups) + 1) * self.hidden_size
-        return embeddings + self.vision_parameters // shard.tp + norms + self.layers * self.bias_and_norm_parameters
+        others = (self.vision_parameters + self.block_embedding_parameters) // shard.tp
+        return embeddings + others + norms + self.layers * self.bias_and_norm_parameters
 
     # Cache
 
@@ -186,6 +257,18 @@ class Model:
     def layer_kv_bytes(self, shard: Shard) -> int:
         """One token's KV in a single layer, the largest."""
         return max(group.kv_bytes(shard) for group in self.attention)
+
+    def window_kv_ratio(self, shard: Shard) -> float:
+        """A token's bytes in the narrow windows, for each of its bytes in the layers that grow."""
+        window_bytes, growing_bytes = (
+            sum(group.layers * group.cache_bytes(shard) for group in groups)
+            for groups in (self.narrow_windows, self.growing_attention)
+        )
+        return window_bytes / growing_bytes
+
+    def tail_bytes(self, shard: Shard, step_tokens: int = 0) -> int:
+        """What a request holds of its latest tokens under compressed attention, during a step of this many."""
+        return sum(group.layers * group.tail_bytes(shard, step_tokens) for group in self.attention)
 
     def state_bytes(self, shard: Shard) -> int:
         """A request's recurrent state."""

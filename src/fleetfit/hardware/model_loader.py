@@ -10,7 +10,8 @@ from pathlib import Path
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.hardware.catalogue import UNKNOWN, Row, find_row, read_catalogue
 from fleetfit.hardware.gpus import USUAL_NODE_GPUS
-from fleetfit.hardware.hf_config import Config, read_architecture
+from fleetfit.hardware.hf_config import read_architecture
+from fleetfit.hardware.hf_fields import Config
 from fleetfit.hardware.hf_quantization import QUANT_CONFIG_FILE, with_stored_quantization
 from fleetfit.hardware.layers import LAYER_KINDS
 from fleetfit.hardware.model import Model

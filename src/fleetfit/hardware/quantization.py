@@ -1,6 +1,7 @@
 """The formats in which quantised weights are stored, and the names that they go by."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # This group size stands for one scale per row, however long the row is.
 WHOLE_ROW = 1 << 20
@@ -37,10 +38,19 @@ class WeightFormat:
         return self.group_size if is_grouped else self.block_size
 
 
+class Portion(NamedTuple):
+    """A share of the weights of one part of a model, and their format. None means that they are not quantised."""
+
+    part: str
+    weight_format: WeightFormat | None
+    share: float = 1
+
+
 WEIGHT_FORMATS = {
     weight_format.name: weight_format
     for weight_format in (
         WeightFormat(name="fp8", bits=8, arithmetic="fp8"),
+        WeightFormat(name="mxfp8", bits=8, scale_bits=8, group_size=32, arithmetic="fp8"),
         WeightFormat(name="int8", bits=8, arithmetic="int8"),
         WeightFormat(name="int4", bits=4, scale_bits=16, arithmetic="bf16"),
         WeightFormat(name="nvfp4", bits=4, scale_bits=8, group_size=16, arithmetic="fp4"),
@@ -56,6 +66,7 @@ FORMAT_ALIASES = {
         "fp16": ("float16", "half"),
         "fp32": ("float32",),
         "fp8": ("fp8_e4m3", "fp8-dynamic", "fbgemm_fp8", "modelopt", "fp8_per_channel_per_token", "fp8_pb_wo"),
+        "mxfp8": ("modelopt_mxfp8",),
         "int8": ("w8a8", "w8a8_sq_per_channel"),
         "int4": ("w4a16", "w4a16_awq", "gptq", "gptq_marlin", "awq", "awq_marlin"),
         "nvfp4": ("fp4", "modelopt_fp4"),
