@@ -203,7 +203,7 @@ class ServerLaunch(ABC):
         # The servers change these defaults for such models and for speculation.
         if self.model.has_recurrent_state:
             names |= {"max_num_seqs", "enable_prefix_caching"}
-        if self.model.has_sparse_attention:
+        if self.model.has_sparse_attention or self.model.block_tokens > 1:
             names.add("block_size")
         if self.drafter:
             names |= {"max_num_seqs", "async_scheduling"}

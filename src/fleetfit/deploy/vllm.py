@@ -170,7 +170,9 @@ class VllmLaunch(ServerLaunch):
     def _kv_cache_dtype(self) -> str | None:
         # Older releases overlook a checkpoint's wish for an FP8 cache, in some of its spellings or in all.
         is_overlooked = self.model.fp8_kv_cache and not self.engine.is_at_least("0.17")
-        return "fp8" if self.hardware.kv_cache_dtype == "fp8" or is_overlooked else None
+        # The first releases with compressed attention must be told the only format that it has.
+        is_needed = is_overlooked or self.model.has_compressed_attention
+        return "fp8" if self.hardware.kv_cache_dtype == "fp8" or is_needed else None
 
     @property
     def _offloads(self) -> bool:

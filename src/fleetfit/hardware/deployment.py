@@ -55,7 +55,8 @@ class Deployment:
             return total_bytes
         # The first stage holds the embedding, and the last the output head, even if the two are tied.
         end_bytes = model.output_head_parameters(self.shard) * model.value_bytes
-        layer_bytes = total_bytes - end_bytes * (1 if model.tied_embeddings else 2)
+        head_bytes = model.output_head_parameters(self.shard) * model.bytes_per_weight("output_head")
+        layer_bytes = total_bytes - end_bytes - (0 if model.tied_embeddings else head_bytes)
         heavy_layers = model.experts.layers if model.experts else model.layers
         return max(
             round(layer_bytes * self._share_of(heavy_layers, layers)) + end_bytes * (stage in (0, parallelism.pp - 1))
@@ -83,12 +84,6 @@ class Deployment:
 def uses_mtp(model: Model, server: Server) -> bool:
     """Whether the drafts come from the model's own layers for multi-token prediction."""
     return model.drafts_itself and server.draft_model is None and server.draft_method in (None, "mtp")
-
-
-def as_mtp_is_stored(model: Model) -> Model:
-    """Returns the model in the format of its MTP block, which 4-bit checkpoints usually leave in 16 bits."""
-    stored = model.format_of("experts" if model.experts else "mlp")
-    return replace(model, weight_format=None) if stored and stored.bits <= 4 else model
 
 
 def mtp_projection_bytes(model: Model) -> int:

@@ -216,7 +216,7 @@ _FAMILIES = {
         "minimax_m2": _Family("0.11.1", runs_own_code=True),
         "minimax_m3 minimax_m3_vl": _Family("0.24", vision_defaults=_MINIMAX_VISION),
         "nemotron_h": _Family("0.10", {"mlp_hidden_act": "relu2"}, runs_own_code=True),
-        "mimo_v2_flash": _Family("0.14", {"swa_num_key_value_heads": 8}, runs_own_code=True),
+        "mimo_v2 mimo_v2_flash": _Family("0.14", {"swa_num_key_value_heads": 8}, runs_own_code=True),
         "step3p5": _Family("0.16", runs_own_code=True),
         "step3p7": _Family("0.23", vision_defaults={"intermediate_size": 8_960}, runs_own_code=True),
     }.items()

@@ -22,6 +22,12 @@ from fleetfit.hardware.layers import (
 Block = tuple[LayerGroup, ...]
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+# A config may state the sizes of dense MLPs and of experts, though its model has only one of the two.
+_SIZES_OF_EITHER_MLP = (
+    *("intermediate_size", "intermediate_size_mlp", "dense_intermediate_size", "mlp_intermediate_size"),
+    *("moe_intermediate_size", "moe_shared_expert_intermediate_size", "shared_expert_intermediate_size"),
+    *("n_routed_experts", "n_shared_experts", "num_experts_per_tok"),
+)
 _GATED_ACTIVATIONS = ("", "silu", "swish", "swiglu", "swigluoai", "situ", "gelu_pytorch_tanh")
 # Each table maps the ways in which configs spell a layer's type to our word for it.
 _ATTENTION_TYPES = {
@@ -86,7 +92,7 @@ def _single_layers(config: Config) -> list[Block]:
     if not isinstance(pattern, str | list) or len(pattern) > MAX_LAYERS:
         raise config.error(key, "a type for each layer")
     # The pattern decides the number of layers, and Mamba's heads decide its width.
-    config.spelling("num_hidden_layers", "expand", "mamba_expand", "mamba_chunk_size")
+    config.spelling("num_hidden_layers", "layer_types", "mamba_expand", "mamba_chunk_size", *_SIZES_OF_EITHER_MLP)
     if config.get("sliding_window"):
         raise config.not_modelled("sliding_window")
     types = _per_layer(config, key, len(pattern), _SINGLE_TYPES)
@@ -164,6 +170,9 @@ def _attention_types(config: Config, layers: int) -> list[str]:
     pattern, first_window = config.get("sliding_window_pattern"), config.get("max_window_layers")
     has_rope = config.items("no_rope_layers")
     numbers = range(1, layers + 1)
+    if any(kind != 1 for kind in config.items("attn_type_list")):
+        # MiniMax marks full attention with a 1.
+        raise config.not_modelled("attn_type_list")
     if config.get("hybrid_layer_pattern"):
         return ["window" if slides else "full" for slides in _switches(config, "hybrid_layer_pattern", layers)]
     if config.get("layer_types"):
@@ -239,6 +248,8 @@ def _block_sparse_attention(config: Config) -> Attention:
             "index_topk_blocks": sparse.get("sparse_topk_blocks"),
         }
     )
+    if not config.get("index_topk_blocks"):
+        raise config.not_modelled(*(key for key in config.values if "index" in key or key == "layer_types"))
     # Servers give the index a head for each KV head, and count the latest blocks among those that it picks.
     config.spelling("index_n_heads", "index_local_blocks")
     block_tokens = config.count("index_block_size", most=MAX_WIDTH)
@@ -323,6 +334,8 @@ def _compressed_layers(config: Config, layers: int) -> list[LayerGroup]:
 def _linear_attention(config: Config) -> LinearAttention:
     kda = config.section("linear_attn_config")
     if not kda.values and not config.get("linear_num_heads"):
+        if not config.get("linear_num_key_heads"):
+            raise config.with_values({"layer_types": ["linear_attention"]}).not_modelled("layer_types")
         return LinearAttention(
             layers=1,
             key_heads=config.count("linear_num_key_heads", most=MAX_HEADS),
@@ -369,8 +382,7 @@ def _state_space(config: Config) -> StateSpace:
 
 def _mlp_layers(config: Config, layers: int) -> list[LayerGroup]:
     has_experts = _has_experts(config, layers)
-    # A config states the sizes of both kinds even if it has only one.
-    config.spelling("intermediate_size", "intermediate_size_mlp", "dense_intermediate_size")
+    config.spelling(*_SIZES_OF_EITHER_MLP)
     experts = _experts(config) if config.get(*_EXPERT_COUNTS) else None
     # Gemma widens the MLP of the blocks that make no KV.
     wide_layers = config.flag("use_double_wide_mlp") * config.count_or_zero("num_kv_shared_layers", most=layers)

@@ -7,9 +7,9 @@ The first rule that names a matrix decides.
 import fnmatch
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 from fleetfit.errors import InputError
@@ -54,7 +54,7 @@ class _Matrix(NamedTuple):
     # Its size, relative to the other matrices of its part in the layer.
     size: float
     # The names that checkpoints give it within a block.
-    names: list[str]
+    names: tuple[str, ...]
 
 
 class _Scheme:
@@ -64,43 +64,43 @@ class _Scheme:
         self.rules, self.default = list(rules), default
         # Unless it is exact, a plain name also means all that is inside that module, and may leave out its start.
         self.is_exact = is_exact
-
-    def format_of(self, names: list[str], *, is_named_only: bool = False) -> WeightFormat | None:
-        """Returns the format of the matrix that goes by these names, which lack their root."""
-        plain, patterns = self._index
-        spans = names if self.is_exact else [span for name in names for span in _spans(name)]
-        first = min((plain[span] for span in spans if span in plain), default=len(self.rules))
-        rooted = [root + name for name in names for root in _ROOTS]
-        for position, pattern in patterns:
-            if position < first and any(map(pattern.match, rooted)):
-                first = position
-                break
-        if first < len(self.rules):
-            return self.rules[first].weight_format
-        return None if is_named_only else self.default
-
-    @cached_property
-    def _index(self) -> tuple[dict[str, int], list[tuple[int, re.Pattern[str]]]]:
-        """The position of each plain name among the rules, and each pattern after its position."""
-        plain: dict[str, int] = {}
-        patterns = []
-        for position, (modules, _) in enumerate(self.rules):
+        # These hold each rule's position. A pattern also has the text that any name which it matches starts with.
+        self._plain: dict[str, int] = {}
+        self._patterns: list[tuple[int, str, re.Pattern[str]]] = []
+        for position, rule in enumerate(self.rules):
+            modules = _ROOT.sub("", rule.modules)
             # The first expert stands for all.
             if re.search(r"experts\.[1-9]", modules):
                 continue
             if modules.startswith("re:"):
-                patterns.append((position, re.compile(modules.removeprefix("re:"))))
+                self._patterns.append((position, "", re.compile(modules.removeprefix("re:"))))
             elif "*" in modules:
-                patterns.append((position, re.compile(fnmatch.translate(_ROOT.sub("", modules)))))
+                self._patterns.append((position, modules.partition("*")[0], re.compile(fnmatch.translate(modules))))
             else:
-                plain.setdefault(_ROOT.sub("", modules).removesuffix(".weight").strip("."), position)
-        return plain, patterns
+                self._plain.setdefault(modules.removesuffix(".weight").strip("."), position)
+
+    def format_of(self, block: str, names: tuple[str, ...], *, is_named_only: bool = False) -> WeightFormat | None:
+        """Returns the format of the matrix that goes by these names in the block whose name starts like `block`."""
+        full_names = spans = [block + name for name in names]
+        if not self.is_exact:
+            parents, inner = _spans(names)
+            spans = [block.rstrip("."), *(block + parent for parent in parents), *inner]
+        first = min((self._plain[span] for span in self._plain.keys() & spans), default=len(self.rules))
+        for position, start, pattern in self._patterns:
+            if position < first and (start.startswith(block) or block.startswith(start)):
+                roots = [""] if start else _ROOTS
+                if any(any(map(pattern.match, map(root.__add__, full_names))) for root in roots):
+                    first = position
+        if first < len(self.rules):
+            return self.rules[first].weight_format
+        return None if is_named_only else self.default
 
 
-def _spans(name: str) -> Iterator[str]:
-    """Yields each run of the words of a dotted name."""
-    words = name.split(".")
-    return (".".join(words[start:end]) for end in range(len(words) + 1) for start in range(end))
+@cache
+def _spans(names: tuple[str, ...]) -> tuple[set[str], set[str]]:
+    """Returns the runs of words that these dotted names start with, and all of their runs of words."""
+    starts = [words[:end] for words in (name.split(".") for name in names) for end in range(1, len(words) + 1)]
+    return set(map(".".join, starts)), {".".join(words[first:]) for words in starts for first in range(len(words))}
 
 
 def with_stored_quantization(model: Model, blocks: list[Block], config: Config) -> Model:
@@ -108,20 +108,19 @@ def with_stored_quantization(model: Model, blocks: list[Block], config: Config) 
     spec, method = _find_spec(config)
     if not spec.values:
         return model
-    scheme = _read_scheme(spec, method, config.decoder, has_experts=model.experts is not None)
+    try:
+        scheme = _read_scheme(spec, method, config.decoder, has_experts=model.experts is not None)
+    except re.error as error:
+        raise InputError(f"{spec.path}: {error.pattern!r} is no regular expression ({error}). Mend it.") from None
     _check_modules_are_known(scheme, spec)
     # Gemma's dense MLP keeps its own name where it serves as a shared expert.
     is_mlp_shared = config.decoder.flag("enable_moe_block")
     shard = model.shard()
-    try:
-        numbered = [([f"layers.{number}."], block) for number, block in enumerate(blocks)]
-        weights = _weights_by_format(scheme, numbered, shard, is_mlp_shared=is_mlp_shared)
-        if not model.tied_embeddings:
-            head_format = scheme.format_of(["lm_head"], is_named_only=True)
-            weights["output_head"][head_format] += model.output_head_parameters(shard)
-        unquantized_mtp = _leaves_out_mtp(scheme, model, len(blocks))
-    except re.error as error:
-        raise InputError(f"{spec.path}: {error.pattern!r} is no regular expression ({error}). Mend it.") from None
+    numbered = {f"layers.{number}.": block for number, block in enumerate(blocks)}
+    weights = _weights_by_format(scheme, numbered, shard, is_mlp_shared=is_mlp_shared)
+    if not model.tied_embeddings:
+        head_format = scheme.format_of("", ("lm_head",), is_named_only=True)
+        weights["output_head"][head_format] += model.output_head_parameters(shard)
     totals = sum(weights.values(), Counter[WeightFormat | None]())
     main = next((stored for stored, _ in totals.most_common() if stored), None)
     if main is None:
@@ -141,7 +140,7 @@ def with_stored_quantization(model: Model, blocks: list[Block], config: Config) 
             for stored, count in counts.items()
             if set(counts) != {None}
         ),
-        unquantized_mtp=unquantized_mtp,
+        unquantized_mtp=_leaves_out_mtp(scheme, model, len(blocks)),
         fp8_kv_cache=model.fp8_kv_cache or _has_fp8_cache(spec),
         vllm_since=max([model.vllm_since, *_needed_releases(spec)], key=parse_release),
     )
@@ -161,19 +160,18 @@ def _find_spec(config: Config) -> tuple[Config, str]:
 
 
 def _weights_by_format(
-    scheme: _Scheme, blocks: list[tuple[list[str], Block]], shard: Shard, *, is_mlp_shared: bool = False
+    scheme: _Scheme, blocks: dict[str, Block], shard: Shard, *, is_mlp_shared: bool = False
 ) -> dict[str, Counter[WeightFormat | None]]:
-    """Counts each part's weights in each format. A block comes after the names that it may have."""
+    """Counts each part's weights in each format. Each block is under the start of its modules' names."""
     weights: dict[str, Counter[WeightFormat | None]] = defaultdict(Counter)
-    for starts, block in blocks:
+    for start, block in blocks.items():
         for layer in block:
             parameters = layer.matrices(shard)
             if isinstance(layer, Experts):
                 parameters["experts"] = layer.count * layer.expert_parameters(shard)
             matrices = [each for each in _matrices(layer, shard, is_mlp_shared) if parameters.get(each.part)]
             for part, size, names in matrices:
-                full_names = [start + name for start in starts for name in names]
-                stored = scheme.format_of(full_names, is_named_only=part in SELDOM_QUANTIZED_PARTS)
+                stored = scheme.format_of(start, names, is_named_only=part in SELDOM_QUANTIZED_PARTS)
                 part_size = sum(each.size for each in matrices if each.part == part)
                 weights[part][stored] += max(1, round(parameters[part] * size / part_size))
     return weights
@@ -183,9 +181,12 @@ def _leaves_out_mtp(scheme: _Scheme, model: Model, numbered_blocks: int) -> bool
     """Whether most MTP weights are unquantised. Checkpoints number them after the other blocks, or put them apart."""
     if model.mtp is None:
         return False
-    starts = [f"layers.{numbered_blocks}.", "mtp.0.", "mtp.layers.0.", "mtp.layers.1."]
-    totals = sum(_weights_by_format(scheme, [(starts, model.mtp.groups)], model.shard()).values(), Counter[Any]())
-    return totals[None] > totals.total() / 2
+    shares = []
+    for start in (f"layers.{numbered_blocks}.", "mtp.0.", "mtp.layers.0.", "mtp.layers.1."):
+        totals = sum(_weights_by_format(scheme, {start: model.mtp.groups}, model.shard()).values(), Counter[Any]())
+        shares.append(totals[None] / totals.total())
+    # Where rules list what is left out, one of these names is enough. Where they list what is quantised, likewise.
+    return (max(shares) if scheme.default else min(shares)) > 0.5
 
 
 def _check_modules_are_known(scheme: _Scheme, spec: Config) -> None:
@@ -210,7 +211,7 @@ def _matrices(layer: LayerGroup, shard: Shard, is_mlp_shared: bool) -> list[_Mat
 
     def named(part: str, modules: str, sizes: dict[str, float]) -> list[_Matrix]:
         return [
-            _Matrix(part, size, [f"{module}.{name}" for module in modules.split() for name in names.split()])
+            _Matrix(part, size, tuple(f"{module}.{name}" for module in modules.split() for name in names.split()))
             for names, size in sizes.items()
             if size
         ]
@@ -237,7 +238,7 @@ def _matrices(layer: LayerGroup, shard: Shard, is_mlp_shared: bool) -> list[_Mat
     # Experts are named one by one, or stacked in one tensor, or by the module that holds them.
     experts = named("experts", " ".join(["moe", *routed, *(f"{module}.0" for module in routed)]), sizes)
     return [
-        *(matrix._replace(names=[*matrix.names, *routed, "moe"]) for matrix in experts),
+        *(matrix._replace(names=(*matrix.names, *routed, "moe")) for matrix in experts),
         *named("shared_expert", f"{shared} share_expert", sizes),
         *named("latent", "mixer block_sparse_moe mlp", latent),
     ]
@@ -279,7 +280,11 @@ def _read_scheme(spec: Config, method: str, decoder: Config, *, has_experts: boo
     if method == "modelopt":
         return _modelopt_scheme(spec, skipped)
     if method in ("compressed-tensors", "compressed_tensors"):
-        return _compressed_tensors_scheme(spec, skipped)
+        scheme = _compressed_tensors_scheme(spec, skipped)
+        if has_experts and scheme.default and scheme.default.name == "mxfp4":
+            # Servers quantise the activations of MXFP4 experts as they run, whatever the checkpoint says.
+            scheme.default = WEIGHT_FORMATS["mxfp4"]
+        return scheme
     if method == "quark":
         layers = spec.section("layer_quant_config")
         rules = [_Rule(name, _quark_format(layers.section(name))) for name in layers.values]

@@ -245,7 +245,6 @@ class SparseAttention(LatentAttention):
     # This many tokens share one key of the index.
     index_pool_tokens: int = 1
     selected_tokens: int
-    block_tokens: ClassVar[int] = 64
 
     def matrices(self, shard: Shard) -> dict[str, int]:
         index_queries = (self.query_rank or shard.hidden_size) * self.index_heads * self.index_head_size

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fleetfit.hardware.deployment import Deployment, as_mtp_is_stored, mtp_projection_bytes, uses_mtp
+from fleetfit.hardware.deployment import Deployment, uses_mtp
 from fleetfit.hardware.model import Model
 from fleetfit.hardware.model_loader import known_drafter
 from fleetfit.hardware.parallelism import Parallelism
@@ -29,6 +29,8 @@ _MARGIN_PER_ACTIVATION_BYTE = 0.75
 _DOUBTFUL_SHARE, _DOUBTFUL_BYTES = 0.1, GIB
 # These are SGLang's defaults for --mamba-full-memory-ratio and --swa-full-tokens-ratio.
 _STATE_PER_KV_BYTE, _WINDOW_PER_FULL_TOKEN = 0.9, 0.8
+# Under compressed attention, the second is this.
+_RECENT_PER_FULL_TOKEN = 0.1
 # This is its default for --max-running-requests under speculation.
 _SGLANG_SPECULATING_SEQS = 48
 # An EAGLE head has a dense block and a projection, which come to 16 squares of the hidden size, and an output head.
@@ -81,6 +83,8 @@ def memory_layout(deployment: Deployment, server: Server) -> MemoryLayout:
 def kernel_block_size(deployment: Deployment) -> int:
     """The attention kernels take only blocks that are a multiple of this many tokens."""
     model, gpu = deployment.model, deployment.gpu
+    if model.block_tokens > 1:
+        return model.block_tokens
     if gpu.is_amd:
         return 1 if model.has_mla or deployment.engine.is_sglang else 16
     if model.has_sparse_attention:
@@ -93,21 +97,18 @@ def kernel_block_size(deployment: Deployment) -> int:
 
 
 def drafter_size(model: Model, server: Server, kv_cache_dtype: str, parallelism: Parallelism) -> DrafterSize:
-    """A drafter whose shape is not at hand is taken to be one block, as MTP and EAGLE are."""
+    """A drafter whose shape is not at hand is taken to be one block, as EAGLE is."""
     if not server.draft_tokens:
         return DrafterSize(0, 0)
     if drafter := known_drafter(server.draft_model):
         # A drafter is sharded as the model is, but its size is estimated without expert parallelism.
         sliced = replace(parallelism, ep=False)
         return DrafterSize(drafter.weight_bytes(sliced), drafter.kv_bytes_per_token(kv_cache_dtype, sliced))
-    if uses_mtp(model, server):
-        # The block is like the model's last, and shares its embedding and output head.
-        ends = model.output_head_parameters(model.shard(parallelism)) * (1 if model.tied_embeddings else 2)
-        block_bytes = as_mtp_is_stored(model).weight_bytes(parallelism) - ends * model.value_bytes
-        weight_bytes = block_bytes // (model.experts or model).layers + mtp_projection_bytes(model)
-    else:
-        parameters = model.hidden_size * (_EAGLE_SQUARES * model.hidden_size + _EAGLE_VOCAB_SIZE)
-        weight_bytes = parameters * model.value_bytes // parallelism.tp
+    if model.mtp and uses_mtp(model, server):
+        token_bytes = model.mtp.kv_bytes_per_token(kv_cache_dtype, parallelism)
+        return DrafterSize(model.mtp.weight_bytes(parallelism), token_bytes)
+    parameters = model.hidden_size * (_EAGLE_SQUARES * model.hidden_size + _EAGLE_VOCAB_SIZE)
+    weight_bytes = parameters * model.value_bytes // parallelism.tp
     return DrafterSize(weight_bytes, model.layer_kv_bytes(model.shard(parallelism, kv_cache_dtype)))
 
 
@@ -206,14 +207,17 @@ def _vllm_request_room(
         blocks = groups * (1 + (server.draft_tokens or 0))
         # With a prefix cache, a state is copied from one block to the next.
         return blocks, kv_tokens - (blocks + groups * _caches_prefixes(deployment, server)) * block_size
-    windows_per_full_layer, window_tokens = model.local_layers / model.growing_layers, model.narrow_window_tokens
-    blocks = -int(-windows_per_full_layer * window_tokens // block_size)
     # During prefill, a window also holds the steps that are in flight.
     steps = 1 if server.async_scheduling is False else 2
+    if model.has_compressed_attention:
+        blocks, prefill_blocks = (_tail_blocks(deployment, block_size, tokens) for tokens in (0, steps * budget))
+        # A short request's steps are no longer than it is.
+        short_tokens = kv_tokens * steps * budget // (steps * budget + prefill_blocks * block_size)
+        return blocks, min(max(kv_tokens - prefill_blocks * block_size, short_tokens), kv_tokens - blocks * block_size)
+    window_ratio, window_tokens = model.window_kv_ratio(deployment.shard), model.narrow_window_tokens
+    blocks = -int(-window_ratio * window_tokens // block_size)
     prefill_window_tokens = window_tokens + steps * budget + block_size
-    room_tokens = max(
-        kv_tokens - windows_per_full_layer * prefill_window_tokens, kv_tokens / (1 + windows_per_full_layer)
-    )
+    room_tokens = max(kv_tokens - window_ratio * prefill_window_tokens, kv_tokens / (1 + window_ratio))
     return blocks, min(int(room_tokens), kv_tokens - blocks * block_size)
 
 
@@ -295,7 +299,8 @@ def _sglang_layout(deployment: Deployment, server: Server) -> MemoryLayout:
         allowed_bytes=allowed_bytes,
         working_bytes=working_bytes,
         kv_tokens=kv_tokens,
-        room_tokens=kv_tokens,
+        sequence_blocks=(tail_blocks := _tail_blocks(deployment, block_size)),
+        room_tokens=kv_tokens - tail_blocks * block_size,
         share_is_available=deployment.role == "decode" or step_bytes <= free_bytes - allowed_bytes,
     )
 
@@ -336,16 +341,20 @@ def _sglang_prefill_graphs(chunk_tokens: int) -> int:
 
 def _sglang_token_bytes(deployment: Deployment) -> float:
     """Layers with a window have a pool of their own, with a fixed share of the tokens however narrow the window is."""
-    model = deployment.model
+    model, shard = deployment.model, deployment.shard
     layers = sum(group.layers for group in model.attention)
-    window_layers = sum(group.layers for group in model.attention if group.window_tokens)
-    if window_layers in (0, layers):
+    if model.has_compressed_attention:
+        recent_bytes = _RECENT_PER_FULL_TOKEN * layers * model.layer_kv_bytes(shard) * deployment.stage_share(layers)
+        return deployment.kv_bytes_per_token_per_gpu + recent_bytes
+    all_bytes = sum(group.layers * group.cache_bytes(shard) for group in model.attention)
+    window_bytes = sum(group.layers * group.cache_bytes(shard) for group in model.attention if group.window_tokens)
+    if window_bytes in (0, all_bytes):
         return deployment.kv_bytes_per_token_per_gpu
-    full_size_layers = layers - (1 - _WINDOW_PER_FULL_TOKEN) * window_layers
+    token_bytes = all_bytes - (1 - _WINDOW_PER_FULL_TOKEN) * window_bytes
     if not model.narrow_windows:
         # Requests shorter than a wide window fill that smaller pool first.
-        full_size_layers /= _WINDOW_PER_FULL_TOKEN
-    return full_size_layers * model.layer_kv_bytes(deployment.shard) * deployment.stage_share(layers)
+        token_bytes /= _WINDOW_PER_FULL_TOKEN
+    return token_bytes * deployment.stage_share(layers)
 
 
 # TensorRT-LLM measures a trial run too, and gives the cache a fraction of what that leaves free.
@@ -408,6 +417,12 @@ def _caches_prefixes(deployment: Deployment, server: Server) -> bool:
     if deployment.engine.is_sglang and deployment.role == "decode":
         return False
     return deployment.engine.caches_hybrid_prefixes or not deployment.model.has_recurrent_state
+
+
+def _tail_blocks(deployment: Deployment, block_size: int, step_tokens: int = 0) -> int:
+    """The blocks that are as large as what a request holds of its latest tokens under compressed attention."""
+    block_bytes = block_size * deployment.model.kv_bytes_per_token(deployment.kv_cache_dtype, deployment.parallelism)
+    return -(-deployment.model.tail_bytes(deployment.shard, step_tokens) // block_bytes)
 
 
 def _layer_activation_bytes(deployment: Deployment, tokens: int) -> int:

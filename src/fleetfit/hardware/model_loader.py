@@ -15,7 +15,7 @@ from fleetfit.hardware.hf_fields import Config
 from fleetfit.hardware.hf_quantization import QUANT_CONFIG_FILE, with_stored_quantization
 from fleetfit.hardware.layers import LAYER_KINDS
 from fleetfit.hardware.model import Model
-from fleetfit.hardware.quantization import FORMAT_ALIASES, WEIGHT_FORMATS, WeightFormat
+from fleetfit.hardware.quantization import FORMAT_ALIASES, WEIGHT_FORMATS, Portion, WeightFormat
 
 _STAND_IN_MODEL = "llama-3.1-8b"
 # Each unquantised type has its name for vLLM's --dtype, and its size in bytes.
@@ -69,7 +69,7 @@ def _find_model(name: str) -> Model:
 
 def _from_config(path: Path) -> Model:
     config = Config.read(path / "config.json" if path.is_dir() else path)
-    return with_stored_quantization(read_architecture(config), config)
+    return with_stored_quantization(*read_architecture(config), config)
 
 
 def _from_catalogue(row: Row, name: str) -> Model:
@@ -82,18 +82,25 @@ def _from_catalogue(row: Row, name: str) -> Model:
         row |= checkpoints[serve_id] | {"name": serve_id}
     row["groups"] = tuple(LAYER_KINDS[group.pop("kind")](**group) for group in map(dict, row["groups"]))
     row["unquantized_parts"] = tuple(row.get("unquantized_parts", ()))
-    if stored := row.get("weight_format"):
-        row["weight_format"] = replace(WEIGHT_FORMATS[stored["name"]], **stored)
+    row["portions"] = tuple(
+        Portion(portion["part"], _listed_format(portion), portion.get("share", 1)) for portion in row.get("portions", ())
+    )
+    row["weight_format"] = _listed_format(row)
     return Model(serve_id=serve_id, **row)
+
+
+def _listed_format(row: Row) -> WeightFormat | None:
+    stored = row.get("weight_format")
+    return replace(WEIGHT_FORMATS[stored["name"]], **stored) if stored else None
 
 
 def _with_weight_format(model: Model, spelling: str) -> Model:
     name, stored = FORMAT_ALIASES.get(spelling), model.weight_format
     if name is None:
         raise InputError(
-            f"the quantization {spelling!r} is not modelled. Use bf16, fp16, fp32, fp8, int8, int4, fp4 or mxfp4."
+            f"the quantization {spelling!r} is not modelled. Use bf16, fp16, fp32, fp8, mxfp8, int8, int4, fp4 or mxfp4."
         )
-    if name == model.quantization or (spelling, model.quantization) == ("fp4", "mxfp4"):
+    if name == model.quantization or (spelling, model.quantization) in (("fp4", "mxfp4"), ("fp8", "mxfp8")):
         return model
     if stored and (name in _DTYPES or WEIGHT_FORMATS[name].bits > stored.bits):
         raise InputError(
@@ -112,6 +119,9 @@ def _with_weight_format(model: Model, spelling: str) -> Model:
         serve_id=f"YOUR-{name.upper()}-COPY-OF-{model.name.rpartition('/')[2]}",
         weight_format=wanted,
         unquantized_parts=_parts_left_unquantized(model, wanted),
+        portions=(),
+        # Most 4-bit copies leave the MTP blocks out.
+        unquantized_mtp=model.drafts_itself and wanted.bits == 4,
     )
 
 

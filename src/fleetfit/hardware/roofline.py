@@ -16,7 +16,7 @@ from msgspec import Struct, convert, structs
 
 from fleetfit.engine.spec import LinkSpec, StepCost
 from fleetfit.hardware.catalogue import read_catalogue
-from fleetfit.hardware.deployment import Deployment, as_mtp_is_stored, mtp_projection_bytes
+from fleetfit.hardware.deployment import Deployment, mtp_projection_bytes
 from fleetfit.hardware.gpus import USUAL_NETWORK_GB_PER_S, Gpu
 from fleetfit.hardware.layers import AttentionWork, Experts
 from fleetfit.hardware.model import Model
@@ -180,7 +180,7 @@ def step_cost(deployment: Deployment, constants: CostConstants | None = None) ->
         attention_pair_ps=_ps(total.attention_pair_s),
         window_token_ps=_ps(total.window_token_s),
         window_pair_ps=_ps(total.window_pair_s),
-        window_tokens=max(work.window_tokens for _, work in _attention_work(deployment)),
+        window_tokens=_widest_window_tokens(deployment),
         token_curve=_token_curve(total, constants.knee_sharpness, deployment.engine.graph_tokens(deployment.gpu)),
         expert_curve=_expert_curve(total, deployment.parallelism.dp),
         host_base_ps=_ps(total.host_base_s),
@@ -195,9 +195,11 @@ def mtp_draft_share(deployment: Deployment) -> float:
     """
     model, constants = deployment.model, fitted_constants()
     byte_s = 1 / _memory_bytes_per_s(deployment, constants)
-    head_s = model.output_head_parameters(deployment.shard) * model.value_bytes * byte_s
-    blocks_s = _lone_step_s(replace(deployment, model=as_mtp_is_stored(model)), constants) - head_s
-    draft_s = mtp_projection_bytes(model) * byte_s + blocks_s / model.layers + head_s
+    head_s = model.output_head_parameters(deployment.shard) * model.bytes_per_weight("output_head") * byte_s
+    assert model.mtp, "only a model with MTP blocks drafts with them"
+    # The last stage holds the blocks, and each draft passes through one of them.
+    blocks = replace(deployment, model=model.mtp, parallelism=replace(deployment.parallelism, pp=1))
+    draft_s = mtp_projection_bytes(model) * byte_s + _lone_step_s(blocks, constants) / model.mtp_layers + head_s
     return draft_s / _lone_step_s(deployment, constants)
 
 
@@ -307,7 +309,7 @@ def _expert_curve(total: Cost, ranks: int) -> tuple[tuple[int, int], ...]:
 def _read_weights(deployment: Deployment, constants: CostConstants) -> Cost:
     """A step reads every dense matrix and the output head once. The input embedding is only looked up."""
     model, shard = deployment.model, deployment.shard
-    head_bytes = model.output_head_parameters(shard) * model.value_bytes
+    head_bytes = model.output_head_parameters(shard) * model.bytes_per_weight("output_head")
     matrix_bytes = sum(count * model.bytes_per_weight(part) for part, count in model.matrices(shard).items())
     return Cost(weight_read_s=(head_bytes + matrix_bytes) / _memory_bytes_per_s(deployment, constants))
 
@@ -363,38 +365,32 @@ def _experts_touched(experts: Experts, ranks: int, tokens: float) -> float:
 def _read_cache(deployment: Deployment, constants: CostConstants) -> Cost:
     """A decode reads the KV of each token that it attends to. It reads any recurrent state, and writes it back."""
     bytes_per_s = deployment.gpu.memory_gb_per_s * 1e9 * constants.kv_read_efficiency
-    context_s = window_s = 0.0
-    for layers, work in _attention_work(deployment):
+
+    def token_s(work: AttentionWork) -> float:
         # With MLA, the arithmetic may take longer than the read.
         compute_s = work.decode_flops / _attention_flops(deployment, constants, is_fp8=work.is_fp8)
-        token_s = layers * max(work.read_bytes / bytes_per_s, compute_s)
-        if work.window_tokens:
-            window_s += token_s
-        else:
-            context_s += token_s
+        return max(work.read_bytes / bytes_per_s, compute_s)
+
+    context_s, window_s, narrower_s = _attention_s(deployment, token_s)
     state_s = 2 * deployment.model.state_bytes(deployment.shard) / bytes_per_s
-    return Cost(context_token_s=context_s, window_token_s=window_s, decode_token_s=state_s)
+    return Cost(context_token_s=context_s, window_token_s=window_s, decode_token_s=state_s + narrower_s)
 
 
 def _attend_in_prefill(deployment: Deployment, constants: CostConstants) -> Cost:
     """Prefill attention is bound by arithmetic: for each pair of tokens, or for each token in a recurrent layer."""
-    context_s = window_s = 0.0
-    for layers, work in _attention_work(deployment):
-        pair_s = layers * work.prefill_flops / _attention_flops(deployment, constants, is_fp8=work.is_fp8)
-        if work.window_tokens:
-            window_s += pair_s
-        else:
-            context_s += pair_s
+    context_s, window_s, narrower_s = _attention_s(
+        deployment, lambda work: work.prefill_flops / _attention_flops(deployment, constants, is_fp8=work.is_fp8)
+    )
     state_flops = sum(group.layers * group.state_flops(deployment.shard) for group in deployment.model.groups)
     state_s = state_flops / _attention_flops(deployment, constants)
-    return Cost(attention_pair_s=context_s, window_pair_s=window_s, prefill_token_s=state_s)
+    return Cost(attention_pair_s=context_s, window_pair_s=window_s, prefill_token_s=state_s + narrower_s)
 
 
 def _move_activations(deployment: Deployment, constants: CostConstants) -> Cost:
     """Norms, gates and KV writes are bound by memory bandwidth."""
     model, shard = deployment.model, deployment.shard
-    # On every GPU, each layer's norm reads and writes both the hidden state and the residual.
-    norm_bytes = 4 * model.hidden_size * model.value_bytes
+    # On every GPU, each layer's norm reads and writes the hidden state and each residual.
+    norm_bytes = 2 * (1 + model.residual_streams) * model.hidden_size * model.value_bytes
     token_bytes = sum(group.layers * (norm_bytes + group.traffic_bytes(shard)) for group in model.groups)
     return Cost(token_s=token_bytes / _memory_bytes_per_s(deployment, constants))
 
@@ -438,19 +434,19 @@ def _exchange_tokens(deployment: Deployment, constants: CostConstants) -> Cost:
     model, gpu, parallelism = deployment.model, deployment.gpu, deployment.parallelism
     if model.experts is None or parallelism.dp == 1:
         return Cost()
-    experts, gpus = model.experts, parallelism.stage_gpus
+    experts, gpus, token_size = model.experts, parallelism.stage_gpus, model.experts.token_size(deployment.shard)
     # vLLM places the stages of one rank side by side, so a domain holds that many fewer of a stage's GPUs.
     near_gpus = min(gpus, max(1, gpu.domain_gpus // parallelism.pp))
     latency_s = constants.all_to_all_s + (2 * _network_latency_s(gpu, constants) if gpus > near_gpus else 0)
     if not parallelism.ep:
         # An all-gather and a reduce-scatter of every rank's tokens move as much as one all-reduce of them.
         byte_s = _ring_byte_s(gpu, constants, parallelism.dp, max(1, near_gpus // parallelism.tp))
-        token_s = experts.layers * model.hidden_size * model.value_bytes * byte_s
+        token_s = experts.layers * token_size * model.value_bytes * byte_s
         return Cost(base_s=experts.layers * latency_s, shared_curves=(Curve(lambda tokens: tokens * token_s, 0),))
 
     # A token goes once to each GPU that has one of its experts, in their arithmetic. Results return in 16 bits.
     sent_bytes = {None: model.value_bytes, "fp4": 0.5625}.get(_narrow_arithmetic(deployment, "experts"), 1)
-    copy_bytes = model.hidden_size * (sent_bytes + model.value_bytes) * (1 - (1 - 1 / gpus) ** experts.per_token)
+    copy_bytes = token_size * (sent_bytes + model.value_bytes) * (1 - (1 - 1 / gpus) ** experts.per_token)
     near_s = (near_gpus - 1) * copy_bytes / gpu.link_bytes_per_s(near_gpus)
     far_s = (gpus - near_gpus) * copy_bytes / _network_bytes_per_s(gpu, constants)
     # The link and the network carry their parts at once, and each of a rank's shards sends a part of its tokens.
@@ -491,6 +487,27 @@ def _attention_work(deployment: Deployment) -> Iterator[tuple[int, AttentionWork
     for group in deployment.model.attention:
         for work in group.attention_work(deployment.shard):
             yield group.layers, work
+
+
+def _widest_window_tokens(deployment: Deployment) -> int:
+    return max(work.window_tokens for _, work in _attention_work(deployment))
+
+
+def _attention_s(deployment: Deployment, time_s: Callable[[AttentionWork], float]) -> tuple[float, float, float]:
+    """A token's time for each one in its context, for each one in the widest window, and for all narrower windows.
+
+    The engine follows only the widest window, so the narrower ones are taken to be always full.
+    """
+    context_s = window_s = narrower_s = 0.0
+    widest_tokens = _widest_window_tokens(deployment)
+    for layers, work in _attention_work(deployment):
+        if not work.window_tokens:
+            context_s += layers * time_s(work)
+        elif work.window_tokens == widest_tokens:
+            window_s += layers * time_s(work)
+        else:
+            narrower_s += layers * time_s(work) * work.window_tokens
+    return context_s, window_s, narrower_s
 
 
 def _all_reduces(deployment: Deployment) -> int:
@@ -570,7 +587,8 @@ def _narrow_arithmetic(deployment: Deployment, part: str) -> str | None:
     stored, gpu = deployment.model.format_of(part), deployment.gpu
     if stored is None or stored.weight_only or stored.arithmetic == "bf16":
         return None
-    has_units = gpu.has_units(stored.arithmetic) and (stored.bits > 4 or gpu.has_units("fp4"))
+    # Only GPUs with FP4 units apply a scale to each small group of weights as they multiply.
+    has_units = gpu.has_units(stored.arithmetic) and (not stored.scale_bits or gpu.has_units("fp4"))
     return stored.arithmetic if has_units else None
 
 

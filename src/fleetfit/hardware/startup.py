@@ -219,7 +219,7 @@ def _needed_kernels(deployment: Deployment, server: Server) -> list[str]:
         "sinks-fp8-cache": has_fp8_cache and any(group.has_sinks for group in model.attention),
         "int8-activations": stored and stored.name == "int8" and not stored.weight_only,
         "fp8-weights": model.quantization == "fp8",
-        "nvfp4": model.quantization == "nvfp4",
+        "nvfp4": any(each.name == "nvfp4" for each in model.weight_formats),
         "state-prefix-cache": model.has_recurrent_state and server.enable_prefix_caching,
     }
     return [name for name, is_needed in needs.items() if is_needed]

@@ -368,6 +368,9 @@ def _hybrid_spec(deployment: Deployment) -> HybridSpec | None:
     """Describes a model's sliding windows or recurrent state, as its release of vLLM treats them."""
     model, engine = deployment.model, deployment.engine
     local_layers, full_layers = model.local_layers, model.growing_layers
+    if model.narrow_windows:
+        # Windows may have other heads than full attention has, so they count by their bytes.
+        local_layers = round(full_layers * model.window_kv_ratio(deployment.shard))
     # With far fewer of these layers, vLLM's blocks are smaller than those that the engine counts.
     if not engine.is_vllm or 1.5 * local_layers <= full_layers:
         return None
