@@ -52,6 +52,14 @@ PUBLISHED_BILLIONS = {
     "glm-4.5-air": 106,
     "glm-4.6": 355,
     "glm-5": 744,
+    "deepseek-v4-flash": 284,
+    "deepseek-v4-pro": 1_600,
+    "kimi-k3": 2_800,
+    "minimax-m3": 428,
+    "gemma-4-26b-a4b": 25.75,  # 25.2, and 0.55 for the image encoder
+    "gemma-4-31b": 31.25,  # 30.7, and likewise
+    "nemotron-3-nano": 31.6,
+    "nemotron-3-super": 120,
 }
 
 
@@ -76,14 +84,18 @@ def compressed(kind, bits, activations=True):
 
 @pytest.mark.parametrize("name", model_names())
 def test_catalogue_has_the_published_parameter_counts(name):
-    assert load_model(name).parameters == pytest.approx(PUBLISHED_BILLIONS[name] * 1e9, rel=0.01)
+    # Makers round a size in trillions to two digits.
+    error = 0.02 if PUBLISHED_BILLIONS[name] > 1_500 else 0.01
+    assert load_model(name).parameters == pytest.approx(PUBLISHED_BILLIONS[name] * 1e9, rel=error)
 
 
 @pytest.mark.parametrize("name", model_names())
 def test_every_block_has_one_layer_of_attention_and_one_of_mlp(name):
     model = load_model(name)
     mlp_layers = sum(group.layers for group in model.groups if isinstance(group, Mlp | Experts))
-    assert mlp_layers == model.growing_layers + model.local_layers == model.layers
+    assert model.growing_layers + model.local_layers == model.layers
+    # Nemotron has no MLP between a Mamba layer and the attention that follows it.
+    assert mlp_layers == model.layers - (model.growing_layers if name.startswith("nemotron") else 0)
 
 
 def test_names_ignore_case_and_a_hub_id_is_served_as_given():
@@ -220,16 +232,24 @@ def test_an_inactive_window_is_accepted(load_with):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"num_local_experts": 8}, "mixture of experts"),
-        ({"kv_lora_rank": 512}, "latent attention"),
-        ({"layer_types": ["linear_attention"]}, "hybrid"),
-        ({"model_type": "gpt2"}, "'gpt2' is not modelled"),
+        ({"num_local_experts": 8}, "num_experts_per_tok is missing"),
+        ({"kv_lora_rank": 512}, "qk_nope_head_dim is missing"),
+        ({"layer_types": ["linear_attention"] * 40}, "layer_types is .*linear_attention.* not modelled"),
+        ({"layer_types": ["conv"] * 40}, "layer_types is .*conv.* not modelled"),
+        ({"layer_types": ["full_attention"]}, "layer_types is .* a list of 40"),
+        ({"model_type": "gpt2"}, "'gpt2', with no rms_norm_eps, is not modelled"),
+        ({"hidden_act": "relu2"}, "hidden_act is .relu2.* not modelled"),
+        ({"engram_layer_ids": [1, 14]}, "engram_layer_ids is .* not modelled"),
+        ({"kv_compression": 0.5}, "kv_compression is 0.5.* not modelled"),
+        ({"model_type": "new", "rms_norm_eps": 1e-6, "parallel_block": True}, "parallel_block is true.* not modelled"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "int3 weights"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes weights"),
-        ({"quantization_config": {"quant_method": "fp8", "ignore": ["model.layers.0.mlp"]}}, "partly"),
-        ({"quantization_config": {"quant_method": "fp8", "ignored_layers": ["q_proj"]}}, "partly"),
+        ({"quantization_config": {"quant_method": "fp8", "ignore": ["model.layers.0.wide.w"]}}, "layers.0.wide.w"),
+        ({"quantization_config": {"quant_method": "fp8", "ignore": ["re:("]}}, "no regular expression"),
+        ({"quantization_config": {"quant_method": "fp8", "ignore": ["*"]}}, "names none of the model's matrices"),
+        ({"quantization_config": {"quant_algo": "MIXED_PRECISION"}}, "quantized_layers is missing"),
         ({"quantization_config": "fp8"}, "quantization_config is .* Set it to an object"),
-        ({"model_type": "mixtral"}, "num_experts is missing"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 2}, "num_experts is missing"),
         ({"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 9}, "num_experts_per_tok is 9"),
         ({"hidden_size": None}, "hidden_size is missing. Set it to"),
         ({"num_hidden_layers": -1}, "num_hidden_layers is -1"),
@@ -274,6 +294,27 @@ SAME_SHAPE = {
     "DeepSeek-V3": "deepseek-v3",
     "DeepSeek-V3.2": "deepseek-v3.2",
     "Kimi-K2.5": "kimi-k2.5",
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "nemotron-3-nano",
+    "gemma-4-26B-A4B": "gemma-4-26b-a4b",
+    "DeepSeek-R1": "deepseek-v3",
+    "DeepSeek-V3.1-NVFP4": "nvidia/DeepSeek-V3.1-NVFP4",
+    "DeepSeek-V4-Flash": "deepseek-v4-flash",
+    "DeepSeek-V4-Pro": "deepseek-v4-pro",
+    "GLM-4.5-Air": "glm-4.5-air",
+    "GLM-4.6": "glm-4.6",
+    "GLM-5": "glm-5",
+    "Gemma-4-31B-IT-NVFP4": "nvidia/Gemma-4-31B-IT-NVFP4",
+    "Kimi-K2.5-NVFP4": "nvidia/Kimi-K2.5-NVFP4",
+    "Kimi-K3": "kimi-k3",
+    "MiniMax-M3": "minimax-m3",
+    "NVIDIA-Nemotron-3-Super-120B-A12B-FP8": "nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-FP8",
+    "Qwen3-Coder-30B-A3B-Instruct": "qwen3-coder-30b-a3b",
+    "Qwen3-Coder-480B-A35B-Instruct": "qwen3-coder-480b-a35b",
+    "Qwen3-Coder-Next": "qwen3-coder-next",
+    "Qwen3.5-122B-A10B": "qwen3.5-122b-a10b",
+    "Qwen3.6-27B": "qwen3.6-27b",
+    "Qwen3.6-27B-NVFP4": "nvidia/Qwen3.6-27B-NVFP4",
+    "Qwen3.6-35B-A3B": "qwen3.6-35b-a3b",
 }
 
 
@@ -281,18 +322,8 @@ SAME_SHAPE = {
 @pytest.mark.parametrize(("folder", "name"), SAME_SHAPE.items())
 def test_catalogue_agrees_with_published_configs(folder, name):
     listed = load_model(name)
-    assert replace(load_model(str(CONFIGS / folder)), name=listed.name, serve_id=listed.serve_id) == listed
-    base = next(key for key in sorted(PUBLISHED_BILLIONS, key=len, reverse=True) if key in folder.lower())
-    assert listed.parameters == pytest.approx(PUBLISHED_BILLIONS[base] * 1e9, rel=0.02)
-
-
-@needs_configs
-def test_other_published_configs_are_refused_by_name():
-    for folder in CONFIGS.iterdir():
-        if folder.name not in SAME_SHAPE:
-            family = json.loads((folder / "config.json").read_text())["model_type"]
-            with pytest.raises(InputError, match=f"'{family}' with .* is not modelled"):
-                load_model(str(folder))
+    (path,) = DATA.glob(f"models*/{folder}")
+    assert replace(load_model(str(path)), name=listed.name, serve_id=listed.serve_id) == listed
 
 
 @needs_configs
@@ -302,3 +333,6 @@ def test_every_measured_model_is_in_the_catalogue():
         measured = {(row["model"], row["dtype"]) for row in csv.DictReader(file)}
     for name, dtype in measured:
         load_model(name, None if dtype.startswith("checkpoint") else dtype)
+    with (CONFIGS.parent / "sweeps_more.csv").open() as file:
+        names = {row[column] for row in csv.DictReader(file) for column in ("model", "checkpoint")} - {""}
+    assert all(load_model(name).serve_id.lower().endswith(name.lower()) for name in names)

@@ -132,10 +132,11 @@ def _vision_parameters(whole: Config, family: "_Family", text_hidden_size: int) 
     if whole.get("vision_n_layers"):
         flat = {"depth": "vision_n_layers", "hidden_size": "vision_dim", "intermediate_size": "vision_inter_dim"}
         vision = vision.with_values({key: whole.get(name) for key, name in flat.items()})
+    if whole.get("text_config") or vision.values:
+        vision = vision.with_defaults(family.vision_defaults)
     # Some models embed patches directly, with no encoder.
-    if whole.get("vision_config", "vision_n_layers") in (None, 0) or vision.get("mm_embed_dim"):
+    if not vision.values or vision.get("mm_embed_dim"):
         return 0
-    vision = vision.with_defaults(family.vision_defaults)
     layers = vision.count("num_hidden_layers", "depth", "vt_num_hidden_layers", "layers", most=MAX_LAYERS)
     hidden_size = vision.count("hidden_size", "vt_hidden_size", "width", most=MAX_WIDTH)
     mlp_width = vision.count("intermediate_size", "vt_intermediate_size", most=MAX_WIDTH)

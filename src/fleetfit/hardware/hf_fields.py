@@ -25,8 +25,9 @@ def _any_word(words: str) -> re.Pattern[str]:
 # Fields with these words change neither memory nor time to speak of. In turn they are about tokens and files, sampling,
 # training, positions, scaling, the choice of experts, drafters that are not loaded, and inputs other than text.
 _HARMLESS = _any_word(r"""
-    token_ids? token_index tokenizer\w* architectures auto_map version name id2label label2id labels ^output_[a-z_]*s ^return
-    use_cache cache_implementation torchscript quantization_config compression_config unsloth ep_size tp_plan ignore
+    token_ids? token_index tokenizer\w* architectures auto_map version name id2label label2id labels
+    ^output_[a-z_]*s ^return use_cache cache_implementation torchscript quantization_config compression_config
+    unsloth ep_size tp_plan ignore
     ^top_[kp] beams? ^do_sample no_repeat_ngram_size penalty ^m(?:ax|in)_length logits? suppress is_decoder
     dropout pdrop init initializer loss aux jitter pretraining checkpointing chunk_size_feed_forward ^chunk_size
     rope rotary yarn mrope nope position theta alibi seq_len max_model_len interleave

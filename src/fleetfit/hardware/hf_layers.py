@@ -296,7 +296,9 @@ def _own_indexes(config: Config, layers: int) -> list[bool]:
     if not config.get("index_topk"):
         return [True] * layers
     period = config.count("index_topk_freq", most=MAX_LAYERS, default=1)
-    offset = config.with_defaults({"index_skip_topk_offset": 2}).count_or_zero("index_skip_topk_offset", most=layers + 2)
+    offset = config.with_defaults({"index_skip_topk_offset": 2}).count_or_zero(
+        "index_skip_topk_offset", most=layers + 2
+    )
     if config.get(key := config.spelling("indexer_types", "index_topk_pattern")):
         return [kind == "own" for kind in _per_layer(config, key, layers, _INDEXER_TYPES)]
     return [max(layer - offset + 1, 0) % period == 0 for layer in range(layers)]
@@ -383,7 +385,11 @@ def _state_space(config: Config) -> StateSpace:
 def _mlp_layers(config: Config, layers: int) -> list[LayerGroup]:
     has_experts = _has_experts(config, layers)
     config.spelling(*_SIZES_OF_EITHER_MLP)
-    experts = _experts(config) if config.get(*_EXPERT_COUNTS) else None
+    # A config that routes tokens but states no number of experts has left it out by mistake.
+    is_routed = config.get(*_EXPERT_COUNTS) or (
+        config.get("num_experts_per_tok") and config.get(*_EXPERT_COUNTS) is None
+    )
+    experts = _experts(config) if is_routed else None
     # Gemma widens the MLP of the blocks that make no KV.
     wide_layers = config.flag("use_double_wide_mlp") * config.count_or_zero("num_kv_shared_layers", most=layers)
     return [
@@ -439,8 +445,12 @@ def _experts(config: Config) -> Experts:
 
 
 def _is_gated(config: Config) -> bool:
-    """No field says so, but the activation does: squared ReLU goes without a gate."""
-    key = config.spelling("mlp_hidden_act", "hidden_activation", "hidden_act")
-    if config.text(key) not in (*_GATED_ACTIVATIONS, "relu2"):
+    """No field says so, but some activations always come with a gate, and Nemotron's squared ReLU never does."""
+    if config.text("mlp_hidden_act") == "relu2":
+        return False
+    if (
+        config.text(key := config.spelling("mlp_hidden_act", "hidden_activation", "hidden_act"))
+        not in _GATED_ACTIVATIONS
+    ):
         raise config.not_modelled(key)
-    return config.text(key) != "relu2"
+    return True

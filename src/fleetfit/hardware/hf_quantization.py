@@ -38,7 +38,9 @@ _SKIP_LISTS = ("ignore", "ignored_layers", "exclude", "exclude_modules", "module
 _ROOTS = ("model.", "model.language_model.", "language_model.model.", "backbone.", "")
 _ROOT = re.compile(r"^(?:(?:model|language_model|backbone)\.)+")
 # A module of a block must be one of these, or else a rule for it could be for weights that we count.
-_KNOWN_MODULE = re.compile(r"attn|attention|mixer|mlp|ffn|feed_forward|moe|expert|router|gate|norm|proj|hc|scal|head|emb")
+_KNOWN_MODULE = re.compile(
+    r"attn|attention|mixer|mlp|ffn|feed_forward|moe|expert|router|gate|norm|proj|hc|scal|head|emb"
+)
 # These values of a field came to vLLM after its quantiser did.
 _VALUES_SINCE = {"mixed_precision": "0.17", "w4a16_nvfp4": "0.21"}
 
@@ -221,7 +223,9 @@ def _matrices(layer: LayerGroup, shard: Shard, is_mlp_shared: bool) -> list[_Mat
         return named("attention", modules, _attention_sizes(layer, shard.hidden_size))
     if isinstance(layer, LinearAttention) and layer.decay_rank:
         gate = not layer.gate_rank
-        return named("linear_attention", "self_attn", {"q_proj": 1, "k_proj": 1, "v_proj": 1, "o_proj": 1, "g_proj": gate})
+        return named(
+            "linear_attention", "self_attn", {"q_proj": 1, "k_proj": 1, "v_proj": 1, "o_proj": 1, "g_proj": gate}
+        )
     if isinstance(layer, LinearAttention):
         inputs = 1 + 2 * layer.key_heads * layer.key_size / (layer.value_heads * layer.value_size)
         sizes = {"in_proj_qkv in_proj_qkvz": inputs, "in_proj_z in_proj_qkvz": 1, "out_proj": 1}
@@ -231,7 +235,9 @@ def _matrices(layer: LayerGroup, shard: Shard, is_mlp_shared: bool) -> list[_Mat
     sizes = {"gate_proj gate_up_proj w1": layer.is_gated, "up_proj gate_up_proj w3": 1, "down_proj w2": 1}
     if isinstance(layer, Mlp):
         return named("mlp", "mlp feed_forward mixer", sizes)
-    parents = ["", "moe."] if is_mlp_shared else ["mlp.", "block_sparse_moe.", "feed_forward.", "ffn.", "mixer.", "moe."]
+    parents = (
+        ["", "moe."] if is_mlp_shared else ["mlp.", "block_sparse_moe.", "feed_forward.", "ffn.", "mixer.", "moe."]
+    )
     routed = [f"{parent}experts" for parent in parents]
     shared = "mlp" if is_mlp_shared else " ".join(f"{p}shared_expert {p}shared_experts" for p in parents)
     latent = {"fc1_latent_proj routed_expert_down_proj": 1.0, "fc2_latent_proj routed_expert_up_proj": 1.0}
@@ -308,7 +314,9 @@ def _modelopt_scheme(spec: Config, skipped: list[_Rule]) -> _Scheme:
         return _Scheme(skipped, _modelopt_format(spec))
     layers = spec.section("quantized_layers")
     if layers.values:
-        return _Scheme([*skipped, *(_Rule(name, _modelopt_format(layers.section(name))) for name in layers.values)], None)
+        return _Scheme(
+            [*skipped, *(_Rule(name, _modelopt_format(layers.section(name))) for name in layers.values)], None
+        )
     if spec.get("config_groups"):
         return _Scheme(*_grouped_rules(spec, skipped))
     if spec.text("quant_algo"):
@@ -384,7 +392,9 @@ def _integer_scheme(spec: Config, skipped: list[_Rule]) -> _Scheme:
     for name in dynamic.values:
         stored = None if name.startswith("-:") else integer_format(dynamic.section(name))
         rules.append(_Rule("re:" + re.sub(r"^[+-]:", "", name), stored))
-    rules += [_Rule(f"re:{name}" if "*" in name else name, integer_format(extra.section(name))) for name in extra.values]
+    rules += [
+        _Rule(f"re:{name}" if "*" in name else name, integer_format(extra.section(name))) for name in extra.values
+    ]
     return _Scheme(rules, default)
 
 

@@ -82,9 +82,8 @@ def _from_catalogue(row: Row, name: str) -> Model:
         row |= checkpoints[serve_id] | {"name": serve_id}
     row["groups"] = tuple(LAYER_KINDS[group.pop("kind")](**group) for group in map(dict, row["groups"]))
     row["unquantized_parts"] = tuple(row.get("unquantized_parts", ()))
-    row["portions"] = tuple(
-        Portion(portion["part"], _listed_format(portion), portion.get("share", 1)) for portion in row.get("portions", ())
-    )
+    portions = row.get("portions", ())
+    row["portions"] = tuple(Portion(each["part"], _listed_format(each), each.get("share", 1)) for each in portions)
     row["weight_format"] = _listed_format(row)
     return Model(serve_id=serve_id, **row)
 
