@@ -97,7 +97,7 @@ def _with_weight_format(model: Model, spelling: str) -> Model:
     name, stored = FORMAT_ALIASES.get(spelling), model.weight_format
     if name is None:
         raise InputError(
-            f"the quantization {spelling!r} is not modelled. Use bf16, fp16, fp32, fp8, mxfp8, int8, int4, fp4 or mxfp4."
+            f"the quantization {spelling!r} is not modelled. Use bf16, fp16, fp32, {', '.join(WEIGHT_FORMATS)}."
         )
     if name == model.quantization or (spelling, model.quantization) in (("fp4", "mxfp4"), ("fp8", "mxfp8")):
         return model
