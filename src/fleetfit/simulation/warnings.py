@@ -219,6 +219,8 @@ def _reuse_notes(scenario: Scenario, fleet: Fleet, trace: Trace) -> Iterator[str
 def _unpaged_cache(pool: Pool) -> str | None:
     if pool.deployment is None:
         return None
+    if pool.deployment.model.has_compressed_attention:
+        return "Under compressed attention"
     if pool.spec.paged_hybrid is None or in_stock_vllm(pool.server) == "no":
         return "Away from vLLM's own scheduler"
     return "In host memory" if pool.spec.host_cache else None
