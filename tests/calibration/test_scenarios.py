@@ -36,6 +36,7 @@ SPLIT = {"model": EXPERTS, "prefill_workers": 1, "decode_workers": 1, "tp": 2}
         ({"replicas": 3}, {"routing": "Round Robin"}, {"router": "round-robin"}),
         ({}, {"checkpoint": "acme/Llama-8B-AWQ"}, {"quantization": "int4"}),
         (SPLIT, {"prefill_ep": 2, "decode_ep": 2}, {"enable_expert_parallel": True}),
+        (SPLIT, {"prefill_ep": 1, "decode_ep": 2}, {"decode_expert_parallel": True}),
         (SPLIT, {"decode_max_num_seqs": 2}, {"decode_server.max_num_seqs": 2}),
     ],
 )
@@ -57,14 +58,12 @@ def test_columns_that_say_nothing_was_changed_change_nothing(table):
 @pytest.mark.parametrize(
     ("name", "value", "others"),
     [
-        ("pp", 2, {}),
-        ("dp", 4, {"model": EXPERTS}),
         ("dp", "two", {}),
         ("ep", 2, {"model": EXPERTS, "tp": 4}),
-        ("decode_dp", 8, SPLIT),
-        ("decode_ep", 2, SPLIT),
+        ("decode_ep", 2, SPLIT | {"decode_dp": 2}),
         ("prefill_pp", 2, {}),
         ("gpus", 8, {"tp": 2}),
+        ("gpus", 4, {"model": EXPERTS, "tp": 2, "dp": 2, "pp": 2}),
         ("speculative", "mtp", {}),
         ("speculative_tokens", 2, {}),
         ("routing", "random", {"replicas": 2}),

@@ -26,7 +26,7 @@ from fleetfit.calibration.results import CalibrationResult, Comparison, scores
 from fleetfit.calibration.scenarios import scenario_of
 from fleetfit.errors import InputError
 from fleetfit.hardware import UNKNOWN, CostConstants, ErrorRange, ModelError, Profile, Seen, fitted_constants
-from fleetfit.scenario.keys import as_flags
+from fleetfit.scenario.keys import as_flags, for_pool
 from fleetfit.scenario.settings import Hardware, Scenario, Server
 from fleetfit.simulation.fleet import at_speed
 from fleetfit.simulation.profiles import beyond_peak, requests_in_flight, running_requests, with_fingerprints
@@ -139,14 +139,16 @@ def _shortened(run: Measurement) -> Measurement:
 def _starting_profile(cases: Sequence[Case], constants: CostConstants) -> Profile:
     """Return an uncalibrated profile of the cases' hardware, with the server settings that they all share."""
     scenario = cases[0].scenario
-    stated = scenario.hardware
+    stated, decoding = scenario.hardware, for_pool(scenario, "decode").hardware
     hardware = Hardware(
         model=_absolute_if_path(str(stated.model)),
         gpu=_absolute_if_path(str(stated.gpu)),
-        tp=scenario.fleet.decode_tp or stated.tp or 1,
+        tp=decoding.tp or 1,
+        dp=decoding.dp,
+        pp=decoding.pp,
         quantization=stated.quantization,
         kv_cache_dtype=stated.kv_cache_dtype,
-        enable_expert_parallel=stated.enable_expert_parallel,
+        enable_expert_parallel=decoding.enable_expert_parallel,
         front_end=stated.front_end,
     )
     servers = [structs.asdict(case.scenario.server) for case in cases]

@@ -1,7 +1,7 @@
 """Works out the scenario that a measurement describes.
 
 What the file states comes first, and the user's flags fill its gaps. A column that changes the deployment without
-being one of our settings, such as `dp` or `routing`, is turned into settings, or else the measurement is refused.
+simply being a setting, such as `ep` or `routing`, is turned into settings, or else the measurement is refused.
 """
 
 import math
@@ -27,7 +27,7 @@ from fleetfit.hardware.quantization import FORMAT_ALIASES
 from fleetfit.scenario.keys import find_setting, flatten, unflatten
 from fleetfit.scenario.overrides import Given, is_split, merge
 from fleetfit.scenario.parsing import ROUTERS, parse_lengths
-from fleetfit.scenario.settings import Scenario
+from fleetfit.scenario.settings import PARALLEL_SIZES, Scenario
 from fleetfit.simulation.policies import tokens_per_speculative_step
 from fleetfit.simulation.profiles import local_model
 from fleetfit.units import format_count
@@ -66,7 +66,8 @@ def scenario_of(
         count, load_notes = _load_defaults(settings)
         settings |= count
         notes += load_notes
-    return unflatten(_DeploymentColumns(measurement, settings).applied()), notes
+    columns = _DeploymentColumns(measurement, settings)
+    return unflatten(columns.applied()), notes + columns.notes
 
 
 def _without_unknown_hardware(stated: _Settings, flags: _Settings) -> tuple[_Settings, list[str]]:
@@ -173,6 +174,8 @@ _OUTCOME_WORD = re.compile(r"(^| )(usage|used|throughput|per|ms|s|latency|time)(
 _OFF = ("0", "0.0", "no", "none", "null", "off", "false", "disabled", "auto", "default", "n/a", "-")
 # In llm-d's benchmarks, `precise` routes by the real contents of each cache.
 _ROUTERS = {"precise": "llm-d", "load": "least-loaded"} | {name: name for name in ROUTERS}
+# SGLang calls multi-token prediction NEXTN.
+_MTP = ("mtp", "nextn")
 _LEAVE_OUT = "Remove such rows, or select others with --filter."
 
 
@@ -181,6 +184,8 @@ class _DeploymentColumns:
 
     def __init__(self, measurement: Measurement, settings: _Settings) -> None:
         self._measurement, self._settings = measurement, dict(settings)
+        # What had to be assumed.
+        self.notes: list[str] = []
         self._row = Record("the row", measurement.tags, "column ")
         self._model = _model(settings.get("hardware.model"))
         # The names of each pool's own columns start with one of these.
@@ -194,7 +199,7 @@ class _DeploymentColumns:
         gpus = sum(self._apply_parallelism(pool) for pool in self._pools)
         self._apply_expert_parallelism()
         if self._count("gpus", gpus) != gpus:
-            raise self._refusal("gpus", f"tp and the replicas come to {gpus}", "State tp and replicas.")
+            raise self._refusal("gpus", f"tp x dp x pp x the replicas is {gpus}", "State each of those.")
         self._apply_speculation()
         self._apply_routing()
         if isinstance(self._measurement, LoadPoint):
@@ -207,29 +212,37 @@ class _DeploymentColumns:
         for name in () if pool else PARALLELISM_COLUMNS:
             if "_" in name and self._count(name) > 1:
                 raise self._refusal(name, "the fleet has no such pool", "State prefill_workers and decode_workers.")
-        if self._count(pp := self._column(pool, "pp")) > 1:
-            raise self._refusal(pp, "pipeline parallelism is not simulated")
-        key = f"fleet.{pool.removesuffix('_') or 'replicas'}"
-        if (ranks := self._count(dp := self._column(pool, "dp"))) > 1:
-            if self._model is None or self._model.experts:
-                raise self._refusal(dp, "data parallelism is simulated only for a known model without experts")
-            self._settings[key] = ranks * self._settings.get(key, 1)
-        return int(self._settings.get(key, 1)) * self._tp(pool)
+        replicas = f"fleet.{pool.removesuffix('_') or 'replicas'}"
+        for size in ("dp", "pp"):
+            if (column := self._column(pool, size)) not in self._row:
+                continue
+            count = self._count(column)
+            if size == "dp" and count > 1 and not (self._model and self._model.experts):
+                if self._model is None:
+                    raise self._refusal(column, "what ranks share depends on the model", "Give --model.")
+                self._settings[replicas], count = count * self._settings.get(replicas, 1), 1
+            if count != self._size(pool, size):
+                self._settings |= self._row.setting(
+                    column, f"fleet.{column}" if "_" in column else f"hardware.{size}", count
+                )
+        return math.prod((self._settings.get(replicas, 1), *(self._size(pool, size) for size in PARALLEL_SIZES)))
 
     def _apply_expert_parallelism(self) -> None:
         if self._model is None or not self._model.experts:
             return
-        column_by_is_spread = {}
+        is_spread = {}
         for pool in self._pools:
-            name, tp = self._column(pool, "ep"), self._tp(pool)
-            if self._count(name) not in (1, tp):
-                raise self._refusal(name, f"experts are simulated as spread over all of tp {tp}, or not at all")
-            if tp > 1:
-                column_by_is_spread[self._count(name) > 1] = name
-        if len(column_by_is_spread) > 1:
-            raise self._refusal(column_by_is_spread[True], "expert parallelism in one pool alone is not simulated")
-        if True in column_by_is_spread:
-            self._settings["hardware.enable_expert_parallel"] = True
+            name, gpus = self._column(pool, "ep"), self._size(pool, "tp") * self._size(pool, "dp")
+            if self._count(name) not in (1, gpus):
+                raise self._refusal(name, f"experts are simulated as spread over all {gpus} GPUs of tp x dp, or none")
+            if gpus > 1 and name in self._row:
+                is_spread[pool] = self._count(name) > 1
+        if len(is_spread) == len(self._pools) and len(set(is_spread.values())) == 1:
+            is_spread = {"": is_spread[self._pools[0]]}
+        for pool, is_on in is_spread.items():
+            key = f"fleet.{pool}expert_parallel" if pool else "hardware.enable_expert_parallel"
+            if is_on or self._settings.get(key, self._settings.get("hardware.enable_expert_parallel")):
+                self._settings[key] = is_on
 
     def _apply_speculation(self) -> None:
         row, settings = self._row, self._settings
@@ -239,7 +252,13 @@ class _DeploymentColumns:
         names = ("speculative", "speculative_tokens", "accept_length")
         if not (stated := [name for name in names if name in row and row.text(name) not in _OFF]):
             return
-        if not (drafts := self._count("speculative_tokens", settings.get("server.draft_tokens", 0))):
+        # Any other drafter has neither a usual depth nor a usual acceptance.
+        is_mtp = row.text("speculative").lower() in _MTP and self._model is not None and self._model.drafts_itself
+        drafts = self._count("speculative_tokens", settings.get("server.draft_tokens", 0))
+        if is_mtp and not drafts:
+            drafts = 1
+            self.notes.append("Multi-token prediction with no speculative_tokens is taken to draft one token per step.")
+        if not drafts:
             remedy = "Add a speculative_tokens column, or give --draft-tokens."
             raise self._refusal(stated[0], "the draft tokens per step are not stated", remedy)
         settings |= row.setting("speculative_tokens", "server.draft_tokens", drafts)
@@ -251,7 +270,9 @@ class _DeploymentColumns:
             settings["server.draft_acceptance"] = round(float(acceptance), 3)
         if "server.draft_acceptance" not in settings:
             remedy = "Add a draft_acceptance column, or give --draft-acceptance."
-            raise self._refusal(stated[0], "the share of drafts accepted is not stated", remedy)
+            if not is_mtp:
+                raise self._refusal(stated[0], "the share of drafts accepted is not stated", remedy)
+            self.notes.append(f"Multi-token prediction is taken to have the default acceptance. {remedy}")
 
     def _apply_routing(self) -> None:
         has_choice = any(self._settings.get(f"fleet.{pool}", 1) > 1 for pool in ("replicas", "prefill", "decode"))
@@ -300,8 +321,9 @@ class _DeploymentColumns:
         """Return the pool's own column of this name, or else the one for the whole fleet."""
         return pool + name if pool + name in self._row else name
 
-    def _tp(self, pool: str) -> int:
-        return int(self._settings.get(f"fleet.{pool}tp") or self._settings.get("hardware.tp") or 1)
+    def _size(self, pool: str, name: str) -> int:
+        """Return the pool's tp, dp or pp, as the settings have it so far."""
+        return int(self._settings.get(f"fleet.{pool}{name}") or self._settings.get(f"hardware.{name}") or 1)
 
     def _count(self, name: str, default: int = 1) -> int:
         """Read a whole number. A blank gives the default, and so does 0, which is a way to say that there is none."""
