@@ -66,6 +66,9 @@ class RunLog:
     replica_counts: tuple[list[tuple[int, int, int]], ...]
     # There is one only if the fleet's spec asked for it.
     timeline: Timeline | None = None
+    # The timeline alone also counts the requests that warmed the caches, and the time that they took.
+    warming_requests: int = 0
+    warming_ns: int = 0
 
     def __len__(self) -> int:
         return len(self.status)

@@ -126,7 +126,7 @@ class Breakdown(Struct, frozen=True, kw_only=True):
 def time_series(log: RunLog, pools: dict[str, PoolSpec], at_least_bucket_s: float = 0) -> TimeSeries:
     """Read a recorded run. To share the time axis of another series, give its bucket as `at_least_bucket_s`."""
     assert log.timeline is not None, "the run was not recorded"
-    reader = _Reader(log.timeline, at_least_bucket_s)
+    reader = _Reader(log.timeline, at_least_bucket_s, log.warming_ns)
     first_ns = int(log.arrival_ns.min())
     return TimeSeries(
         start_s=max(reader.start_ns - first_ns, 0) / NS_PER_S,
@@ -146,13 +146,15 @@ def time_series(log: RunLog, pools: dict[str, PoolSpec], at_least_bucket_s: floa
 class _Reader:
     """Reads the engine's buckets, joined to the length that is wanted."""
 
-    def __init__(self, timeline: Timeline, at_least_bucket_s: float) -> None:
+    def __init__(self, timeline: Timeline, at_least_bucket_s: float, warming_ns: int) -> None:
         timeline.flush()
         self._buckets = timeline.buckets
         recorded_ns = int(timeline.buckets.bucket_ns)
         self._merged = max(1, round(at_least_bucket_s * NS_PER_S / recorded_ns))
         self.bucket_ns = recorded_ns * self._merged
-        self.start_ns, self.end_ns = int(timeline.buckets.start_ns), int(timeline.now_ns)
+        first_ns = int(timeline.buckets.start_ns) - warming_ns
+        self._skipped = min(max(0, -first_ns // recorded_ns), BUCKETS - 1)
+        self.start_ns, self.end_ns = first_ns + self._skipped * recorded_ns, int(timeline.now_ns) - warming_ns
         self._count = max(1, -(-(self.end_ns - self.start_ns) // self.bucket_ns))
         self._lengths_ns = np.clip(
             self.end_ns - self.start_ns - np.arange(self._count) * self.bucket_ns, 1, self.bucket_ns
@@ -172,7 +174,8 @@ class _Reader:
 
     def _joined(self, join: np.ufunc, values: Sequence[float]) -> Floats:
         """Join neighbouring buckets. The last also takes what happened at the very end of the run."""
-        return np.asarray(join.reduceat(np.array(values), np.arange(0, BUCKETS, self._merged)[: self._count]))
+        firsts = np.arange(self._skipped, BUCKETS, self._merged)
+        return np.asarray(join.reduceat(np.array(values), firsts[: self._count]))
 
 
 def _pool(reader: _Reader, track: PoolTrack, spec: PoolSpec) -> PoolSeries:
@@ -236,7 +239,7 @@ def _statistics(values: np.ndarray) -> list[float | None]:
 def stretches_ns(log: RunLog, rows: NDArray[np.int64]) -> dict[str, Floats]:
     """Split the end-to-end times of these served requests, which are in rising order, into `STRETCHES`."""
     assert log.timeline is not None, "the run was not recorded"
-    delayed = np.array(log.timeline.phases.rows, copy=False)
+    delayed = np.array(log.timeline.phases.rows, copy=False) - log.warming_requests
     recorded = np.array(log.timeline.phases.delays_ns, copy=False).reshape(-1, len(DELAY_COLUMNS))
     nearby = np.flatnonzero((delayed >= rows[0]) & (delayed <= rows[-1]))
     positions = np.searchsorted(rows, delayed[nearby])

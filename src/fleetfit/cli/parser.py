@@ -23,7 +23,8 @@ _SECTION_TITLES = {
 # In the help, these settings have a group of their own, after the rest of their section.
 _TOPICS = {
     "sessions and shared prefixes": (
-        "turns think_time fan_out system_prompt_tokens system_prompts users prefix_source prefix_hit_rate"
+        "turns think_time fan_out system_prompt_tokens system_prompts distinct_prompts warm_cache users "
+        "prefix_source prefix_hit_rate"
     ),
     "timeouts and retries": "timeout retries retry_backoff",
     "schedulers and swapping": (

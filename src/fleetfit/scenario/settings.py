@@ -63,6 +63,12 @@ _SYSTEM_PROMPT_TOKENS = setting(
 _SYSTEM_PROMPTS = setting(
     "N", "How many different system prompts there are. Default: 1.", between(1, MAX_SYSTEM_PROMPTS), is_synthetic=True
 )
+_DISTINCT_PROMPTS = setting(
+    "N",
+    "How many different prompts follow each system prompt. They repeat whole, in turn. Default: each is new.",
+    between(1, MAX_SYSTEM_PROMPTS),
+    is_synthetic=True,
+)
 
 
 class TraceReading(Section, frozen=True, kw_only=True):
@@ -159,6 +165,7 @@ class RequestClass(Section, frozen=True, kw_only=True):
     fan_out: int | None = _FAN_OUT
     system_prompt_tokens: int | None = _SYSTEM_PROMPT_TOKENS
     system_prompts: int | None = _SYSTEM_PROMPTS
+    distinct_prompts: int | None = _DISTINCT_PROMPTS
 
 
 class Workload(TraceReading, frozen=True, kw_only=True):
@@ -210,6 +217,13 @@ class Workload(TraceReading, frozen=True, kw_only=True):
     fan_out: int | None = _FAN_OUT
     system_prompt_tokens: int | None = _SYSTEM_PROMPT_TOKENS
     system_prompts: int | None = _SYSTEM_PROMPTS
+    distinct_prompts: int | None = _DISTINCT_PROMPTS
+    warm_cache: bool = setting(
+        "",
+        "Serve each system prompt, or each distinct prompt, once before the run starts.",
+        default=False,
+        is_synthetic=True,
+    )
     users: int | None = setting(
         "N", "Users who each run one session after another, in place of arrival times.", between(1, 10**6)
     )

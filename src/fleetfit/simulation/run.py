@@ -5,6 +5,8 @@ The runs at the end have the contention taken out: each request is alone, or one
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
+from operator import sub
 from typing import Any
 
 import numpy as np
@@ -65,7 +67,10 @@ class Run:
         self._traces: list[Trace] = []
         # Calls that wait for one another are sent out of order. These are their rows among those fed.
         self._sent_rows: list[NDArray[np.int64]] = []
-        self._closed_loop = spec.closed_loop
+        self._spec, self._closed_loop = spec, spec.closed_loop
+        # This is the run that warmed the caches. The engine counts its requests and its time, and the log does not.
+        self._warming: RunLog | None = None
+        self._first_row = self._start_ns = 0
         self._arrival_ns: NDArray[np.int64] = np.empty(0, np.int64)
 
     def __len__(self) -> int:
@@ -74,6 +79,8 @@ class Run:
 
     def feed(self, trace: Trace) -> Iterator[NDArray[np.int64]]:
         """Run until the engine needs more requests. Now and then, yield the rows of those that just ended."""
+        if trace.warming is not None and not self._traces:
+            self._warm(trace.warming)
         if trace.calls is not None:
             trace = session_by_session(trace, trace.calls)
         if "class" in trace.labels:
@@ -85,6 +92,8 @@ class Run:
         for columns in _engine_chunks(trace, self._chunk_requests):
             if self.engine.clients.closed or self.engine.finished:
                 return
+            if self._start_ns:
+                columns["arrival_ns"] = columns["arrival_ns"] + self._start_ns
             self.engine.clients.load(columns, self._classes)
             while not (self.engine.clients.starved or self.engine.finished):
                 yield self._advance()
@@ -99,19 +108,25 @@ class Run:
         """Return the run so far, in order of sending. Its columns are read-only, and fill in until the next `feed`."""
         if len(self._traces) > 1:
             self._traces = [concatenate(self._traces)]
-        sent, pools = slice(self.engine.clients.sent), self.engine.pools
-        return RunLog(
+        rows, pools = slice(self._first_row, self.engine.clients.sent), self.engine.pools
+        # The requests that warmed the caches have the first cell of token gaps to themselves.
+        cell_edges = self._cell_edges if self._warming is None else np.concatenate([[-1], self._cell_edges])
+        columns: dict[str, Any] = {
+            name: _array(getattr(self.engine.records, name), kind)[rows] for name, kind in _COLUMN_TYPES.items()
+        }
+        log = RunLog(
             trace=self._sent_trace(),
             replica_counts=tuple(self.engine.replica_counts(pool) for pool in pools),
-            gaps=_gap_log(self.engine.gaps if with_gaps else GapHistograms(), self._cell_edges, self._classes),
+            gaps=_gap_log(self.engine.gaps if with_gaps else GapHistograms(), cell_edges, self._classes),
             busy_ns=tuple(pool.busy_ns(self.engine.now_ns) for pool in pools),
             swapped_out_tokens=tuple(pool.swapped_out_tokens() for pool in pools),
             swapped_in_tokens=tuple(pool.swapped_in_tokens() for pool in pools),
             clock_ns=self.engine.now_ns,
             timeline=self.engine.timeline,
-            arrival_ns=self._arrival_ns[sent],
-            **{name: _array(getattr(self.engine.records, name), kind)[sent] for name, kind in _COLUMN_TYPES.items()},
+            arrival_ns=self._arrival_ns[: self._sent],
+            **columns,
         )
+        return log if self._warming is None else _after(self._warming, log)
 
     def count_finished(self, log: RunLog) -> int:
         """Count the requests, from the first, that have ended with their whole sessions."""
@@ -122,10 +137,29 @@ class Run:
             unfinished = (np.bincount(sessions[~unfinished], minlength=len(calls)) < calls)[sessions]
         return int(unfinished.argmax()) if unfinished.any() else len(log)
 
+    @property
+    def _sent(self) -> int:
+        return int(self.engine.clients.sent) - self._first_row
+
+    def _warm(self, requests: Trace) -> None:
+        """Serve these requests to their end, and take over the engine that did."""
+        spec = self._spec
+        if spec.users or any(pool.scaling for pool in spec.pools):
+            raise InputError("--warm-cache is not simulated with users who think, scaling or failures. Use --warmup.")
+        if spec.send_until_ns is not None:
+            lasts_ns = run_trace(replace(spec, send_until_ns=None), requests).clock_ns
+            spec = replace(spec, send_until_ns=lasts_ns + spec.send_until_ns)
+        run = Run(spec, np.concatenate([[0], len(requests) + self._cell_edges]))
+        for _ in chain(run.feed(requests), run.drain()):
+            pass
+        self.engine, self._warming = run.engine, run.log(with_gaps=False)
+        self._first_row, self._start_ns = len(requests), self._warming.clock_ns
+        self.engine.finished = self.engine.clients.closed = False
+
     def _sent_trace(self) -> Trace:
         fed = self._traces[0]
         if not self._sent_rows:
-            return fed.take(slice(self.engine.clients.sent))
+            return fed.take(slice(self._sent))
         rows = np.concatenate(self._sent_rows)
         return fed.take(rows) if fed.input_row is not None else replace(fed.take(rows), input_row=rows)
 
@@ -140,13 +174,24 @@ class Run:
         if (sessions := self.engine.clients.sessions) is not None:
             sent_rows, arrival_ns = _array(sessions.take_sent(), np.int64).reshape(-1, 2).T
             self._sent_rows.append(sent_rows.copy())
-            self._arrival_ns[self.engine.clients.sent - len(sent_rows) : self.engine.clients.sent] = arrival_ns
+            self._arrival_ns[self._sent - len(sent_rows) : self._sent] = arrival_ns - self._start_ns
         ended: NDArray[np.int64] = _array(self.engine.records.take_ended(), np.int64)
-        rows = ended[::2]
+        rows = ended[::2] - self._first_row
         if self._closed_loop:
-            self._arrival_ns[rows] = ended[1::2]
+            self._arrival_ns[rows] = ended[1::2] - self._start_ns
         self.ended += len(rows)
         return rows
+
+
+def _after(warming: RunLog, log: RunLog) -> RunLog:
+    """Take the warming's time and work out of the log of the run that followed it on the same engine."""
+    start_ns = warming.clock_ns
+    changes: dict[str, Any] = {}
+    for name in ("started_ns", "first_token_ns", "end_ns"):
+        changes[name] = np.where(getattr(log, name) < 0, -1, getattr(log, name) - start_ns)
+    for name in ("busy_ns", "swapped_out_tokens", "swapped_in_tokens"):
+        changes[name] = tuple(map(sub, getattr(log, name), getattr(warming, name)))
+    return replace(log, clock_ns=log.clock_ns - start_ns, warming_requests=len(warming), warming_ns=start_ns, **changes)
 
 
 def run_trace(spec: FleetSpec, trace: Trace, cell_edges: NDArray[np.int64] | None = None) -> RunLog:

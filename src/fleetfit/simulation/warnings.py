@@ -8,7 +8,7 @@ import numpy as np
 from fleetfit.analysis import summary
 from fleetfit.scenario.keys import flatten
 from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS
-from fleetfit.scenario.settings import Scenario, Workload
+from fleetfit.scenario.settings import RequestClass, Scenario, Workload
 from fleetfit.simulation.fleet import Fleet, Pool, in_stock_vllm
 from fleetfit.simulation.simulator import SURGE, Trial
 from fleetfit.simulation.steady_state import PRECISION
@@ -35,6 +35,7 @@ _NEEDS = {
     "replace_failed": "failures",
     "cold_start": "scaling",
     "system_prompts": "system prompt",
+    "warm_cache": "warming",
     "swap_delay": "fixed-delay",
     "kv_transfer": "decode",
 }
@@ -138,6 +139,7 @@ def _unused_flags(scenario: Scenario, fleet: Fleet) -> list[str]:
         choice for pool in fleet.pools for choice in (pool.role, pool.server.scheduler, pool.server.preemption_mode)
     }
     in_use |= {pool.spec.router for pool in fleet.pools}
+    kinds: list[Workload | RequestClass] = [scenario.workload, *scenario.workload.classes.values()]
     features = {
         "host link": any(pool.spec.swap or pool.spec.host_cache for pool in fleet.pools),
         "polling": any(pool.spec.router not in ("round-robin", "shared-queue") for pool in fleet.pools),
@@ -145,8 +147,8 @@ def _unused_flags(scenario: Scenario, fleet: Fleet) -> list[str]:
         "tracking": any(pool.scaling and pool.scaling.tracking for pool in fleet.spec.pools),
         "failures": scenario.scaling.fail,
         "scaling": scenario.scaling.by or any(pool.scaling for pool in fleet.spec.pools),
-        "system prompt": scenario.workload.system_prompt_tokens
-        or any(kind.system_prompt_tokens for kind in scenario.workload.classes.values()),
+        "system prompt": any(kind.system_prompt_tokens for kind in kinds),
+        "warming": any(kind.system_prompt_tokens or kind.distinct_prompts for kind in kinds),
         "buckets": scenario.admission.tenant_rate,
         "retries": scenario.workload.retries,
         "failing": fleet.spec.gateway or scenario.workload.timeout,

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from fleetfit.errors import InputError
@@ -27,12 +29,15 @@ DEFAULT_OUTPUT_TOKENS = "128"
 _DEFAULT_BURSTINESS = 0.25
 # Unit draws become integers below this, so that adding a class's offset to one never rounds.
 _RESOLUTION = 1 << 48
-# System prompts take the run numbers below this, and conversations those from it on.
+# System prompts take the run numbers below these. Then come conversations, and then prompts that repeat.
 _FIRST_CONVERSATION_RUN = 10_000 * MAX_SYSTEM_PROMPTS
+_FIRST_REPEATED_RUN = 2 * _FIRST_CONVERSATION_RUN
 
 # The index of each request's class, or of each session's.
 _Classes = NDArray[np.int32]
 _Mix = Sequence[LengthRange]
+# For each request: whether it has this run of shared tokens, the run's number, and where it ends.
+_Run = tuple[Mask, Integers, Integers]
 
 
 class TrafficGenerator:
@@ -51,7 +56,7 @@ class TrafficGenerator:
         self._prompts = _MixSampler(prompts, workload.seed, Stream.PROMPTS)
         self._outputs = _MixSampler(outputs, workload.seed, Stream.OUTPUTS)
 
-        self._sessions = sessions = _SessionBuilder(workload, classes)
+        self._sessions = sessions = _SessionBuilder(workload, classes, prompts)
         self._sessions_taken = 0
         self._session_names: tuple[str, ...] = ()
         self.has_calls = sessions.has_calls
@@ -77,12 +82,22 @@ class TrafficGenerator:
         if count and arrival_ns[-1] > MAX_SPAN_S * NS_PER_S:
             raise InputError("the arrivals would span over ten years. Raise --rate or lower --count.")
         classes = self._classes.take(count, stratified=exact_shares)
-        build = self._in_sessions if self.has_calls or self._sessions.has_system_prompts else self._requests
-        return with_reuse(build(arrival_ns.astype(np.int64), classes), self._workload)
+        build = self._in_sessions if self.has_calls or self._sessions.shares_starts else self._requests
+        trace = with_reuse(build(arrival_ns.astype(np.int64), classes), self._workload)
+        is_warm = self._workload.warm_cache and self._sessions.shares_starts and trace.prefixes is not None
+        return replace(trace, warming=self._warming) if is_warm else trace
 
     def take_about(self, requests: int) -> Trace:
         """Return the next sessions that make about this many requests."""
         return self.take(max(1, round(requests / self.calls_per_session)))
+
+    @cached_property
+    def _warming(self) -> Trace:
+        """A request for each shared start, at the workload's mean pace. Its draws leave the stream's as they are."""
+        workload, starts = self._workload, self._sessions.starts
+        other = TrafficGenerator(structs.replace(workload, hourly_rates=None, seed=workload.seed + 1))
+        arrival_ns = np.minimum(other._clock.take_ns(len(starts.classes)), MAX_SPAN_S * NS_PER_S)
+        return self._sessions.with_each_start(other._requests(arrival_ns.astype(np.int64), starts.classes))
 
     def _requests(self, arrival_ns: Integers, classes: _Classes) -> Trace:
         workload = self._workload
@@ -106,7 +121,7 @@ class TrafficGenerator:
         classes = session_classes[turns.session]
         trace = self._requests(start_ns[turns.session], classes)
         prompts, prefixes = sessions.whole_prompts(turns, classes, trace, first)
-        shares_prefixes = self.calls_per_session > 1 + 1e-9 or sessions.has_system_prompts
+        shares_prefixes = self.calls_per_session > 1 + 1e-9 or sessions.shares_starts
         trace = replace(trace, prompt_tokens=prompts, prefixes=prefixes if shares_prefixes else None)
         if not self.has_calls:
             return trace
@@ -132,6 +147,12 @@ def _prompt_mixes(workload: Workload, classes: list[RequestClass]) -> Sequence[_
     # Single lengths are left alone, unless there is nothing else: then `with_long_fraction` refuses them.
     any_mixed = any(len(mix) > 1 for mix in mixes)
     return [mix if any_mixed and len(mix) == 1 else with_long_fraction(mix, workload.long_fraction) for mix in mixes]
+
+
+def _prefixes(*runs: _Run) -> Ragged:
+    used = np.column_stack([has_run for has_run, _, _ in runs])
+    pairs = np.stack([np.column_stack([number, end]) for _, number, end in runs], axis=1)
+    return Ragged.of_lengths(used.sum(axis=1), pairs[used])
 
 
 def _longest(mix: _Mix) -> int:
@@ -240,10 +261,41 @@ class _Turns(NamedTuple):
     is_branch: Mask
 
 
+class _SharedStarts:
+    """A table of the different ways in which sessions start. Each class has a stretch of it, in a random order.
+
+    A row is a system prompt, and where prompts repeat also one of those that follow it.
+    """
+
+    def __init__(self, system_prompts: Integers, prompts_each: Integers, lengths: Sequence[_Mix], seed: int) -> None:
+        self._rows = system_prompts * prompts_each
+        if (total := int(self._rows.sum())) > MAX_SYSTEM_PROMPTS:
+            raise InputError(
+                f"{total:,} different prompts are too many to repeat or to warm a cache with. "
+                f"Lower --system-prompts or --distinct-prompts, to at most {MAX_SYSTEM_PROMPTS:,} in all."
+            )
+        self._first_rows = np.cumsum(self._rows) - self._rows
+        self._taken = np.zeros(len(self._rows), np.int64)
+        random = random_stream(seed, Stream.SHARED_ORDER)
+        self.classes = np.repeat(np.arange(len(self._rows), dtype=np.int32), self._rows)
+        order = np.concatenate([random.permutation(rows) for rows in self._rows])
+        self.system_prompt = order // prompts_each[self.classes]
+        self.prompt_tokens = _MixSampler(lengths, seed, Stream.SHARED_LENGTHS).take(total, self.classes)
+
+    def take_rows(self, session_classes: _Classes) -> Integers:
+        """Return each session's row. A class goes through its rows in turn, and one without any gets row 0."""
+        rows = np.zeros(len(session_classes), np.int64)
+        for kind in np.flatnonzero(self._rows):
+            own = np.flatnonzero(session_classes == kind)
+            rows[own] = self._first_rows[kind] + (self._taken[kind] + np.arange(len(own))) % self._rows[kind]
+            self._taken[kind] += len(own)
+        return rows
+
+
 class _SessionBuilder:
     """Turns arrivals into sessions of calls, and gives them system prompts. Its arrays have a value for each class."""
 
-    def __init__(self, workload: Workload, classes: Sequence[RequestClass]) -> None:
+    def __init__(self, workload: Workload, classes: Sequence[RequestClass], prompts: Sequence[_Mix]) -> None:
         def of_each_class(setting: str) -> list[Any]:
             return [getattr(workload if getattr(kind, setting) is None else kind, setting) for kind in classes]
 
@@ -256,10 +308,19 @@ class _SessionBuilder:
         self._is_closed_loop = workload.rate is None and bool(workload.users or workload.concurrency)
         clients_think = self._is_closed_loop and self._think_range_ns.any()
         self.has_calls = bool(workload.users or any(of_each_class("turns")) or clients_think)
-        self.has_system_prompts = bool(self._system_tokens.any())
+        self._distinct_prompts = np.array([count or 0 for count in of_each_class("distinct_prompts")], np.int64)
+        self._is_used = np.array([kind.share > 0 for kind in classes])
+        self._repeats = (self._distinct_prompts > 0) & self._is_used
+        self.shares_starts = bool(self._system_tokens.any() or self._repeats.any())
+        self._prompt_mixes, self._seed = prompts, workload.seed
         self._turns = _MixSampler(self._turn_mixes, workload.seed, Stream.TURNS)
         self._think_random = random_stream(workload.seed, Stream.THINK_TIMES)
         self._system_random = random_stream(workload.seed, Stream.SYSTEM_PROMPTS)
+
+    @cached_property
+    def starts(self) -> _SharedStarts:
+        system_prompts = np.where(self._system_tokens > 0, self._system_prompts, self._repeats) * self._is_used
+        return _SharedStarts(system_prompts, np.maximum(self._distinct_prompts, 1), self._prompt_mixes, self._seed)
 
     def mean_calls(self, kind: int) -> float:
         return self._mean(kind, lambda turns: turns + turns // 2 * (self._fan_out[kind] - 1))
@@ -312,21 +373,41 @@ class _SessionBuilder:
     ) -> tuple[NDArray[np.int32], Ragged]:
         """Return each call's prompt with its history, and the prefixes shared. `drawn` has what each call adds."""
         added, outputs = drawn.prompt_tokens.astype(np.int64), drawn.output_tokens.astype(np.int64)
-        system_tokens = self._system_tokens[classes]
+        system_tokens, repeats = self._system_tokens[classes], self._repeats[classes]
+        draws = self._system_random.random(int(turns.session[-1]) + 1 if len(classes) else 0)[turns.session]
+        system_prompt = (draws * self._system_prompts[classes]).astype(np.int64)
+        start_rows = np.zeros(len(classes), np.int64)
+        if repeats.any():
+            start_rows = self.starts.take_rows(classes[turns.turn == 0])[turns.session]
+            system_prompt = np.where(repeats, self.starts.system_prompt[start_rows], system_prompt)
+            added = np.where(repeats & (turns.turn == 0), self.starts.prompt_tokens[start_rows], added)
         # The conversation keeps a branch's output, but not its prompt.
         kept = outputs + added * ~turns.is_branch
         before = np.cumsum(kept) - kept
         history = system_tokens + before[turns.turn_row] - before[turns.session_row]
         if len(classes) and int((history + added).max()) > MAX_REQUEST_TOKENS:
             raise InputError(f"a prompt would grow past {MAX_REQUEST_TOKENS:,} tokens. Lower --turns or the lengths.")
-        draws = self._system_random.random(int(turns.session[-1]) + 1 if len(classes) else 0)[turns.session]
-        system_run = classes * np.int64(MAX_SYSTEM_PROMPTS) + (draws * self._system_prompts[classes]).astype(np.int64)
         conversation_run = _FIRST_CONVERSATION_RUN + first_session + turns.session
         conversation_end = np.where(turns.is_branch, history, history + added + outputs)
-        pairs = np.stack([system_run, system_tokens, conversation_run, conversation_end], axis=1).reshape(-1, 2, 2)
         has_turns = np.bincount(turns.session)[turns.session] > 1
-        used = np.column_stack([system_tokens > 0, has_turns])
-        return (history + added).astype(np.int32), Ragged.of_lengths(used.sum(axis=1), pairs[used])
+        runs = self._start_runs(classes, system_prompt, start_rows, added[turns.session_row])
+        return (history + added).astype(np.int32), _prefixes(*runs, (has_turns, conversation_run, conversation_end))
+
+    def with_each_start(self, drawn: Trace) -> Trace:
+        """Give each of these requests its own row of `starts`. `drawn` has what each adds, if that does not repeat."""
+        starts = self.starts
+        added = np.where(self._repeats[starts.classes], starts.prompt_tokens, drawn.prompt_tokens).astype(np.int64)
+        runs = self._start_runs(starts.classes, starts.system_prompt, np.arange(len(drawn)), added)
+        prompts = (self._system_tokens[starts.classes] + added).astype(np.int32)
+        return replace(drawn, prompt_tokens=prompts, prefixes=_prefixes(*runs))
+
+    def _start_runs(self, classes: _Classes, system_prompt: Integers, rows: Integers, added: Integers) -> list[_Run]:
+        """Return the runs of the system prompts, and of the first prompts that repeat, which add so many tokens."""
+        system_tokens = self._system_tokens[classes]
+        return [
+            (system_tokens > 0, classes * np.int64(MAX_SYSTEM_PROMPTS) + system_prompt, system_tokens),
+            (self._repeats[classes], _FIRST_REPEATED_RUN + rows, system_tokens + added),
+        ]
 
     def _mean(self, kind: int, of_turns: Callable[[Integers], Integers]) -> float:
         return sum(

@@ -17,6 +17,8 @@ class Stream(IntEnum):
     THINK_TIMES = 7
     SYSTEM_PROMPTS = 8
     ROUTING = 9
+    SHARED_ORDER = 10
+    SHARED_LENGTHS = 11
 
 
 def random_stream(seed: int, stream: Stream, copy: int = 0) -> "np.random.Generator":

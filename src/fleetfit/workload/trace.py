@@ -45,6 +45,8 @@ class Trace:
     # The prompt tokens that the logged server found in its cache.
     cached_tokens: NDArray[np.int32] | None = None
     calls: "Calls | None" = None
+    # These requests are served to their end before the trace's clock starts, and leave only what they cached.
+    warming: "Trace | None" = None
     # Each request's row in its files, if they were not sorted by arrival or rows were left out.
     input_row: Integers | None = None
     reading: "Reading | None" = None
