@@ -95,9 +95,9 @@ def _stack(trace: Trace, layers: list[Integers], sessions: "_Sessions", workload
     if sessions.prefixes is not None:
         copies = np.repeat(np.arange(len(layers)), [len(layer) for layer in layers])[order]
         stacked = replace(stacked, prefixes=sessions.prefixes.copied(rows, copies))
-    if sessions.column is None:
+    if sessions.labels is None:
         return stacked
-    renamed = _renamed_sessions(sessions.column, layers)
+    renamed = _renamed_sessions(sessions.labels, layers)
     return replace(stacked, labels=stacked.labels | {"session": Labels(renamed.codes[order], renamed.names)})
 
 
@@ -137,7 +137,7 @@ class _Sessions:
     def __init__(self, trace: Trace) -> None:
         # A reference to the trace itself would keep it in the cache for ever.
         self._trace = replace(trace)
-        self.column = trace.labels.get("session")
+        self.labels = trace.labels.get("session")
         self.prefixes = None if trace.prefixes is None else _split_prefixes(trace, trace.prefixes)
         # This is the session of each row, or None if every request stands alone.
         self._session_of_row: Integers | None = None
@@ -185,14 +185,10 @@ class _Sessions:
         arrival_ns = self._trace.arrival_ns + _drawn_ns(*self._shift_bounds_ns, random)[self._session_of_row]
         # A session that fills most of the trace has no room to move, and its copies would march in step.
         # So its requests move singly, and keep their order.
-        rows = np.flatnonzero(
-            (2 * (self._end_ns - self._start_ns) > self._last_ns - self._first_ns)[self._session_of_row]
-        )
-        if len(rows):
-            drawn_ns, session = (
-                _drawn_ns(*self._request_stretches.bounds_ns(), random)[rows],
-                self._session_of_row[rows],
-            )
+        is_long = 2 * (self._end_ns - self._start_ns) > self._last_ns - self._first_ns
+        if len(rows := np.flatnonzero(is_long[self._session_of_row])):
+            drawn_ns = _drawn_ns(*self._request_stretches.bounds_ns(), random)[rows]
+            session = self._session_of_row[rows]
             arrival_ns[rows[np.argsort(session, kind="stable")]] = drawn_ns[np.lexsort((drawn_ns, session))]
         return arrival_ns
 
@@ -302,9 +298,8 @@ def _common_ends(trace: Trace, rows: Integers, runs: Integers, ends: Integers) -
     np.maximum.at(last_ns, runs, arrival_ns)
     lasts = last_ns - first_ns >= _LASTING_SHARE_OF_TRACE * (trace.arrival_ns[-1] - trace.arrival_ns[0])
     named = np.bincount(runs[longest], is_named[longest])
-    return np.where(
-        (named >= fewest) | ((counts >= fewest) & lasts) | (counts >= _SURELY_CONVERSATIONS), common_ends, 0
-    )
+    is_system_prompt = (named >= fewest) | ((counts >= fewest) & lasts) | (counts >= _SURELY_CONVERSATIONS)
+    return np.where(is_system_prompt, common_ends, 0)
 
 
 def _branches(trace: Trace, rows: Integers, runs: Integers, ends: Integers) -> Integers:

@@ -13,8 +13,9 @@ def noted(trace, words):
 
 
 @pytest.mark.parametrize("prompts", [['"so', "b", 'a 5"', "d"], ['"a" or b', 'c "d', "e", '{"f": "g"}']])
-def test_quotes_in_a_tsv_without_quoting_swallow_no_rows(read, prompts):
-    lines = "".join(f"{at}\t{prompt}\t{at + 1}\t2\n" for at, prompt in enumerate(prompts))
+@pytest.mark.parametrize("ending", ["\n", "\n\n"])
+def test_quotes_in_a_tsv_without_quoting_swallow_no_rows(read, prompts, ending):
+    lines = "".join(f"{at}\t{prompt}\t{at + 1}\t2{ending}" for at, prompt in enumerate(prompts))
     trace = read("arrival_s\tprompt\tprompt_tokens\toutput_tokens\n" + lines)
     assert rows(trace) == [(0, 1, 2), (S, 2, 2), (2 * S, 3, 2), (3 * S, 4, 2)]
 

@@ -38,14 +38,11 @@ CALL_COLUMNS = {name: pl.String if name in ("session", "call", "parents") else p
 
 
 def link_calls(
-    rows: pl.DataFrame,
-    chosen: Integers,
-    arrival_ns: Integers,
-    labels: Labels,
-    place_of: Callable[[int], str],
+    rows: pl.DataFrame, chosen: Integers, arrival_ns: Integers, labels: Labels, place_of: Callable[[int], str]
 ) -> Calls:
-    """`rows` has the columns `CALL_COLUMNS`. Each request has its kept row in `chosen`, and its session in `labels`.
+    """Return the number, the parents and the think time of each request of the trace.
 
+    `rows` has the columns `CALL_COLUMNS`. Each request has its kept row in `chosen`, and its session in `labels`.
     A call whose parent is not in the trace waits for that parent's parents, and for both think times.
     """
     request_of = dict(zip(chosen.tolist(), range(len(chosen)), strict=True))

@@ -190,7 +190,7 @@ class CsvTable(HeadedTable):
             try:
                 for cells in reader:
                     end = offset + reader.line_num
-                    if end > start + 1 and all(map(self._is_whole_tsv_row, lines[start:end])):
+                    if end > start + 1 and all(map(self._is_whole_tsv_row, filter(str.strip, lines[start:end]))):
                         raise csv.Error("a quote has swallowed rows")
                     yield first_line + start, cells
                     start = end

@@ -187,7 +187,7 @@ class Text:
                 ) from None
 
     def _find_encoding(self) -> str:
-        """Judge by the first stretch that is not ASCII. It is taken on until it is, so that no character is cut."""
+        """Judge by a sample that starts where the text stops being ASCII. It ends in ASCII, to cut no character."""
         sample = bytearray()
         for page in dropwhile(bytes.isascii, self._source.chunks(_PAGE_BYTES)):
             sample += page

@@ -40,7 +40,7 @@ class Logs:
         self.settings = settings
         self.tally = Tally(skips_bad_rows=settings.skip_bad_rows)
         self.filters = Filters(settings.filter)
-        self.store = RequestStore(settings)
+        self.store = _RequestStore(settings)
         # There is a reader for each file that is not empty. Its requests begin at one of `first_kept_rows`.
         self.readers: list[TableReader] = []
         self.first_kept_rows: list[int] = []
@@ -136,7 +136,7 @@ class Logs:
             )
 
 
-class RequestStore:
+class _RequestStore:
     """The columns of the requests that were kept, and the way back from a request to its line.
 
     A row's number counts through all rows of the files. A kept row's number counts only through the requests.
