@@ -102,6 +102,7 @@ def test_a_bad_length_names_its_true_line(read, value):
         (f"{HEADER}\n1700000000000,1,1\n", "too large for a time in seconds"),
         (f"{HEADER}\n1700000000,1,1\n0,1,1\n1700000001,1,1\n", "line 3, .* ten years"),
         (f"{AZURE}\n2023-02-30 00:00:00,1,1\n", "line 2, column TIMESTAMP"),
+        (f"{AZURE}\n2023-01-01 00:00:00.5,1,1\n2023-01-01 00:00:01.,1,1\n", "line 3, column TIMESTAMP"),
         (f"{AZURE}\n9999-01-01 00:00:00,1,1\n", "line 2, column TIMESTAMP"),
         (f"{AZURE}\n2023-01-01 00:00:00,1,1\n2023-01-01 00:00:001,1,1\n", "line 3, column TIMESTAMP"),
         (f"{AZURE}\n2023-01-01 00:00:00,1,1\n2023-01-01 00:00:01Z,1,1\n", "line 3, .* time zone"),

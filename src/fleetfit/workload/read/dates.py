@@ -122,7 +122,8 @@ def _read_iso(cells: pl.Series) -> tuple[pl.Series, pl.Series] | None:
     lengths = cells.str.len_bytes()
     are_alike = lengths.min() == lengths.max()
     if digits % 3 or not are_alike:
-        if zone and not cells.str.ends_with(zone).all():
+        ends_at_point = lengths == _ISO_SECONDS_LENGTH + 1 + len(zone)
+        if ends_at_point.any() or (zone and not cells.str.ends_with(zone).all()):
             return None
         cells = cells.str.strip_suffix(zone) if zone else cells
         if are_alike:
