@@ -120,6 +120,9 @@ def _settle_attention(config) -> str:
     from vllm.v1.attention import selector
 
     model, platform = config.model_config, type(current_platform)
+    if model.hf_text_config.model_type in ("deepseek_v4", "minimax_m3_vl_text"):
+        # These layers bring their own backend, and the command names its block size.
+        return model.hf_text_config.model_type
     selector._cached_get_attn_backend.cache_clear()
     with set_current_vllm_config(config):
         backend = selector.get_attn_backend(

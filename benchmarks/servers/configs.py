@@ -20,7 +20,7 @@ _FAMILIES = {
     r"qwen3-(coder-)?\d+b-a": ("qwen3_moe", "Qwen3MoeForCausalLM", None),
     "qwen3": ("qwen3", "Qwen3ForCausalLM", None),
     "gpt-oss": ("gpt_oss", "GptOssForCausalLM", None),
-    "minimax-m3": ("minimax_m3_vl", "MiniMaxM3SparseForConditionalGeneration", "minimax_m3_vl_text"),
+    "minimax-m3": ("minimax_m3_vl_text", "MiniMaxM3SparseForCausalLM", None),
     "minimax": ("minimax_m2", "MiniMaxM2ForCausalLM", None),
     r"deepseek-v3\.2": ("deepseek_v32", "DeepseekV32ForCausalLM", None),
     "deepseek-v4": ("deepseek_v4", "DeepseekV4ForCausalLM", None),
