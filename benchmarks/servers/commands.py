@@ -90,6 +90,14 @@ _OPTIONS_OF_EACH_KIND = [
 ]
 # The check must catch each: a flag that does not exist, a value that is not allowed, one that was not simulated.
 _FAULTS = [" --no-such-flag", " --kv-cache-dtype fp9", " --tensor-parallel-size 4"]
+# These servers cannot be asked about these models in the environments that we build.
+_UNCHECKED = {
+    ("vllm-0.36", "minimax-m3"): "its code imports CUTLASS, which the environment leaves out",
+    **dict.fromkeys(
+        [("vllm-0.26", "gemma-4-26b-a4b"), ("vllm-0.26", "gemma-4-31b")],
+        "it cannot read the config as the environment's newer Transformers gives it",
+    ),
+}
 # The check needs this many, so that it cannot pass by refusing the fleets.
 _LEAST_COMMANDS = 200
 
@@ -136,6 +144,9 @@ def cases(engine: str, root: Path, refusals: list[str]) -> Iterator[Case]:
         if load_gpu(settings["gpu"]).generation not in _CAPABILITIES:
             continue
         title = " ".join(f"{key}={value}" for key, value in settings.items())
+        if reason := _UNCHECKED.get((engine, name)):
+            print(f"not checked for {engine}, {title}: {reason}")
+            continue
         if "draft_tokens" in settings and not load_model(name).drafts_itself:
             settings = {"draft_model": f"local/eagle3-for-{name}"} | settings
         try:

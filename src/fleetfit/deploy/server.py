@@ -205,6 +205,8 @@ class ServerLaunch(ABC):
             names |= {"max_num_seqs", "enable_prefix_caching"}
         if self.model.has_sparse_attention or self.model.block_tokens > 1:
             names.add("block_size")
+        if self.model.has_compressed_attention:
+            names.add("max_num_seqs")
         if self.drafter:
             names |= {"max_num_seqs", "async_scheduling"}
         # These two are given with the number of drafts.

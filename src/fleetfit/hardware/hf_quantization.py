@@ -41,6 +41,8 @@ _ROOT = re.compile(r"^(?:(?:model|language_model|backbone)\.)+")
 _KNOWN_MODULE = re.compile(
     r"attn|attention|mixer|mlp|ffn|feed_forward|moe|expert|router|gate|norm|proj|hc|scal|head|emb"
 )
+# Some configs name every expert. The first stands for all.
+_LATER_EXPERT = re.compile(r"experts\.[1-9]")
 # These values of a field came to vLLM after its quantiser did.
 _VALUES_SINCE = {"mixed_precision": "0.17", "w4a16_nvfp4": "0.21"}
 
@@ -63,7 +65,8 @@ class _Scheme:
     """A checkpoint's rules, and the format of what they do not name."""
 
     def __init__(self, rules: Iterable[_Rule], default: WeightFormat | None, *, is_exact: bool = False) -> None:
-        self.rules, self.default = list(rules), default
+        self.rules = [rule for rule in rules if not _LATER_EXPERT.search(rule.modules)]
+        self.default = default
         # Unless it is exact, a plain name also means all that is inside that module, and may leave out its start.
         self.is_exact = is_exact
         # These hold each rule's position. A pattern also has the text that any name which it matches starts with.
@@ -71,9 +74,6 @@ class _Scheme:
         self._patterns: list[tuple[int, str, re.Pattern[str]]] = []
         for position, rule in enumerate(self.rules):
             modules = _ROOT.sub("", rule.modules)
-            # The first expert stands for all.
-            if re.search(r"experts\.[1-9]", modules):
-                continue
             if modules.startswith("re:"):
                 self._patterns.append((position, "", re.compile(modules.removeprefix("re:"))))
             elif "*" in modules:
@@ -199,8 +199,7 @@ def _check_modules_are_known(scheme: _Scheme, spec: Config) -> None:
 
 
 def _needed_releases(spec: Config) -> list[str]:
-    layers = spec.section("quantized_layers")
-    algorithms = {spec.text("quant_algo"), *(layers.section(name).text("quant_algo") for name in layers.values)}
+    algorithms = {each.text("quant_algo") for each in (spec, *_quantized_layers(spec).values())}
     releases = [since for name, since in _VALUES_SINCE.items() if name in algorithms]
     return [*releases, "0.22"] if spec.get("moe_quant_algo") else releases
 
@@ -312,16 +311,18 @@ def _read_scheme(spec: Config, method: str, decoder: Config, *, has_experts: boo
 def _modelopt_scheme(spec: Config, skipped: list[_Rule]) -> _Scheme:
     if spec.text("quant_algo") not in ("", "mixed_precision"):
         return _Scheme(skipped, _modelopt_format(spec))
-    layers = spec.section("quantized_layers")
-    if layers.values:
-        return _Scheme(
-            [*skipped, *(_Rule(name, _modelopt_format(layers.section(name))) for name in layers.values)], None
-        )
+    if layers := _quantized_layers(spec):
+        return _Scheme([*skipped, *(_Rule(name, _modelopt_format(own)) for name, own in layers.items())], None)
     if spec.get("config_groups"):
         return _Scheme(*_grouped_rules(spec, skipped))
     if spec.text("quant_algo"):
         raise spec.error("quantized_layers", "the format of each quantised module")
     raise spec.error("quant_algo", "the format of the weights, such as FP8")
+
+
+def _quantized_layers(spec: Config) -> dict[str, Config]:
+    layers = spec.section("quantized_layers")
+    return {name: layers.section(name) for name in layers.values if not _LATER_EXPERT.search(name)}
 
 
 def _modelopt_format(spec: Config) -> WeightFormat:

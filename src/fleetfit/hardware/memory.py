@@ -31,8 +31,8 @@ _DOUBTFUL_SHARE, _DOUBTFUL_BYTES = 0.1, GIB
 _STATE_PER_KV_BYTE, _WINDOW_PER_FULL_TOKEN = 0.9, 0.8
 # Under compressed attention, the second is this.
 _RECENT_PER_FULL_TOKEN = 0.1
-# This is its default for --max-running-requests under speculation.
-_SGLANG_SPECULATING_SEQS = 48
+# These are its defaults for --max-running-requests under speculation, and under compressed attention.
+_SGLANG_SPECULATING_SEQS, _SGLANG_COMPRESSED_SEQS = 48, 256
 # An EAGLE head has a dense block and a projection, which come to 16 squares of the hidden size, and an output head.
 _EAGLE_SQUARES, _EAGLE_VOCAB_SIZE = 16, 32_000
 
@@ -276,6 +276,10 @@ def _sglang_layout(deployment: Deployment, server: Server) -> MemoryLayout:
     cache_bytes = allowed_bytes - working_bytes - deployment.weight_bytes_per_gpu
 
     max_num_seqs = chosen_seqs or min(usual_seqs, budget)
+    if model.has_compressed_attention:
+        # It sets aside the latest tokens of every request that may run, and so runs fewer by default.
+        max_num_seqs = chosen_seqs or min(max_num_seqs, _SGLANG_COMPRESSED_SEQS)
+        cache_bytes -= max_num_seqs * model.tail_bytes(deployment.shard) * deployment.stage_share(model.layers)
     if state_bytes := model.state_bytes(deployment.shard) * deployment.stage_share(model.local_layers):
         # Recurrent state has a pool of its own, where the prefix cache takes several slots for each request.
         slots = max(0, int(cache_bytes * _STATE_PER_KV_BYTE / (1 + _STATE_PER_KV_BYTE) / state_bytes) - 1)
@@ -299,8 +303,7 @@ def _sglang_layout(deployment: Deployment, server: Server) -> MemoryLayout:
         allowed_bytes=allowed_bytes,
         working_bytes=working_bytes,
         kv_tokens=kv_tokens,
-        sequence_blocks=(tail_blocks := _tail_blocks(deployment, block_size)),
-        room_tokens=kv_tokens - tail_blocks * block_size,
+        room_tokens=kv_tokens,
         share_is_available=deployment.role == "decode" or step_bytes <= free_bytes - allowed_bytes,
     )
 
