@@ -101,9 +101,17 @@ def test_deepseek_v4_caches_pooled_entries_and_a_fixed_tail():
     token_bytes = 21 * (584 + 132) / 4 + 20 * 584 / 128
     tail_bytes = 43 * 128 * 584 + 4 * (21 * 8 * 4 * (512 + 128) + 20 * 128 * 2 * 512)
     assert deployment.kv_bytes_per_token_per_gpu == pytest.approx(token_bytes, rel=0.005)
-    assert (layout.block_size, layout.sequence_blocks) == (256, -(-tail_bytes // (256 * token_bytes)))
+    assert (layout.block_size, deployment.model.tail_bytes(deployment.shard)) == (256, tail_bytes)
     with pytest.raises(InputError, match="8 groups of attention heads do not divide by 16"):
         deploy("deepseek-v4-flash", 16, "b200")
+
+
+def test_deepseek_v4_has_room_for_the_request_that_vllm_found_room_for():
+    """In vllm-project/vllm#44376, 5.44 GiB of cache held one request of 13,528 tokens, prefilled in one step."""
+    deployment = deploy("deepseek-v4-flash", 2, "h200", "vllm-0.22")
+    kv_tokens = int(5.44 * 2**30 / deployment.kv_bytes_per_token_per_gpu)
+    server = Server(kv_tokens=kv_tokens, max_num_batched_tokens=16_384, async_scheduling=False)
+    assert memory_layout(deployment, server).room_tokens == pytest.approx(13_528, rel=0.03)
 
 
 def test_deepseek_v4_pays_for_both_of_its_windows():

@@ -15,6 +15,7 @@ from hardware.helpers import SHAPE
 CONFIGS = DATA / "models"
 needs_configs = pytest.mark.skipif(not CONFIGS.is_dir(), reason="the published configs are absent")
 
+# As the makers state them, in the model's name or on its card.
 PUBLISHED_BILLIONS = {
     "llama-2-70b": 69.0,
     "llama-3.1-8b": 8.03,

@@ -22,6 +22,8 @@ _STAGE_BUFFER_BYTES = 392 * _MIB
 # These are estimates, as those logs leave them out. The figure for recurrent layers is from one log of 0.22.
 _CUDA_CONTEXT_BYTES = 0.5 * GIB
 _GRAPH_BYTES_PER_LAYER, _GRAPH_BYTES_PER_RECURRENT_LAYER = 16 * _MIB, 44 * _MIB
+# Pages for the latest tokens of compressed attention are padded by this much. It is from one log of 0.22.
+_TAIL_PADDING = 1.33
 # vLLM leaves this margin when it sizes the cache from free memory.
 _MIN_MARGIN_BYTES, _MIN_ROCM_MARGIN_BYTES = GIB, 2 * GIB
 _MARGIN_PER_ACTIVATION_BYTE = 0.75
@@ -384,7 +386,13 @@ def _trtllm_layout(deployment: Deployment, server: Server) -> MemoryLayout:
     if model.narrow_windows:
         # Unless it is told each layer's window, every layer holds the whole length.
         layers = sum(group.layers for group in model.attention)
-        token_bytes = layers * model.layer_kv_bytes(deployment.shard) * deployment.stage_share(layers)
+        token_bytes = sum(group.layers * group.cache_bytes(deployment.shard) for group in model.attention)
+        token_bytes *= deployment.stage_share(layers)
+    elif model.has_compressed_attention:
+        # Its pools for the latest tokens are taken to be as large as SGLang's.
+        token_bytes = _sglang_token_bytes(deployment)
+        max_num_seqs = server.max_num_seqs or min(max_num_seqs, _SGLANG_COMPRESSED_SEQS)
+        cache_bytes -= max_num_seqs * model.tail_bytes(deployment.shard) * deployment.stage_share(model.layers)
     kv_tokens = _whole_blocks(server.kv_tokens or cache_bytes / (token_bytes + drafter.kv_bytes_per_token), block_size)
     return MemoryLayout(
         utilization=fraction,
@@ -425,7 +433,7 @@ def _caches_prefixes(deployment: Deployment, server: Server) -> bool:
 def _tail_blocks(deployment: Deployment, block_size: int, step_tokens: int = 0) -> int:
     """The blocks that are as large as what a request holds of its latest tokens under compressed attention."""
     block_bytes = block_size * deployment.model.kv_bytes_per_token(deployment.kv_cache_dtype, deployment.parallelism)
-    return -(-deployment.model.tail_bytes(deployment.shard, step_tokens) // block_bytes)
+    return -int(-_TAIL_PADDING * deployment.model.tail_bytes(deployment.shard, step_tokens) // block_bytes)
 
 
 def _layer_activation_bytes(deployment: Deployment, tokens: int) -> int:
