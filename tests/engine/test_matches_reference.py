@@ -116,6 +116,10 @@ def test_random_cases_exercise_the_hard_parts():
         "state stranded",
         *("hybrid preemption", "several half prefilled", "request alone overdraws"),
         *("pinned KV lost", "failure ends a transfer"),
+        *("a rank runs a dummy batch", "one rank's prefill holds up another"),
+        "a queue on a full cache turns a request away",
+        *("full pipeline", "a batch waits between stages", "a chunk need not wait for the one before"),
+        *("no room to finish", "the index has more than the cache", "the index forgets"),
     )
     assert {feature: cases_with[feature] for feature in features if cases_with[feature] < 5} == {}
 

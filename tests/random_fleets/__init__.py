@@ -6,7 +6,7 @@ from fleetfit.engine.spec import FleetSpec
 from random_fleets.clients import with_clients
 from random_fleets.costs import random_link
 from random_fleets.dice import Dice
-from random_fleets.pools import as_hybrid, random_pool
+from random_fleets.pools import as_hybrid, random_pool, with_full_reservations, with_ranks, with_stages
 from random_fleets.scaling import with_scaling
 from random_fleets.traffic import random_rows
 
@@ -18,6 +18,13 @@ def random_case(seed):
     pools = [random_pool(dice) for _ in range(dice.choice((1, 2)))]
     if seed % 4 == 3:
         pools = [as_hybrid(dice, pool) for pool in pools]
+    if seed % 11 == 0:
+        pools = [with_full_reservations(pool) for pool in pools]
+    if seed % 3 == 0:
+        pools = [dice.choice((with_ranks, with_ranks, with_stages))(dice, pool) for pool in pools]
+    elif seed % 15 == 1:
+        position = dice.randrange(len(pools))
+        pools[position] = dice.choice((with_ranks, with_stages))(dice, pools[position])
     if len(pools) == 2:
         pools = [replace(pools[0], role="prefill"), replace(pools[1], role="decode")]
     spec = FleetSpec(pools=tuple(with_scaling(dice, pool, rows) if dice.feature(0.25) else pool for pool in pools))

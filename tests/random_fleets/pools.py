@@ -3,10 +3,13 @@
 from dataclasses import replace
 
 from fleetfit.engine.spec import UNLIMITED, DraftSpec, HostCacheSpec, HybridSpec, PoolSpec, RouterSpec, SwapSpec
-from random_fleets.costs import random_cost
+from random_fleets.costs import random_cost, random_curve
 from random_fleets.dice import CLASSES, TENANTS
 
-ROUTERS = ("least-loaded", "round-robin", "shared-queue", "power-of-two", "session-affinity", "kv-aware", "llm-d")
+ROUTERS = (
+    *("least-loaded", "round-robin", "random", "shared-queue", "power-of-two"),
+    *("session-affinity", "kv-aware", "llm-d", "llm-d-approximate"),
+)
 REORDERING = ("fcfs", "priority", "shortest-prompt", "earliest-deadline", "program-las", "fair")
 PREEMPTIVE = ("round-robin", "mlfq", "oracle-shortest-remaining")
 MILLION = 1_000_000
@@ -55,6 +58,24 @@ def as_hybrid(dice, pool):
     return replace(pool, blocks=blocks, swap=None, swap_delay_ns=None, prefill_first=False, reserved_output_tokens=0)
 
 
+def with_ranks(dice, pool):
+    expert_curve = () if dice.on_grid else random_curve(dice, dice.tick_ps)
+    cost = replace(pool.cost, expert_curve=expert_curve)
+    pool = replace(pool, dp=dice.choice((2, 2, 3, 5)), replicas=min(pool.replicas, 2), cost=cost)
+    return replace(pool, swap=None, swap_delay_ns=None)
+
+
+def with_stages(dice, pool):
+    if pool.scheduler in PREEMPTIVE:
+        pool = replace(pool, scheduler="fcfs", quanta=(UNLIMITED,), skip_join=False, boost_ns=None)
+    return replace(pool, pp=dice.choice((2, 2, 3, 4)), replicas=min(pool.replicas, 2), swap=None, swap_delay_ns=None)
+
+
+def with_full_reservations(pool):
+    pool = replace(pool, swap=None, swap_delay_ns=None, prefill_first=False, reserved_output_tokens=0)
+    return replace(pool, reserve_full_output=True)
+
+
 def fewest_blocks(pool):
     tokens = pool.max_model_len + (pool.draft.tokens if pool.draft else 0)
     return -(-tokens // pool.block_size) + pool.sequence_blocks
@@ -93,6 +114,7 @@ def with_router(dice, pool):
         refresh_ns=dice.time_ns(dice.choice((3, dice.request_ticks))) if dice.feature(0.25) else None,
         overlap_weight_thousandths=dice.choice((1000, 0, dice.randint(1, 5000))),
         llm_d_weights=dice.choice(((3, 2, 2), tuple(dice.randint(0, 4) for _ in range(3)))),
+        min_entry_tokens=dice.choice((1, 1, 4)),
         seed=dice.randint(1, 2**31 - 2),
     )
     router = dice.choice((*ROUTERS, "shared-queue"))

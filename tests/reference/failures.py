@@ -13,14 +13,14 @@ def fail_those_due(fleet, pool, now_ns):
 
 def fail(fleet, pool, replica, now_ns):
     fleet.tally[f"{replica.state} replica fails"] += 1
-    if replica.step:
-        replica.step.cut_short(now_ns)
+    replica.cut_short(now_ns)
     pool.turn_off(replica)
     for sequence in sorted(replica.unfinished + replica.pinned, key=lambda s: (s.request.serial, s.attempt.serial)):
-        if sequence.place is replica.receiving:
+        if sequence.place is sequence.replica.receiving:
             fleet.tally["failure ends a transfer"] += 1
         if not sequence.attempt.aborted:
-            fleet.tally["pinned KV lost" if sequence.place is replica.pinned else f"restart in {pool.role} pool"] += 1
+            is_pinned = sequence.place is sequence.replica.pinned
+            fleet.tally["pinned KV lost" if is_pinned else f"restart in {pool.role} pool"] += 1
             start_again(fleet, sequence.attempt, now_ns)
         free_pinned_blocks(sequence, now_ns)
     if pool.spec.scaling.replaces_failed and replica.state != "draining":

@@ -40,28 +40,30 @@ class Fleet:
             pool.route(now_ns)
         for pool in reversed(self.pools):
             for replica in pool.that_are("serving", "draining"):
-                if not replica.step:
-                    replica.try_to_start_step(now_ns)
+                replica.try_to_start_step(now_ns)
         for scaler in self.scalers:
             scaler.remove_drained()
 
     def end_steps(self, now_ns):
-        for replica in self.replicas:
-            if not replica.step or replica.step.end_ns != now_ns:
-                continue
-            unanswered = [s.attempt for s in replica.step.schedule.scheduled_tokens if not s.attempt.token_times_ns]
-            ended = replica.end_step()
-            for attempt in unanswered:
-                if attempt.token_times_ns and not attempt.aborted:
-                    self.gateway.note_first_token()
-            for sequence in ended:
-                if sequence.attempt.aborted:
-                    self.tally[f"given-up attempt ends in {replica.role} pool"] += 1
-                elif replica.role == "prefill":
-                    tokens = sequence.request.prompt_tokens - 1
-                    self.pools[-1].join(Sequence(sequence.attempt, sequence, tokens, decoding=True), now_ns)
-                else:
-                    self.serve(sequence.attempt, now_ns)
+        for server in self.replicas:
+            for step in server.end_step(now_ns):
+                self.end_step(step, now_ns)
+
+    def end_step(self, step, now_ns):
+        replica = step.replica
+        unanswered = [s.attempt for s in step.schedule.scheduled_tokens if not s.attempt.token_times_ns]
+        ended = replica.end_step(step, now_ns)
+        for attempt in unanswered:
+            if attempt.token_times_ns and not attempt.aborted:
+                self.gateway.note_first_token()
+        for sequence in ended:
+            if sequence.attempt.aborted:
+                self.tally[f"given-up attempt ends in {replica.role} pool"] += 1
+            elif replica.role == "prefill":
+                tokens = sequence.request.prompt_tokens - 1
+                self.pools[-1].join(Sequence(sequence.attempt, sequence, tokens, decoding=True), now_ns)
+            else:
+                self.serve(sequence.attempt, now_ns)
 
     def serve(self, attempt, now_ns):
         self.gateway.note_served(attempt, now_ns)
@@ -71,11 +73,11 @@ class Fleet:
                 pool.counters.charge_output(attempt.request, attempt.generated_tokens)
 
     def land_transfers(self, now_ns):
-        due = [sequence for replica in self.replicas for sequence in replica.receiving if sequence.due_ns == now_ns]
+        due = [s for replica in self.replicas for rank in replica.ranks for s in rank.receiving if s.due_ns == now_ns]
         for sequence in sorted(due, key=lambda s: (s.request.serial, s.attempt.serial)):
             sequence.replica.land(sequence, now_ns)
             sequence.replica.unseen_landings.append(sequence)
-            if sequence.replica.ended_a_step_at(now_ns):
+            if self.pools[-1].replicas[sequence.replica.index].ended_a_step_at(now_ns):
                 self.tally["landing ties with a step end"] += 1
 
     def scale(self, now_ns):

@@ -65,8 +65,10 @@ class Gateway:
         return "predicted-late"
 
     def predicted_ttft_ns(self, request):
-        pool, replicas = self.pools[0], serving_count(self.pools[0])
-        hits = [replica.memory.prompt_hit_tokens(request) for replica in pool.that_are("serving")]
+        pool, replicas = self.pools[0], serving_count(self.pools[0]) * self.pools[0].spec.dp
+        hits = [
+            rank.memory.prompt_hit_tokens(request) for replica in pool.that_are("serving") for rank in replica.ranks
+        ]
         hit_tokens = max([assumed_hit_tokens(pool.spec, request), *hits])
         own_ns = self.spec.prompt_token_ps * (request.prompt_tokens - hit_tokens) // PS_PER_NS
         gap_ns = 1024 * self.decayed_ns // self.decayed_count if self.decayed_count else own_ns // replicas

@@ -8,12 +8,15 @@ def check_fleet(fleet, now_ns):
     sequences = [sequence for pool in fleet.pools for sequence in pool.queue]
     for replica in fleet.replicas:
         sequences += replica.unfinished
-        if not replica.step:
-            check_blocks(replica)
-            check_idle(replica)
-        elif replica.step.start_ns == now_ns:
-            check_blocks(replica)
-            check_step(replica, replica.step.schedule)
+        for rank in replica.ranks:
+            if not replica.is_busy:
+                check_blocks(rank)
+                check_idle(rank)
+            elif rank.last_schedule.now_ns == now_ns:
+                check_blocks(rank)
+                if rank.step:
+                    check_step(rank, rank.step.schedule)
+                assert len(rank.running + rank.in_flight) <= rank.spec.max_num_seqs
     live = [sequence.attempt for sequence in sequences if not sequence.attempt.aborted]
     assert len(live) == len(fleet.gateway.backlog) and set(live) == set(fleet.gateway.backlog), "lost or doubled"
     awaited = {request.attempt for request in fleet.clients.in_flight if request.retry_ns is None}
@@ -44,7 +47,6 @@ def check_blocks(replica):
 def check_step(replica, schedule):
     passed_over = [sequence for sequence in replica.running if replica.is_hybrid and not sequence.decoding]
     assert {*schedule.scheduled_tokens, *schedule.sitting_out, *passed_over} == set(replica.running)
-    assert len(replica.running) <= replica.spec.max_num_seqs
     assert schedule.budget_left >= 0
     for sequence, tokens in schedule.scheduled_tokens.items():
         assert sequence in schedule.decode_batch or 1 <= tokens <= sequence.gap_tokens
@@ -63,7 +65,7 @@ def check_idle(replica):
     head = first_in_line(replica, replica.resident)
     offer = make_offer(replica.last_schedule, head, replica.spec.token_budget)
     is_blocked = (head.host_blocks and replica.host.paging_in) or not replica.memory.has_room(offer.needed_blocks)
-    assert is_blocked, "idle with runnable work"
+    assert is_blocked or replica.last_schedule.could_not_finish(head, offer), "idle with runnable work"
 
 
 def check_requests(fleet, requests, end_ns):
@@ -73,6 +75,8 @@ def check_requests(fleet, requests, end_ns):
     assert end_ns == max((request.over_ns for request in sent), default=0)
     for request in sent:
         assert 1 <= request.attempts <= 1 + fleet.spec.retry.retries
+        if all(pool.reserve_full_output for pool in fleet.spec.pools) and request.served:
+            assert request.attempt.preemptions == 0, "evicted in spite of its reservation"
         if request.served:
             assert request.attempt.generated_tokens == request.output_tokens
             assert request.arrival_ns <= request.attempt.started_ns < request.attempt.first_token_ns
@@ -86,7 +90,7 @@ def check_requests(fleet, requests, end_ns):
 
 def check_drained(fleet):
     assert not any(pool.queue for pool in fleet.pools) and not fleet.gateway.backlog, "leak"
-    for replica in fleet.replicas:
+    for replica in [rank for server in fleet.replicas for rank in server.ranks]:
         check_blocks(replica)
         memory = replica.memory
         assert not replica.unfinished and not replica.pinned and not memory.in_use, "leak"

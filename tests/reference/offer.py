@@ -58,10 +58,5 @@ def make_offer(schedule, sequence, budget_tokens):
 
 def room_for_output_blocks(schedule):
     ratio = max(98, 700 - schedule.replica.decode_steps_since_eviction * 602 // 600)
-    return (
-        len(schedule.scheduled_tokens)
-        * schedule.spec.reserved_output_tokens
-        * ratio
-        // 1000
-        // schedule.spec.block_size
-    )
+    running = len(schedule.scheduled_tokens) + len(schedule.replica.in_flight)
+    return running * schedule.spec.reserved_output_tokens * ratio // 1000 // schedule.spec.block_size

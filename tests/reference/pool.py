@@ -4,8 +4,8 @@ from collections import Counter
 
 from reference.fairness import TokenCounters
 from reference.ranks import first_rank
-from reference.replica import Replica
 from reference.routers import Router, is_open
+from reference.server import PipelinedServer, Server
 
 
 class Pool:
@@ -16,7 +16,10 @@ class Pool:
         self.tally = tally
         self.totals = Counter()
         indexes = range(spec.scaling.max_replicas if spec.scaling else spec.replicas)
-        self.replicas = [Replica(self, index, "serving" if index < spec.replicas else "off") for index in indexes]
+        self.new_replica = PipelinedServer if spec.pp > 1 else Server
+        self.replicas = [
+            self.new_replica(self, index, "serving" if index < spec.replicas else "off") for index in indexes
+        ]
         self.router = Router(spec, spec.role, tally)
         # In order of joining.
         self.queue = []
@@ -27,9 +30,10 @@ class Pool:
         return [replica for replica in self.replicas if replica.state in states]
 
     def turn_off(self, replica):
-        """All that the next replica at this index inherits is the link."""
-        successor = self.replicas[replica.index] = Replica(self, replica.index, "off")
-        successor.link_free_ns = replica.link_free_ns
+        """All that the next replica at this index inherits are the links."""
+        successor = self.replicas[replica.index] = self.new_replica(self, replica.index, "off")
+        for old, new in zip(replica.ranks, successor.ranks, strict=True):
+            new.link_free_ns = old.link_free_ns
 
     def join(self, sequence, now_ns):
         if self.counters:

@@ -1,4 +1,4 @@
-"""One life of a replica: its queues, its link and its scheduling passes."""
+"""One life of a replica, or of one of its data-parallel ranks: its queues, its link and its scheduling passes."""
 
 from itertools import count
 
@@ -9,22 +9,22 @@ from reference.hybrid_memory import HybridMemory, is_paged
 from reference.hybrid_schedule import HybridSchedule
 from reference.memory import Memory
 from reference.schedule import Schedule
-from reference.step import Step
 from reference.step_time import PS_PER_NS
 
 MAX_PASSES_AN_INSTANT = 1000
 
 
 class Replica:
-    def __init__(self, pool, index, state):
+    def __init__(self, pool, index, dp_rank):
         self.spec = pool.spec
         self.role = pool.role
         self.link = pool.link
         self.tally = pool.tally
         self.totals = pool.totals
         self.index = index
-        self.state = state
-        self.ready_ns = None
+        self.dp_rank = dp_rank
+        # What an approximate router remembers having sent here, oldest first.
+        self.sent_names = {}
         self.is_preemptive = self.spec.scheduler in ranks.PREEMPTIVE
         self.has_quanta = self.spec.scheduler in quanta.WITH_QUANTA
         self.counters = TokenCounters(self.spec.token_prices, self.tally) if self.spec.scheduler == "fair" else None
@@ -41,6 +41,8 @@ class Replica:
         self.receiving = []
         self.resident = []
         self.running = []
+        # Running, but in a batch that is passing through the pipeline.
+        self.in_flight = []
         # Out for a fixed delay, and the tokens that each will come back with blocks for.
         self.away = []
         self.away_tokens = {}
@@ -52,9 +54,8 @@ class Replica:
         self.deferred_frees = []
 
         self.last_schedule = None
-        # The step under way, and the latest to have ended.
+        # Its part of the step under way.
         self.step = None
-        self.last_step = None
 
     @property
     def swapping(self):
@@ -62,18 +63,17 @@ class Replica:
 
     @property
     def unfinished(self):
-        return self.unseen + self.waiting + self.receiving + self.resident + self.running + self.swapping
+        return (
+            self.unseen + self.waiting + self.receiving + self.resident + self.running + self.in_flight + self.swapping
+        )
 
     @property
     def load(self):
         return [sequence for sequence in self.unfinished if not sequence.attempt.aborted]
 
-    def ended_a_step_at(self, now_ns):
-        return self.last_step is not None and self.last_step.end_ns == now_ns
-
-    def event_times_ns(self):
-        own_times_ns = [self.step.end_ns] if self.step else [sequence.due_ns for sequence in self.swapping]
-        return own_times_ns + [sequence.due_ns for sequence in self.receiving]
+    @property
+    def used_blocks(self):
+        return self.memory.used_blocks
 
     def accept(self, sequence, now_ns):
         sequence.replica = self
@@ -116,12 +116,12 @@ class Replica:
         free_pinned_blocks(sequence, now_ns)
         sequence.move(self.resident, now_ns)
 
-    def end_step(self):
+    def end_step(self, step, now_ns):
         """Returns the sequences that ended here, in the order they were scheduled."""
-        self.last_step, self.step = self.step, None
-        ended = self.last_step.end()
+        self.step = None
+        ended = step.end(now_ns)
         self.deferred_frees = sorted(ended, key=lambda sequence: sequence.request.serial)
-        if not self.spec.async_scheduling:
+        if not self.spec.async_scheduling or self.spec.pp > 1:
             self.free_deferred()
         return ended
 
@@ -131,20 +131,16 @@ class Replica:
                 self.memory.release(sequence)
         self.deferred_frees = []
 
-    def try_to_start_step(self, now_ns):
-        if self.ended_a_step_at(now_ns) and self.spec.async_scheduling:
-            schedule = self.schedule(now_ns, seen_until_ns=self.last_step.start_ns)
-            self.free_deferred()
-            if schedule.scheduled_tokens:
-                self.step = Step(schedule, overlaps_host=True)
-                return
+    def schedule_ahead(self, now_ns, last_step_start_ns):
+        schedule = self.schedule(now_ns, seen_until_ns=last_step_start_ns)
+        self.free_deferred()
+        return schedule
 
+    def schedule_at_once(self, now_ns):
         for _ in range(MAX_PASSES_AN_INSTANT):
             schedule = self.schedule(now_ns, seen_until_ns=now_ns)
-            if schedule.scheduled_tokens:
-                self.step = Step(schedule, overlaps_host=False)
             if schedule.scheduled_tokens or not schedule.evicted:
-                return
+                return schedule
             self.tally["step emptied by preemption"] += 1
         raise AssertionError("livelock in scheduling")
 

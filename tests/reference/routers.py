@@ -1,10 +1,12 @@
 """Which replica a request goes to, and the figures that the choice rests on."""
 
+from itertools import takewhile
 from typing import NamedTuple
 
 from reference.names import block_name
 
 MILLION = 1_000_000
+FOLLOWING_THE_CACHE = ("session-affinity", "kv-aware", "llm-d", "llm-d-approximate")
 
 
 class Figures(NamedTuple):
@@ -35,15 +37,15 @@ def current_figures(replica):
         pending_tokens=sum(sequence.request.prompt_tokens - sequence.routed_hit_tokens for sequence in unfilled),
         active_blocks=len(active_blocks(replica)) if replica.spec.router == "kv-aware" else 0,
         queue=sum(not sequence.admitted for sequence in load),
-        used_blocks=replica.memory.used_blocks,
+        used_blocks=replica.used_blocks,
     )
 
 
 def is_open(replica):
-    load = replica.load
+    load, spec = replica.load, replica.spec
     unfilled_tokens = sum(s.request.prompt_tokens for s in load if not s.attempt.finished_a_prefill)
-    has_budget = replica.role == "decode" or unfilled_tokens < replica.spec.token_budget
-    return len(load) < replica.spec.max_num_seqs and has_budget
+    has_budget = replica.role == "decode" or unfilled_tokens < spec.token_budget * spec.dp * spec.pp
+    return len(load) < spec.max_num_seqs * spec.dp and has_budget
 
 
 class Router:
@@ -64,25 +66,34 @@ class Router:
         """Nothing changes between instants, so the first one from a multiple on still finds the figures of then."""
         if self.refresh_ns is not None and self.refreshed_ns != now_ns - now_ns % self.refresh_ns:
             self.refreshed_ns = now_ns - now_ns % self.refresh_ns
-            self.stale_figures = {replica: current_figures(replica) for replica in replicas if replica.state != "off"}
+            targets = self.targets([replica for replica in replicas if replica.state != "off"])
+            self.stale_figures = {target: current_figures(target) for target in targets}
+
+    def targets(self, replicas):
+        if self.spec.router in FOLLOWING_THE_CACHE:
+            return [rank for replica in replicas for rank in replica.ranks]
+        return replicas
 
     def figures(self, replica):
         return current_figures(replica) if self.refresh_ns is None else self.stale_figures.get(replica, Figures())
 
     def pick(self, request, replicas):
+        replicas = self.targets(replicas)
         rule = {
             "least-loaded": self.least_loaded,
             "shared-queue": self.least_loaded,
             "round-robin": self.round_robin,
+            "random": self.random,
             "power-of-two": self.power_of_two,
             "session-affinity": self.session_affinity,
             "kv-aware": self.kv_aware,
             "llm-d": self.llm_d,
+            "llm-d-approximate": self.llm_d_approximate,
         }[self.spec.router]
         replica = rule(request, replicas)
         self.last_index = replica.index
-        if request.session:
-            self.index_of_session[request.session] = replica.index
+        if request.session and self.spec.router == "session-affinity":
+            self.index_of_session[request.session] = replica.index, replica.dp_rank
 
         if replica is not self.least_loaded(request, replicas):
             self.tally[f"{self.spec.router} differs from least-loaded"] += 1
@@ -95,6 +106,9 @@ class Router:
 
     def round_robin(self, request, replicas):
         return next((replica for replica in replicas if replica.index > self.last_index), replicas[0])
+
+    def random(self, request, replicas):
+        return replicas[self.draw() % len(replicas)]
 
     def power_of_two(self, request, replicas):
         if len(replicas) == 1:
@@ -109,7 +123,7 @@ class Router:
 
     def session_affinity(self, request, replicas):
         for replica in replicas:
-            if replica.index == self.index_of_session.get(request.session):
+            if (replica.index, replica.dp_rank) == self.index_of_session.get(request.session):
                 return replica
         return self.least_loaded(request, replicas)
 
@@ -128,13 +142,37 @@ class Router:
         return self.lowest(replicas, cost_thousandths)
 
     def llm_d(self, request, replicas):
+        return self.best_scored(
+            replicas, lambda replica: MILLION * replica.memory.prompt_hit_tokens(request) // request.prompt_tokens
+        )
+
+    def llm_d_approximate(self, request, replicas):
+        size = max(self.spec.block_size, self.spec.routing.min_entry_tokens)
+        names = [block_name(request, position, size) for position in range(request.prompt_tokens // size)]
+
+        def prefix_share(replica):
+            found = len(list(takewhile(replica.sent_names.__contains__, names)))
+            if found * size > replica.memory.prompt_hit_tokens(request):
+                self.tally["the index has more than the cache"] += 1
+            return MILLION * found // len(names) if names else 0
+
+        replica = self.best_scored(replicas, prefix_share)
+        for name in reversed(names):
+            replica.sent_names.pop(name, None)
+            replica.sent_names[name] = None
+        while len(replica.sent_names) > self.spec.blocks:
+            del replica.sent_names[next(iter(replica.sent_names))]
+            self.tally["the index forgets"] += 1
+        return replica
+
+    def best_scored(self, replicas, prefix_share):
         queues = [self.figures(replica).queue for replica in replicas]
         longest, shortest = max(queues), min(queues)
 
         def score(replica):
             figures = self.figures(replica)
             shares = (
-                MILLION * replica.memory.prompt_hit_tokens(request) // request.prompt_tokens,
+                prefix_share(replica),
                 MILLION * (longest - figures.queue) // (longest - shortest) if longest > shortest else MILLION,
                 MILLION * (self.spec.blocks - figures.used_blocks) // self.spec.blocks,
             )

@@ -32,8 +32,8 @@ def simulate(spec, rows):
     check_requests(fleet, requests, end_ns)
 
     for replica in fleet.replicas:
-        if replica.step:
-            replica.step.cut_short(end_ns)
+        replica.cut_short(end_ns)
+        if replica.is_busy:
             fleet.tally["run ends during a step"] += 1
     totals = {name: tuple(pool.totals[name] for pool in fleet.pools) for name in POOL_TOTALS}
     result = Result(fleet.clients.sent, tally=fleet.tally.copy(), **totals)

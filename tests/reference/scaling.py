@@ -76,13 +76,14 @@ class Scaler:
 
     def metric_thousandths(self):
         figures = [current_figures(replica) for replica in self.pool.that_are("serving")]
+        blocks = self.pool.spec.blocks * self.pool.spec.dp
         match self.spec.tracking.metric:
             case "queue":
                 return 1000 * (sum(each.queue for each in figures) + len(self.pool.queue))
             case "concurrency":
                 return 1000 * (sum(each.load for each in figures) + len(self.pool.queue))
             case "kv-use":
-                return sum(1000 * each.used_blocks // self.pool.spec.blocks for each in figures)
+                return sum(1000 * each.used_blocks // blocks for each in figures)
         raise AssertionError(f"unknown metric {self.spec.tracking.metric}")
 
     def make_ready(self, now_ns):
@@ -92,6 +93,6 @@ class Scaler:
 
     def remove_drained(self):
         for replica in self.pool.that_are("draining"):
-            if not replica.step and not replica.unfinished and not replica.pinned:
-                assert not replica.memory.in_use, "leak"
+            if not replica.is_busy and not replica.unfinished and not replica.pinned:
+                assert not replica.used_blocks, "leak"
                 self.pool.turn_off(replica)

@@ -35,7 +35,8 @@ class Schedule:
 
     @property
     def slot_is_free(self):
-        return len(self.replica.running) + len(self.replica.deferred_frees) < self.spec.max_num_seqs
+        replica = self.replica
+        return len(replica.running) + len(replica.in_flight) + len(replica.deferred_frees) < self.spec.max_num_seqs
 
     @property
     def resident(self):
@@ -122,7 +123,28 @@ class Schedule:
         if sequence.host_blocks and self.replica.host.paging_in:
             self.replica.tally["page-in waits for another"] += 1
             return True
-        return offer.cut_short and not self.spec.chunked_prefill
+        return (offer.cut_short and not self.spec.chunked_prefill) or self.could_not_finish(sequence, offer)
+
+    def could_not_finish(self, sequence, offer):
+        """TensorRT-LLM's rule."""
+        replica = self.replica
+        if not self.spec.reserve_full_output or sequence.blocks:
+            return False
+        holders = [other for other in replica.unfinished if other.blocks]
+        owed_blocks = sum(self.blocks_to_finish(other) - other.held_blocks for other in holders)
+        owed_blocks += sum(self.blocks_to_finish(s) - s.held_blocks for s in replica.deferred_frees if s.place is None)
+        own_blocks = self.blocks_to_finish(sequence) - sum(bool(block.holders) for block in offer.hit)
+        if owed_blocks + own_blocks <= self.memory.free_blocks:
+            return False
+        if self.memory.has_room(offer.needed_blocks):
+            replica.tally["no room to finish"] += 1
+        return True
+
+    def blocks_to_finish(self, sequence):
+        tokens = sequence.request.prompt_tokens
+        if self.replica.role != "prefill":
+            tokens += sequence.request.output_tokens - 1 + (self.spec.draft.tokens if self.spec.draft else 0)
+        return self.memory.blocks_for(tokens) + self.spec.sequence_blocks
 
     def fits(self, offer):
         fits = self.memory.has_room(offer.needed_blocks)

@@ -1,47 +1,29 @@
-"""A step that has been scheduled: when it ends, and what its requests get from it."""
+"""A step that has been scheduled: what it costs, and what its requests get from it."""
 
 from reference import quanta, ranks
-from reference.step_time import PS_PER_NS, gpu_ps, host_ps, step_ps
+from reference.step_time import gpu_ps, host_ps
 
 MILLION = 1_000_000
 
 
 class Step:
-    def __init__(self, schedule, overlaps_host):
+    def __init__(self, schedule):
         replica = self.replica = schedule.replica
         spec = self.spec = schedule.spec
         self.schedule = schedule
         self.tally = replica.tally
         self.speculates = bool(spec.draft and schedule.decode_batch)
-
-        gpu_time_ps, host_time_ps = (
-            gpu_ps(spec.cost, schedule.scheduled_tokens),
-            host_ps(spec.cost, schedule.scheduled_tokens),
-        )
+        self.gpu_ps, self.host_ps = gpu_ps(spec.cost, schedule.scheduled_tokens), host_ps(spec.cost, schedule.scheduled_tokens)
         if self.speculates:
-            gpu_time_ps += spec.draft.step_ps
+            self.gpu_ps += spec.draft.step_ps
         if schedule.loaded_tokens:
-            gpu_time_ps += schedule.loaded_tokens * spec.host_cache.token_ps
-        previous = replica.last_step if replica.ended_a_step_at(schedule.now_ns) else None
-        duration_ps = step_ps(gpu_time_ps, host_time_ps, overlaps_host) + (previous.remainder_ps if previous else 0)
-        self.duration_ns, self.remainder_ps = divmod(duration_ps, PS_PER_NS)
-        self.start_ns = schedule.now_ns
-        self.end_ns = schedule.now_ns + schedule.stall_ns + self.duration_ns
+            self.gpu_ps += schedule.loaded_tokens * spec.host_cache.token_ps
+        self.end_ns = None
 
-        if schedule.stall_ns:
-            self.tally["stall"] += 1
-        only_decodes = overlaps_host and all(sequence.decoding for sequence in schedule.scheduled_tokens)
-        self.host_bound = only_decodes and host_time_ps > gpu_time_ps
-        if only_decodes and previous and previous.host_bound and not self.host_bound:
-            self.tally["GPU overtakes host while decoding"] += 1
-
-    def cut_short(self, now_ns):
-        self.replica.totals["busy_ns"] += now_ns - self.start_ns
-
-    def end(self):
+    def end(self, now_ns):
         """Returns the sequences that ended here, in the order they were scheduled."""
         replica, schedule = self.replica, self.schedule
-        replica.totals["busy_ns"] += self.duration_ns
+        self.end_ns = now_ns
         if schedule.decode_batch:
             replica.decode_steps_since_eviction += 1
         accepted_tokens = self.accept_drafts()

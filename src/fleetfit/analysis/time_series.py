@@ -196,7 +196,7 @@ def _pool(reader: _Reader, track: PoolTrack, spec: PoolSpec) -> PoolSeries:
         held_up=reader.level(track.held_up.series),
         queues={name: reader.level(gauge.series) for name, gauge in queues.items()},
         kv_tokens=reader.level(track.kv_blocks, gauges=spec.most_replicas, unit=spec.block_size),
-        kv_limit_tokens=spec.blocks * spec.block_size if spec.blocks < UNLIMITED else None,
+        kv_limit_tokens=spec.dp * spec.blocks * spec.block_size if spec.blocks < UNLIMITED else None,
         swapped_out_tokens=reader.totals(track.swapped_out_tokens),
         swapped_in_tokens=reader.totals(track.swapped_in_tokens),
         load=lanes,

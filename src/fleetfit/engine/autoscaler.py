@@ -94,7 +94,7 @@ class _PoolScaler:
         if self._draining:
             for index in sorted(self._draining):
                 replica = self.pool.endpoints.at(index)
-                has_pinned_kv = replica.scheduler.kv_cache.num_pinned_requests > 0
+                has_pinned_kv = any(rank.scheduler.kv_cache.num_pinned_requests > 0 for rank in replica.ranks())
                 if not (replica.is_busy or replica.num_requests() > 0 or has_pinned_kv):
                     self._set_state(index, _OFF, now_ns)
 
@@ -161,11 +161,12 @@ class _TargetTracking:
 
     def _total_thousandths(self, now_ns: i64) -> int:
         endpoints, metric = self._pool.endpoints, self._spec.metric
+        blocks: i64 = self._pool.spec.blocks * self._pool.spec.dp
         total: i64 = 0 if metric == "kv-use" else 1000 * self._pool.queue.size
         for index in endpoints.serving:
             replica = endpoints.at(index)
             if metric == "kv-use":
-                total += 1000 * replica.used_blocks(now_ns) // replica.scheduler.kv_cache.num_blocks
+                total += 1000 * replica.used_blocks(now_ns) // blocks
             else:
                 total += 1000 * (replica.load if metric == "concurrency" else replica.num_unadmitted())
         return total

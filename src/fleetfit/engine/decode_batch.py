@@ -6,8 +6,9 @@ from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from fleetfit.engine.heaps import NEVER, RequestHeap
-from fleetfit.engine.metrics import BatchGaps, GapHistograms
+from fleetfit.engine.metrics import BatchGaps, LongestSteps
 from fleetfit.engine.request import Request
+from fleetfit.engine.spec import PS_PER_NS
 from fleetfit.engine.step_time import Jump, SchedulerOutput
 
 
@@ -18,7 +19,7 @@ class DecodeBatch:
     Under speculative decoding, the counter advances by the number of tokens that a step yields.
     """
 
-    def __init__(self, block_size: i64, window_tokens: i64, histograms: GapHistograms) -> None:
+    def __init__(self, block_size: i64, window_tokens: i64, gaps: BatchGaps, records_gaps: bool) -> None:
         # The key of each request is the step at which it finishes.
         self.requests: Final = RequestHeap()
         self.size: i64 = 0
@@ -28,8 +29,10 @@ class DecodeBatch:
         self._step: i64 = 0
         self._first_finish_step: i64 = NEVER
         self._last_token_ns: i64 = 0
-        self._histograms: Final = histograms
-        self._gaps: Final = BatchGaps(histograms)
+        self.gaps: Final = gaps
+        # A replica that tells the batch of several jumps at once records their gaps itself.
+        self._records_gaps = records_gaps
+        self._longest_steps: Final = LongestSteps()
         self._windows: Final = _SlidingWindows(window_tokens)
         self._block_size = block_size
         # This is kept only from when memory is first tight, or somebody asks how much of it is in use.
@@ -44,7 +47,7 @@ class DecodeBatch:
         self._context_tokens += request.num_tokens
         if self._last_blocks is not None:
             self._last_blocks.count(request.num_computed_tokens - self._step, 1)
-        self._gaps.add(request.gap_group)
+        self.gaps.add(request.gap_group)
         self._windows.add(request.num_tokens, self._step)
 
     def remove(self, request: Request) -> None:
@@ -55,12 +58,15 @@ class DecodeBatch:
             request.num_tokens += steps
             request.num_computed_tokens += steps
             request.last_token_ns = self._last_token_ns
-            request.max_gap_ns = max(request.max_gap_ns, self._gaps.longest_after_ns(request.joined_batch_at_step))
+            longest_ns = self._longest_steps.after_ps(request.joined_batch_at_step) // PS_PER_NS
+            request.max_gap_ns = max(request.max_gap_ns, longest_ns)
         self.size -= 1
+        if self.size == 0:
+            self._longest_steps.clear()
         self._context_tokens -= request.num_tokens
         if self._last_blocks is not None:
             self._last_blocks.count(request.num_computed_tokens - self._step, -1)
-        self._gaps.remove(request.gap_group)
+        self.gaps.remove(request.gap_group)
         self._windows.remove(request.num_tokens, self._step)
         if request.num_tokens > request.num_final_tokens:
             # Its last step accepted more drafts than it needed.
@@ -76,19 +82,19 @@ class DecodeBatch:
         """Gives every request this many tokens, which the jump has generated."""
         if self.has_skipped_step:
             self._record_each_gap(jump.end_ns)
-        else:
-            self._gaps.record(jump)
+        elif self._records_gaps:
+            self.gaps.record(jump)
         self._step += num_new_tokens
         self._context_tokens += self.size * num_new_tokens
         self._last_token_ns = jump.end_ns
-        self._gaps.note_longest(jump, self._step)
+        self._longest_steps.add(jump, self._step)
 
     def skip_step(self) -> None:
         self.has_skipped_step = self.size > 0
 
     def record_gap(self, request: Request, gap_ns: i64) -> None:
         """Records the time between two of a request's tokens, where that is not simply one step of the batch."""
-        self._histograms.add(request.gap_group, gap_ns)
+        self.gaps.histograms.add(request.gap_group, gap_ns)
         request.max_gap_ns = max(request.max_gap_ns, gap_ns)
 
     def num_tokens_of(self, request: Request) -> i64:
@@ -117,6 +123,20 @@ class DecodeBatch:
         if spare_blocks < 0:
             return 0
         return self._count_last_blocks().steps_within(spare_blocks, self.size, self._step, max_steps)
+
+    def exchange(self, other: "DecodeBatch") -> None:
+        """Trades all its requests for those of another batch, without visiting them."""
+        self.requests.exchange(other.requests)
+        self.gaps.exchange(other.gaps)
+        self._longest_steps.exchange(other._longest_steps)
+        self._windows.exchange(other._windows)
+        self.size, other.size = other.size, self.size
+        self.has_skipped_step, other.has_skipped_step = other.has_skipped_step, self.has_skipped_step
+        self._context_tokens, other._context_tokens = other._context_tokens, self._context_tokens
+        self._step, other._step = other._step, self._step
+        self._first_finish_step, other._first_finish_step = other._first_finish_step, self._first_finish_step
+        self._last_token_ns, other._last_token_ns = other._last_token_ns, self._last_token_ns
+        self._last_blocks, other._last_blocks = other._last_blocks, self._last_blocks
 
     def _record_each_gap(self, now_ns: i64) -> None:
         """After a skipped step the gaps differ, since requests that joined meanwhile have waited less."""
@@ -224,6 +244,10 @@ class _SlidingWindows:
             steps_until_one_fills = min(steps_until_one_fills, room + 1)
             slot += 1
         output.set_batch_windows(window_tokens, self._num_filling, steps_until_one_fills)
+
+    def exchange(self, other: "_SlidingWindows") -> None:
+        self._offsets, other._offsets = other._offsets, self._offsets
+        self._num_filling, other._num_filling = other._num_filling, self._num_filling
 
     def _drop(self, slot: i64) -> None:
         self._num_filling -= 1

@@ -289,10 +289,10 @@ class _AdmissionControl:
         for index in self._prefill.serving:
             hit_tokens = max(hit_tokens, self._prefill.at(index).hit_tokens(request, now_ns))
         prefill_ns = int(request.num_prompt_tokens - hit_tokens) * self._spec.prompt_token_ps // PS_PER_NS
-        replicas, count = max(len(self._prefill.serving), 1), int(self._recent_count)
+        ranks, count = max(len(self._prefill.serving), 1) * self._prefill.dp, int(self._recent_count)
         # The request's own prefill stands in while there have been no first tokens to go by.
-        interval_ns = int(self._recent_ns) * _COUNT_UNIT // count if count else prefill_ns // replicas
-        return prefill_ns + max(0, int(self._num_unanswered) - replicas + 1) * interval_ns
+        interval_ns = int(self._recent_ns) * _COUNT_UNIT // count if count else prefill_ns // ranks
+        return prefill_ns + max(0, int(self._num_unanswered) - ranks + 1) * interval_ns
 
     def _count_unanswered(self, request: Request, change: i64, now_ns: i64) -> None:
         if self._num_unanswered > 0:

@@ -71,6 +71,10 @@ class RequestHeap:
     def clear(self) -> None:
         self.size = 0
 
+    def exchange(self, other: "RequestHeap") -> None:
+        self.items, other.items = other.items, self.items
+        self.size, other.size = other.size, self.size
+
     def _sift_up(self, request: Request, slot: i64) -> i64:
         """Moves the hole at `slot` up to where the request belongs, and returns that slot."""
         while slot > 0:

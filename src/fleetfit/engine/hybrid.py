@@ -15,7 +15,7 @@ from fleetfit.engine.decode_batch import DecodeBatch
 from fleetfit.engine.heaps import NEVER, RequestList
 from fleetfit.engine.kv_cache import KVCacheManager
 from fleetfit.engine.kv_transfer import KVConnector
-from fleetfit.engine.metrics import GapHistograms
+from fleetfit.engine.metrics import BatchGaps, GapHistograms
 from fleetfit.engine.request import Request
 from fleetfit.engine.scheduler import Preemption, Scheduler, SchedulingPolicy
 from fleetfit.engine.spec import UNLIMITED, HybridSpec, PoolSpec
@@ -201,7 +201,7 @@ class HybridKVCacheManager(KVCacheManager):
 
     def __init__(self, pool: PoolSpec, hybrid: HybridSpec) -> None:
         # The base class is given an empty batch, so that it counts no blocks but the held ones.
-        super().__init__(pool, DecodeBatch(1, 0, GapHistograms()))
+        super().__init__(pool, DecodeBatch(1, 0, BatchGaps(GapHistograms()), records_gaps=False))
         has_state = hybrid.window_tokens == 0
         self._has_state = has_state
         self._num_local_groups: i64 = hybrid.groups

@@ -229,12 +229,8 @@ class KVCacheManager:
         self._offload_to_host(request, full if request.num_preemptions > 0 else wanted, full)
 
     def _offload_to_host(self, request: Request, wanted_blocks: i64, full_blocks: i64) -> None:
-        host_cache = self._host_cache
-        if host_cache is not None:
-            host_cache.touch(request, 0, wanted_blocks)
-            host_cache.free_unwanted(full_blocks - wanted_blocks)
-            host_cache.free(request, wanted_blocks)
-            host_cache.evict_beyond(self._host_cache_blocks)
+        if self._host_cache is not None:
+            self._host_cache.store(request, wanted_blocks, full_blocks, self._host_cache_blocks)
 
 
 @final
@@ -252,6 +248,8 @@ class PrefixCache:
         self._last_run: _CachedRun | None = None
         self.is_empty = True
         self.num_evictable: i64 = 0
+        # A block that several requests hold counts here once for each of them but the first.
+        self.num_shared: i64 = 0
         # This is vLLM's free queue, oldest first from `_oldest` on. An empty span stays until it is swept out.
         self._free_queue: list[_FreeSpan] = []
         self._oldest: i64 = 0
@@ -300,6 +298,7 @@ class PrefixCache:
                 run.add_holder(end)
             start = end
             position += 1
+        self.num_shared += shared
         return shared
 
     def free(self, request: Request, held_blocks: i64) -> i64:
@@ -320,7 +319,15 @@ class PrefixCache:
                     self.num_evictable += span.blocks
                     shared -= span.blocks
             position -= 1
+        self.num_shared -= shared
         return shared
+
+    def store(self, request: Request, wanted_blocks: i64, full_blocks: i64, max_blocks: i64) -> None:
+        """Makes the request's full blocks the newest, in a cache of this size in which nobody holds any."""
+        self.touch(request, 0, wanted_blocks)
+        self.free_unwanted(full_blocks - wanted_blocks)
+        self.free(request, wanted_blocks)
+        self.evict_beyond(max_blocks)
 
     def free_unwanted(self, blocks: i64) -> None:
         """Frees full blocks that nobody will look for. They matter only if older blocks are evicted before them."""

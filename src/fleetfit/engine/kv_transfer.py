@@ -14,13 +14,14 @@ _MAX_COPY_PS: Final = 1 << 60
 
 @final
 class KVConnector:
-    """The transfers of a whole fleet. Each replica has one link, which carries its copies one after another."""
+    """The transfers of a whole fleet. Each rank of a replica has a link, which carries its copies one after another."""
 
-    def __init__(self, link: LinkSpec, num_replicas: i64) -> None:
+    def __init__(self, link: LinkSpec, num_replicas: i64, max_dp: i64) -> None:
+        self._max_dp = max_dp
         self._latency_ns: i64 = link.latency_ns
         self._token_ps: i64 = link.token_ps
         self._max_tokens: i64 = _MAX_COPY_PS // max(link.token_ps, 1)
-        self._link_free_ns: Final = vec[i64]([0] * num_replicas)
+        self._link_free_ns: Final = vec[i64]([0] * (num_replicas * max_dp))
         self._by_landing_ns: Final = RequestHeap()
         self.next_landing_ns: i64 = NEVER
         # The event loop unpins the blocks of these requests once the step being scheduled has started.
@@ -32,8 +33,8 @@ class KVConnector:
             raise OverflowError("one KV transfer would take weeks")
         request.transfer_started_ns = now_ns
         copy_ns = num_tokens * self._token_ps // PS_PER_NS
-        sent_ns = self._occupy_link(request.source_replica, now_ns, copy_ns)
-        received_ns = self._occupy_link(request.replica, now_ns, copy_ns)
+        sent_ns = self._occupy_link(request.source_replica, request.source_dp_rank, now_ns, copy_ns)
+        received_ns = self._occupy_link(request.replica, request.dp_rank, now_ns, copy_ns)
         landing_ns = max(sent_ns, received_ns) + self._latency_ns
         if landing_ns > MAX_TIME_NS:
             raise OverflowError("KV transfers would queue for decades")
@@ -60,8 +61,9 @@ class KVConnector:
             self._by_landing_ns.remove(request)
             self.next_landing_ns = self._by_landing_ns.min_key()
 
-    def _occupy_link(self, replica: i64, now_ns: i64, copy_ns: i64) -> i64:
-        """Returns when the replica's link will have carried this copy."""
-        free_ns = max(self._link_free_ns[replica], now_ns) + copy_ns
-        self._link_free_ns[replica] = free_ns
+    def _occupy_link(self, replica: i64, dp_rank: i64, now_ns: i64, copy_ns: i64) -> i64:
+        """Returns when the link will have carried this copy."""
+        link = replica * self._max_dp + dp_rank
+        free_ns = max(self._link_free_ns[link], now_ns) + copy_ns
+        self._link_free_ns[link] = free_ns
         return free_ns

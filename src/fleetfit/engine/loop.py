@@ -29,7 +29,8 @@ class Engine:
     def __init__(self, spec: FleetSpec, cell_edges: Iterable[int]) -> None:
         num_replicas = sum([pool.most_replicas for pool in spec.pools])
         replicas = ReplicaSet(num_replicas)
-        connector = KVConnector(spec.transfer, num_replicas) if spec.is_disaggregated else None
+        max_dp = max([pool.dp for pool in spec.pools])
+        connector = KVConnector(spec.transfer, num_replicas, max_dp) if spec.is_disaggregated else None
         gaps = GapHistograms()
         timeline = Timeline(spec) if spec.records_timeline else None
         # The decode pool's replicas get the first indexes, and so start their steps first at any instant.
@@ -81,7 +82,8 @@ class Engine:
 
     def held_blocks(self) -> int:
         """Returns the blocks in use. Once the run has finished, only aborted requests can hold any."""
-        return sum([int(replica.scheduler.kv_cache.used_blocks(0)) for replica in self._replicas.items])
+        ranks = [rank for replica in self._replicas.items for rank in replica.ranks()]
+        return sum([int(rank.scheduler.kv_cache.used_blocks(0)) for rank in ranks])
 
     def _next_event_ns(self) -> i64:
         next_ns = min(self._replicas.calendar.min_key, self._gateway.next_event_ns())
@@ -141,9 +143,9 @@ class Engine:
     def _finish_step(self, replica: Replica, now_ns: i64) -> None:
         finished = replica.finish_step()
         # A step that only decodes and finishes nobody changes nothing outside the replica.
-        if finished.size == 0 and replica.scheduler.output.requests.size == 0:
+        if finished.size == 0 and replica.output.requests.size == 0:
             return
-        self._gateway.note_first_tokens(replica.scheduler.output, now_ns)
+        self._gateway.note_first_tokens(replica.output, now_ns)
         pool = self._prefill_pool if replica.is_prefill_only else self._decode_pool
         for slot in range(finished.size):
             request = finished.items[slot]

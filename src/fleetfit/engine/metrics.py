@@ -173,17 +173,13 @@ class BatchGaps:
     """Records the token gaps of a decode batch without visiting each of its requests."""
 
     def __init__(self, histograms: GapHistograms) -> None:
-        self._histograms: Final = histograms
+        self.histograms: Final = histograms
         # These are the gap groups in the batch, and how many requests each has. Mostly there is only the first.
         self._group: i64 = -1
         self._group_size: i64 = 0
         self._other_groups = vec[i64]()
         self._other_sizes = vec[i64]()
         self._num_others: i64 = 0
-        # This is a stack of the steps that no later step has outlasted, so its numbers rise and its durations fall.
-        self._longest_steps = vec[i64]([-1])
-        self._longest_ps = vec[i64]([_LONGER_THAN_ANY_STEP_PS])
-        self._top: i64 = 0
 
     def add(self, group: i64) -> None:
         if self._group_size == 0 or group == self._group:
@@ -197,44 +193,24 @@ class BatchGaps:
             self._count_other(group, -1)
             return
         self._group_size -= 1
-        if self._group_size == 0:
-            if self._num_others == 0:
-                self._top = 0
-            else:
-                self._num_others -= 1
-                self._group = self._other_groups[self._num_others]
-                self._group_size = self._other_sizes[self._num_others]
+        if self._group_size == 0 and self._num_others > 0:
+            self._num_others -= 1
+            self._group = self._other_groups[self._num_others]
+            self._group_size = self._other_sizes[self._num_others]
 
     def record(self, jump: Jump) -> None:
-        self._histograms.add_series(self._group, self._group_size, jump.first_ps, jump.growth_ps, jump.steps)
+        if self._group_size > 0:
+            self.histograms.add_series(self._group, self._group_size, jump.first_ps, jump.growth_ps, jump.steps)
         for slot in range(self._num_others):
             group, size = self._other_groups[slot], self._other_sizes[slot]
-            self._histograms.add_series(group, size, jump.first_ps, jump.growth_ps, jump.steps)
+            self.histograms.add_series(group, size, jump.first_ps, jump.growth_ps, jump.steps)
 
-    def note_longest(self, jump: Jump, last_step: i64) -> None:
-        """Remembers the jump's last step, which is its longest, for `longest_after_ns`."""
-        longest_ps = jump.last_step_ps()
-        top = self._top
-        while self._longest_ps[top] <= longest_ps:
-            top -= 1
-        top += 1
-        if top == len(self._longest_ps):
-            self._longest_steps = append(self._longest_steps, 0)
-            self._longest_ps = append(self._longest_ps, 0)
-        self._longest_steps[top] = last_step
-        self._longest_ps[top] = longest_ps
-        self._top = top
-
-    def longest_after_ns(self, step: i64) -> i64:
-        """Returns how long the longest step since this one took. There must have been at least one."""
-        before: i64 = 0
-        span = self._top
-        while span > 1:
-            half = span >> 1
-            middle = before + half
-            before = middle if self._longest_steps[middle] <= step else before
-            span -= half
-        return self._longest_ps[before + 1] // PS_PER_NS
+    def exchange(self, other: "BatchGaps") -> None:
+        self._group, other._group = other._group, self._group
+        self._group_size, other._group_size = other._group_size, self._group_size
+        self._other_groups, other._other_groups = other._other_groups, self._other_groups
+        self._other_sizes, other._other_sizes = other._other_sizes, self._other_sizes
+        self._num_others, other._num_others = other._num_others, self._num_others
 
     def _count_other(self, group: i64, change: i64) -> None:
         slot: i64 = 0
@@ -251,3 +227,47 @@ class BatchGaps:
             self._num_others -= 1
             self._other_groups[slot] = self._other_groups[self._num_others]
             self._other_sizes[slot] = self._other_sizes[self._num_others]
+
+
+@final
+class LongestSteps:
+    """Finds the longest step since any earlier one."""
+
+    def __init__(self) -> None:
+        # This is a stack of the steps that no later step has outlasted, so its numbers rise and its durations fall.
+        self._steps = vec[i64]([-1])
+        self._durations_ps = vec[i64]([_LONGER_THAN_ANY_STEP_PS])
+        self._top: i64 = 0
+
+    def add(self, jump: Jump, last_step: i64) -> None:
+        """Remembers the jump's last step, which is its longest."""
+        longest_ps = jump.last_step_ps()
+        top = self._top
+        while self._durations_ps[top] <= longest_ps:
+            top -= 1
+        top += 1
+        if top == len(self._durations_ps):
+            self._steps = append(self._steps, 0)
+            self._durations_ps = append(self._durations_ps, 0)
+        self._steps[top] = last_step
+        self._durations_ps[top] = longest_ps
+        self._top = top
+
+    def after_ps(self, step: i64) -> i64:
+        """Returns how long the longest step since this one took. There must have been at least one."""
+        before: i64 = 0
+        span = self._top
+        while span > 1:
+            half = span >> 1
+            middle = before + half
+            before = middle if self._steps[middle] <= step else before
+            span -= half
+        return self._durations_ps[before + 1]
+
+    def clear(self) -> None:
+        self._top = 0
+
+    def exchange(self, other: "LongestSteps") -> None:
+        self._steps, other._steps = other._steps, self._steps
+        self._durations_ps, other._durations_ps = other._durations_ps, self._durations_ps
+        self._top, other._top = other._top, self._top

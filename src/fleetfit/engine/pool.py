@@ -4,13 +4,15 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from fleetfit.engine.data_parallel import DataParallelReplica
 from fleetfit.engine.decode_batch import DecodeBatch
 from fleetfit.engine.fairness import FairPolicy, FairQueue
 from fleetfit.engine.heaps import NEVER
 from fleetfit.engine.hybrid import HybridKVCacheManager, HybridScheduler
 from fleetfit.engine.kv_cache import KVCacheManager
 from fleetfit.engine.kv_transfer import KVConnector
-from fleetfit.engine.metrics import GapHistograms
+from fleetfit.engine.metrics import BatchGaps, GapHistograms
+from fleetfit.engine.pipeline import PipelinedReplica
 from fleetfit.engine.preemptive import PreemptivePolicy
 from fleetfit.engine.queue_order import QUEUE_ORDERS, FCFSRequestQueue, RequestQueue
 from fleetfit.engine.replica import Replica, ReplicaSet
@@ -19,8 +21,9 @@ from fleetfit.engine.routers import ROUTERS, Endpoints
 from fleetfit.engine.scheduler import Preemption, Scheduler, SchedulingPolicy
 from fleetfit.engine.sglang import SGLangScheduler
 from fleetfit.engine.spec import PoolSpec
-from fleetfit.engine.step_time import StepTimer
+from fleetfit.engine.step_time import Jump, StepTimer
 from fleetfit.engine.swapping import FixedDelaySwap, HostSwap
+from fleetfit.engine.tensorrt_llm import NoEvictKVCacheManager, NoEvictScheduler
 from fleetfit.engine.timeline import Timeline
 
 
@@ -36,15 +39,20 @@ class ReplicaPool:
         gaps: GapHistograms,
         timeline: Timeline | None,
     ) -> None:
-        endpoints, timer = Endpoints(spec, replicas, len(replicas.items)), StepTimer(spec)
+        endpoints, timer = Endpoints(spec, replicas, len(replicas.items), are_ranks=False), StepTimer(spec)
         for index in range(endpoints.size):
-            replicas.add(Replica(endpoints.first_index + index, 0, spec, _new_scheduler(spec, connector, gaps), timer))
-        router = ROUTERS[spec.router](spec, endpoints)
+            replicas.add(_new_replica(endpoints.first_index + index, 0, spec, connector, gaps, timer))
+        targets = (
+            Endpoints(spec, replicas, endpoints.first_index, are_ranks=True) if spec.routes_to_ranks else endpoints
+        )
+        router = ROUTERS[spec.router](spec, targets)
         is_fair = router.keeps_a_queue and endpoints.at(0).scheduler.policy.order.is_fair
         tenants = FairQueue(spec.token_prices) if is_fair else None
 
         self.spec: Final = spec
         self.endpoints: Final = endpoints
+        # The router chooses among these. They are the same endpoints, or else each of their ranks.
+        self._targets: Final = targets
         self._replicas: Final = replicas
         self._connector: Final = connector
         self._gaps: Final = gaps
@@ -59,7 +67,8 @@ class ReplicaPool:
         self._refresh_ns: i64 = 0 if router.keeps_a_queue else spec.routing.refresh_ns or 0
         self.polls = self._refresh_ns > 0
         self._next_poll_ns: i64 = 0 if self.polls else NEVER
-        self._observes_changes = not (self.polls or router.observes_before_pick or router.is_blind)
+        self._observes_before_pick = not self.polls and (router.observes_before_pick or spec.routes_to_ranks)
+        self._observes_changes = not (self.polls or self._observes_before_pick or router.is_blind)
         # These totals are those of the replicas that have been turned off or have failed.
         self._past_busy_ns = 0
         self._past_swapped_out_tokens = 0
@@ -67,6 +76,7 @@ class ReplicaPool:
 
     def add_request(self, request: Request) -> None:
         request.status = RequestStatus.AT_ROUTER
+        request.dp_rank = 0
         is_ranked = self._router.keeps_a_queue
         request.rank = self.endpoints.at(0).scheduler.policy.order.rank(request) if is_ranked else i64(0)
         request.arrival_order = self._num_arrivals
@@ -77,7 +87,7 @@ class ReplicaPool:
         """Sends queued requests to replicas, until the router keeps one waiting."""
         while self.queue.size > 0 and len(self.endpoints.serving) > 0:
             request = self.queue.peek()
-            if self._router.observes_before_pick and not self.polls:
+            if self._observes_before_pick:
                 self._observe_all(now_ns)
             index = self._router.pick(request, now_ns)
             if index < 0:
@@ -85,6 +95,8 @@ class ReplicaPool:
             self.queue.remove(request)
             if self._tenants is not None:
                 self._tenants.charge_prompt(request)
+            if self._targets.are_ranks:
+                index, request.dp_rank = index // self._targets.dp, index % self._targets.dp
             replica = self.endpoints.at(index)
             replica.add_request(request, now_ns)
             self.note_load(replica, now_ns)
@@ -112,7 +124,10 @@ class ReplicaPool:
 
     def note_departure(self, request: Request) -> None:
         """The request has left the load of its replica in this pool."""
-        self._router.on_departure(request.replica - self.endpoints.first_index, request)
+        index = request.replica - self.endpoints.first_index
+        if self._targets.are_ranks:
+            index = index * self._targets.dp + request.dp_rank
+        self._router.on_departure(index, request)
 
     def note_served(self, request: Request) -> None:
         """The request has emitted its last token, in this pool or in the next."""
@@ -127,30 +142,35 @@ class ReplicaPool:
             self._next_poll_ns = poll_ns + self._refresh_ns
 
     def _observe_all(self, time_ns: i64) -> None:
-        for index in range(self.endpoints.size):
-            self._router.observe(index, self.endpoints.at(index), time_ns)
+        for index in range(self._targets.size):
+            self._router.observe(index, self._targets.at(index), time_ns)
 
     # Scaling
 
     def set_serving(self, index: i64, is_serving: bool) -> None:
         self.endpoints.set_serving(index, is_serving)
-        self._router.on_serving_changed(index)
+        if self._targets.are_ranks:
+            self._targets.set_serving(index, is_serving)
+        for target in self._targets.indexes_of(index):
+            self._router.on_serving_changed(target)
 
     def turn_off(self, index: i64, now_ns: i64) -> None:
         """Turns off a replica that has only aborted requests left. Whichever takes its index next starts empty."""
         old = self.endpoints.at(index)
-        for request in sorted(old.scheduler.aborted, key=lambda request: request.index):
+        aborted = [request for rank in old.ranks() for request in rank.scheduler.aborted]
+        for request in sorted(aborted, key=lambda request: request.index):
             if self._connector is not None:
                 self._connector.cancel(request)
             self._replicas.unpin(request, now_ns)
         self._past_busy_ns += int(old.busy_ns(now_ns))
         self._past_swapped_out_tokens += int(old.scheduler.preemption.swapped_out_tokens)
         self._past_swapped_in_tokens += int(old.scheduler.preemption.swapped_in_tokens)
-        scheduler = _new_scheduler(self.spec, self._connector, self._gaps)
-        new = Replica(old.index, old.generation + 1, self.spec, scheduler, self._timer)
+        new = _new_replica(old.index, old.generation + 1, self.spec, self._connector, self._gaps, self._timer)
         self._replicas.replace(new)
         self.set_serving(index, False)
-        self._router.observe(index, new, now_ns)
+        for target in self._targets.indexes_of(index):
+            self._router.on_turned_off(target)
+            self._router.observe(target, self._targets.at(target), now_ns)
         if self._timeline is not None:
             self._timeline.observe_replacement(new, now_ns)
 
@@ -171,13 +191,27 @@ class ReplicaPool:
         return [self.endpoints.at(index) for index in range(self.endpoints.size)]
 
 
-def _new_scheduler(spec: PoolSpec, connector: KVConnector | None, gaps: GapHistograms) -> Scheduler:
-    """Puts one replica's scheduler together. This is the one place that chooses between servers."""
+def _new_replica(
+    index: i64, generation: i64, spec: PoolSpec, connector: KVConnector | None, gaps: GapHistograms, timer: StepTimer
+) -> Replica:
+    batch_gaps = BatchGaps(gaps)
+    schedulers = [_new_scheduler(spec, connector, batch_gaps) for _ in range(spec.dp)]
+    if spec.dp > 1:
+        return DataParallelReplica(index, generation, spec, schedulers, timer)
+    if spec.pp > 1:
+        return PipelinedReplica(index, generation, spec, schedulers[0], timer)
+    return Replica(index, generation, spec, schedulers[0], timer, Jump())
+
+
+def _new_scheduler(spec: PoolSpec, connector: KVConnector | None, gaps: BatchGaps) -> Scheduler:
+    """Puts one scheduler together. This is the one place that chooses between servers."""
     policy, preemption = _new_policy(spec), _new_preemption(spec)
-    running = DecodeBatch(spec.block_size, spec.cost.window_tokens, gaps)
+    running = DecodeBatch(spec.block_size, spec.cost.window_tokens, gaps, records_gaps=spec.dp == spec.pp == 1)
     hybrid = spec.paged_hybrid
     if hybrid is not None and not (policy.order.is_preemptive or policy.order.is_fair):
         return HybridScheduler(spec, policy, preemption, running, HybridKVCacheManager(spec, hybrid), connector)
+    if spec.reserve_full_output:
+        return NoEvictScheduler(spec, policy, preemption, running, NoEvictKVCacheManager(spec, running), connector)
     if spec.has_sglang_rules:
         return SGLangScheduler(spec, policy, preemption, running, KVCacheManager(spec, running), connector)
     return Scheduler(spec, policy, preemption, running, KVCacheManager(spec, running), connector)

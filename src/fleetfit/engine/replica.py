@@ -14,20 +14,26 @@ from fleetfit.engine.step_time import Jump, SchedulerOutput, StepTimer
 _MILLION: Final = 1_000_000
 
 
-@final
 class Replica:
     """vLLM's engine core, with a clock in place of the model.
 
     Its step is split in two, since time passes in between: `start_step` schedules it and works out when it will end,
     and `finish_step` updates the requests. A step that would only be repeated is stretched into a `Jump` of many.
+    The replicas of `data_parallel.py` and `pipeline.py` are subclasses.
     """
 
-    def __init__(self, index: i64, generation: i64, pool: PoolSpec, scheduler: Scheduler, timer: StepTimer) -> None:
+    def __init__(
+        self, index: i64, generation: i64, pool: PoolSpec, scheduler: Scheduler, timer: StepTimer, jump: Jump
+    ) -> None:
         # The index counts through the whole fleet. This many replicas had the same index before this one.
         self.index = index
         self.generation = generation
         self.is_prefill_only = pool.role == "prefill"
+        # A pipeline may start a step while it is busy with others.
+        self.is_pipelined = pool.pp > 1
         self.scheduler: Final = scheduler
+        # This is what is in the step that ends next, or has just ended.
+        self.output = scheduler.output
         self._timer: Final = timer
         self._async_scheduling = pool.async_scheduling
         # Speculative decoding yields this many tokens per step. The fraction left over is carried to the next step.
@@ -37,7 +43,7 @@ class Replica:
         # These requests arrived, or their KV landed, during a step, and the scheduler has not seen them yet.
         self.input_queue: Final = RequestHeap()
         self._num_inputs: i64 = 0
-        self.jump: Final = Jump()
+        self.jump: Final = jump
         self.is_busy = False
         self._busy_ns: i64 = 0
 
@@ -75,38 +81,51 @@ class Replica:
             self._count_prefill(request, -1)
         self.scheduler.abort_request(request)
 
+    def unpin(self, request: Request) -> None:
+        self.scheduler.kv_cache.unpin(request)
+
     def start_step(self, now_ns: i64) -> None:
         """Schedules a step and starts to run it. The replica stays idle if there is nothing to run."""
         if self.num_requests() == 0:
             self.scheduler.free_deferred()
             return
         if self._async_scheduling and self.jump.end_ns == now_ns:
-            # The host scheduled this step while the last one ran, so it saw only what was there when that one began.
-            if self.input_queue.size > 0:
-                self._read_input(self.jump.last_step_start_ns(), now_ns)
-            output = self.scheduler.schedule(now_ns)
-            self.scheduler.free_deferred()
+            output = self.schedule_ahead(now_ns)
             if not output.is_empty():
                 self._run(output, now_ns, overlaps_host=True)
                 return
+        output = self.schedule(now_ns)
+        if not output.is_empty():
+            self._run(output, now_ns, overlaps_host=False)
+
+    def schedule(self, now_ns: i64) -> SchedulerOutput:
         self._read_input(now_ns, now_ns)
         output = self.scheduler.schedule(now_ns)
         while output.is_empty() and output.has_preempted:
             output = self.scheduler.schedule(now_ns)
-        if not output.is_empty():
-            self._run(output, now_ns, overlaps_host=False)
+        return output
+
+    def schedule_ahead(self, now_ns: i64) -> SchedulerOutput:
+        """The host scheduled this step while the last one ran, so it saw only what was there when that one began."""
+        if self.input_queue.size > 0:
+            self._read_input(self.jump.last_step_start_ns(), now_ns)
+        output = self.scheduler.schedule(now_ns)
+        self.scheduler.free_deferred()
+        return output
 
     def finish_step(self) -> RequestList:
         """Updates the requests at the end of the jump, and returns those that finished here."""
-        now_ns = self.jump.end_ns
         self.is_busy = False
-        self._busy_ns += now_ns - self.jump.start_ns - self.scheduler.output.stall_ns
-        finished = self.scheduler.update_from_output(self.jump, self._num_new_tokens())
+        self._busy_ns += self.jump.end_ns - self.jump.start_ns - self.scheduler.output.stall_ns
+        return self._update_requests(self.jump)
+
+    def _update_requests(self, jump: Jump) -> RequestList:
+        finished = self.scheduler.update_from_output(jump, self._num_new_tokens(jump.steps))
         if not self._async_scheduling:
             self.scheduler.free_deferred()
         self.load -= finished.size
         if self.scheduler.output.num_prefill_tokens > 0:
-            self._note_ended_prefills(self.scheduler.output.requests, now_ns)
+            self._note_ended_prefills(self.scheduler.output.requests, jump.end_ns)
         return finished
 
     def cut_jump(self, now_ns: i64) -> None:
@@ -115,9 +134,7 @@ class Replica:
 
     def _run(self, output: SchedulerOutput, now_ns: i64, overlaps_host: bool) -> None:
         """Starts the clock on a step, and on as many repeats of it as the scheduler would choose."""
-        steps: i64 = 1
-        if output.requests.size == 0 and self.input_queue.size == 0 and self._yield_millionths == 0:
-            steps = min(self.scheduler.steps_unchanged(), output.steps_until_window_fills)
+        steps = self._steps_unchanged(output)
         step_ps = self._timer.gpu_ps(output)
         floor_ps = self._timer.host_ps(output.batch_size + output.requests.size)
         if not overlaps_host:
@@ -129,10 +146,15 @@ class Replica:
             self.jump.end_by(alarm_ns, 0)
         self.is_busy = True
 
-    def _num_new_tokens(self) -> i64:
-        """Returns how many tokens the jump has generated for each request in the decode batch."""
+    def _steps_unchanged(self, output: SchedulerOutput) -> i64:
+        if output.requests.size > 0 or self.input_queue.size > 0 or self._yield_millionths > 0:
+            return 1
+        return min(self.scheduler.steps_unchanged(), output.steps_until_window_fills)
+
+    def _num_new_tokens(self, steps: i64) -> i64:
+        """Returns how many tokens these steps have generated for each request in the decode batch."""
         if self._yield_millionths == 0 or self.scheduler.output.batch_size == 0:
-            return self.jump.steps
+            return steps
         self._carried_millionths += self._yield_millionths
         tokens = self._carried_millionths // _MILLION
         self._carried_millionths -= tokens * _MILLION
@@ -162,6 +184,19 @@ class Replica:
         self.expected_prefill_tokens += change * request.expected_prefill_tokens
 
     # What routers, autoscalers and the timeline can see
+
+    def ranks(self) -> "list[Replica]":
+        """Returns the parts of the replica that have a scheduler each."""
+        return [self]
+
+    def rank_at(self, dp_rank: i64) -> "Replica":
+        return self
+
+    def count_by_state(self) -> tuple[i64, i64, i64]:
+        """Returns how many requests are running, how many are queued, and how many of the queued are resident."""
+        scheduler = self.scheduler
+        running = scheduler.running.size + (scheduler.output.requests.size if self.is_busy else i64(0))
+        return running, scheduler.num_queued() + self.input_queue.size, scheduler.resident.size
 
     def num_requests(self) -> i64:
         """Returns how many requests are here, including aborted ones that have not been dropped yet."""
@@ -232,7 +267,7 @@ class ReplicaSet:
 
     def wake(self, replica: Replica, now_ns: i64) -> None:
         """Has the replica schedule a step as soon as it can see what has just happened."""
-        if not replica.is_busy:
+        if not replica.is_busy or replica.is_pipelined:
             self._make_due(replica.index)
         elif replica.jump.steps > 1:
             replica.cut_jump(now_ns)
@@ -240,7 +275,7 @@ class ReplicaSet:
 
     def interrupt(self, replica: Replica, now_ns: i64) -> None:
         """Has the replica schedule when its current step ends, even under async scheduling."""
-        if replica.is_busy:
+        if replica.is_busy and not replica.is_pipelined:
             replica.jump.end_by(now_ns, 0)
             self.book(replica)
         else:
@@ -262,7 +297,7 @@ class ReplicaSet:
         if request.num_pinned_blocks > 0:
             source = self.items[request.source_replica]
             if source.generation == request.source_generation:
-                source.scheduler.kv_cache.unpin(request)
+                source.unpin(request)
                 if source.num_requests() > 0:
                     self.wake(source, now_ns)
             request.num_pinned_blocks = 0

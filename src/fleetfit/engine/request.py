@@ -77,6 +77,7 @@ class Request:
         # How far it has come. In a `DecodeBatch`, the token counts and times stay as they were when it joined.
         self.status: i64 = RequestStatus.IN_FRONT_END
         self.replica: i64 = -1
+        self.dp_rank: i64 = 0
         self.num_tokens: i64 = num_prompt_tokens
         self.num_computed_tokens: i64 = 0
         self.joined_batch_at_step: i64 = 0
@@ -99,6 +100,7 @@ class Request:
         self.blocks_change_at: i64 = 0
         # The prefill replica keeps these blocks pinned until the KV transfer lands.
         self.source_replica: i64 = -1
+        self.source_dp_rank: i64 = 0
         self.source_generation: i64 = 0
         self.num_pinned_blocks: i64 = 0
         self.num_pinned_cached_blocks: i64 = 0

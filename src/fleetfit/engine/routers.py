@@ -24,21 +24,34 @@ _MILLION: Final = 1_000_000
 
 @final
 class Endpoints:
-    """A pool's replicas, by their index within the pool, and which of them are serving."""
+    """A pool's replicas, by their index within the pool, and which of them are serving.
 
-    def __init__(self, pool: PoolSpec, replicas: ReplicaSet, first_index: i64) -> None:
+    With `are_ranks`, each data-parallel rank of each replica has an index, and a router takes it for a replica.
+    """
+
+    def __init__(self, pool: PoolSpec, replicas: ReplicaSet, first_index: i64, are_ranks: bool) -> None:
         self._replicas: Final = replicas
         self.first_index = first_index
-        self.size: i64 = pool.most_replicas
+        self.dp: i64 = pool.dp
+        self.are_ranks = are_ranks
+        per_replica = pool.dp if are_ranks else 1
+        self.size: i64 = pool.most_replicas * per_replica
+        num_serving = pool.replicas * per_replica
         # These are the indexes of the replicas that take new requests, in order.
-        self.serving = vec[i64](range(pool.replicas))
-        self.is_serving: Final = vec[bool]([index < pool.replicas for index in range(pool.most_replicas)])
+        self.serving = vec[i64](range(num_serving))
+        self.is_serving: Final = vec[bool]([index < num_serving for index in range(self.size)])
 
     def at(self, index: i64) -> Replica:
+        if self.are_ranks:
+            return self._replicas.items[self.first_index + index // self.dp].rank_at(index % self.dp)
         return self._replicas.items[self.first_index + index]
 
-    def set_serving(self, index: i64, is_serving: bool) -> None:
-        self.is_serving[index] = is_serving
+    def indexes_of(self, replica: int) -> list[int]:
+        return list(range(replica * self.dp, (replica + 1) * self.dp)) if self.are_ranks else [replica]
+
+    def set_serving(self, replica: i64, is_serving: bool) -> None:
+        for index in self.indexes_of(replica):
+            self.is_serving[index] = is_serving
         self.serving = vec[i64]([other for other in range(self.size) if self.is_serving[other]])
 
 
@@ -51,7 +64,7 @@ class Router:
 
     def __init__(self, pool: PoolSpec, endpoints: Endpoints) -> None:
         self._endpoints: Final = endpoints
-        self._loads: Final = vec[i64]([0] * pool.most_replicas)
+        self._loads: Final = vec[i64]([0] * endpoints.size)
         self._random_state: i64 = pool.routing.seed
         # `pick` may keep requests waiting, so they queue in the pool's queue order. Its figures are never stale.
         self.keeps_a_queue = False
@@ -70,6 +83,9 @@ class Router:
 
     def on_serving_changed(self, index: i64) -> None:
         """This replica has begun or ceased to serve."""
+
+    def on_turned_off(self, index: i64) -> None:
+        """This replica has gone. The next to have its index will start empty."""
 
     def on_departure(self, index: i64, request: Request) -> None:
         """A request that was routed to this replica has finished there, or has been aborted."""
@@ -93,6 +109,15 @@ class _RoundRobin(Router):
                 return self._last
 
 
+class _Random(Router):
+    def __init__(self, pool: PoolSpec, endpoints: Endpoints) -> None:
+        super().__init__(pool, endpoints)
+        self.is_blind = True
+
+    def pick(self, request: Request, now_ns: i64) -> i64:
+        return self._endpoints.serving[self._random_below(len(self._endpoints.serving))]
+
+
 class _PowerOfTwo(Router):
     """Picks the less loaded of two replicas drawn at random."""
 
@@ -110,7 +135,7 @@ class _PowerOfTwo(Router):
 class _LeastLoaded(Router):
     def __init__(self, pool: PoolSpec, endpoints: Endpoints) -> None:
         super().__init__(pool, endpoints)
-        self._serving_loads: Final = MinTree(pool.most_replicas)
+        self._serving_loads: Final = MinTree(endpoints.size)
         for index in endpoints.serving:
             self._serving_loads.set(index, 0)
 
@@ -134,8 +159,8 @@ class _SharedQueue(_LeastLoaded):
     def __init__(self, pool: PoolSpec, endpoints: Endpoints) -> None:
         super().__init__(pool, endpoints)
         self.keeps_a_queue = True
-        self._max_num_seqs: i64 = pool.max_num_seqs
-        self._token_budget: i64 = pool.token_budget
+        self._max_num_seqs: i64 = pool.max_num_seqs * pool.dp
+        self._token_budget: i64 = pool.token_budget * pool.dp * pool.pp
 
     def observe(self, index: i64, replica: Replica, time_ns: i64) -> None:
         is_open = replica.load < self._max_num_seqs and replica.unprefilled_tokens < self._token_budget
@@ -165,14 +190,14 @@ class _ScoringRouter(Router):
         super().__init__(pool, endpoints)
         self.observes_before_pick = True
         # These hold the replicas with the lowest cost so far, and the request's hit on each.
-        self._best: Final = vec[i64]([0] * pool.most_replicas)
-        self._best_hit_tokens: Final = vec[i64]([0] * pool.most_replicas)
+        self._best: Final = vec[i64]([0] * endpoints.size)
+        self._best_hit_tokens: Final = vec[i64]([0] * endpoints.size)
 
     def pick(self, request: Request, now_ns: i64) -> i64:
         least: i64 = NEVER
         ties: i64 = 0
         for index in self._endpoints.serving:
-            hit_tokens = self._endpoints.at(index).hit_tokens(request, now_ns)
+            hit_tokens = self._hit_tokens(index, request, now_ns)
             cost = self._cost(index, request, hit_tokens)
             if ties == 0 or cost < least:
                 least, ties = cost, 0
@@ -183,6 +208,9 @@ class _ScoringRouter(Router):
         slot = self._random_below(ties) if ties > 1 else i64(0)
         request.expected_prefill_tokens = request.num_prompt_tokens - self._best_hit_tokens[slot]
         return self._best[slot]
+
+    def _hit_tokens(self, index: i64, request: Request, now_ns: i64) -> i64:
+        return self._endpoints.at(index).hit_tokens(request, now_ns)
 
     def _cost(self, index: i64, request: Request, hit_tokens: i64) -> i64:
         raise NotImplementedError
@@ -195,13 +223,13 @@ class _KVAware(_ScoringRouter):
         super().__init__(pool, endpoints)
         self._weight_thousandths: i64 = pool.routing.overlap_weight_thousandths
         self._block_size: i64 = pool.block_size
-        self._prefill_tokens: Final = vec[i64]([0] * pool.most_replicas)
-        self._num_active_blocks: Final = vec[i64]([0] * pool.most_replicas)
+        self._prefill_tokens: Final = vec[i64]([0] * endpoints.size)
+        self._num_active_blocks: Final = vec[i64]([0] * endpoints.size)
         # Dynamo's prefill router has no term for active blocks, and its decode router assumes that none is shared.
         self._counts_blocks = pool.role != "prefill"
         are_shared = pool.prefix_caching and pool.role != "decode"
         self._active_blocks: Final = vec[_ActiveBlocks](
-            [_ActiveBlocks(pool.block_size, are_shared) for _ in range(pool.most_replicas)]
+            [_ActiveBlocks(pool.block_size, are_shared) for _ in range(endpoints.size)]
         )
 
     def pick(self, request: Request, now_ns: i64) -> i64:
@@ -263,8 +291,8 @@ class _LlmD(_ScoringRouter):
         super().__init__(pool, endpoints)
         self._weights: Final = vec[i64](pool.routing.llm_d_weights)
         self._num_blocks: i64 = pool.blocks
-        self._queues: Final = vec[i64]([0] * pool.most_replicas)
-        self._used_blocks: Final = vec[i64]([0] * pool.most_replicas)
+        self._queues: Final = vec[i64]([0] * endpoints.size)
+        self._used_blocks: Final = vec[i64]([0] * endpoints.size)
         self._longest_queue: i64 = 0
         self._shortest_queue: i64 = 0
 
@@ -281,10 +309,43 @@ class _LlmD(_ScoringRouter):
 
     def _cost(self, index: i64, request: Request, hit_tokens: i64) -> i64:
         spread = self._longest_queue - self._shortest_queue
-        prefix = _MILLION * hit_tokens // request.num_prompt_tokens
+        prefix = self._prefix_millionths(request, hit_tokens)
         queue = _MILLION * (self._longest_queue - self._queues[index]) // spread if spread > 0 else i64(_MILLION)
         memory = _MILLION * (self._num_blocks - self._used_blocks[index]) // self._num_blocks
         return -(self._weights[0] * prefix + self._weights[1] * queue + self._weights[2] * memory)
+
+    def _prefix_millionths(self, request: Request, hit_tokens: i64) -> i64:
+        return _MILLION * hit_tokens // request.num_prompt_tokens
+
+
+class _ApproximateLlmD(_LlmD):
+    """llm-d's default. It does not see the caches, but remembers the prompts that it last sent to each replica."""
+
+    def __init__(self, pool: PoolSpec, endpoints: Endpoints) -> None:
+        super().__init__(pool, endpoints)
+        entry_tokens = max(pool.block_size, pool.routing.min_entry_tokens)
+        self._entry_tokens: i64 = entry_tokens
+        self._sent: Final = vec[PrefixCache]([PrefixCache(entry_tokens) for _ in range(endpoints.size)])
+
+    def pick(self, request: Request, now_ns: i64) -> i64:
+        index = super().pick(request, now_ns)
+        entries = wanted = request.num_prompt_tokens // self._entry_tokens
+        if not request.may_repeat:
+            wanted = min(entries, request.num_shared_tokens() // self._entry_tokens)
+        self._sent[index].store(request, wanted, entries, self._num_blocks)
+        return index
+
+    def on_turned_off(self, index: i64) -> None:
+        self._sent[index] = PrefixCache(self._entry_tokens)
+
+    def _hit_tokens(self, index: i64, request: Request, now_ns: i64) -> i64:
+        if not self._sent[index].may_have(request):
+            return 0
+        return self._sent[index].find(request, request.num_prompt_tokens // self._entry_tokens)[0] * self._entry_tokens
+
+    def _prefix_millionths(self, request: Request, hit_tokens: i64) -> i64:
+        indexed_tokens = request.num_prompt_tokens - request.num_prompt_tokens % self._entry_tokens
+        return _MILLION * hit_tokens // max(indexed_tokens, i64(1))
 
 
 # What a user's router may know of a replica:
@@ -305,8 +366,8 @@ class _UserRouter(Router):
         assert pool.user_router is not None
         self.observes_before_pick = True
         self._policy: _UserRouterPolicy = pool.user_router()
-        self._num_blocks = pool.blocks
-        self._figures = [(0, 0, 0, 0)] * pool.most_replicas
+        self._num_blocks = pool.blocks * pool.dp
+        self._figures = [(0, 0, 0, 0)] * endpoints.size
 
     def pick(self, request: Request, now_ns: i64) -> i64:
         replicas: list[ReplicaFacts] = []
@@ -324,10 +385,12 @@ class _UserRouter(Router):
 ROUTERS: Final[dict[str, Callable[[PoolSpec, Endpoints], Router]]] = {
     "least-loaded": _LeastLoaded,
     "round-robin": _RoundRobin,
+    "random": _Random,
     "shared-queue": _SharedQueue,
     "power-of-two": _PowerOfTwo,
     "session-affinity": _SessionAffinity,
     "kv-aware": _KVAware,
     "llm-d": _LlmD,
+    "llm-d-approximate": _ApproximateLlmD,
     "user": _UserRouter,
 }

@@ -55,6 +55,8 @@ class Scheduler:
         self._num_deferred_slots: i64 = 0
         self._deferred_frees: Final = RequestList()
         self._has_freed_since_schedule = False
+        # These running requests are in earlier steps that have yet to end. Only a pipeline has any.
+        self.num_in_flight: i64 = 0
         # These three count from the replica's start.
         self._num_arrivals: i64 = 0
         self.num_admitted: i64 = 0
@@ -165,7 +167,8 @@ class Scheduler:
         if not self._has_aborted:
             return
         for request in sorted(self.aborted, key=lambda request: (request.rank, request.arrival_order)):
-            if request.is_queued() or request.is_running():
+            is_in_flight = request.status == RequestStatus.RUNNING and not self.running.requests.contains(request)
+            if request.is_queued() or (request.is_running() and not is_in_flight):
                 self.remove(request)
                 request.status = RequestStatus.FINISHED
                 self.num_finished += 1
@@ -185,7 +188,7 @@ class Scheduler:
     def has_slot(self) -> bool:
         """Returns whether one more request in the step would be within `max_num_seqs`."""
         num_running = self.running.size + self.running_prefills.size + self.output.requests.size
-        return num_running + self._num_deferred_slots < self._max_num_seqs
+        return num_running + self.num_in_flight + self._num_deferred_slots < self._max_num_seqs
 
     def token_budget(self) -> i64:
         """Returns how many more tokens the step can take."""
@@ -289,8 +292,7 @@ class Scheduler:
             if self.policy.is_preemptive:
                 self.enqueue(request, now_ns)
             else:
-                request.status = RequestStatus.RUNNING_PREFILL
-                self.running_prefills.push_in_queue_order(request)
+                self.continue_prefill(request)
             return
         request.is_decoding = True
         if not request.is_prefilled():
@@ -366,6 +368,11 @@ class Scheduler:
         self.remove(request)
         request.mark_interrupted(now_ns)
         self.enqueue(request, now_ns)
+
+    def continue_prefill(self, request: Request) -> None:
+        """Has the next step go on with a request whose last chunk has left its prefill unfinished."""
+        request.status = RequestStatus.RUNNING_PREFILL
+        self.running_prefills.push_in_queue_order(request)
 
     def running_requests(self) -> list[Request]:
         return self.running.requests.to_list() + self.running_prefills.to_list()

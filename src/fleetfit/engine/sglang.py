@@ -76,7 +76,7 @@ class SGLangScheduler(Scheduler):
     def _reserved_blocks(self) -> i64:
         steps = min(self._steps_since_preemption, i64(_DECAY_STEPS))
         ratio = _FIRST_RATIO_THOUSANDTHS - steps * (_FIRST_RATIO_THOUSANDTHS - _LAST_RATIO_THOUSANDTHS) // _DECAY_STEPS
-        num_running = self.running.size + self.output.requests.size
+        num_running = self.running.size + self.output.requests.size + self.num_in_flight
         return num_running * self._reserved_output_tokens * ratio // 1000 // self.kv_cache.block_size
 
     def _retraction_key(self, request: Request) -> tuple[int, int, int]:

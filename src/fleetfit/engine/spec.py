@@ -12,6 +12,10 @@ MAX_TIME_NS: Final = 1 << 60
 # A colocated pool both prefills and decodes. A disaggregated fleet has a pool for each.
 Role = Literal["colocated", "prefill", "decode"]
 
+_PREEMPTIVE_SCHEDULERS: Final = ("round-robin", "mlfq", "oracle-shortest-remaining")
+# These routers follow the cache, so each of a replica's data-parallel ranks is a target of its own for them.
+_RANK_ROUTERS: Final = ("session-affinity", "kv-aware", "llm-d", "llm-d-approximate")
+
 
 @dataclass(frozen=True, kw_only=True)
 class StepCost:
@@ -97,6 +101,8 @@ class RouterSpec:
     overlap_weight_thousandths: int = 1000
     # These weigh the prefix, the queue and the memory.
     llm_d_weights: tuple[int, int, int] = (3, 2, 2)
+    # An entry of llm-d's approximate index stands for a block, or for this many tokens if that is more.
+    min_entry_tokens: int = 64
     # A router's random numbers start from this, which is from 1 to 2**31 - 2.
     seed: int = 1
 
@@ -197,9 +203,28 @@ class PoolSpec:
         # A state that is not cached never changes in size.
         if hybrid is None or not (hybrid.window_tokens or self.prefix_caching):
             return None
-        if self.swap or self.swap_delay_ns is not None or self.has_sglang_rules:
+        if self.swaps or self.has_sglang_rules or self.reserve_full_output:
             return None
         return hybrid
+
+    @property
+    def clash(self) -> str:
+        """This names two of the pool's features that cannot be simulated together. It is empty if there are none."""
+        if self.dp > 1 and self.pp > 1:
+            return "data-parallel ranks together with pipeline stages"
+        if self.swaps and (self.dp > 1 or self.pp > 1):
+            return f"swapping together with {'data-parallel ranks' if self.dp > 1 else 'pipeline stages'}"
+        if self.pp > 1 and (
+            self.user_scheduler().is_preemptive if self.user_scheduler else self.scheduler in _PREEMPTIVE_SCHEDULERS
+        ):
+            return "a scheduler that pauses requests together with pipeline stages"
+        if self.reserve_full_output and (self.swaps or self.has_sglang_rules):
+            return f"TensorRT-LLM's scheduler together with {'swapping' if self.swaps else 'the rules of SGLang'}"
+        return ""
+
+    @property
+    def swaps(self) -> bool:
+        return self.swap is not None or self.swap_delay_ns is not None
 
     @property
     def has_sglang_rules(self) -> bool:
@@ -209,6 +234,10 @@ class PoolSpec:
     def tokens_per_decode(self) -> int:
         """A request in the decode batch computes this many tokens in a step: one, and its drafts."""
         return 1 if self.draft is None else 1 + self.draft.tokens
+
+    @property
+    def routes_to_ranks(self) -> bool:
+        return self.dp > 1 and self.router in _RANK_ROUTERS
 
     @property
     def most_replicas(self) -> int:
@@ -271,8 +300,9 @@ class FleetSpec:
         roles = [pool.role for pool in self.pools]
         if roles not in (["colocated"], ["prefill", "decode"]):
             raise ValueError(f"a fleet has a colocated pool, or a prefill pool and then a decode pool, not {roles}")
-        if any(pool.dp > 1 or pool.pp > 1 or pool.reserve_full_output for pool in self.pools):
-            raise ValueError("the engine cannot yet simulate ranks, stages or the reserving of whole outputs")
+        for pool in self.pools:
+            if pool.clash:
+                raise ValueError(f"the engine does not simulate {pool.clash}")
 
     @property
     def is_disaggregated(self) -> bool:

@@ -16,9 +16,9 @@ _MAX_TERM_PS: Final = 1 << 58
 # This keeps the count of attention pairs, which is tokens times context, within 63 bits.
 _MAX_STEP_TOKENS: Final = 1 << 36
 # Within these three limits, a jump's length in picoseconds fits in 63 bits. Beyond them it is a single step.
-_MAX_JUMP_STEPS: Final = 1 << 13
+MAX_JUMP_STEPS: Final = 1 << 13
 _MAX_FIRST_PS: Final = 1 << 48
-_MAX_GROWTH_PS: Final = 1 << 35
+MAX_GROWTH_PS: Final = 1 << 35
 
 
 @final
@@ -120,15 +120,12 @@ class StepTimer:
         self._host_base_ps: i64 = cost.host_base_ps
         self._host_sequence_ps: i64 = cost.host_sequence_ps
 
-        knots = cost.token_curve or ((0, 0), (1, 0))
-        slopes_ps = [(right[1] - left[1]) // (right[0] - left[0]) for left, right in pairwise(knots)]
-        self._knot_tokens: Final = vec[i64]([knot[0] for knot in knots[:-1]])
-        self._knot_ps: Final = vec[i64]([knot[1] for knot in knots[:-1]])
-        self._slope_ps: Final = vec[i64](slopes_ps)
+        self._token_curve: Final = _Curve(cost.token_curve)
+        self.expert_curve: Final = _Curve(cost.expert_curve)
         # This remembers `token_terms_ps` for steps with no prefill, by their number of tokens.
         self._decode_table_ps = vec[i64]()
 
-        token_ps = max(cost.prefill_token_ps, cost.decode_token_ps, cost.host_sequence_ps, max(slopes_ps), 1)
+        token_ps = max(cost.prefill_token_ps, cost.decode_token_ps, cost.host_sequence_ps, 1)
         self._max_tokens: i64 = min(_MAX_TERM_PS // token_ps, _MAX_STEP_TOKENS)
         self._max_context: i64 = _MAX_TERM_PS // max(cost.context_token_ps + cost.window_token_ps, 1)
         self._max_pairs: i64 = _MAX_TERM_PS // max(cost.attention_pair_ps + cost.window_pair_ps, 1)
@@ -143,7 +140,7 @@ class StepTimer:
             + self._window_token_ps * (step.batch_window_tokens + step.window_context_tokens)
             + (self._draft_ps if step.batch_size > 0 else i64(0))
         )
-        decode_tokens = step.batch_size * self._tokens_per_decode + step.num_decode_tokens
+        decode_tokens = self.decode_tokens(step)
         if step.num_prefill_tokens == 0:
             return total_ps + self._decode_terms_ps(decode_tokens)
         if step.attention_pairs > self._max_pairs or step.num_loaded_tokens > self._max_loaded:
@@ -156,6 +153,9 @@ class StepTimer:
             + self._load_token_ps * step.num_loaded_tokens
         )
 
+    def decode_tokens(self, step: SchedulerOutput) -> i64:
+        return step.batch_size * self._tokens_per_decode + step.num_decode_tokens
+
     def growth_ps(self, step: SchedulerOutput) -> i64:
         """Returns how much longer the GPU takes each time that the step's decode batch runs again."""
         return self._context_token_ps * step.batch_size + self._window_token_ps * step.batch_filling_windows
@@ -167,7 +167,7 @@ class StepTimer:
         """Returns the part of the GPU's time that does not depend on context lengths."""
         if prefill_tokens + decode_tokens > self._max_tokens:
             raise OverflowError("one step would take days")
-        total_ps = self._base_ps + self._curve_ps(prefill_tokens + decode_tokens)
+        total_ps = self._base_ps + self._token_curve.at_ps(prefill_tokens + decode_tokens)
         if prefill_tokens > 0:
             total_ps += self._prefill_base_ps + self._prefill_token_ps * prefill_tokens
         if decode_tokens > 0:
@@ -179,7 +179,22 @@ class StepTimer:
             self._decode_table_ps = append(self._decode_table_ps, self.token_terms_ps(0, len(self._decode_table_ps)))
         return self._decode_table_ps[decode_tokens]
 
-    def _curve_ps(self, tokens: i64) -> i64:
+
+@final
+class _Curve:
+    """A broken line of picoseconds against tokens. With no knots it is zero everywhere."""
+
+    def __init__(self, knots: tuple[tuple[int, int], ...]) -> None:
+        knots = knots or ((0, 0), (1, 0))
+        slopes_ps = [(right[1] - left[1]) // (right[0] - left[0]) for left, right in pairwise(knots)]
+        self._knot_tokens: Final = vec[i64]([knot[0] for knot in knots[:-1]])
+        self._knot_ps: Final = vec[i64]([knot[1] for knot in knots[:-1]])
+        self._slope_ps: Final = vec[i64](slopes_ps)
+        self._max_tokens: i64 = _MAX_TERM_PS // max(max(slopes_ps), 1)
+
+    def at_ps(self, tokens: i64) -> i64:
+        if tokens > self._max_tokens:
+            raise OverflowError("one step would take days")
         knot: i64 = 0
         span: i64 = len(self._knot_ps)
         while span > 1:
@@ -217,13 +232,20 @@ class Jump:
                 steps = min(steps, (floor_ps - first_ps) // growth_ps + 1)
             first_ps = floor_ps
             growth_ps = 0
-        if first_ps > _MAX_FIRST_PS or growth_ps > _MAX_GROWTH_PS:
+        if first_ps > _MAX_FIRST_PS or growth_ps > MAX_GROWTH_PS:
             steps = 1
         self._start_rest_ps = self._end_rest_ps if self.end_ns == now_ns else i64(0)
         self.start_ns = now_ns
         self.first_ps = first_ps
         self.growth_ps = growth_ps
-        self._end_after(min(steps, i64(_MAX_JUMP_STEPS)))
+        self._end_after(min(steps, i64(MAX_JUMP_STEPS)))
+
+    def stand_for(self, start_ns: i64, end_ns: i64, steps: i64, longest_ps: i64) -> None:
+        """Sums up steps that were timed elsewhere, as far as a scheduler needs to know of them."""
+        self.start_ns = start_ns
+        self.end_ns = end_ns
+        self.steps = steps
+        self.first_ps = longest_ps
 
     def end_by(self, time_ns: i64, extra_steps: i64) -> None:
         """Shortens the jump to the first step that ends at or after this time, and `extra_steps` more."""

@@ -69,14 +69,14 @@ class Timeline:
             self.buckets.set(track.kv_blocks, _used_blocks(replica, now_ns), now_ns)
             if replica.is_prefill_only and track.kv_blocks.value > 0:
                 self._pinning[replica.index] = replica
-        elif jump.start_ns == now_ns:
-            self.buckets.ramp(track.kv_blocks, track.kv_blocks.value, now_ns)
-            self.buckets.set(track.kv_blocks, _used_blocks(replica, now_ns), now_ns)
         elif jump.end_ns == now_ns:
             self.buckets.ramp(track.kv_blocks, max(_used_blocks(replica, now_ns), track.kv_blocks.value), now_ns)
-            scheduled = replica.scheduler.output.requests
+            scheduled = replica.output.requests
             for slot in range(scheduled.size):
                 self.phases.note_step(scheduled.items[slot], jump.start_ns, now_ns)
+        elif jump.start_ns == now_ns or replica.is_pipelined:
+            self.buckets.ramp(track.kv_blocks, track.kv_blocks.value, now_ns)
+            self.buckets.set(track.kv_blocks, _used_blocks(replica, now_ns), now_ns)
         self.buckets.set(track.load, replica.num_requests(), now_ns)
         track.count_requests(replica, self.buckets, now_ns)
         if replica.scheduler.preemption.swaps:
@@ -134,7 +134,8 @@ class Timeline:
 
 def _used_blocks(replica: Replica, now_ns: i64) -> i64:
     """A stalled step is promised blocks that a swap still holds. They count once."""
-    return min(replica.used_blocks(now_ns), replica.scheduler.kv_cache.max_blocks)
+    blocks = replica.used_blocks(now_ns)
+    return min(blocks, replica.scheduler.kv_cache.max_blocks) if replica.scheduler.preemption.swaps else blocks
 
 
 @final
@@ -171,14 +172,12 @@ class _ReplicaTrack:
         self._visits_left: i64 = 0
 
     def count_requests(self, replica: Replica, buckets: "Buckets", now_ns: i64) -> None:
-        scheduler = replica.scheduler
-        running = scheduler.running.size + (scheduler.output.requests.size if replica.is_busy else i64(0))
-        queued = scheduler.num_queued() + replica.input_queue.size
+        running, queued, resident = replica.count_by_state()
         self._set_state(RUNNING, running, buckets, now_ns)
         self._set_state(MOVING, replica.num_requests() - running - queued, buckets, now_ns)
         if self._pool.levels == 0:
-            self._set_state(FIRST_QUEUE, queued - scheduler.resident.size, buckets, now_ns)
-            self._set_state(FIRST_QUEUE + 1, scheduler.resident.size, buckets, now_ns)
+            self._set_state(FIRST_QUEUE, queued - resident, buckets, now_ns)
+            self._set_state(FIRST_QUEUE + 1, resident, buckets, now_ns)
             return
         self._count_levels(replica, queued)
         for level in range(self._pool.levels):
@@ -202,19 +201,14 @@ class _ReplicaTrack:
 
     def _count_levels(self, replica: Replica, queued: i64) -> None:
         """Visits only the levels above the last. Where even those are long, the fullest takes the changes meanwhile."""
-        scheduler, counts, last_level = replica.scheduler, self._queued_by_level, self._pool.levels - 1
+        counts, last_level = self._queued_by_level, self._pool.levels - 1
         self._visits_left = min(self._visits_left, i64(0)) + _LEVEL_VISITS_PER_LOOK
         recounts = self._visits_left > 0
         if recounts:
             for level in range(last_level + 1):
                 counts[level] = 0
-            self._count_upper_levels(scheduler.resident, 0)
-            self._count_upper_levels(scheduler.waiting.heap, 0)
-            for slot in range(replica.input_queue.size):
-                request = replica.input_queue.items[slot]
-                is_new = request.status == RequestStatus.ARRIVED
-                counts[scheduler.policy.order.rank(request) if is_new else request.rank] += 1
-            self._visits_left -= replica.input_queue.size
+            for rank in replica.ranks():
+                self._count_levels_of(rank)
         uncounted = queued
         fullest: i64 = 0
         for level in range(last_level + 1):
@@ -223,6 +217,16 @@ class _ReplicaTrack:
                 fullest = level
         level = last_level if recounts else fullest
         counts[level] = max(counts[level] + uncounted, i64(0))
+
+    def _count_levels_of(self, rank: Replica) -> None:
+        scheduler = rank.scheduler
+        self._count_upper_levels(scheduler.resident, 0)
+        self._count_upper_levels(scheduler.waiting.heap, 0)
+        for slot in range(rank.input_queue.size):
+            request = rank.input_queue.items[slot]
+            is_new = request.status == RequestStatus.ARRIVED
+            self._queued_by_level[scheduler.policy.order.rank(request) if is_new else request.rank] += 1
+        self._visits_left -= rank.input_queue.size
 
     def _count_upper_levels(self, heap: RequestHeap, slot: i64) -> None:
         if slot < heap.size and heap.items[slot].rank < self._pool.levels - 1:
@@ -320,6 +324,7 @@ class _UnderWay:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.prefill_ns: i64 = 0
+        self.last_chunk_end_ns: i64 = 0
         # The step that emits its first token starts then, unless that is the last step of its prefill.
         self.resumed_ns: i64 = -1
         self.interrupted_before_decode_ns: i64 = 0
@@ -346,7 +351,9 @@ class Phases:
             self._pop(request.index)
             entry = self._under_way[request.index] = _UnderWay(request)
         if not request.is_prefilled():
-            entry.prefill_ns += end_ns - start_ns
+            # In a pipeline, a chunk may start before the last one has ended.
+            entry.prefill_ns += end_ns - max(start_ns, entry.last_chunk_end_ns)
+            entry.last_chunk_end_ns = end_ns
         elif entry.resumed_ns < 0:
             entry.resumed_ns = start_ns
         else:

@@ -129,8 +129,14 @@ def train() -> None:
         replace(_POOL, block_size=512, blocks=200, max_model_len=16_384, hybrid=HybridSpec(groups=3)),
         replace(_POOL, cost=replace(_COST, window_tokens=1_500, window_token_ps=20_000)),
         replace(_POOL, routing=RouterSpec(refresh_ns=_S), scaling=ScalingSpec(max_replicas=8, tracking=tracking)),
+        replace(cramped, reserve_full_output=True),
+        replace(_POOL, replicas=1, dp=4, router="kv-aware"),
     ):
         _run(_fleet(pool), labelled)
+    wide = replace(_POOL, replicas=1, dp=16, cost=replace(_COST, expert_curve=_COST.token_curve))
+    for pool in (wide, replace(wide, blocks=1_500), replace(_POOL, replicas=2, pp=2)):
+        _run(_fleet(pool), _traffic(_RARE_REQUESTS, 60))
+        _run(_fleet(pool, pool), plain)
     _run(FleetSpec(pools=(PoolSpec(cost=StepCost(base_ps=10_000 * _US_IN_PS)),)), plain)
     _run(replace(_fleet(_POOL), closed_loop=True, max_in_flight=64), plain)
     _run(replace(_fleet(_POOL), users=64), _chained(labelled))

@@ -76,7 +76,9 @@ class Trials:
 def without_idle_routers(spec: FleetSpec) -> FleetSpec:
     """Return the same fleet, made equal to any that differs only in how it routes to a pool of one replica."""
     pools = (
-        replace(pool, router=DEFAULT_ROUTER) if pool.replicas == 1 and pool.router in CACHE_FOLLOWING_ROUTERS else pool
+        replace(pool, router=DEFAULT_ROUTER)
+        if pool.replicas * pool.dp == 1 and pool.router in CACHE_FOLLOWING_ROUTERS
+        else pool
         for pool in spec.pools
     )
     return replace(spec, pools=tuple(pools))

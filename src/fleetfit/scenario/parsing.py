@@ -331,8 +331,18 @@ SCHEDULERS = (
     "mlfq",
     "oracle-shortest-remaining",
 )
-ROUTERS = ("least-loaded", "round-robin", "shared-queue", "power-of-two", "session-affinity", "kv-aware", "llm-d")
-CACHE_AWARE_ROUTERS = ("kv-aware", "llm-d")
+ROUTERS = (
+    "least-loaded",
+    "round-robin",
+    "random",
+    "shared-queue",
+    "power-of-two",
+    "session-affinity",
+    "kv-aware",
+    "llm-d",
+    "llm-d-approximate",
+)
+CACHE_AWARE_ROUTERS = ("kv-aware", "llm-d", "llm-d-approximate")
 # Session affinity does not look at the prefix cache, but it too sends a request to where its prefix is.
 CACHE_FOLLOWING_ROUTERS = (*CACHE_AWARE_ROUTERS, "session-affinity")
 

@@ -61,6 +61,8 @@ def with_policies(pool: Pool, scenario: Scenario, traffic: Traffic, token_bytes:
     pool = _with_router(pool, scenario, traffic)
     pool = _with_drafts(pool)
     pool = _without_idle_bookkeeping(pool, scenario, traffic)
+    if pool.spec.clash:
+        raise InputError(f"fleetfit cannot simulate {pool.spec.clash}. Leave out one of the two.")
     return _with_scaling(pool, scenario, traffic)
 
 
@@ -167,9 +169,9 @@ def _with_router(pool: Pool, scenario: Scenario, traffic: Traffic) -> Pool:
         return _with_rules(pool, router="user", routing=routing, user_router=load_user_policy(name, "pick", traffic))
     if name == "kv-aware":
         routing = replace(routing, overlap_weight_thousandths=round(1000 * fleet.kv_overlap_weight))
-    elif name == "llm-d":
+    elif name in ("llm-d", "llm-d-approximate"):
         routing = replace(routing, llm_d_weights=parsing.parse_score_weights(fleet.llm_d_weights))
-    elif name == "power-of-two":
+    elif name in ("random", "power-of-two"):
         seed = random_stream(scenario.workload.seed, Stream.ROUTING).integers(1, 2**31 - 1)
         routing = replace(routing, seed=int(seed))
     return _with_rules(pool, router=name, routing=routing)

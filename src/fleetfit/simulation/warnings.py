@@ -138,11 +138,11 @@ def _unused_flags(scenario: Scenario, fleet: Fleet) -> list[str]:
     in_use = {
         choice for pool in fleet.pools for choice in (pool.role, pool.server.scheduler, pool.server.preemption_mode)
     }
-    in_use |= {pool.spec.router for pool in fleet.pools}
+    in_use |= {pool.spec.router.removesuffix("-approximate") for pool in fleet.pools}
     kinds: list[Workload | RequestClass] = [scenario.workload, *scenario.workload.classes.values()]
     features = {
         "host link": any(pool.spec.swap or pool.spec.host_cache for pool in fleet.pools),
-        "polling": any(pool.spec.router not in ("round-robin", "shared-queue") for pool in fleet.pools),
+        "polling": any(pool.spec.router not in ("round-robin", "random", "shared-queue") for pool in fleet.pools),
         "drafts": any(pool.spec.draft for pool in fleet.pools),
         "tracking": any(pool.scaling and pool.scaling.tracking for pool in fleet.spec.pools),
         "failures": scenario.scaling.fail,
