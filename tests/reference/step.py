@@ -13,7 +13,10 @@ class Step:
         self.schedule = schedule
         self.tally = replica.tally
         self.speculates = bool(spec.draft and schedule.decode_batch)
-        self.gpu_ps, self.host_ps = gpu_ps(spec.cost, schedule.scheduled_tokens), host_ps(spec.cost, schedule.scheduled_tokens)
+        self.gpu_ps, self.host_ps = (
+            gpu_ps(spec.cost, schedule.scheduled_tokens),
+            host_ps(spec.cost, schedule.scheduled_tokens),
+        )
         if self.speculates:
             self.gpu_ps += spec.draft.step_ps
         if schedule.loaded_tokens:
