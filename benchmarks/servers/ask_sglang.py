@@ -18,9 +18,12 @@ def read(words: list[str]) -> dict:
     arguments.resolve_once()
     arguments.check_server_args()
     got, model = arguments.resolved_dict(), model_config_of(arguments)
-    is_chunked = got["chunked_prefill_size"] > 0
+    is_chunked, dp = got["chunked_prefill_size"] > 0, got["attn_dp_size"]
     return {
-        "tp": got["tp_size"],
+        "tp": got["tp_size"] // dp,
+        "dp": dp,
+        "pp": got["pp_size"],
+        "all_to_all": got["moe_a2a_backend"],
         "nodes": got["nnodes"],
         "node_rank": got["node_rank"],
         "expert_parallel": got["ep_size"] > 1,
@@ -30,7 +33,7 @@ def read(words: list[str]) -> dict:
         "remote_code": got["trust_remote_code"],
         "token_budget": got["chunked_prefill_size" if is_chunked else "max_prefill_tokens"],
         # Left open, it is from 2,048 to 4,096 by the memory that the server finds.
-        "max_num_seqs": got["max_running_requests"] or 2048,
+        "max_num_seqs": (got["max_running_requests"] or 0) // dp or 2048,
         "max_model_len": model.context_len,
         "block_size": got["page_size"],
         "memory_share": got["mem_fraction_static"],
@@ -43,7 +46,11 @@ def read(words: list[str]) -> dict:
         "by_priority": got["enable_priority_scheduling"] and got["schedule_low_priority_values_first"],
         "draft_tokens": (got["speculative_num_draft_tokens"] or 1) - 1,
         "role": got["disaggregation_mode"].replace("null", "colocated"),
-        "host_cache_bytes": got["enable_hierarchical_cache"] * got["hicache_size"] * got["tp_size"] * 10**9,
+        "host_cache_bytes": got["enable_hierarchical_cache"]
+        * got["hicache_size"]
+        * got["tp_size"]
+        * got["pp_size"]
+        * 10**9,
         "address": got["host"],
         "port": got["port"],
     }

@@ -83,11 +83,15 @@ def read(words: list[str]) -> dict:
         getattr(config, f"{part}_config") for part in ("model", "cache", "scheduler", "parallel")
     )
     takes_free_memory = getattr(cache, "enable_extensible_kv_cache", False) and not arguments.gpu_memory_utilization
-    drafts = config.speculative_config
+    drafts, local_ranks = config.speculative_config, parallel.data_parallel_size_local
+    assert not (parallel.data_parallel_hybrid_lb or parallel.data_parallel_external_lb), "it balances only some ranks"
     return {
         "tp": parallel.tensor_parallel_size,
-        "nodes": parallel.nnodes,
-        "node_rank": parallel.node_rank,
+        "dp": parallel.data_parallel_size,
+        "pp": parallel.pipeline_parallel_size,
+        "nodes": parallel.nnodes if parallel.nnodes > 1 else parallel.data_parallel_size // local_ranks,
+        "node_rank": parallel.node_rank if parallel.nnodes > 1 else parallel.data_parallel_rank // local_ranks,
+        "all_to_all": parallel.all2all_backend,
         "expert_parallel": parallel.enable_expert_parallel,
         "value_bytes": model.dtype.itemsize,
         "is_quantized": model.quantization is not None,
@@ -155,7 +159,9 @@ def _connectors(config, backend: str) -> dict:
             layout = [False] * ("cross_layers_blocks" in compute_nixl_compatibility_hash.__code__.co_varnames)
             found["handshake"] = compute_nixl_compatibility_hash(config, backend, *layout)
         elif name == "OffloadingConnector":
-            found["host_cache_bytes"] = part.kv_connector_extra_config["cpu_bytes_to_use"]
+            found["host_cache_bytes"] = (
+                part.kv_connector_extra_config["cpu_bytes_to_use"] * config.parallel_config.data_parallel_size
+            )
     return found
 
 

@@ -8,6 +8,7 @@ No server is started and nothing is downloaded but the servers. FOLDER holds the
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,7 @@ from fleetfit.hardware import Gpu, load_engine, load_gpu, load_model, model_name
 from fleetfit.hardware.catalogue import read_catalogue
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.parsing import parse_swap_space
+from fleetfit.scenario.settings import PARALLEL_SIZES
 from fleetfit.simulation.fleet import Fleet, Pool
 from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.traffic import Traffic
@@ -65,6 +67,33 @@ _OPTIONS = [
     _SPLIT | {"prefill_gpu": "h100", "decode_gpu": "l40s", "kv_cache_dtype": "fp8"},
     {"model": "llama-3.1-405b", "tp": 32},
     _SPLIT | {"model": "deepseek-v3", "gpu": "h100", "tp": 16},
+]
+_WIDE = {"model": "deepseek-v3", "enable_expert_parallel": True}
+_FP4 = {"quantization": "fp4"}
+_MTP = {"draft_tokens": 2}
+# Data-parallel ranks and pipeline stages. Only their titles have the text "ranks or stages".
+_LAYOUTS = [
+    _WIDE | {"dp": 8},
+    _WIDE | _MTP | {"dp": 16, "kv_cache_dtype": "fp8"},
+    _WIDE | {"tp": 4, "dp": 8, "gpu": "h100", "max_num_seqs": 64, "max_num_batched_tokens": 2048},
+    _WIDE | {"tp": 16, "dp": 2},
+    _WIDE | {"dp": 8, "gpu": "b200"},
+    _WIDE | {"dp": 16, "gpu": "b300"},
+    _WIDE | _FP4 | _MTP | {"dp": 16, "gpu": "gb200"},
+    _WIDE | {"dp": 8, "gpu": "gb300", "kv_offloading_size": "400GiB", "kv_tokens": 64000},
+    _WIDE | _SPLIT | _FP4 | _MTP | {"prefill_dp": 4, "decode_dp": 32, "gpu": "gb200"},
+    _WIDE | _SPLIT | {"prefill_tp": 8, "prefill_expert_parallel": False, "decode_dp": 16, "router": "random"},
+    _WIDE | _SPLIT | {"prefill_dp": 8, "decode_dp": 16, "kv_offloading_size": "400GiB"},
+    _WIDE | _SPLIT | _MTP | {"prefill_tp": 4, "prefill_pp": 2, "decode_dp": 8},
+    {"model": "deepseek-v3", "tp": 8, "pp": 2, "gpu": "h100"},
+    {"model": "deepseek-v3", "dp": 8},
+    *(_WIDE | {"model": name, "dp": 8, "gpu": "b200"} for name in ("gpt-oss-120b", "deepseek-v3.2", "kimi-k2.5")),
+    *(_WIDE | {"model": name, "dp": 2} for name in ("qwen3-30b-a3b", "qwen3.6-35b-a3b")),
+    _WIDE | {"model": "qwen3-30b-a3b", "dp": 2, "gpu": "rtx-pro-6000"},
+    {"model": "llama-3.1-70b", "tp": 1, "pp": 2},
+    {"model": "llama-3.1-405b", "tp": 4, "pp": 3},
+    {"model": "llama-3.1-405b", "tp": 8, "pp": 2, "gpu": "gb200"},
+    _SPLIT | {"model": "llama-3.1-70b", "tp": 2, "pp": 2},
 ]
 _KINDS = ("llama-3.1-8b", "qwen3-30b-a3b", "gpt-oss-20b", "qwen3.5-27b", "deepseek-v3", "deepseek-v3.2")
 _OPTIONS_OF_EACH_KIND = [
@@ -121,11 +150,12 @@ def questions() -> Iterator[tuple[str, dict]]:
     yield from ((_KINDS[0], {"model": _KINDS[0], "gpu": gpu}) for gpu in read_catalogue("gpus"))
     for name, options in [(_KINDS[0], _OPTIONS), *((kind, _OPTIONS_OF_EACH_KIND) for kind in _KINDS)]:
         yield from ((option.get("model", name), {"model": name, "gpu": "h200"} | option) for option in options)
+    yield from ((layout["model"], {"gpu": "h200"} | layout) for layout in _LAYOUTS)
 
 
 def resolve(settings: dict) -> tuple[Fleet, dict[str, str]]:
     """Returns a fleet and its commands, on the fewest GPUs that a plan would accept unless the settings say."""
-    sizes = [{}] if {"tp", "prefill_tp"} & settings.keys() else [{"tp": tp} for tp in (1, 2, 4, 8, 16)]
+    sizes = [{}] if any(name.endswith(PARALLEL_SIZES) for name in settings) else [{"tp": tp} for tp in (1, 2, 4, 8, 16)]
     errors = []
     for size in sizes:
         try:
@@ -138,12 +168,15 @@ def resolve(settings: dict) -> tuple[Fleet, dict[str, str]]:
     raise errors[-1]
 
 
-def cases(engine: str, root: Path, refusals: list[str]) -> Iterator[Case]:
+def cases(engine: str, root: Path, only: str, refusals: list[str]) -> Iterator[Case]:
     """Yields each command to check, and writes the folder of its model under `root`."""
     for name, settings in questions():
         if load_gpu(settings["gpu"]).generation not in _CAPABILITIES:
             continue
         title = " ".join(f"{key}={value}" for key, value in settings.items())
+        title += " (ranks or stages)" * any(name.endswith(("dp", "pp")) for name in settings)
+        if only not in title:
+            continue
         if reason := _UNCHECKED.get((engine, name)):
             print(f"not checked for {engine}, {title}: {reason}")
             continue
@@ -161,18 +194,23 @@ def cases(engine: str, root: Path, refusals: list[str]) -> Iterator[Case]:
         for key, command in commands.items():
             role, _, rank = key.partition("_node_")
             pool = pools.get(role, fleet.prefill_pool)
-            wanted = _simulated_proxy(fleet) if key == "proxy" else _simulated(fleet, pool, int(rank or 0), settings)
+            nodes = sum(other.partition("_node_")[0] == role for other in commands)
+            wanted = (
+                _simulated_proxy(fleet) if key == "proxy" else _simulated(fleet, pool, int(rank or 0), nodes, settings)
+            )
             yield Case(title, command, pool.gpu, wanted)
 
 
-def _simulated(fleet: Fleet, pool: Pool, rank: int, settings: dict) -> dict:
+def _simulated(fleet: Fleet, pool: Pool, rank: int, nodes: int, settings: dict) -> dict:
     """Returns what the server should parse, from the engine's own spec of the pool where that has the value."""
     spec, model, server, admission = pool.spec, fleet.model, pool.server, fleet.scenario.admission
     drafts, offloaded = fleet.decode_pool.spec.draft, server.kv_offloading_size
     host_bytes = parse_swap_space(offloaded) if offloaded and spec.prefix_caching else 0
     wanted = {
         "tp": pool.parallelism.tp,
-        "nodes": -(-pool.parallelism.gpus // 8),
+        "dp": spec.dp,
+        "pp": spec.pp,
+        "nodes": nodes,
         "node_rank": rank,
         "expert_parallel": pool.parallelism.ep,
         "value_bytes": model.value_bytes,
@@ -187,6 +225,8 @@ def _simulated(fleet: Fleet, pool: Pool, rank: int, settings: dict) -> dict:
         "role": pool.role,
         "host_cache_bytes": host_bytes,
     }
+    if pool.parallelism.gpus > nodes * pool.gpu.node_gpus:
+        raise ValueError(f"{nodes} nodes cannot hold a replica of {settings}")
     if pool.role != "colocated":
         wanted |= {"address": _ADDRESSES["NODE_IP"], "port": {"prefill": 8100, "decode": 8200}[pool.role]}
     engine = load_engine(server.engine)
@@ -211,7 +251,7 @@ def _simulated(fleet: Fleet, pool: Pool, rank: int, settings: dict) -> dict:
 
 def _simulated_proxy(fleet: Fleet) -> dict:
     prefill, decode = fleet.prefill_pool.spec, fleet.decode_pool.spec
-    by_name = {"round-robin": "round_robin", "power-of-two": "power_of_two"}
+    by_name = {"round-robin": "round_robin", "power-of-two": "power_of_two", "random": "random"}
     return {
         "prefill_urls": [f"http://prefill-{n + 1}:8100" for n in range(prefill.replicas)],
         "decode_urls": [f"http://decode-{n + 1}:8200" for n in range(decode.replicas)],
@@ -231,7 +271,8 @@ def as_run(case: Case) -> dict:
     return {
         "words": words.split("\0"),
         "variables": dict(line.split("=", 1) for line in environment.split("\0") if line.startswith(("VLLM", "SGL"))),
-        "gpu": {"name": f"NVIDIA {gpu.description}", "capability": capability, "memory_bytes": gpu.memory_bytes},
+        "gpu": {"name": f"NVIDIA {gpu.description}", "capability": capability, "memory_bytes": gpu.memory_bytes}
+        | {"count": gpu.node_gpus},
     }
 
 
@@ -259,7 +300,7 @@ def faults(case: Case, parsed: dict) -> list[str]:
 def check(folder: Path, engine: str, only: str) -> bool:
     refusals: list[str] = []
     with tempfile.TemporaryDirectory() as directory:
-        real = [case for case in cases(engine, Path(directory), refusals) if only in case.title]
+        real = list(cases(engine, Path(directory), only, refusals))
         spoilt = [replace(real[0], command=real[0].command + fault) for fault in _FAULTS]
         asked = [as_run(case) for case in real + spoilt]
         answers = run_inside(folder, engine, f"ask_{load_engine(engine).kind}.py", Path(directory), asked)
@@ -267,6 +308,10 @@ def check(folder: Path, engine: str, only: str) -> bool:
     wrong = values = 0
     for case, parsed in zip(real, answers, strict=False):
         found = faults(case, parsed)
+        # A server may fall back on another backend with only a line in its log.
+        named = re.search(r"--(?:all2all|moe-a2a)-backend (\S+)", case.command)
+        if named and parsed.get("all_to_all", named[1]) != named[1]:
+            found.append(f"its all-to-all is {parsed['all_to_all']}, not {named[1]}")
         if "handshake" in parsed and handshakes.setdefault(case.title, parsed["handshake"]) != parsed["handshake"]:
             found.append("NIXL's handshake differs from the prefill side's")
         wrong, values = wrong + bool(found), values + len(case.simulated)
@@ -274,7 +319,7 @@ def check(folder: Path, engine: str, only: str) -> bool:
             print(f"WRONG {engine} {case.title} ({case.simulated.get('role', 'proxy')}): {'; '.join(found)}")
     distinct = len({case.command for case in real})
     caught = sum(bool(faults(case, parsed)) for case, parsed in zip(spoilt, answers[len(real) :], strict=True))
-    for refusal in refusals if not only else ():
+    for refusal in refusals:
         print(f"not planned for {engine}, {refusal}")
     print(
         f"{SERVERS[engine]}: {len(real) - wrong} of {len(real)} commands ({distinct} distinct) "

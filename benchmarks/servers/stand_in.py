@@ -15,6 +15,16 @@ from unittest import mock
 GPU = SimpleNamespace(name="NVIDIA H100", capability=(9, 0), memory_bytes=80 << 30, count=8)
 
 
+def _stay_offline(event: str, arguments: tuple) -> None:
+    """A server may look for its own address, or its first node's, as it reads a command. Nothing leaves the process."""
+    is_outward = event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple)
+    if is_outward or event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        raise OSError(f"the check is offline, and refused {event}")
+
+
+sys.addaudithook(_stay_offline)
+
+
 class _Blanks(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, names: tuple[str, ...]) -> None:
         self._prefixes = tuple(f"{name}." for name in names)

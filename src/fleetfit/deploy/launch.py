@@ -7,35 +7,33 @@ from fleetfit.deploy.server import (
     HEAD_IP,
     MISSING_DRAFTER,
     NODE_IP,
-    PORTS,
     QUEUE_LIMITS,
-    Command,
     ServerLaunch,
-    Unquoted,
 )
 from fleetfit.deploy.sglang import SglangLaunch
+from fleetfit.deploy.trtllm import TrtllmLaunch
 from fleetfit.deploy.vllm import VllmLaunch
+from fleetfit.engine import Role
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import load_engine
 from fleetfit.scenario.keys import NAMED_SETTINGS, for_pool
-from fleetfit.scenario.parsing import CACHE_FOLLOWING_ROUTERS
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.fleet import Fleet, scheduler_in_stock
 from fleetfit.simulation.results import ReplayResult
 
-_LAUNCHES: dict[str, type[ServerLaunch]] = {"vllm": VllmLaunch, "sglang": SglangLaunch}
-_PROXY_PORT = 8000
-# Neither proxy has least-loaded by name. With no imbalance allowed, cache_aware is that, and the cache breaks ties.
-_PROXY_POLICIES = {"least-loaded": "cache_aware", "round-robin": "round_robin", "power-of-two": "power_of_two"}
+_LAUNCHES: dict[str, type[ServerLaunch]] = {"vllm": VllmLaunch, "sglang": SglangLaunch, "trtllm": TrtllmLaunch}
 # A command that holds one of these texts needs this step first.
 _PREPARATIONS = {
     "vllm-router ": "pip install nixl vllm-router",
     "sglang_router.": "pip install mooncake-transfer-engine sglang-router",
+    "deepep": "install DeepEP, unless the server's container has it",
+    " trtllm-llmapi-launch ": "go to the first node of a Slurm allocation for each replica",
     NODE_IP.text: "set NODE_IP to each machine's own address",
     HEAD_IP.text: "set HEAD_IP to the address of the replica's first node",
     "=http://prefill-": "put the replicas' hosts in the proxy's URLs",
+    '"prefill-1:': "put the replicas' hosts in the proxy's URLs",
     MISSING_DRAFTER: f"replace {MISSING_DRAFTER}, or name it with --draft-model",
-    " --trust-remote-code": "check that you trust the code in the model's repository",
+    " --trust": "check that you trust the code in the model's repository",
 }
 
 
@@ -47,7 +45,8 @@ def launch_commands(scenario: Scenario, fleet: Fleet) -> dict[str, str]:
     launches = _launches(scenario, fleet)
     commands = {key: command for launch in launches for key, command in launch.commands().items()}
     if launches and fleet.is_disaggregated:
-        commands["proxy"] = str(_proxy_command(scenario, fleet))
+        replicas = {str(pool.role): for_pool(scenario, pool.role).fleet.replicas or 1 for pool in fleet.pools}
+        commands["proxy"] = launches[0].proxy_command(replicas)
     return commands
 
 
@@ -74,33 +73,17 @@ def _launches(scenario: Scenario, fleet: Fleet) -> list[ServerLaunch]:
     ]
 
 
-def _proxy_command(scenario: Scenario, fleet: Fleet) -> Command:
-    """The server's own router takes each request through a prefill replica and then a decode replica."""
-    urls = []
-    for pool in fleet.pools:
-        replicas = for_pool(scenario, pool.role).fleet.replicas or 1
-        numbers = "1" if replicas == 1 else f"{{1..{replicas}}}"
-        urls.append(Unquoted(f"--{pool.role}=http://{pool.role}-{numbers}:{PORTS[pool.role]}"))
-    command = Command(*_LAUNCHES[fleet.prefill_pool.engine.kind].proxy, *urls)
-    routers = fleet.prefill_pool.router, fleet.decode_pool.router
-    prefill, decode = (_PROXY_POLICIES.get(router, "cache_aware") for router in routers)
-    command.add("--host", NODE_IP).add("--port", _PROXY_PORT).add("--policy", prefill)
-    if decode != prefill:
-        command.add("--decode-policy", decode)
-    if "cache_aware" in (prefill, decode) and not any(router in CACHE_FOLLOWING_ROUTERS for router in routers):
-        command.add("--balance-abs-threshold", 0).add("--balance-rel-threshold", 1.0001)
-    return command
-
-
 def launch_warnings(result: ReplayResult, launch: dict[str, str]) -> Iterator[str]:
     """Yields what the commands alone will not give, of the behaviour that was simulated."""
     if launch:
         yield from _scheduling_warnings(result)
+        yield from _exchange_warnings(result, launch)
     if "proxy" in launch:
         # With one replica there is no choice to make, so any router will do.
         pools = [for_pool(result.scenario, role).fleet for role in result.pools]
         routers = dict.fromkeys(str(pool.router) for pool in pools if pool.replicas != 1)
-        if lacking := " or ".join(router for router in routers if router not in _PROXY_POLICIES):
+        policies = _launch_of(result, "prefill").proxy_policies
+        if lacking := " or ".join(router for router in routers if router not in policies):
             yield f"The proxy has no {lacking} routing, and takes its nearest policy: latencies may differ."
     admission, enforced = result.scenario.admission, {"too-long", "timed-out"}
     limits = [f" {NAMED_SETTINGS[name].flag} " for name in QUEUE_LIMITS if getattr(admission, name)]
@@ -110,10 +93,26 @@ def launch_warnings(result: ReplayResult, launch: dict[str, str]) -> Iterator[st
         yield "This plan turns requests away, so it needs a gateway that applies the same admission settings."
 
 
+def _launch_of(result: ReplayResult, role: Role) -> type[ServerLaunch]:
+    return _LAUNCHES[load_engine(str(for_pool(result.scenario, role).server.engine)).kind]
+
+
+def _exchange_warnings(result: ReplayResult, launch: dict[str, str]) -> Iterator[str]:
+    """TensorRT-LLM picks its kernels for all-to-all by itself. The others have to be told."""
+    for role, pool in result.pools.items():
+        server = _launch_of(result, role)
+        is_told = server is TrtllmLaunch or re.search("all2all.backend|a2a-backend", launch[role], re.IGNORECASE)
+        if pool.dp > 1 and pool.ep and not is_told:
+            yield (
+                f"No all-to-all backend of {server.title} is known to suit this {role} pool, so its ranks gather all "
+                "of each other's tokens: steps may be slower than these."
+            )
+
+
 def _scheduling_warnings(result: ReplayResult) -> Iterator[str]:
     servers = {role: for_pool(result.scenario, role).server for role in result.pools}
     for role, server in servers.items():
-        launch = _LAUNCHES[load_engine(str(server.engine)).kind]
+        launch = _launch_of(result, role)
         has_policies = launch.has_policies(server, result.pools[role].stock_vllm)
         if not has_policies or (server.separate_first_token and role != "decode"):
             yield (

@@ -8,17 +8,16 @@ import shlex
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
 from typing import Any, ClassVar, NamedTuple, Self
 
 from msgspec.structs import asdict, replace
 
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import Deployment, Gpu, Model, memory_layout
-from fleetfit.hardware.gpus import USUAL_NODE_GPUS
 from fleetfit.hardware.model_loader import known_drafter
 from fleetfit.scenario.declaration import Flag, NoFlag
 from fleetfit.scenario.keys import NAMED_SETTINGS, as_flags, for_pool
+from fleetfit.scenario.parsing import CACHE_FOLLOWING_ROUTERS
 from fleetfit.scenario.settings import Admission, Scenario, Server
 from fleetfit.simulation.fleet import Fleet, Pool, StockVllm, scheduler_in_stock
 from fleetfit.simulation.profiles import with_measured_server
@@ -27,6 +26,7 @@ from fleetfit.units import GIB
 MISSING_DRAFTER = "YOUR-DRAFT-MODEL"
 # The ports differ, so that a replica of each pool can share a host.
 PORTS = {"prefill": 8100, "decode": 8200}
+PROXY_PORT = 8000
 # These are the settings of admission that a server can enforce by itself.
 QUEUE_LIMITS = tuple(name for name, setting in Admission.declared.items() if setting.no_flag is None)
 
@@ -80,6 +80,14 @@ class ServerLaunch(ABC):
     title: ClassVar[str]
     # These words start the server's own proxy for a disaggregated fleet.
     proxy: ClassVar[tuple[str, ...]]
+    # It has these of our routers. With no imbalance allowed, cache_aware is least-loaded, and the cache breaks ties.
+    proxy_policies: ClassVar[dict[str, str]] = {
+        "least-loaded": "cache_aware",
+        "round-robin": "round_robin",
+        "random": "random",
+        "power-of-two": "power_of_two",
+    }
+    remote_code_flag: ClassVar[str] = "--trust-remote-code"
 
     def __init__(self, scenario: Scenario, fleet: Fleet, pool: Pool, model: Model, gpu: Gpu) -> None:
         """`scenario` is as the user and the search left it, while `fleet` has every default filled in."""
@@ -118,11 +126,48 @@ class ServerLaunch(ABC):
                     f"{self.engine.name} cannot be started with {given}. Leave that out, or give --engine {other}."
                 )
 
-    @property
+    def proxy_command(self, replicas: dict[str, int]) -> str:
+        """Returns the command for the router that takes each request through a prefill and then a decode replica."""
+        urls = []
+        for role, port in PORTS.items():
+            numbers = "1" if replicas[role] == 1 else f"{{1..{replicas[role]}}}"
+            urls.append(Unquoted(f"--{role}=http://{role}-{numbers}:{port}"))
+        command = Command(*self.proxy, *urls)
+        routers = self.fleet.prefill_pool.router, self.fleet.decode_pool.router
+        prefill, decode = (self.proxy_policies.get(router, "cache_aware") for router in routers)
+        command.add("--host", NODE_IP).add("--port", PROXY_PORT).add("--policy", prefill)
+        if decode != prefill:
+            command.add("--decode-policy", decode)
+        if "cache_aware" in (prefill, decode) and not any(router in CACHE_FOLLOWING_ROUTERS for router in routers):
+            command.add("--balance-abs-threshold", 0).add("--balance-rel-threshold", 1.0001)
+        return str(command)
+
+    @cached_property
     def nodes(self) -> int:
-        """The nodes that a replica spans. Each holds the same number of its GPUs."""
-        gpus, node_gpus = self.pool.parallelism.gpus, self.pool.gpu.node_gpus if self.pool.gpu else USUAL_NODE_GPUS
-        return next(nodes for nodes in count(-(-gpus // node_gpus)) if gpus % nodes == 0)
+        """The nodes that a replica spans. Each holds as many of its GPUs, and whole groups or an equal part of one."""
+        gpus, group = self.pool.parallelism.gpus, self._group_gpus
+        shares = (share for share in range(self.gpu.node_gpus, 0, -1) if gpus % share == 0)
+        return gpus // next(share for share in shares if share % group == 0 or group % share == 0)
+
+    @property
+    def _group_gpus(self) -> int:
+        """The GPUs that the server keeps side by side, which are by default those of a pipeline stage."""
+        return self.pool.parallelism.stage_gpus
+
+    @property
+    def _dispatches_tokens(self) -> bool:
+        """Whether ranks send tokens to whole experts, which takes kernels for all-to-all in these experts' format."""
+        parallelism, stored = self.pool.parallelism, self.model.format_of("experts")
+        return parallelism.dp > 1 and parallelism.ep and (stored is None or stored.name in ("fp8", "nvfp4"))
+
+    @property
+    def _has_one_sided_links(self) -> bool:
+        """Whether FlashInfer's all-to-all runs here, which is within one NVLink domain of Blackwell GPUs."""
+        return self.gpu.is_blackwell and self.gpu.nvlink and self.pool.parallelism.gpus <= self.gpu.domain_gpus
+
+    @property
+    def _has_deepep(self) -> bool:
+        return self.gpu.nvlink and self.gpu.generation in ("hopper", "blackwell")
 
     @cached_property
     def drafter(self) -> Drafter | None:
@@ -158,7 +203,7 @@ class ServerLaunch(ABC):
         for name, value in settings.items():
             if flag := self._flag(name):
                 self._add_setting(command, name, flag, value)
-        return command.add("--trust-remote-code") if self.model.remote_code else command
+        return command.add(self.remote_code_flag) if self.model.remote_code else command
 
     def _add_setting(self, command: Command, name: str, flag: Flag, value: Any) -> None:
         """Adds one setting. A subclass overrides this for those that its server takes in another form."""
@@ -229,7 +274,7 @@ class ServerLaunch(ABC):
     def _changed_settings(self) -> dict[str, Any]:
         """The simulated server settings that are not what the server does when it is told nothing."""
         engine, model = self.engine, self.model
-        defaults = self._own_defaults() | {
+        defaults = {
             "scheduler": "fcfs",
             "max_num_batched_tokens": engine.token_budget(self.gpu),
             "max_model_len": None if model.stated_position_tokens else model.max_position_tokens,
@@ -239,7 +284,7 @@ class ServerLaunch(ABC):
             "scheduler_reserve_full_isl": engine.reserve_full_prompt,
             "prefill_first": engine.prefill_first,
             "reserved_output_tokens": engine.reserved_output_tokens,
-        }
+        } | self._own_defaults()
         values = asdict(replace(self.pool.server, kv_tokens=None))
         if scheduler_in_stock(self.pool.server.scheduler) == "no":
             del values["scheduler"]

@@ -10,6 +10,9 @@ from fleetfit.scenario.settings import Server
 from fleetfit.simulation.fleet import StockVllm, scheduler_in_stock
 
 _RENDEZVOUS_PORT = 20000
+# DeepEP's low-latency kernels take at most this many tokens from one GPU in a step.
+_MAX_DISPATCHED_TOKENS = 1024
+_DEEPEP_MODES = {"colocated": "auto", "prefill": "normal", "decode": "low_latency"}
 _ALGORITHMS = {"mtp": "EAGLE", "eagle": "EAGLE", "eagle3": "EAGLE3", "draft_model": "STANDALONE"}
 
 
@@ -30,6 +33,10 @@ class SglangLaunch(ServerLaunch):
         spec = self.pool.spec
         if self.drafter and self.drafter.method == "draft_model" and not spec.prefill_first:
             raise InputError("SGLang always prefills first beside a whole draft model. Leave out --no-prefill-first.")
+        if self.drafter and spec.pp > 1 and _ALGORITHMS[self.drafter.method] != "EAGLE":
+            raise DoesNotFitError("SGLang's stages hold no drafter but MTP or EAGLE. Give --prefill-pp 1.")
+        if spec.pp not in (1, self.fleet.prefill_pool.spec.pp):
+            raise DoesNotFitError("SGLang sends KV only to one stage, or to as many as it has. Give --decode-pp 1.")
         if spec.chunked_prefill and self.pool.role != "decode" and spec.token_budget % spec.block_size:
             raise DoesNotFitError(
                 f"SGLang takes a token budget of whole blocks, here of {spec.block_size} tokens. "
@@ -45,6 +52,8 @@ class SglangLaunch(ServerLaunch):
         if model.has_recurrent_state and pool.spec.prefix_caching and pool.spec.block_size > 1:
             # It would come to this by itself, but on Blackwell only after falling back to pages of one token.
             command.add("--mamba-radix-cache-strategy", "extra_buffer")
+        if self._dispatches_tokens:
+            self._add_all_to_all(command)
         if self.fleet.is_disaggregated:
             command.add("--disaggregation-mode", pool.role).add("--host", NODE_IP).add("--port", PORTS[pool.role])
         if self.nodes > 1:
@@ -53,17 +62,25 @@ class SglangLaunch(ServerLaunch):
         return command
 
     def _add_setting(self, command: Command, name: str, flag: Flag, value: Any) -> None:
-        pool = self.pool
+        """SGLang counts the GPUs, the requests and the tokens of all data-parallel ranks together."""
+        pool, dp = self.pool, self.pool.parallelism.dp
         match name:
-            case "enable_expert_parallel":
-                command.add(flag.name, pool.parallelism.tp)
+            case "tp" | "enable_expert_parallel":
+                command.add(flag.name, pool.parallelism.stage_gpus)
+            case "dp":
+                # As simulated, a request goes to the emptiest rank, which has its own dense layers and output head.
+                command.add(flag.name, dp).add("--load-balance-method", "total_requests").add("--enable-dp-lm-head")
+                if pool.parallelism.tp == 1:
+                    command.add("--moe-dense-tp-size", 1)
+            case "max_num_seqs":
+                command.add(flag.name, dp * value)
             case "scheduler":
                 # As simulated, the lowest number goes first, no arrival preempts, and the least urgent is retracted.
                 command.add(flag.name).add("--schedule-low-priority-values-first").add("--disable-priority-preemption")
                 command.add("--retraction-policy", "priority")
             case "max_num_batched_tokens":
                 if pool.spec.chunked_prefill:
-                    command.add(flag.name, value)
+                    command.add(flag.name, dp * value)
             case "enable_chunked_prefill":
                 if not value:
                     command.add(flag.name, -1).add("--max-prefill-tokens", pool.spec.token_budget)
@@ -78,6 +95,19 @@ class SglangLaunch(ServerLaunch):
             case _:
                 super()._add_setting(command, name, flag, value)
 
+    def _add_all_to_all(self, command: Command) -> None:
+        """Asks for kernels that send a token only to the GPUs of its experts, as priced, if any are known to fit."""
+        pool = self.pool
+        decode_tokens = -(-pool.spec.max_num_seqs * pool.spec.tokens_per_decode // pool.parallelism.tp)
+        if self.model.quantization == "nvfp4":
+            if self._has_one_sided_links:
+                command.add("--moe-a2a-backend", "flashinfer_nvlink_one_sided")
+                command.add("--moe-runner-backend", "flashinfer_cutlass")
+        elif self._has_deepep and (pool.role == "prefill" or decode_tokens <= _MAX_DISPATCHED_TOKENS):
+            command.add("--moe-a2a-backend", "deepep").add("--deepep-mode", _DEEPEP_MODES[pool.role])
+            if pool.role != "prefill":
+                command.add("SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK", decode_tokens + -decode_tokens % 4)
+
     def _add_drafter(self, command: Command, flag: Flag) -> None:
         """Asks for one chain of drafts. SGLang counts the token before them too."""
         if drafter := self.drafter:
@@ -88,12 +118,14 @@ class SglangLaunch(ServerLaunch):
             command.add("--speculative-num-draft-tokens", drafter.tokens + 1)
 
     def _own_defaults(self) -> dict[str, Any]:
+        # Ranks share these two limits out, so each is then spelled out.
+        shared = dict.fromkeys(("max_num_seqs", "max_num_batched_tokens")) if self.pool.parallelism.dp > 1 else {}
         return {
             "max_num_seqs": self.engine.max_num_seqs(self.gpu),
             # Its real default depends on the kernel that it picks, so any other size is spelled out.
             "block_size": self.engine.block_size,
             "enable_prefix_caching": self.pool.role != "decode",
-        }
+        } | shared
 
     def _kv_cache_dtype(self) -> str | None:
         # For these models, its default depends on the GPU and on how the checkpoint spells its format.

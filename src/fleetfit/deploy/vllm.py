@@ -33,7 +33,7 @@ class VllmLaunch(ServerLaunch):
         others = {f"{role}_node_{rank}": rank for rank in range(1, self.nodes)}
         if not others:
             return {role: str(self._serve())}
-        if self.engine.is_at_least(_NNODES_SINCE):
+        if not self._spreads_one_engine or self.engine.is_at_least(_NNODES_SINCE):
             return {role: str(self._on_node(0))} | {key: str(self._on_node(rank)) for key, rank in others.items()}
         join = Command("ray", "start", "--address", Unquoted(f"{HEAD_IP.text}:{_RAY_PORT}"))
         return {
@@ -52,7 +52,9 @@ class VllmLaunch(ServerLaunch):
         if self._has_float16 and model.overflows_float16:
             raise InputError(f"vLLM refuses {model.name} in float16, where it overflows. Use bfloat16.")
         super().check()
-        if server.async_scheduling and self.nodes > 1:
+        if self._spreads_one_engine and self.pool.parallelism.dp > 1:
+            self._require(_NNODES_SINCE, "spread a data-parallel rank over several nodes", "Lower --tp")
+        if server.async_scheduling and self._spreads_one_engine:
             self._require(_NNODES_SINCE, "schedule asynchronously on several nodes", "Give --no-async-scheduling")
         if drafter and server.async_scheduling:
             since = "0.16" if drafter.method == "draft_model" else "0.11.1"
@@ -74,6 +76,17 @@ class VllmLaunch(ServerLaunch):
             self._require("0.21", f"offload the KV of {model.name}", "Leave out --kv-offloading-size")
         if self.pool.role == "decode":
             self._check_transfer()
+            self._check_transfer_of_stages()
+
+    def _check_transfer_of_stages(self) -> None:
+        if self.pool.parallelism.pp > 1:
+            raise DoesNotFitError("vLLM does not send KV to pipeline stages. Give --decode-pp 1.")
+        if self.fleet.prefill_pool.parallelism.pp > 1:
+            if self.model.is_hybrid:
+                raise DoesNotFitError(
+                    f"vLLM may not send the KV of {self.model.name} from stages. Give --prefill-pp 1."
+                )
+            self._require("0.36", "send KV from pipeline stages", "Give --prefill-pp 1")
 
     def _check_transfer(self) -> None:
         model = self.model
@@ -101,6 +114,8 @@ class VllmLaunch(ServerLaunch):
         if self.gpu.is_amd and not self.engine.is_at_least("0.9.2"):
             # It would start the V0 engine, which has another scheduler.
             command.add("VLLM_USE_V1", 1)
+        if backend := self._all_to_all_backend:
+            command.add("--all2all-backend" if self.engine.is_at_least("0.11.1") else "VLLM_ALL2ALL_BACKEND", backend)
         has_connector = self.fleet.is_disaggregated or self._offloads
         if has_connector and self.model.is_hybrid and not self.engine.is_at_least("0.22"):
             # A connector would otherwise give every layer the whole length.
@@ -110,7 +125,15 @@ class VllmLaunch(ServerLaunch):
         return command
 
     def _on_node(self, rank: int) -> Command:
-        command = self._serve().add("--nnodes", self.nodes).add("--node-rank", rank).add("--master-addr", HEAD_IP)
+        """The first node's server balances requests over the data-parallel ranks of all."""
+        command = self._serve()
+        if self._spreads_one_engine:
+            command.add("--nnodes", self.nodes).add("--node-rank", rank).add("--master-addr", HEAD_IP)
+        else:
+            local_ranks = self.pool.parallelism.dp // self.nodes
+            command.add("--data-parallel-size-local", local_ranks).add("--data-parallel-address", HEAD_IP)
+            if rank:
+                command.add("--data-parallel-start-rank", rank * local_ranks)
         return command.add("--headless") if rank else command
 
     def _add_transfer(self, command: Command) -> None:
@@ -118,7 +141,7 @@ class VllmLaunch(ServerLaunch):
         connector: dict[str, Any] = {"kv_connector": "NixlConnector", "kv_role": _KV_ROLES[role]}
         if self._offloads:
             # --kv-offloading-size would put its connector in the place of NIXL's.
-            size = {"cpu_bytes_to_use": parse_swap_space(str(self.pool.server.kv_offloading_size))}
+            size = {"cpu_bytes_to_use": self._offloaded_bytes}
             connector = _two_way("MultiConnector", {"connectors": [connector, _two_way("OffloadingConnector", size)]})
         command.add("--port", PORTS[role]).add("--kv-transfer-config", _json(connector))
         command.add("VLLM_NIXL_SIDE_CHANNEL_HOST", NODE_IP)
@@ -138,7 +161,7 @@ class VllmLaunch(ServerLaunch):
             case "kv_offloading_size":
                 # In a disaggregated fleet, the size is part of the connector's config.
                 if not self.fleet.is_disaggregated:
-                    command.add(flag.name, f"{parse_swap_space(value) / GIB:g}")
+                    command.add(flag.name, f"{self._offloaded_bytes / GIB:g}")
             case "draft_tokens":
                 if drafter := self.drafter:
                     model = {"model": drafter.model} if drafter.model else {}
@@ -173,6 +196,40 @@ class VllmLaunch(ServerLaunch):
         # The first releases with compressed attention must be told the only format that it has.
         is_needed = is_overlooked or self.model.has_compressed_attention
         return "fp8" if self.hardware.kv_cache_dtype == "fp8" or is_needed else None
+
+    @property
+    def _group_gpus(self) -> int:
+        """Each data-parallel rank is an engine of its own, with all of its stages."""
+        return self.pool.parallelism.gpus // self.pool.parallelism.dp
+
+    @property
+    def _spreads_one_engine(self) -> bool:
+        return self._group_gpus > self.pool.parallelism.gpus // self.nodes
+
+    @property
+    def _all_to_all_backend(self) -> str | None:
+        """The kernels that send each token only to the GPUs of its experts, as was priced, if any are known to fit."""
+        engine, stored = self.engine, self.model.format_of("experts")
+        if not self._dispatches_tokens:
+            return None
+        if self.gpu.is_amd:
+            return "mori" if engine.is_at_least("0.34") else None
+        is_per_tensor = stored is not None and stored.name == "fp8" and stored.block_size == 1
+        if self._has_one_sided_links and engine.is_at_least("0.18") and not is_per_tensor:
+            return "flashinfer_nvlink_one_sided"
+        if not (self._has_deepep and engine.is_at_least("0.9.2")):
+            return None
+        if engine.is_at_least("0.24"):
+            return "deepep_v2"
+        if self.pool.role == "prefill":
+            return "deepep_high_throughput"
+        # That one has no CUDA graphs. From 0.20, this one has buffers for a whole step, and so takes only small ones.
+        return None if engine.is_at_least("0.20") else "deepep_low_latency"
+
+    @property
+    def _offloaded_bytes(self) -> int:
+        """Each data-parallel rank takes this much of the host's memory."""
+        return parse_swap_space(str(self.pool.server.kv_offloading_size)) // self.pool.parallelism.dp
 
     @property
     def _offloads(self) -> bool:

@@ -263,6 +263,9 @@ def _sglang_layout(deployment: Deployment, server: Server) -> MemoryLayout:
     block_size = server.block_size or kernel_block_size(deployment)
     prefix_caching = _caches_prefixes(deployment, server)
     chosen_seqs = server.max_num_seqs or (min(_SGLANG_SPECULATING_SEQS, budget) if server.draft_tokens else None)
+    if chosen_seqs is None and deployment.parallelism.dp > 1:
+        # A rank runs no more requests than its CUDA graphs hold, for which the all-to-all has buffers too.
+        chosen_seqs = min(_sglang_graph_seqs(deployment), budget)
     # A budget below the usual limit on requests becomes that limit in the launch command, and so sizes the graphs.
     graph_seqs = chosen_seqs or (budget if budget < usual_seqs else _sglang_graph_seqs(deployment))
     chunk_tokens = 16_384 if server.enable_chunked_prefill is False else budget
@@ -287,7 +290,7 @@ def _sglang_layout(deployment: Deployment, server: Server) -> MemoryLayout:
         slots = max(0, int(cache_bytes * _STATE_PER_KV_BYTE / (1 + _STATE_PER_KV_BYTE) / state_bytes) - 1)
         slots_per_request = (3 if server.async_scheduling is False else 5) if prefix_caching else 1
         slots_per_request += server.draft_tokens or 0
-        if prefix_caching or chosen_seqs is None:
+        if prefix_caching or not (server.max_num_seqs or server.draft_tokens):
             max_num_seqs = min(max_num_seqs, slots // slots_per_request)
         if not prefix_caching:
             slots = max_num_seqs * slots_per_request

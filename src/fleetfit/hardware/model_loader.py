@@ -36,6 +36,11 @@ def model_names() -> tuple[str, ...]:
     return tuple(read_catalogue("models"))
 
 
+def quantized_copy_id(model: Model, weight_format: str) -> str:
+    """What a launch command has in the place of a checkpoint that the user must supply."""
+    return f"YOUR-{weight_format.upper()}-COPY-OF-{model.name.rpartition('/')[2]}"
+
+
 def known_drafter(name: str | None) -> Model | None:
     """Returns a draft model that is in the catalogue or in a readable folder. The network is not asked."""
     if name and (find_row("models", name) or os.path.isdir(os.path.expanduser(name))):  # noqa: PTH111, PTH112
@@ -115,7 +120,7 @@ def _with_weight_format(model: Model, spelling: str) -> Model:
     # vLLM converts only to FP8 as it loads, so a launch command must not name the original checkpoint.
     return replace(
         model,
-        serve_id=f"YOUR-{name.upper()}-COPY-OF-{model.name.rpartition('/')[2]}",
+        serve_id=quantized_copy_id(model, name),
         weight_format=wanted,
         unquantized_parts=_parts_left_unquantized(model, wanted),
         portions=(),

@@ -39,6 +39,7 @@ class EngineDefaults:
     # Unless a utilisation is set, the cache takes whatever is free after warm-up, less a margin.
     cache_takes_free_memory: bool = False
     async_scheduling: bool
+    async_with_stages: bool = False
     # A request is admitted only if its whole prompt fits in the cache.
     reserve_full_prompt: bool
     # Or only if its whole output will fit too, so that none is ever preempted.
@@ -104,8 +105,10 @@ class EngineDefaults:
         """None means that the cache takes what is free. With NIXL, it does so only on the few hosts that have IMEX."""
         return None if self.cache_takes_free_memory and not transfers_kv else self.gpu_memory_utilization
 
-    def schedules_asynchronously(self, role: Role) -> bool:
+    def schedules_asynchronously(self, role: Role, pp: int) -> bool:
         """The default for --async-scheduling. TensorRT-LLM's manual turns it off for a prefill pool."""
+        if pp > 1 and not self.async_with_stages:
+            return False
         return self.async_scheduling and not (self.is_trtllm and role == "prefill")
 
     def serving(self, model: Model) -> Model:

@@ -132,6 +132,11 @@ def _check_layout_settings(deployment: Deployment, server: Server) -> None:
                 f"{engine.name} does not speculate with {deployment.pp_flags[0]} {parallelism.pp}. "
                 "Leave out --draft-tokens, or use --engine vllm-0.30 or later."
             )
+    if parallelism.pp > 1 and server.async_scheduling and not engine.async_with_stages:
+        raise DoesNotFitError(
+            f"{engine.name} does not schedule asynchronously with {deployment.pp_flags[0]} {parallelism.pp}. "
+            "Leave out --async-scheduling, or use --engine vllm."
+        )
     if engine.is_trtllm and min(parallelism.tp, parallelism.dp) > 1:
         raise DoesNotFitError(
             f"{engine.name} does not shard the attention of data-parallel ranks. "

@@ -299,7 +299,7 @@ class Hardware(ServedSection, frozen=True, kw_only=True):
         "Data parallelism: ranks that each attend to their own requests, and share the experts.",
         _DATA_PARALLEL,
         vllm=Flag("--data-parallel-size", is_alias=True),
-        sglang=Flag("--dp-size"),
+        sglang=Flag("--attn-dp-size"),
         trtllm=Flag("enable_attention_dp"),
     )
     pp: int | None = setting(
@@ -536,7 +536,7 @@ class Server(ServedSection, frozen=True, kw_only=True):
     )
     kv_offloading_size: str | None = setting(
         "SIZE",
-        "A second prefix cache in host memory, for each replica.",
+        "A second prefix cache in host memory, for each replica. Its ranks have equal parts.",
         parsing.parse_swap_space,
         vllm=Flag("--kv-offloading-size", since="0.14"),
         sglang=Flag("--hicache-size"),

@@ -104,7 +104,7 @@ def with_measured_server(server: Server, profile: Profile, unlike_profile: tuple
     measured = asdict(profile.server)
     if unlike_profile and profile.carries_over:
         measured = {name: measured[name] for name in _SOFTWARE_SETTINGS}
-    if server.engine and load_engine(server.engine) != measured_engine(profile):
+    if "--pp" in unlike_profile or (server.engine and load_engine(server.engine) != measured_engine(profile)):
         measured.pop("async_scheduling")
     if server.gpu_memory_utilization not in (None, profile.server.gpu_memory_utilization):
         measured.pop("kv_tokens", None)

@@ -232,8 +232,8 @@ class _Resolver:
         is_as_measured = profile and engine == profiles.measured_engine(profile) and has_same_kernels
         if not (self._has_run or is_as_measured):
             check_kernels(deployment, server)
-        is_async = _given_or(server.async_scheduling, engine.schedules_asynchronously(deployment.role))
-        server = replace(server, async_scheduling=is_async)
+        is_async = engine.schedules_asynchronously(deployment.role, deployment.parallelism.pp)
+        server = replace(server, async_scheduling=_given_or(server.async_scheduling, is_async))
         layout = memory_layout(deployment, server)
         if profile is not None and not self._has_run:
             # A limit that the profile brought is lowered to what the server takes. The user's own is refused below.
