@@ -24,6 +24,8 @@ SMALL_PLAN = {"model": "qwen3-8b", "gpu": "h100", "rate": 1, "count": 3, "one_of
 UNUSUAL = {
     "model": "qwen3-8b",
     "tp": 2,
+    "dp": 2,
+    "pp": 2,
     "quantization": "fp8",
     "dtype": "float16",
     "kv_cache_dtype": "fp8",
@@ -69,17 +71,18 @@ def small_plan(**settings):
 
 def test_every_setting_says_what_it_is_on_the_real_servers():
     assert len(SERVED) > 40
-    assert [setting.key for setting in SERVED if None in (setting.flag_on("vllm"), setting.flag_on("sglang"))] == []
+    assert [setting.key for setting in SERVED if None in map(setting.flag_on, ("vllm", "sglang", "trtllm"))] == []
 
 
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
 def test_every_setting_with_a_flag_changes_the_command(engine):
     for setting in SERVED:
         if isinstance(flag := setting.flag_on(engine), Flag):
             base = {"engine": engine} | (DRAFTS if setting.name.startswith("draft") else {})
-            command = launch(**base | {setting.name: UNUSUAL[setting.name]})["colocated"]
+            unusual = UNUSUAL | ({"block_size": 64, "draft_method": "draft_model"} if engine == "trtllm" else {})
+            command = launch(**base | {setting.name: unusual[setting.name]})["colocated"]
             assert command != launch(**base)["colocated"], setting.name
-            assert setting.name == "model" or flag.name.lstrip("-") in command
+            assert setting.name == "model" or flag.name.lstrip("-").rpartition(".")[2] in command
 
 
 def test_defaults_are_left_unsaid():
@@ -338,3 +341,109 @@ def test_the_terminal_and_the_page_show_every_command(cli, tmp_path):
     for text in ("pip install nixl vllm-router", "prefill-{1..2}:8100", "kv_producer", "kv_consumer", "no kv-aware"):
         assert text in done.out
         assert text in page
+
+
+WIDE = {"model": "deepseek-v3", "dp": 16, "enable_expert_parallel": True}
+
+
+@pytest.mark.parametrize(("gpu", "start_ranks"), [("h200", ["8"]), ("gb200", ["4", "8", "12"])])
+def test_each_node_starts_its_own_ranks_behind_the_first_ones_server(gpu, start_ranks):
+    head, *others = commands = launch(**WIDE, gpu=gpu, kv_offloading_size="320GiB").values()
+    assert [value_of("--data-parallel-start-rank", command) for command in others] == start_ranks
+    assert all(command.endswith("--headless") for command in others)
+    # With a start rank, the first node would balance requests over its own ranks alone.
+    assert "--data-parallel-start-rank" not in head
+    flags = ("--data-parallel-size", "--data-parallel-size-local", "--kv-offloading-size")
+    assert {tuple(value_of(flag, command) for flag in flags) for command in commands} == {("16", start_ranks[0], "20")}
+
+
+@pytest.mark.parametrize(
+    ("settings", "nodes"), [({"tp": 16, "dp": 2}, 4), ({"tp": 8, "pp": 2}, 2), ({"engine": "sglang", "tp": 4, "pp": 3}, 3)]
+)
+def test_a_node_holds_an_equal_part_of_a_rank_or_whole_stages(settings, nodes):
+    commands = launch(model="deepseek-v3", **settings).values()
+    assert [value_of("--nnodes", command) for command in commands] == [str(nodes)] * nodes
+
+
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [
+        ({}, "--all2all-backend deepep_v2"),
+        ({"gpu": "gb200"}, "--all2all-backend flashinfer_nvlink_one_sided"),
+        ({"gpu": "b200"}, "--all2all-backend deepep_v2"),
+        ({"engine": "vllm-0.11"}, "VLLM_ALL2ALL_BACKEND=deepep_low_latency"),
+        ({"engine": "sglang"}, "--moe-a2a-backend deepep"),
+        ({"engine": "sglang", "gpu": "gb200", "quantization": "fp4"}, "--moe-a2a-backend flashinfer_nvlink_one_sided"),
+    ],
+)
+def test_whole_experts_get_the_all_to_all_that_was_priced(settings, text):
+    assert text in launch(**WIDE | settings)["colocated"]
+    assert text not in launch(**WIDE | settings | {"enable_expert_parallel": False})["colocated"]
+
+
+def test_a_plan_says_where_no_all_to_all_is_known():
+    ranks = {"model": "qwen3-30b-a3b", "tp": 1, "dp": 2, "pp": 1, "enable_expert_parallel": True, "replicas": 1}
+    for gpu, is_said in (("rtx-pro-6000", True), ("h200", False)):
+        assert ("No all-to-all" in " ".join(small_plan(**ranks, gpu=gpu).warnings)) == is_said
+
+
+def test_sglang_is_told_the_totals_of_all_ranks():
+    command = launch(**WIDE | {"dp": 8}, tp=2, engine="sglang", max_num_seqs=30, max_num_batched_tokens=512)["colocated"]
+    flags = ("--tp-size", "--attn-dp-size", "--ep-size", "--max-running-requests", "--chunked-prefill-size")
+    assert [value_of(flag, command) for flag in flags] == ["16", "8", "16", "240", "4096"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "remedy"),
+    [
+        ({"decode_pp": 2}, "--decode-pp 1"),
+        ({"prefill_pp": 2, "engine": "vllm-0.26"}, "vllm-0.36 or later"),
+        ({"prefill_pp": 4, "decode_pp": 2, "engine": "sglang"}, "--decode-pp 1"),
+        ({"pp": 2, "engine": "sglang", "async_scheduling": True}, "Leave out --async-scheduling"),
+        ({"pp": 2, "engine": "vllm-0.14", "async_scheduling": True}, "Leave out --async-scheduling"),
+        ({"tp": 2, "dp": 2, "engine": "trtllm"}, "--tp 1 --dp 4"),
+        ({"engine": "trtllm", "gpu": "mi300x"}, "Use --gpu"),
+        ({"engine": "trtllm", "scheduler": "priority"}, "--engine vllm"),
+        (DRAFTS | {"engine": "trtllm", "pp": 2}, "Leave out --draft-tokens"),
+    ],
+)
+def test_layouts_that_a_server_lacks_are_refused(settings, remedy):
+    with pytest.raises(InputError, match=remedy):
+        launch(**settings)
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="the commands are for Bash")
+def test_trtllm_writes_its_options_and_is_started_with_them(tmp_path):
+    def run(command):
+        script = "".join(f'{name}() {{ printf "%s\\n" {name} "$@"; }}\n' for name in ("trtllm-serve", "srun"))
+        words = [shutil.which("bash"), "-c", script + command]
+        printed = subprocess.check_output(words, env={"NODE_IP": "192.0.2.7"}, cwd=tmp_path, text=True).splitlines()
+        return " ".join(printed), json.loads((tmp_path / printed[-1]).read_text())
+
+    pools = {"prefill": 2, "prefill_dp": 4, "decode": 1, "decode_router": "round-robin", "kv_cache_dtype": "fp8"}
+    commands = launch(**WIDE | pools, engine="trtllm", gpu="gb300", draft_tokens=3, max_num_seqs=64)
+    assert list(commands) == ["prefill", "decode", "proxy"]
+    line, options = run(commands["decode"])
+    assert line.startswith("srun --nodes 4 --ntasks-per-node 4 --mpi pmix trtllm-llmapi-launch trtllm-serve deepseek-ai/")
+    assert [value_of(flag, line) for flag in ("--tp_size", "--ep_size", "--max_batch_size")] == ["16", "16", "64"]
+    assert options == {
+        "enable_attention_dp": True,
+        "enable_chunked_prefill": True,
+        "disable_overlap_scheduler": False,
+        "kv_cache_config": {"dtype": "fp8"},
+        "speculative_config": {"decoding_type": "MTP", "num_nextn_predict_layers": 3},
+        "cuda_graph_config": {"max_batch_size": 64, "enable_padding": True},
+        "cache_transceiver_config": {"backend": "NIXL"},
+    }
+    line, options = run(commands["prefill"])
+    assert (line.split()[0], options["disable_overlap_scheduler"]) == ("trtllm-serve", True)
+    _, proxy = run(commands["proxy"])
+    assert (proxy["hostname"], proxy["generation_servers"]["router"]) == ("192.0.2.7", {"type": "round_robin"})
+    assert proxy["context_servers"]["urls"] == [f"prefill-{number}:{value_of('--port', line)}" for number in (1, 2)]
+
+    name = "it's $(echo x) %s \\n eagle3"
+    line, options = run(launch(engine="trtllm", quantization="fp8", draft_model=name, **DRAFTS)["colocated"])
+    assert (line.split()[1], options["speculative_config"]["speculative_model"]) == (
+        "YOUR-FP8-COPY-OF-qwen3-30b-a3b",
+        name,
+    )

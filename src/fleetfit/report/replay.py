@@ -238,7 +238,7 @@ def _pools_table(result: ReplayResult) -> Table:
             _serving_range(result.scaling, name) if result.scaling else f"{pool.replicas:,}",
             phrases.typeset(f"{pool.gpus_per_replica} x {pool.gpu}") if pool.gpu else "ideal",
             pool.scheduler,
-            "no limit" if pool.kv_tokens is None else f"{pool.kv_tokens:,}",
+            "no limit" if pool.kv_tokens is None else f"{pool.dp} x " * (pool.dp > 1) + f"{pool.kv_tokens:,}",
             (result.scenario.fleet.kv_transfer or "") if name == "decode" else "",
             "never ran" if pool.utilization is None else f"{pool.utilization:.1%}",
         ]

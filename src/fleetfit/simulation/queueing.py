@@ -57,7 +57,7 @@ def prefill_queue(spec: FleetSpec, traffic: Traffic, measurement: Measurement) -
         simulated_wait_probability=float((waits_ns > 0).mean()),
         simulated_mean_wait_ms=float(waits_ns.mean()) / NS_PER_MS,
     )
-    if pool.max_num_seqs > 1:
+    if pool.max_num_seqs * pool.dp > 1:
         return structs.replace(figures, withheld="a replica batches several prompts, so it is not one server")
     if log.trace.tells_of_reuse:
         return structs.replace(figures, withheld="a prefill's time depends on what is cached")
