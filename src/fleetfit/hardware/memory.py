@@ -283,7 +283,7 @@ def _sglang_layout(deployment: Deployment, server: Server) -> MemoryLayout:
     max_num_seqs = chosen_seqs or min(usual_seqs, budget)
     if model.has_compressed_attention:
         # It sets aside the latest tokens of every request that may run, and so runs fewer by default.
-        max_num_seqs = chosen_seqs or min(max_num_seqs, _SGLANG_COMPRESSED_SEQS)
+        max_num_seqs = server.max_num_seqs or min(max_num_seqs, _SGLANG_COMPRESSED_SEQS)
         cache_bytes -= max_num_seqs * model.tail_bytes(deployment.shard) * deployment.stage_share(model.layers)
     if state_bytes := model.state_bytes(deployment.shard) * deployment.stage_share(model.local_layers):
         # Recurrent state has a pool of its own, where the prefix cache takes several slots for each request.

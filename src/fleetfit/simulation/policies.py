@@ -214,12 +214,19 @@ def _with_drafts(pool: Pool) -> Pool:
     draft = DraftSpec(
         tokens=drafts,
         yield_millionths=round(1e6 * tokens_per_speculative_step(drafts, acceptance)),
-        step_ps=round(lone_steps * int(StepTimer(spec).token_terms_ps(0, 1))),
+        step_ps=round(lone_steps * _step_ps(spec, 0, 1)),
     )
     pool = _with_rules(_with_settings(pool, **limits), draft=draft, **limits)
     if pool.spec.max_num_seqs < 1 or pool.spec.max_model_len < 2:
         raise DoesNotFitError(f"--draft-tokens {drafts} do not fit in the token budget or the KV cache. Lower it.")
     return pool
+
+
+def _step_ps(spec: PoolSpec, prefill_tokens: int, decode_tokens: int, busy_ranks: int = 1) -> int:
+    """Returns the GPU time, but for attention, of a step in which so many ranks each have these tokens."""
+    timer = StepTimer(spec)
+    experts_ps = timer.expert_curve.at_ps(busy_ranks * (prefill_tokens + decode_tokens))
+    return int(timer.token_terms_ps(prefill_tokens, decode_tokens) + experts_ps)
 
 
 def _without_idle_bookkeeping(pool: Pool, scenario: Scenario, traffic: Traffic) -> Pool:
@@ -337,7 +344,7 @@ def gateway_spec(admission: Admission, prefill_pool: PoolSpec, traffic: Traffic)
     step_tokens = min(prefill_pool.token_budget, _FULL_STEP_TOKENS)
     return replace(
         spec,
-        prompt_token_ps=StepTimer(prefill_pool).token_terms_ps(step_tokens, 0) // step_tokens,
+        prompt_token_ps=_step_ps(prefill_pool, step_tokens, 0, prefill_pool.dp) // step_tokens,
         shares_thousandths=tuple(
             max(1, round(1000 * (admission.shed_share or 1) ** level)) for level in range(_SHED_LEVELS)
         ),
