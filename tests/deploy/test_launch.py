@@ -358,7 +358,8 @@ def test_each_node_starts_its_own_ranks_behind_the_first_ones_server(gpu, start_
 
 
 @pytest.mark.parametrize(
-    ("settings", "nodes"), [({"tp": 16, "dp": 2}, 4), ({"tp": 8, "pp": 2}, 2), ({"engine": "sglang", "tp": 4, "pp": 3}, 3)]
+    ("settings", "nodes"),
+    [({"tp": 16, "dp": 2}, 4), ({"tp": 8, "pp": 2}, 2), ({"engine": "sglang", "tp": 4, "pp": 3}, 3)],
 )
 def test_a_node_holds_an_equal_part_of_a_rank_or_whole_stages(settings, nodes):
     commands = launch(model="deepseek-v3", **settings).values()
@@ -388,7 +389,9 @@ def test_a_plan_says_where_no_all_to_all_is_known():
 
 
 def test_sglang_is_told_the_totals_of_all_ranks():
-    command = launch(**WIDE | {"dp": 8}, tp=2, engine="sglang", max_num_seqs=30, max_num_batched_tokens=512)["colocated"]
+    command = launch(**WIDE | {"dp": 8}, tp=2, engine="sglang", max_num_seqs=30, max_num_batched_tokens=512)[
+        "colocated"
+    ]
     flags = ("--tp-size", "--attn-dp-size", "--ep-size", "--max-running-requests", "--chunked-prefill-size")
     assert [value_of(flag, command) for flag in flags] == ["16", "8", "16", "240", "4096"]
 
@@ -424,7 +427,9 @@ def test_trtllm_writes_its_options_and_is_started_with_them(tmp_path):
     commands = launch(**WIDE | pools, engine="trtllm", gpu="gb300", draft_tokens=3, max_num_seqs=64)
     assert list(commands) == ["prefill", "decode", "proxy"]
     line, options = run(commands["decode"])
-    assert line.startswith("srun --nodes 4 --ntasks-per-node 4 --mpi pmix trtllm-llmapi-launch trtllm-serve deepseek-ai/")
+    assert line.startswith(
+        "srun --nodes 4 --ntasks-per-node 4 --mpi pmix trtllm-llmapi-launch trtllm-serve deepseek-ai/"
+    )
     assert [value_of(flag, line) for flag in ("--tp_size", "--ep_size", "--max_batch_size")] == ["16", "16", "64"]
     assert options == {
         "enable_attention_dp": True,

@@ -8,8 +8,8 @@ import fleetfit
 from fleetfit.errors import InputError
 from fleetfit.hardware import CostConstants, Parallelism, Profile
 from fleetfit.hardware.profile import Seen, write_profile
-from fleetfit.scenario.settings import Hardware, Server
 from fleetfit.scenario.loading import load_scenario
+from fleetfit.scenario.settings import Hardware, Server
 from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.traffic import Traffic
 
@@ -52,13 +52,18 @@ def test_each_pool_has_its_own_ranks_stages_and_experts(tmp_path):
 
 
 def test_the_report_names_the_layout_and_each_ranks_cache(cli):
-    out = cli("replay --model qwen3-30b-a3b --data-parallel-size 4 --enable-expert-parallel --kv-tokens 6400 --count 2").out
+    out = cli(
+        "replay --model qwen3-30b-a3b --data-parallel-size 4 --enable-expert-parallel --kv-tokens 6400 --count 2"
+    ).out
     assert "4 x h100 as 1 replica (dp 4, ep)" in out
     assert "4 x 6,400" in out
 
 
 def test_a_rack_is_paid_for_by_its_hosts_of_four():
-    assert resolved(model="qwen3-30b-a3b", gpu="gb200", dp=2, replicas=5, whole_nodes=True, gpu_price=1).cost_per_hour == 12
+    assert (
+        resolved(model="qwen3-30b-a3b", gpu="gb200", dp=2, replicas=5, whole_nodes=True, gpu_price=1).cost_per_hour
+        == 12
+    )
 
 
 def test_an_ideal_server_has_no_layout():
@@ -78,7 +83,9 @@ def test_an_ideal_server_has_no_layout():
 def test_a_profiles_sizes_go_together(tmp_path, given, layout, is_calibrated):
     hardware = Hardware(model="qwen3-30b-a3b", gpu="h100", tp=2, dp=4)
     seen = Seen(prompt_tokens=(1, 999), output_tokens=(1, 999), running_requests=(1, 99))
-    profile = Profile(hardware=hardware, server=Server(kv_tokens=6400), constants=CostConstants(), error=None, seen=seen)
+    profile = Profile(
+        hardware=hardware, server=Server(kv_tokens=6400), constants=CostConstants(), error=None, seen=seen
+    )
     write_profile(profile, path := tmp_path / "profile.json")
     assert "pp" not in json.loads(path.read_text())["hardware"]
     fleet = resolved(model="qwen3-30b-a3b", profile=str(path), **given)
@@ -104,4 +111,6 @@ def test_a_draft_costs_its_share_of_a_whole_lone_step_with_ranks_too():
     lone = {"model": "qwen3-30b-a3b", "dp": 4, "prompt_tokens": 1, "output_tokens": 2, "async_scheduling": False}
     (pool,) = resolved(**lone, draft_tokens=1, draft_acceptance=0, draft_cost=1).spec.pools
     host_ps = pool.cost.host_base_ps + pool.cost.host_sequence_ps
-    assert (pool.draft.step_ps + host_ps) / 1e9 == pytest.approx(fleetfit.replay(**lone, count=1).tpot_ms.mean, rel=0.01)
+    assert (pool.draft.step_ps + host_ps) / 1e9 == pytest.approx(
+        fleetfit.replay(**lone, count=1).tpot_ms.mean, rel=0.01
+    )
