@@ -48,12 +48,23 @@ class Unpredicted(Struct, frozen=True, kw_only=True):
     reason: str
 
 
+class GroupScores(Struct, frozen=True, kw_only=True):
+    """The scores of the rows that have one value in a table's column `group`."""
+
+    measurements: int
+    # How many of them could be simulated.
+    predicted: int
+    scores: dict[str, Score]
+
+
 class ValidationResult(Struct, Result, frozen=True, kw_only=True):
     format: int = FORMAT
     # It is None under --step-time, and False if any point was predicted without a profile of its own hardware.
     calibrated: bool | None
     # The keys are names such as ttft.mean.
     scores: dict[str, Score]
+    # It is empty unless a table has the column `group`. Measurements that name none are under the empty name.
+    groups: dict[str, GroupScores] = {}
     comparisons: tuple[Comparison, ...]
     unpredicted: tuple[Unpredicted, ...]
     warnings: tuple[str, ...]

@@ -172,8 +172,13 @@ _DEPLOYMENT_WORD = re.compile(
 # But one that names an outcome, such as kv_cache_usage, changes nothing.
 _OUTCOME_WORD = re.compile(r"(^| )(usage|used|throughput|per|ms|s|latency|time)( |$)")
 _OFF = ("0", "0.0", "no", "none", "null", "off", "false", "disabled", "auto", "default", "n/a", "-")
-# In llm-d's benchmarks, `precise` routes by the real contents of each cache.
-_ROUTERS = {"precise": "llm-d", "load": "least-loaded"} | {name: name for name in ROUTERS}
+# In llm-d's benchmarks, `precise` routes by the real contents of each cache, and its default router estimates them.
+_ROUTERS = {
+    "precise": "llm-d",
+    **dict.fromkeys(("default", "estimated"), "llm-d-approximate"),
+    "load": "least-loaded",
+    **{name: name for name in ROUTERS},
+}
 # SGLang calls multi-token prediction NEXTN.
 _MTP = ("mtp", "nextn")
 _LEAVE_OUT = "Remove such rows, or select others with --filter."
@@ -288,8 +293,14 @@ class _DeploymentColumns:
         shared_tokens, groups = self._count("shared_prefix_tokens", 0), self._count("prefix_groups")
         if settings.get("server.enable_prefix_caching") is False:
             return
-        if 0 < groups * self._count("prompts_per_group", 0) < settings.get("workload.count", math.inf):
-            raise self._refusal("prompts_per_group", "whole prompts then repeat, which is not simulated")
+        if prompts := self._count("prompts_per_group", 0):
+            settings |= self._row.setting("prompts_per_group", "workload.distinct_prompts", prompts)
+        if (shared_tokens or prompts) and "sweep" in self._row and "workload.warm_cache" not in settings:
+            settings["workload.warm_cache"] = True
+            self.notes.append(
+                "The loads of a sweep are taken to have run in turn on one server, so shared prefixes start cached. "
+                "If they did not, add a column warm_cache that says false."
+            )
         if not shared_tokens:
             if groups > 1:
                 remedy = "Add shared_prefix_tokens."

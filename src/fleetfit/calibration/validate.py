@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fleetfit.calibration.case import Case, lockstep_warnings
 from fleetfit.calibration.measurements import Measurement
-from fleetfit.calibration.results import Comparison, Unpredicted, ValidationResult, scores
+from fleetfit.calibration.results import Comparison, GroupScores, Unpredicted, ValidationResult, scores
 from fleetfit.calibration.scenarios import scenario_of
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
@@ -55,6 +55,7 @@ def validate_measurements(
     return ValidationResult(
         calibrated=None if calibrated == {None} else calibrated == {True},
         scores=scores(comparisons),
+        groups=_groups(measurements, outcomes),
         comparisons=comparisons,
         unpredicted=tuple(unpredicted),
         warnings=(
@@ -64,6 +65,22 @@ def validate_measurements(
         ),
         notes=tuple(dict.fromkeys(note for prediction in predictions for note in prediction.notes)),
     )
+
+
+def _groups(
+    measurements: Sequence[Measurement], outcomes: Sequence[_Prediction | Unpredicted]
+) -> dict[str, GroupScores]:
+    members = defaultdict(list)
+    for measurement, outcome in zip(measurements, outcomes, strict=True):
+        members[measurement.tags.get("group", "")].append(outcome)
+    groups = {}
+    for name in sorted(members) if any(members) else ():
+        predictions = [outcome for outcome in members[name] if isinstance(outcome, _Prediction)]
+        comparisons = (comparison for prediction in predictions for comparison in prediction.comparisons)
+        groups[name] = GroupScores(
+            measurements=len(members[name]), predicted=len(predictions), scores=scores(comparisons)
+        )
+    return groups
 
 
 def _predict_all(

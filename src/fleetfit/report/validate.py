@@ -1,13 +1,14 @@
 """The report of `validate`: predictions against measurements."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from fleetfit.calibration.results import Comparison, ValidationResult
+from fleetfit.calibration.results import Comparison, GroupScores, Score, ValidationResult
 from fleetfit.report import phrases, sections
 from fleetfit.report.blocks import (
     Blocks,
     Card,
+    Column,
     Columns,
     Context,
     Fact,
@@ -25,6 +26,7 @@ from fleetfit.units import format_count, format_ms
 # How many of the comparisons that are furthest off the terminal lists, and the page.
 _WORST_PRINTED = 5
 _WORST_ON_PAGE = 10
+_GROUPS_PRINTED = 20
 _SHAPES = ("round", "diamond", "cross", "ring")
 _MAX_WHISKERS = 60
 
@@ -36,6 +38,8 @@ def report(result: ValidationResult) -> Blocks:
     yield Context("A positive error or bias means that the prediction is slower than the real server.")
     yield PageOnly(_summary(result))
     yield Section("Errors", "The errors", [_scores(result), _furthest_off(result.comparisons)])
+    if len(result.groups) > 1:
+        yield Section("Groups", "The errors of each group", [_groups(result.groups)])
     yield from sections.remarks(result.warnings, result.notes)
 
 
@@ -47,11 +51,32 @@ def _scores(result: ValidationResult) -> Table:
             f"{score.median_absolute_percent:.1f}%",
             f"{score.median_percent:+,.1f}%",
             f"{score.worst_percent:+,.1f}%",
-            "-" if score.coverage is None else f"{score.coverage:.0%}",
+            _coverage(score),
         ]
         for name, score in result.scores.items()
     ]
     return Table([left(""), "points", "median error", "bias", "worst", "within stated error"], rows)
+
+
+def _groups(groups: Mapping[str, GroupScores]) -> Table:
+    """Give each group's median error, bias and coverage, on the means or else the medians of TPOT and TTFT."""
+    header: list[Column | Text] = [left("group"), "predicted"]
+    rows: list[list[Text]] = [
+        [name or "(none)", f"{group.predicted:,} of {group.measurements:,}"] for name, group in groups.items()
+    ]
+    for metric in ("tpot", "ttft"):
+        header += [f"{metric.upper()} error", "bias", "within"]
+        for row, group in zip(rows, groups.values(), strict=True):
+            score = group.scores.get(f"{metric}.mean") or group.scores.get(f"{metric}.p50")
+            if score is None:
+                row += ["-"] * 3
+            else:
+                row += [f"{score.median_absolute_percent:,.0f}%", f"{score.median_percent:+,.0f}%", _coverage(score)]
+    return Table(header, rows, _GROUPS_PRINTED, "--json and --html have the other groups.")
+
+
+def _coverage(score: Score) -> str:
+    return "-" if score.coverage is None else f"{score.coverage:.0%}"
 
 
 def _furthest_off(comparisons: Sequence[Comparison]) -> Table:
