@@ -25,6 +25,8 @@ def predicted_ms(path, **flags):
 
 
 SPLIT = {"model": EXPERTS, "prefill_workers": 1, "decode_workers": 1, "tp": 2}
+DRAFTS_ITSELF = {"model": "deepseek-v3", "gpu": "b200", "tp": 8}
+PREFIXES = {"shared_prefix_tokens": 800, "prefix_groups": 4}
 
 
 @pytest.mark.parametrize(
@@ -32,6 +34,15 @@ SPLIT = {"model": EXPERTS, "prefill_workers": 1, "decode_workers": 1, "tp": 2}
     [
         ({}, {"dp": 2, "gpus": 2}, {"replicas": 2}),
         ({}, {"Data Parallel Size": 2, "tensor_parallel_size": 2}, {"replicas": 2, "tp": 2}),
+        ({"model": EXPERTS}, {"dp": 2, "ep": 2, "gpus": 2}, {"dp": 2, "enable_expert_parallel": True}),
+        ({}, {"pp": 2, "gpus": 2}, {"pp": 2}),
+        (SPLIT, {"decode_dp": 2, "prefill_pp": 2, "gpus": 8}, {"decode_dp": 2, "prefill_pp": 2}),
+        (DRAFTS_ITSELF, {"speculative": "mtp"}, {"draft_tokens": 1}),
+        (DRAFTS_ITSELF, {"speculative": "mtp", "speculative_tokens": 3}, {"draft_tokens": 3}),
+        ({"replicas": 3}, {"routing": "random"}, {"router": "random"}),
+        ({"replicas": 3, **PREFIXES}, {"routing": "estimated"}, {"router": "llm-d-approximate"}),
+        (PREFIXES, {"prompts_per_group": 3}, {"distinct_prompts": 3}),
+        (PREFIXES, {"sweep": 7}, {"warm_cache": True}),
         ({"draft_acceptance": 0.8}, {"speculative": "EAGLE", "speculative_tokens": 3}, {"draft_tokens": 3}),
         ({"replicas": 3}, {"routing": "Round Robin"}, {"router": "round-robin"}),
         ({}, {"checkpoint": "acme/Llama-8B-AWQ"}, {"quantization": "int4"}),
@@ -50,6 +61,12 @@ def test_a_shared_prefix_is_part_of_the_prompt(table):
     assert stated == predicted_ms(table({"prompt_tokens": "100..300"}), system_prompt_tokens=800, system_prompts=2)
 
 
+def test_a_row_comes_before_flags_and_before_what_a_sweep_implies(table):
+    row = {"model": EXPERTS, "tp": 2, "dp": 1, "pp": 1, "ep": 1, **PREFIXES}
+    overruled = predicted_ms(table(row | {"sweep": 7, "warm_cache": "false"}), dp=2, pp=2, enable_expert_parallel=True)
+    assert overruled == predicted_ms(table(row))
+
+
 def test_columns_that_say_nothing_was_changed_change_nothing(table):
     off = {"dp": 1, "pp": "1.0", "ep": 0, "speculative": "None", "enable_lora": "false", "kv_cache_usage": 0.4}
     assert predicted_ms(table(off | {"routing": "random", "checkpoint": DENSE})) == predicted_ms(table({}))
@@ -66,9 +83,8 @@ def test_columns_that_say_nothing_was_changed_change_nothing(table):
         ("gpus", 4, {"model": EXPERTS, "tp": 2, "dp": 2, "pp": 2}),
         ("speculative", "mtp", {}),
         ("speculative_tokens", 2, {}),
-        ("routing", "random", {"replicas": 2}),
+        ("routing", "by-colour", {"replicas": 2}),
         ("shared_prefix_tokens", 2_000, {}),
-        ("prompts_per_group", 3, {"shared_prefix_tokens": 500}),
         ("checkpoint", "acme/squeezed", {}),
         ("context_parallel_size", 2, {}),
         ("enableDpAttention", "true", {}),

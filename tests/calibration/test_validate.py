@@ -4,6 +4,7 @@ import pytest
 
 from calibration.helpers import BY_HAND, H100, error, write_table
 from fleetfit import InputError, calibrate, validate
+from fleetfit.cli import main
 
 
 def test_errors_are_predicted_over_measured(tmp_path):
@@ -26,6 +27,19 @@ def test_what_cannot_be_simulated_is_listed(tmp_path):
     assert "line 3" in missing.point
     assert "does not fit" in missing.reason
     assert "1 of 2" in result.warnings[0]
+
+
+def test_each_group_is_scored_apart(tmp_path, capsys):
+    rows = [("a", 20, 1), ("a", 40, 1), ("a", 20, "two"), ("b", 8, 1), ("", 10, 1), ("c", 10, "two")]
+    table = write_table(tmp_path / "t.csv", [BY_HAND | {"group": g, "tpot_mean_ms": ms, "pp": n} for g, ms, n in rows])
+    groups = validate(table, step_time="10ms").groups
+    counts = {name: (group.predicted, group.measurements) for name, group in groups.items()}
+    assert counts == {"": (1, 1), "a": (2, 3), "b": (1, 1), "c": (0, 1)}
+    assert [groups[name].scores["tpot.mean"].median_percent for name in ("", "a", "b")] == [0, -62.5, 25]
+    main(["validate", str(table), "--step-time", "10ms"])
+    printed = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["b", "1", "of", "1", "25%", "+25%", "25%", "+25%"] in printed
+    assert validate(write_table(table, [BY_HAND]), step_time="10ms").groups == {}
 
 
 def test_flags_fill_only_what_the_file_leaves_out(tmp_path):
