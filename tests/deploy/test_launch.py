@@ -388,6 +388,10 @@ def test_a_plan_says_where_no_all_to_all_is_known():
         assert ("No all-to-all" in " ".join(small_plan(**ranks, gpu=gpu).warnings)) == is_said
 
 
+def test_a_plan_for_trtllm_says_what_it_needs_of_clients():
+    assert "max_tokens" in " ".join(small_plan(engine="trtllm", tp=1, layout="colocated").warnings)
+
+
 def test_sglang_is_told_the_totals_of_all_ranks():
     command = launch(**WIDE | {"dp": 8}, tp=2, engine="sglang", max_num_seqs=30, max_num_batched_tokens=512)[
         "colocated"

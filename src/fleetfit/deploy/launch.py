@@ -120,6 +120,11 @@ def _scheduling_warnings(result: ReplayResult) -> Iterator[str]:
                 "the launch command alone will not give these latencies."
             )
             return
+    if any(load_engine(str(server.engine)).reserve_full_output for server in servers.values()):
+        yield (
+            "TensorRT-LLM sets memory aside for each request's max_tokens. This plan needs clients to set it near "
+            "the real length of the output."
+        )
     if any(scheduler_in_stock(server.scheduler) != "yes" for server in servers.values()):
         yield "This order of service needs clients to set each request's priority."
 
