@@ -38,7 +38,7 @@ def test_a_server_setting_must_say_what_it_is_on_every_server():
             knob: int | None = setting("N", "A knob.", vllm=Flag("--knob"))
 
     class Whole(ServedSection, frozen=True, kw_only=True):
-        knob: int = setting("N", "A knob.", default=3, vllm=Flag("--knob"), sglang=NoFlag.FIXED)
+        knob: int = setting("N", "A knob.", default=3, vllm=Flag("--knob"), sglang=NoFlag.FIXED, trtllm=NoFlag.FIXED)
 
     assert Whole().knob == 3
 
