@@ -7,7 +7,7 @@ import json
 
 import numpy as np
 import pytest
-from hardware.test_profile import ERROR, PROFILE, set_up
+from hardware.profiles import ERROR, PROFILE, set_up
 from msgspec import structs
 from paths import DATA
 

@@ -299,6 +299,14 @@ def test_vllm_details_with_start_times_give_a_run(read):
     assert (run.ttft_ms.tolist(), run.e2e_ms.tolist()) == ([40, 20], [130, 50])
 
 
+def test_a_failed_request_may_have_nulls_and_a_served_one_may_not(read):
+    details = DETAILS | {"start_times": [900.5, None, 900.0], "ttfts": [0.02, None, 0.04]}
+    (run,) = read(VLLM | details)
+    assert run.ttft_ms.tolist() == [40, 20]
+    with pytest.raises(InputError, match=r"ttfts\[0\]"):
+        read(VLLM | details | {"ttfts": [None, None, 0.04]})
+
+
 def test_null_and_blank_fields_are_absent_at_any_depth(read):
     (plain,) = read(SGLANG)
     (blank,) = read(SGLANG | {"cache_report": None, "failed": " ", "server_info": {"dp_size": None, "model_path": ""}})

@@ -7,36 +7,19 @@ from msgspec import structs
 
 import fleetfit
 from fleetfit import InputError
-from fleetfit.hardware import ErrorRange, ModelError, Profile, Seen, fitted_constants, read_profile, write_profile
+from fleetfit.hardware import read_profile, write_profile
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.settings import Hardware, Server
 from fleetfit.simulation.fleet import at_speed
 from fleetfit.simulation.profiles import with_profile
-from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.run import run_trace
-from fleetfit.simulation.traffic import Traffic
-
-ERROR = ModelError(tpot=ErrorRange(0.97, 1.03), ttft=ErrorRange(0.9, 1.1))
-PROFILE = Profile(
-    hardware=Hardware(model="llama-3.1-8b", gpu="h100", tp=2),
-    server=Server(engine="vllm-0.11", kv_tokens=64_000),
-    constants=structs.replace(fitted_constants(), kv_read_efficiency=0.5, front_end_s=0.02),
-    error=ERROR,
-    seen=Seen(prompt_tokens=(100, 1_000), output_tokens=(50, 200), running_requests=(1, 16)),
-)
+from hardware.profiles import ERROR, PROFILE, set_up
 
 
 @pytest.fixture
 def path(tmp_path):
     write_profile(PROFILE, tmp_path / "p.json")
     return tmp_path / "p.json"
-
-
-def set_up(**settings):
-    scenario = load_scenario(settings={"concurrency": 4, "count": 200} | settings)
-    traffic = Traffic(scenario.workload)
-    fleet = resolve_fleet(scenario, traffic)
-    return fleet, run_trace(traffic.drive(fleet.spec), traffic.trace)
 
 
 def test_a_profile_is_small_and_reads_back(path):

@@ -28,6 +28,7 @@ from fleetfit.report.blocks import (
     left,
 )
 from fleetfit.report.html import page
+from fleetfit.report.phrases import percent_cell
 from fleetfit.report.terminal import show
 
 MARKUP = "<i>[red]{figure}$title&amp;"
@@ -122,3 +123,8 @@ def test_every_number_in_the_terminal_is_on_the_page(cli, tmp_path, command):
     printed = numbers(cli(command, "--jobs 1 --html", tmp_path / "page.html").out)
     assert len(printed) > 15
     assert printed - numbers(words_of((tmp_path / "page.html").read_text("utf-8"))) == set()
+
+
+def test_a_share_in_a_table_is_never_rounded_to_none_or_all():
+    cells = [percent_cell(share) for share in (0, 0.0004, 0.5, 0.9996, 1)]
+    assert cells == ["0.0%", "<0.1%", "50.0%", ">99.9%", "100.0%"]

@@ -120,3 +120,13 @@ def test_inferred_prefixes_name_the_same_tokens_as_copying_them_does(seed):
         return [[[x == y for x, y in zip(a, b, strict=False)] for a in sequences] for b in sequences]
 
     assert agreement(named) == agreement(copied)
+
+
+@pytest.mark.parametrize("router", ["kv-aware", "llm-d", "power-of-two"])
+def test_ties_between_idle_replicas_follow_the_seed(replay_rows, router):
+    lone_requests = [(second, 10, 1) for second in range(20)]
+    picks = [
+        tuple(row["replica"] for row in replay_rows(lone_requests, f"--replicas 4 --router {router} --seed {seed}")[1])
+        for seed in (0, 1, 2, 0)
+    ]
+    assert (len(set(picks)), picks[0]) == (3, picks[3])

@@ -70,7 +70,9 @@ def percent(share: float) -> str:
 
 
 def percent_cell(share: float | None) -> str:
-    """Word a share with one decimal, so that a column of them lines up."""
+    """Word a share with one decimal, so that a column of them lines up, but never round it to none or all."""
+    if share is not None and (0 < share < 0.001 or 0.999 < share < 1):
+        return percent(share)
     return "-" if share is None else f"{share:.1%}"
 
 

@@ -257,8 +257,9 @@ def _scaling(result: ReplayResult, scaling: ScalingFigures, recording: Recording
     # The result's times are on the trace's clock. The page's charts count from the first arrival, and so does its text.
     start_s = int(recording.measurement.log.arrival_ns[0]) / NS_PER_S if recording else 0
     missed = [replace(window, start_s=window.start_s - start_s) for window in scaling.missed_windows]
-    sizes = " and ".join(f"{_serving_range(scaling, name)} {phrases.replica(name)}s" for name in scaling.replicas)
-    price = f", {phrases.dollars(result.cost_per_hour)} an hour on average" if result.cost_per_hour else ""
+    serving = {name: _serving_range(scaling, name) for name in scaling.replicas}
+    sizes = " and ".join(f"{count} {phrases.replica(name)}{'s' * (count != '1')}" for name, count in serving.items())
+    price = f", billed at {phrases.dollars(result.cost_per_hour)} an hour on average" if result.cost_per_hour else ""
     yield Line(f"Serving with {sizes}: {format_number(result.gpu_hours)} GPU-hours{price}.")
     if missed:
         yield Line(f"Out of {scaling.windows:,}, {sections.missed_windows(missed)}.")

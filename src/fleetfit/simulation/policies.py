@@ -157,7 +157,7 @@ def _host_link(pool: Pool) -> str:
 
 def _with_router(pool: Pool, scenario: Scenario, traffic: Traffic) -> Pool:
     fleet, name = scenario.fleet, pool.router
-    routing = RouterSpec(refresh_ns=_optional_ns(fleet.router_refresh))
+    routing = RouterSpec(refresh_ns=_optional_ns(fleet.router_refresh), seed=1 + scenario.workload.seed % (2**31 - 2))
     if parsing.is_user_policy(name):
         return _with_rules(pool, router="user", routing=routing, user_router=load_user_policy(name, "pick", traffic))
     if name == "kv-aware":
@@ -165,6 +165,7 @@ def _with_router(pool: Pool, scenario: Scenario, traffic: Traffic) -> Pool:
     elif name == "llm-d":
         routing = replace(routing, llm_d_weights=parsing.parse_score_weights(fleet.llm_d_weights))
     elif name == "power-of-two":
+        # Every pick is a draw here, so neighbouring seeds must give unrelated numbers from the first on.
         seed = random_stream(scenario.workload.seed, Stream.ROUTING).integers(1, 2**31 - 1)
         routing = replace(routing, seed=int(seed))
     return _with_rules(pool, router=name, routing=routing)

@@ -223,6 +223,14 @@ def test_appended_files_are_read_and_cut_ones_refused(read, compress):
         read(content[:-3])
 
 
+@pytest.mark.parametrize("header", ["arrival_s,output_tokens,prompt_tokens", "output_tokens,arrival_s,prompt_tokens"])
+def test_an_appended_file_with_its_columns_in_another_order_is_not_a_row_to_skip(cli, tmp_path, header):
+    (tmp_path / "joined.csv").write_text(f"{HEADER}\n0,2000,10\n{header}\n2,10,2000\n")
+    ran = cli("inspect --skip-bad-rows", tmp_path / "joined.csv")
+    assert ran.status == 2
+    assert "line 3: a second header has the columns in another order" in ran.err
+
+
 @pytest.mark.parametrize(
     "content",
     [

@@ -45,15 +45,18 @@ class _Result(Struct):
 
 
 class _Details(Struct):
-    """What --save-detailed and --output-details add. Each list has one value per request, and times are in seconds."""
+    """What --save-detailed and --output-details add. Each list has one value per request, and times are in seconds.
 
-    input_lens: list[Tokens]
-    output_lens: list[Tokens]
-    ttfts: list[Number]
-    itls: list[list[Number]]
+    A request that failed may have null for any of them.
+    """
+
+    input_lens: list[Tokens | None]
+    output_lens: list[Tokens | None]
+    ttfts: list[Number | None]
+    itls: list[list[Number] | None]
     errors: list[Any] | None = None
-    latencies: list[Number] | None = None
-    start_times: list[Number] | None = None
+    latencies: list[Number | None] | None = None
+    start_times: list[Number | None] | None = None
 
 
 def is_vllm(document: Document) -> bool:
@@ -158,14 +161,18 @@ def _rows(record: Record, completed: int) -> tuple[list[RequestRow], int]:
     if len(succeeded) > completed:
         # An HTTP error may come with no text, and then only the count of completed requests gives it away.
         succeeded = [index for index in succeeded if details.output_lens[index]]
+
+    def value(name: str, index: int) -> Any:
+        return record.required(f"{name}[{index}]", getattr(details, name)[index])
+
     rows = []
     for index in succeeded:
-        ttft_s = details.ttfts[index]
-        e2e_s = details.latencies[index] if details.latencies else ttft_s and ttft_s + sum(details.itls[index])
+        ttft_s = value("ttfts", index)
+        e2e_s = value("latencies", index) if details.latencies else ttft_s and ttft_s + sum(value("itls", index))
         row = RequestRow(
-            round(details.start_times[index] * NS_PER_S) if details.start_times else 0,
+            round(value("start_times", index) * NS_PER_S) if details.start_times else 0,
             record.required(f"input_lens[{index}]", details.input_lens[index] or None),
-            details.output_lens[index],
+            value("output_lens", index),
             ttft_s * MS_PER_S,
             e2e_s * MS_PER_S,
         )

@@ -154,7 +154,7 @@ class CsvTable(HeadedTable):
         is_text = first.dtype == pl.String
         # If the first column holds only numbers, no row is blank or the header of a file that was appended.
         if first.has_nulls() or (is_text and not "!" <= str(first.min()) <= str(first.max()) < ":"):
-            if is_text and (first.str.strip_chars("\ufeff \t") == self.columns[0]).any():
+            if is_text and first.str.strip_chars("\ufeff \t").is_in(self.columns).any():
                 return None
             filled = frame.filter(pl.any_horizontal(pl.all().cast(pl.String).fill_null("").str.strip_chars() != ""))
         if not filled.to_series(-1).has_nulls():
@@ -177,10 +177,24 @@ class CsvTable(HeadedTable):
                 cells += [""] * (width - len(cells))
             elif len(cells) == width + 1 and self.separator == " " and not cells[-1]:
                 cells.pop()
-            if len(cells) != width:
+            if self._is_appended_header(line, cells):
+                continue
+            if len(cells) == width:
+                yield line, cells
+            else:
                 on_bad_row(self._wrong_width(line, cells))
-            elif cells[0].strip("\ufeff \t") != self.columns[0] or [*map(str.strip, cells[1:])] != self.columns[1:]:
-                yield line, cells  # It is not the header of a file that was appended.
+
+    def _is_appended_header(self, line: int, cells: list[str]) -> bool:
+        """Another order of columns is no bad row to skip, since every row after it would be misread."""
+        if cells[0].strip("\ufeff \t") not in self.columns:
+            return False
+        names = [cell.strip("\ufeff \t") for cell in cells]
+        if names != self.columns and sorted(names) == sorted(self.columns):
+            raise InputError(
+                f"{self.name}, line {line}: a second header has the columns in another order. "
+                "Give the files separately, rather than joined."
+            )
+        return names == self.columns
 
     def _records(self, first_line: int, block: bytes, on_bad_row: OnBadRow) -> Iterator[tuple[int, list[str]]]:
         """Yield what the csv module reads. An error costs only one line, as an open quote would swallow good rows."""
