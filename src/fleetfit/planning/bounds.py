@@ -22,11 +22,17 @@ _EVEN_ROUTERS = ("least-loaded", "round-robin", "shared-queue")
 _UNEVEN_ALLOWANCE = 4
 
 
+def may_shed(simulator: Simulator, spec: FleetSpec) -> bool:
+    """Whether a fleet may pass while it leaves some of its work undone."""
+    return bool(spec.gateway or spec.retry.timeout_ns or simulator.target.max_rejected)
+
+
 def fewest_replicas(simulator: Simulator, pool: PoolSpec, *, may_shed: bool) -> int:
     """Return the count below which the pool could not do its work in time, even in perfect batches and never idle."""
     traffic = simulator.traffic
     # Where arrivals wait for the fleet, or work may be turned away, no amount of work has to be done in time.
-    if traffic.closed_loop or (traffic.has_calls and not traffic.steady) or may_shed:
+    closed_rate_per_ns = _least_closed_rate_per_ns(simulator)
+    if (traffic.closed_loop and not closed_rate_per_ns) or (traffic.has_calls and not traffic.steady) or may_shed:
         return 1
     trace = traffic.trace
     rows = slice(0 if traffic.steady else first_measured(trace.arrival_ns, traffic), None)
@@ -39,7 +45,8 @@ def fewest_replicas(simulator: Simulator, pool: PoolSpec, *, may_shed: bool) -> 
     prefill_ns = fits * _prefill_ns(pool, prompt, reusable_tokens(trace)[rows].astype(np.float64)) * prefills
     whole_ns = prefill_ns + fits * _decode_ns(pool, prompt, output) * decodes
     if traffic.steady:
-        return max(1, math.ceil(_SAMPLING_ALLOWANCE * whole_ns.sum() / max(span_ns, 1)))
+        rate_per_ns = closed_rate_per_ns or len(trace) / max(span_ns, 1)
+        return max(1, math.ceil(_SAMPLING_ALLOWANCE * whole_ns.mean() * rate_per_ns))
 
     # Each latency has a limit, and a share of the requests that may miss it.
     deadlines = {
@@ -57,6 +64,20 @@ def fewest_replicas(simulator: Simulator, pool: PoolSpec, *, may_shed: bool) -> 
         demands.append((whole_ns, ttft_ns + tpot_ns * int(output.max()), ttft_share + tpot_share))
     needs = (_on_time_work_ns(work_ns, late_share) / (span_ns + limit_ns) for work_ns, limit_ns, late_share in demands)
     return max(1, math.ceil(max(needs, default=0) - 1e-9))
+
+
+def _least_closed_rate_per_ns(simulator: Simulator) -> float:
+    """Clients that never pause send at least this fast, by Little's law, if the limits bound the mean latency."""
+    traffic = simulator.traffic
+    if not (traffic.closed_loop and traffic.steady) or traffic.has_calls:
+        return 0
+    means_ns = {
+        limit.metric: limit.limit_ns
+        for limit in simulator.target.limits
+        if limit.percentile is None and limit.class_name is None
+    }
+    in_parts_ns = means_ns.get("ttft", math.inf) + means_ns.get("tpot", math.inf) * int(traffic.trace.output_tokens.max())
+    return (traffic.clients or 0) / max(1, min(means_ns.get("e2e", math.inf), in_parts_ns))
 
 
 def most_useful_replicas(simulator: Simulator, spec: FleetSpec, alone: RunLog) -> int:
@@ -99,26 +120,34 @@ def _on_time_work_ns(work_ns: Floats, late_share: float) -> float:
 
 
 def _prefill_ns(pool: PoolSpec, prompt: Floats, cached: Floats) -> Floats:
-    """Return each request's share of the time of full prefill steps."""
+    """Return each request's share of a replica's time, in full prefill steps."""
     cost = pool.cost
-    token_ps = cost.prefill_token_ps + _curve_ps_per_token(pool) + cost.base_ps / pool.token_budget
+    token_ps = cost.prefill_token_ps + _curves_ps_per_token(pool) + cost.base_ps / pool.token_budget
     return (
         (prompt - cached) * (token_ps + cost.attention_pair_ps * (prompt + cached) / 2)
         + cost.prefill_base_ps / pool.max_num_seqs
-    ) / PS_PER_NS
+    ) / (PS_PER_NS * _batches_at_once(pool))
 
 
 def _decode_ns(pool: PoolSpec, prompt: Floats, output: Floats) -> Floats:
-    """Return each request's share of the time of full decode steps."""
+    """Return each request's share of a replica's time, in full decode steps."""
     cost = pool.cost
-    token_ps = cost.decode_token_ps + _curve_ps_per_token(pool) + cost.decode_base_ps / pool.max_num_seqs
+    token_ps = cost.decode_token_ps + _curves_ps_per_token(pool) + cost.decode_base_ps / pool.max_num_seqs
     steps = (output - 1) / (1 if pool.draft is None else pool.draft.yield_millionths / 1e6)
-    return steps * (token_ps + cost.context_token_ps * (prompt + output / 2)) / PS_PER_NS
+    return steps * (token_ps + cost.context_token_ps * (prompt + output / 2)) / (PS_PER_NS * _batches_at_once(pool))
 
 
-def _curve_ps_per_token(pool: PoolSpec) -> float:
-    """Return the least that the token curve charges a token, at any batch size."""
-    knots = pool.cost.token_curve
+def _batches_at_once(pool: PoolSpec) -> int:
+    """At best, each stage of each rank is at work on a batch of its own."""
+    return pool.dp * pool.pp
+
+
+def _curves_ps_per_token(pool: PoolSpec) -> float:
+    """Return the least that the curves charge a token, in one rank's time. The experts' time is that of every rank."""
+    return _least_ps_per_token(pool.cost.token_curve) + pool.dp * _least_ps_per_token(pool.cost.expert_curve)
+
+
+def _least_ps_per_token(knots: tuple[tuple[int, int], ...]) -> float:
     if not knots:
         return 0.0
     *_, (left, right) = pairwise(knots)

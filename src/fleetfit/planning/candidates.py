@@ -1,11 +1,13 @@
 """The fleets that a plan may choose from.
 
 A `Layout` settles all that the user left open but the replica counts: each pool's role, GPU and parallelism, the token
-budget, the router and the region. A `SizedFleet` adds the counts. `open_layouts` lists the layouts of a scenario.
+budget, the router and the region. A `SizedFleet` adds the counts. A `LayoutMaker` lists what a scenario
+leaves open, and makes layouts of it.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
@@ -23,19 +25,21 @@ from fleetfit.hardware import (
     rentable_gpu_names,
     tensor_parallel_sizes,
 )
+from fleetfit.hardware.deployment import parallelisms
+from fleetfit.hardware.gpus import USUAL_NODE_GPUS
 from fleetfit.planning.results import TriedFleet
 from fleetfit.scenario.keys import changed, flatten, for_pool, pool_key
 from fleetfit.scenario.overrides import wants_split
 from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS
 from fleetfit.scenario.settings import DEFAULT_ENGINE, DEFAULT_GPU, DEFAULT_ROUTER, Scenario
-from fleetfit.simulation.fleet import Fleet, at_speed
+from fleetfit.simulation.fleet import Fleet, Pool, at_speed
 from fleetfit.simulation.pricing import Tariff, gpus_by_tariff, listed_offers, region_names
 from fleetfit.simulation.profiles import check_can_plan
-from fleetfit.simulation.resolve import resolve_fleet
+from fleetfit.simulation.resolve import FleetResolver, resolve_fleet
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.traffic import Traffic
 
-KV_TOKENS_ARE_MEASURED = "--kv-tokens is true only of the model, GPU type and tensor parallelism that logged it."
+KV_TOKENS_ARE_MEASURED = "--kv-tokens is true only of the model, GPU type and parallelism that logged it."
 # Costs are rounded to this, so a fleet is cheaper only if it saves as much.
 LEAST_SAVING = 1e-6
 
@@ -54,6 +58,30 @@ class PoolShape(NamedTuple):
 Shape = tuple[PoolShape, ...]
 
 
+class Style(IntEnum):
+    """The ways to lay a model out that differ in what limits them, and in how often they were measured."""
+
+    # Tensor parallelism alone, as wide as a usual node at most.
+    SHARDS = 0
+    # Data-parallel attention.
+    RANKS = 1
+    # Pipeline stages, or wider tensor parallelism.
+    RARE = 2
+
+
+def style_of(shape: Iterable[PoolShape]) -> Style:
+    """Return the least usual style among these pools."""
+    return max(
+        Style.RARE if each.pp > 1 or each.tp > USUAL_NODE_GPUS else Style.RANKS if each.dp > 1 else Style.SHARDS
+        for _, _, each in shape
+    )
+
+
+def shape_of(fleet: TriedFleet) -> Shape:
+    layouts = map(Parallelism, fleet.tp, fleet.dp, fleet.pp, fleet.ep)
+    return tuple(map(PoolShape, fleet.roles, fleet.gpu, layouts))
+
+
 class Tuning(NamedTuple):
     """What tells apart the layouts of one shape."""
 
@@ -68,6 +96,8 @@ class Layout:
     resolved: Fleet
     # The replica counts that the user gave.
     fixed: Mapping[Role, int]
+    # Where layouts are screened, the search takes them in this order.
+    estimated_cost: float | None = None
 
     @cached_property
     def shape(self) -> Shape:
@@ -93,10 +123,9 @@ class Layout:
         return Tuning(spec.token_budget, spec.router)
 
     @cached_property
-    def summary(self) -> tuple[tuple[str, ...], tuple[int, ...], int | None]:
-        """What a `TriedFleet` says of its layout: `gpu`, `tp` and `max_num_batched_tokens`."""
-        gpus, tps = tuple(pool.gpu for pool in self.shape), tuple(pool.parallelism.tp for pool in self.shape)
-        return gpus, tps, self.resolved.prefill_pool.server.max_num_batched_tokens
+    def summary(self) -> tuple[Shape, int | None]:
+        """What a `TriedFleet` says of its layout: its shape and `max_num_batched_tokens`."""
+        return self.shape, self.resolved.prefill_pool.server.max_num_batched_tokens
 
     @cached_property
     def replica_costs(self) -> tuple[float, ...]:
@@ -183,10 +212,14 @@ class SizedFleet(NamedTuple):
 
     def record(self, verdict: Verdict, share_of_limit: float) -> TriedFleet:
         """Describe the fleet, and how it did, as a plan's JSON does."""
-        gpu, tp, max_num_batched_tokens = self.layout.summary
+        shape, max_num_batched_tokens = self.layout.summary
         return TriedFleet(
-            gpu=gpu,
-            tp=tp,
+            roles=self.layout.roles,
+            gpu=tuple(pool.gpu for pool in shape),
+            tp=tuple(pool.parallelism.tp for pool in shape),
+            dp=tuple(pool.parallelism.dp for pool in shape),
+            pp=tuple(pool.parallelism.pp for pool in shape),
+            ep=tuple(pool.parallelism.ep for pool in shape),
             replicas=self.counts,
             max_num_batched_tokens=max_num_batched_tokens,
             gpus=self.gpus,
@@ -213,50 +246,137 @@ class TooLongError(DoesNotFitError):
     """The model starts, but every layout would refuse or cut requests that the model could take."""
 
 
-class _Option(NamedTuple):
-    """A layout before it is resolved. An ideal server has no hardware to choose, so its shape is empty."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Menu:
+    """What is left to choose, once the region, the pools and their GPU types are settled."""
 
-    shape: Shape
+    # The user's scenario, and the settings that were added to it for that.
+    scenario: Scenario
     settings: dict[str, Any]
+    # The choices for each pool. An ideal server has no hardware to choose, so it has no such lists.
+    pools: tuple[list[PoolShape], ...]
+    budgets: list[dict[str, int]]
+    # Whether more than `tp` is open, which makes too many layouts to search them all.
+    is_wide: bool = False
 
     @property
     def has_decode_pool(self) -> bool:
-        return any(pool.role == "decode" for pool in self.shape)
+        return any(pool.role == "decode" for choices in self.pools for pool in choices)
 
 
-def open_layouts(scenario: Scenario, traffic: Traffic) -> list[Layout]:
-    """Return the layouts that can start and take every request, colocated ones first. If none can, raise the reason."""
-    if scenario.hardware.profile is not None:
-        check_can_plan(read_profile(scenario.hardware.profile))
-    options = list(_options_in_each_region(scenario))
-    _check_kv_tokens_apply(scenario, options)
-    given = {"colocated": scenario.fleet.replicas, "prefill": scenario.fleet.prefill, "decode": scenario.fleet.decode}
-    layouts: list[Layout] = []
-    too_small: list[Fleet] = []
-    refusal: DoesNotFitError | None = None
-    for option, router in product(options, _routers(scenario, traffic)):
-        settings = option.settings | router
+class LayoutMaker:
+    """Makes the layouts of a scenario that can start and take every request, and remembers why the others cannot."""
+
+    def __init__(self, scenario: Scenario, traffic: Traffic) -> None:
+        if scenario.hardware.profile is not None:
+            check_can_plan(read_profile(scenario.hardware.profile))
+        self._scenario, self._traffic, self._resolver = scenario, traffic, FleetResolver(scenario, traffic)
+        self._too_small: list[Fleet] = []
+        self._refusal: DoesNotFitError | None = None
+        fleet = scenario.fleet
+        self.given_replicas = {"colocated": fleet.replicas, "prefill": fleet.prefill, "decode": fleet.decode}
+        self._simple_menus = list(_menus_in_each_region(scenario))
+        _check_kv_tokens_apply(scenario, self._simple_menus)
+        self._routers = _routers(scenario, traffic)
+        # Those of colocated fleets come first in each region.
+        self.menus = list(map(self._widened, self._simple_menus))
+
+    def layouts(self, menu: Menu, shape: Shape, budget: dict[str, int]) -> list[Layout]:
+        """Return this layout with each router that is worth trying, or nothing if it is of no use."""
+        layouts = []
+        for router in self._routers:
+            settings = menu.settings | _shape_settings(shape, self._scenario) | budget | router
+            try:
+                layouts += self._resolved(settings)
+            except DoesNotFitError as error:
+                # What would mend a colocated layout is the simpler advice.
+                if not menu.has_decode_pool or self.menus[0].has_decode_pool:
+                    self._refusal = error
+        return layouts
+
+    def every_layout(self, menu: Menu, only: Collection[Shape] | None = None) -> Iterator[Layout]:
+        for budget, shape in product(menu.budgets, product(*menu.pools)):
+            if only is None or shape in only:
+                yield from self.layouts(menu, shape, budget)
+
+    def simplest_or_refusal(self) -> list[Layout]:
+        """Return the layouts in which only `tp` is chosen. If there are none, raise the reason."""
+        if layouts := [layout for menu in self._simple_menus for layout in self.every_layout(menu)]:
+            return layouts
+        if self._too_small:
+            raise _too_long(self._too_small, self._traffic)
+        assert self._refusal is not None
+        raise self._refusal
+
+    def pool(self, menu: Menu, shape: PoolShape, budgets: Sequence[dict[str, int]]) -> Pool | None:
+        """Return one pool by itself, with the first of these budgets that leaves it room for every request."""
+        needed = self._length_needed
+        for budget in budgets:
+            pool = self._started(menu, shape, budget)
+            if pool and (pool.safe_length_tokens >= needed or for_pool(menu.scenario, shape.role).server.max_model_len):
+                return pool
+            # The smallest budget leaves the most memory.
+            if pool is None and self._started(menu, shape, _smallest(budgets)) is None:
+                break
+        return None
+
+    @cached_property
+    def _length_needed(self) -> int:
+        hardware, server = self._scenario.hardware, for_pool(self._scenario, "prefill").server
+        model = load_engine(server.engine or DEFAULT_ENGINE).serving(load_model(hardware.model or "", hardware.quantization))
+        return self._traffic.length_needed(model.max_position_tokens)
+
+    def _started(self, menu: Menu, shape: PoolShape, budget: dict[str, int]) -> Pool | None:
+        settings = _shape_settings((shape,), menu.scenario) | budget
         try:
-            resolved = resolve_fleet(changed(scenario, settings), traffic)
-            if lengths := _lengths_to_raise(scenario, resolved, traffic):
-                too_small.append(resolved)
-                if _safe_length(resolved) < _length_needed(resolved, traffic):
-                    continue
-                settings |= lengths
-                resolved = resolve_fleet(changed(scenario, settings), traffic)
-            check_launchable(changed(scenario, settings), resolved)
-        except DoesNotFitError as error:
-            # What would mend a colocated layout is the simpler advice.
-            if not option.has_decode_pool or options[0].has_decode_pool:
-                refusal = error
-            continue
-        fixed = {pool.role: count for pool in resolved.spec.pools if (count := given[pool.role])}
-        layouts.append(Layout(settings, resolved, fixed))
-    if not layouts and too_small:
-        raise _too_long(too_small, traffic)
-    if not layouts and refusal is not None:
-        raise refusal
-    return layouts
+            return self._resolver.pool(changed(menu.scenario, settings), shape.role)
+        except DoesNotFitError:
+            return None
+
+    def _resolved(self, settings: dict[str, Any]) -> list[Layout]:
+        scenario = changed(self._scenario, settings)
+        resolved = self._resolver.fleet(scenario)
+        if lengths := _lengths_to_raise(self._scenario, resolved, self._traffic):
+            self._too_small.append(resolved)
+            if _safe_length(resolved) < _length_needed(resolved, self._traffic):
+                return []
+            settings, scenario = settings | lengths, changed(scenario, lengths)
+            resolved = self._resolver.fleet(scenario)
+        check_launchable(scenario, resolved)
+        fixed = {pool.role: count for pool in resolved.pools if (count := self.given_replicas[pool.role])}
+        return [Layout(settings, resolved, fixed)]
+
+    def _widened(self, menu: Menu) -> Menu:
+        """Add ranks, stages and several nodes: for a model with experts, and for a dense one that no node can hold."""
+        hardware = menu.scenario.hardware
+        # A profile, or a logged KV capacity, is true only of the layout that was measured.
+        is_measured = hardware.profile or any(key.endswith(".kv_tokens") for key in flatten(menu.scenario))
+        if is_measured or not menu.pools:
+            return menu
+        model, pools = load_model(hardware.model or "", hardware.quantization), []
+        for choices in menu.pools:
+            role, gpu, _ = largest = choices[-1]
+            given = for_pool(menu.scenario, role).hardware
+            budget = {} if role == "decode" else _smallest(menu.budgets)
+            if model.experts is None and (given.tp or self._started(menu, largest, budget)):
+                pools.append(choices)
+                continue
+            ep = given.enable_expert_parallel
+            found = parallelisms(model, load_gpu(gpu), tp=given.tp, dp=given.dp, pp=given.pp, ep=ep)
+            # Experts that cannot be sliced are kept whole, even if the user said otherwise. That is a last resort.
+            found = [each for each in found if ep is not False or not each.ep] or found
+            pools.append([PoolShape(role, gpu, each) for each in found])
+        return menu if tuple(pools) == menu.pools else replace(menu, pools=tuple(pools), is_wide=True)
+
+
+def open_layouts(scenario: Scenario, traffic: Traffic, only: Collection[Shape] | None = None) -> list[Layout]:
+    """Return every layout, colocated ones first, or raise the reason that there is none.
+
+    Where more than `tp` is open, a disaggregated fleet has thousands of layouts. `only` then keeps to these shapes.
+    """
+    maker = LayoutMaker(scenario, traffic)
+    layouts = [layout for menu in maker.menus for layout in maker.every_layout(menu, only if menu.is_wide else None)]
+    return layouts or maker.simplest_or_refusal()
 
 
 def with_other_routers(layout: Layout, scenario: Scenario, traffic: Traffic) -> Iterator[Layout]:
@@ -268,14 +388,14 @@ def with_other_routers(layout: Layout, scenario: Scenario, traffic: Traffic) -> 
             yield Layout(settings, resolve_fleet(changed(scenario, settings), traffic), layout.fixed)
 
 
-def _options_in_each_region(scenario: Scenario) -> Iterator[_Option]:
+def _menus_in_each_region(scenario: Scenario) -> Iterator[Menu]:
     regions = region_names(listed_offers(scenario)) if scenario.cost.region is None else []
     for where in [{"cost.region": region} for region in regions] or [{}]:
-        yield from (_Option(shape, where | settings) for shape, settings in _options(changed(scenario, where)))
+        yield from _simple_menus(changed(scenario, where), where)
 
 
-def _options(scenario: Scenario) -> Iterator[_Option]:
-    """Yield each combination of pools, GPUs, token budget and parallelism."""
+def _simple_menus(scenario: Scenario, where: dict[str, Any]) -> Iterator[Menu]:
+    """Yield a menu for each combination of pools and GPU types, in which only `tp` and the token budget are open."""
     fleet, hardware = scenario.fleet, scenario.hardware
     # A logged KV capacity, or a profile of an unknown model or GPU, describes only the server that was measured.
     is_stand_in = hardware.profile is not None and not read_profile(hardware.profile).carries_over
@@ -283,13 +403,13 @@ def _options(scenario: Scenario) -> Iterator[_Option]:
     colocated = not wants_split(scenario)
     disaggregated = not colocated or (fleet.replicas is None and fleet.layout is None and not is_measured)
     if hardware.step_time is not None:
-        yield from [_Option((), {})] * colocated + [_Option((), {"fleet.layout": "split"})] * disaggregated
+        for layout in [{}] * colocated + [{"fleet.layout": "split"}] * disaggregated:
+            yield Menu(scenario=scenario, settings=where | layout, pools=(), budgets=[{}])
         return
     for gpus in _gpus_by_role(scenario, colocated=colocated, disaggregated=disaggregated):
-        pools = ([PoolShape(role, gpu, each) for each in _parallelisms(scenario, role)] for role, gpu in gpus.items())
+        pools = tuple([PoolShape(role, gpu, each) for each in _by_tp(scenario, role)] for role, gpu in gpus.items())
         budgets = _token_budgets(scenario, "colocated" if "colocated" in gpus else "prefill")
-        for budget, shape in product(budgets, product(*pools)):
-            yield _Option(shape, _shape_settings(shape) | budget)
+        yield Menu(scenario=scenario, settings=where, pools=pools, budgets=budgets)
 
 
 def _gpus_by_role(scenario: Scenario, *, colocated: bool, disaggregated: bool) -> Iterator[dict[Role, str]]:
@@ -309,21 +429,37 @@ def _gpu_names(names: str | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(load_gpu(name.strip()).name for name in names.split(","))) if names else ()
 
 
-def _parallelisms(scenario: Scenario, role: Role) -> list[Parallelism]:
+def _by_tp(scenario: Scenario, role: Role) -> list[Parallelism]:
+    """Return the pool's layout as it is given, with each `tp` of one node if that is open."""
     hardware = for_pool(scenario, role).hardware
+    given = Parallelism.of(hardware)
     if hardware.tp:
-        return [Parallelism(tp=hardware.tp)]
-    return [Parallelism(tp=tp) for tp in tensor_parallel_sizes(load_model(hardware.model or "", hardware.quantization))]
+        return [given]
+    sizes = tensor_parallel_sizes(load_model(hardware.model or "", hardware.quantization))
+    return [replace(given, tp=tp) for tp in sizes]
 
 
-def _shape_settings(shape: Shape) -> dict[str, Any]:
-    """Return the settings that ask for this shape. --gpu names the decoding pool's GPU, and any that is the same."""
-    shared_gpu = next(pool.gpu for pool in shape if pool.role != "prefill")
+def _shape_settings(shape: Shape, scenario: Scenario) -> dict[str, Any]:
+    """Return what to add to the scenario for this shape. --gpu names the decoding pool's GPU, and any that is alike."""
+    if not shape:
+        return {}
+    shared_gpu = next((pool.gpu for pool in shape if pool.role != "prefill"), shape[0].gpu)
     settings: dict[str, Any] = {}
     for role, gpu, parallelism in shape:
         settings[pool_key(role, "hardware.gpu")] = None if gpu == shared_gpu else gpu
         settings[pool_key(role, "hardware.tp")] = parallelism.tp
+        # These are left out where they are off, unless the user gave them, and then they are as given.
+        others = {"dp": parallelism.dp > 1 and parallelism.dp, "pp": parallelism.pp > 1 and parallelism.pp}
+        others["enable_expert_parallel"] = parallelism.ep
+        if any(others.values()):
+            given = for_pool(scenario, role).hardware
+            chosen = {name: value for name, value in others.items() if value and getattr(given, name) is None}
+            settings |= {pool_key(role, f"hardware.{name}"): value for name, value in chosen.items()}
     return settings | {"hardware.gpu": shared_gpu}
+
+
+def _smallest(budgets: Sequence[dict[str, int]]) -> dict[str, int]:
+    return min(budgets, key=lambda budget: sum(budget.values()))
 
 
 def _token_budgets(scenario: Scenario, role: Role) -> list[dict[str, int]]:
@@ -351,11 +487,11 @@ def _routing_affects_hit_rate(scenario: Scenario, traffic: Traffic) -> bool:
     return traffic.sample.prefixes is not None and scenario.server.enable_prefix_caching is not False
 
 
-def _check_kv_tokens_apply(scenario: Scenario, options: Sequence[_Option]) -> None:
+def _check_kv_tokens_apply(scenario: Scenario, menus: Sequence[Menu]) -> None:
     """Refuse a logged KV capacity that the search would apply to more than one GPU type or parallelism."""
     given = flatten(scenario)
     hardware_by_key: dict[str, set[tuple[str, Parallelism]]] = {}
-    for role, gpu, parallelism in {pool for option in options for pool in option.shape}:
+    for role, gpu, parallelism in {pool for menu in menus for choices in menu.pools for pool in choices}:
         if key := next((key for key in (pool_key(role, "server.kv_tokens"), "server.kv_tokens") if key in given), None):
             hardware_by_key.setdefault(key, set()).add((gpu, parallelism))
     if any(len(hardware) > 1 for hardware in hardware_by_key.values()):

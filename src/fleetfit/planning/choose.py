@@ -6,9 +6,12 @@ That only picks the kind: the fleet that is named is the smallest that passes as
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from fleetfit.planning.candidates import LEAST_SAVING, Layout, SizedFleet
+from fleetfit.hardware import ModelError, Parallelism
+from fleetfit.hardware.bias import ErrorRange, evidence_for
+from fleetfit.planning.candidates import LEAST_SAVING, Layout, SizedFleet, Style, style_of
 from fleetfit.planning.search import FAR_COST_RATIO, RangeSearch
 
 # Once a GPU type has a fleet to show, its less sure kinds are searched only this far above the cost to beat.
@@ -89,26 +92,51 @@ def _cheapest_by_kind(
 
 
 def _cost_at_slow_end(fleet: SizedFleet, kind: Sequence[Layout], ranges: RangeSearch, to_beat: float) -> float:
-    resolved = fleet.layout.resolved
-    if resolved.is_well_measured or resolved.model_error is None:
+    error = _own_error(fleet.layout)
+    if fleet.layout.resolved.is_well_measured or error is None:
         return fleet.cost
     alike = [layout for layout in kind if layout.tuning == fleet.layout.tuning]
-    slow = ranges.cheapest(alike, resolved.model_error, "slow", min(to_beat, FAR_COST_RATIO * fleet.cost))
+    slow = ranges.cheapest(alike, error, "slow", min(to_beat, FAR_COST_RATIO * fleet.cost))
     return max(slow.cost, fleet.cost) if slow else math.inf
+
+
+def _own_error(layout: Layout) -> ModelError | None:
+    """Return the error at whose slow end a little-measured layout competes.
+
+    Most of the error of a model with experts is there in any layout, and a well measured fleet is not charged for it.
+    Data-parallel attention would never win if it were, so it is charged only for what its range adds to that fleet's.
+    """
+    resolved, error = layout.resolved, layout.resolved.model_error
+    if error is None or resolved.profile is not None or style_of(layout.shape) != Style.RANKS:
+        return error
+    plain = (replace(pool.deployment, parallelism=Parallelism()) for pool in resolved.pools if pool.deployment)
+    usual = [evidence_for(deployment, is_disaggregated=False) for deployment in plain]
+    if not all(evidence.is_well_measured for evidence in usual):
+        return error
+
+    def beyond_usual(metric: str) -> ErrorRange:
+        shared = min(evidence.bias.error.of(metric).high for evidence in usual)
+        return ErrorRange(error.of(metric).low, max(1, error.of(metric).high / shared))
+
+    return ModelError(tpot=beyond_usual("tpot"), ttft=beyond_usual("ttft"))
 
 
 def _kind(layout: Layout) -> Hashable:
     """Return what layouts share if their step times are equally sure. All well measured ones are the kind None."""
     resolved = layout.resolved
-    return None if resolved.is_well_measured else (layout.gpu_names, resolved.kind_of_fleet, resolved.model_error)
+    if resolved.is_well_measured:
+        return None
+    return layout.gpu_names, resolved.kind_of_fleet, resolved.model_error, style_of(layout.shape) == Style.RANKS
 
 
-def _doubt(layout: Layout) -> tuple[bool, bool, float]:
-    return not layout.resolved.is_well_measured, layout.is_disaggregated, _slow_factor(layout)
+def _doubt(layout: Layout) -> tuple[bool, bool, bool, float]:
+    resolved = layout.resolved
+    is_charged_in_full = _own_error(layout) == resolved.model_error
+    return not resolved.is_well_measured, is_charged_in_full, layout.is_disaggregated, _slow_factor(layout)
 
 
 def _slow_factor(layout: Layout) -> float:
-    error = layout.resolved.model_error
+    error = _own_error(layout)
     return error.tpot.high if error else 1
 
 

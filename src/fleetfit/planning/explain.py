@@ -10,7 +10,7 @@ from fleetfit.analysis.summary import rejections
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
 from fleetfit.deploy.launch import launch_warnings
 from fleetfit.engine import UNLIMITED, FleetSpec
-from fleetfit.planning.candidates import Layout, PlanQuestion, SizedFleet
+from fleetfit.planning.candidates import Layout, PlanQuestion, SizedFleet, style_of
 from fleetfit.planning.results import Candidate, Cause, PlanResult
 from fleetfit.planning.search import Search
 from fleetfit.planning.sizing import Sizer
@@ -22,7 +22,7 @@ from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.steady_state import first_sample_size
 from fleetfit.simulation.target import Outcome
 from fleetfit.simulation.traffic import Traffic
-from fleetfit.units import format_ms
+from fleetfit.units import format_count, format_ms
 
 
 def diagnose(loads: Sequence[Simulator], spec: FleetSpec) -> Cause:
@@ -115,7 +115,7 @@ def out_of_reach(layouts: Sequence[Layout], sizer: Sizer) -> str | None:
     check = binding_check(floors[layout].checks)
     if isinstance(check, RejectionCheck) or check.share_of_limit == math.inf:
         return _too_many_refused(layout, sizer.simulator.traffic, check.name)
-    hardware = " + ".join(f"{pool.gpu} at tp {pool.parallelism.tp}" for pool in layout.shape if pool.gpu)
+    hardware = " + ".join(f"{pool.gpu} at {pool.parallelism}" for pool in layout.shape if pool.gpu)
     return (
         f"No number of replicas helps: the floor of {check.name} is "
         f"{format_ms(check.share_of_limit * check.limit_ms)}, against a limit of {format_ms(check.limit_ms)}. "
@@ -175,6 +175,53 @@ def closest_miss(closest: Candidate | None, scenario: Scenario) -> str:
 def what_binds(best: Candidate, claim: str) -> str:
     check = best.result.binding_check()
     return f"{claim}. {check.name} is nearest its limit, at {check.share_of_limit:.0%}."
+
+
+def why_layout(shown: Sequence[tuple[SizedFleet, Candidate]], layouts: Sequence[Layout], sizer: Sizer) -> str | None:
+    """Set the best fleet, which is shown first, against the next best on its GPUs: one of another style, if any."""
+    (best, lead), *others = shown
+    own = best.layout
+    if len({layout.shape for layout in layouts if layout.gpu_names == own.gpu_names}) < 2 or not all(own.gpu_names):
+        return None
+    rivals = [
+        (fleet, candidate)
+        for fleet, candidate in others
+        if candidate.verdict == "pass" and fleet.layout.gpu_names == own.gpu_names and fleet.layout.shape != own.shape
+    ]
+    kv_tokens, batch = _per_gpu(lead.result)
+    figures = f"Per GPU it holds {kv_tokens} KV tokens and decodes {batch} requests at once"
+    if not rivals:
+        return f"{figures}, and no other layout came near its cost."
+    rival, candidate = min(
+        rivals,
+        key=lambda each: (each[0].cost < best.cost, style_of(each[0].layout.shape) == style_of(own.shape), each[0].cost),
+    )
+    name = " + ".join(f"{pool.role} {pool.parallelism}".removeprefix("colocated ") for pool in rival.layout.shape)
+    against = " and ".join(_per_gpu(candidate.result))
+    return f"{figures}, against {against} for {name}, which {_why_behind(rival, best, sizer)}."
+
+
+def _per_gpu(result: ReplayResult) -> tuple[str, str]:
+    """Word the KV tokens and, by Little's law, the requests that are decoding, for each GPU of the pool that decodes."""
+    pool = next(pool for role, pool in result.pools.items() if role != "prefill")
+    batch = (result.throughput.output_tokens_per_s or 0) * (result.itl_ms.mean or 0) / 1e3 / pool.gpus
+    return f"{(pool.kv_tokens or 0) * pool.dp // pool.gpus_per_replica:,}", f"{float(f'{batch:.2g}'):,g}"
+
+
+def _why_behind(rival: SizedFleet, best: SizedFleet, sizer: Sizer) -> str:
+    if rival.cost < best.cost:
+        return "is cheaper only as simulated"
+    if rival.cost == best.cost:
+        return "costs the same"
+    takes = f"takes {format_count(rival.gpus, 'GPU')}"
+    # It is made smaller, in the pool that can best bear it, until it costs no more.
+    while rival.cost > best.cost and not rival.layout.fixed and (smaller := rival.with_one_fewer()):
+        share = best.cost / rival.cost
+        scaled = SizedFleet(rival.layout, tuple(math.ceil(count * share) for count in rival.counts))
+        rival = scaled if scaled != rival else min(smaller, key=lambda fleet: sizer.trial(fleet).share_of_limit)
+    if rival.cost > best.cost or sizer.trial(rival).passes:
+        return takes
+    return f"{takes}, and on {rival.gpus:,} misses through {cause_in_words(diagnose(sizer.trials.loads, rival.spec))}"
 
 
 def gpus_without_fleet(layouts: Sequence[Layout], candidates: Sequence[Candidate]) -> Iterator[str]:

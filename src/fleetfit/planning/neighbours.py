@@ -10,7 +10,7 @@ from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
 from fleetfit.planning.bisect import Headroom
-from fleetfit.planning.candidates import Layout, SizedFleet, open_layouts
+from fleetfit.planning.candidates import Layout, SizedFleet, open_layouts, shape_of
 from fleetfit.planning.plan import headroom_on, matching_load, sample_of
 from fleetfit.planning.results import Candidate, PlanResult, TriedFleet
 from fleetfit.simulation.resolve import resolve_fleet
@@ -57,7 +57,8 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
         on_whole = Headroom(lead.headroom, lead.headroom_is_lower_bound)
         simulator = sample.at_load(matching_load(headroom_on(sample, spec), on_whole))
     loads = simulator.for_plan().loads(plan.scenario.slo.min_headroom)
-    layouts = open_layouts(plan.scenario, simulator.traffic)
+    chosen = _record(lead, traffic)
+    layouts = open_layouts(plan.scenario, simulator.traffic, only=set(map(shape_of, (chosen, *plan.tried))))
     own_layouts = [
         layout
         for layout in layouts
@@ -78,7 +79,6 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
             known[key] = fleet.record(trial.verdict, trial.share_of_limit)
         return known[key]
 
-    chosen = _record(lead, traffic)
     steps = 1 if len(loads) * lead.result.requests.offered > _MANY_REQUESTS and not simulator.traffic.steady else 2
     centres = _centres(chosen, [*plan.tried, *known.values()], own_layouts)
     grids = [[judged(fleet) for fleet in _neighbours(centre, steps)] for centre in centres]
@@ -90,7 +90,7 @@ def survey(plan: PlanResult, simulator: Simulator) -> Surroundings:
 
 def _summary(fleet: TriedFleet) -> object:
     """Return the `summary` of the layout that this is a record of."""
-    return fleet.gpu, fleet.tp, fleet.max_num_batched_tokens
+    return shape_of(fleet), fleet.max_num_batched_tokens
 
 
 def _identity(fleet: TriedFleet) -> tuple[object, tuple[int, ...]]:

@@ -17,12 +17,12 @@ from fleetfit.planning.candidates import (
     PlanQuestion,
     SizedFleet,
     TooLongError,
-    open_layouts,
     with_other_routers,
 )
 from fleetfit.planning.choose import Choice, choose
 from fleetfit.planning.day import plan_by_period
 from fleetfit.planning.results import PlanResult
+from fleetfit.planning.screen import Screen
 from fleetfit.planning.search import RangeSearch, Search
 from fleetfit.planning.shortlist import Entry, Replays, Shortlist
 from fleetfit.planning.sizing import Sizer
@@ -61,20 +61,24 @@ def plan_scenario(scenario: Scenario, simulator: Simulator, notes: Sequence[str]
             "Use --by 1h or --spare 1, or try them with `replay`."
         )
     try:
-        layouts = open_layouts(scenario, simulator.traffic)
+        screen = Screen(scenario, simulator)
     except TooLongError as error:
         return explain.no_plan(PlanQuestion(scenario, simulator, [], notes), str(error))
     if scenario.scaling.by is not None:
-        return plan_by_period(PlanQuestion(scenario, simulator, layouts, notes))
-    question = PlanQuestion(scenario, simulator.for_plan(), layouts, notes)
-    sample = sample_of(question.simulator, scenario.fleet.sample_above)
-    return (sample and _SamplePlanner(question, sample).plan()) or _Planner(question).plan()
+        plan = plan_by_period(PlanQuestion(scenario, simulator, screen.layouts, notes))
+    else:
+        question = PlanQuestion(scenario, simulator.for_plan(), screen.layouts, notes)
+        sample = sample_of(question.simulator, scenario.fleet.sample_above)
+        plan = (sample and _SamplePlanner(question, sample).plan()) or _Planner(question, screen).plan()
+    cost = (plan.best.cost_per_hour or plan.best.paid_gpus) if plan.best else math.inf
+    return structs.replace(plan, notes=(*plan.notes, *screen.notes(cost)))
 
 
 class _Planner:
     """Searches on all of the traffic, by short estimates where it is a steady state."""
 
-    def __init__(self, question: PlanQuestion) -> None:
+    def __init__(self, question: PlanQuestion, screen: Screen) -> None:
+        self._screen = screen
         progress, self._stage = question.simulator.progress, "searching"
         simulator = replace(question.simulator, progress=lambda line: progress(self._status(line)))
         self._question = replace(question, simulator=simulator)
@@ -87,6 +91,10 @@ class _Planner:
 
     def plan(self) -> PlanResult:
         choice = choose(self._layouts, self._cheapest_confirmed, self._ranges)
+        if self._screen.widen(choice.best.cost if choice else math.inf):
+            self._layouts = self._screen.layouts
+            self._question = replace(self._question, layouts=self._layouts)
+            choice = choose(self._layouts, self._cheapest_confirmed, self._ranges)
         self._stage = "checking the alternatives"
         if choice is None:
             return self._no_plan()
@@ -134,8 +142,9 @@ class _Planner:
 
     def _alternatives(self, best: SizedFleet, choice: Choice) -> Iterator[Entry]:
         same_gpus = [layout for layout in self._layouts if layout.gpu_names == best.layout.gpu_names]
-        for fleet in self._search.runners_up(best, same_gpus if choice.of_each_gpu else self._layouts):
-            if self._replays.passes(fleet):
+        runners_up = self._search.runners_up(best, same_gpus if choice.of_each_gpu else self._layouts)
+        for fleet in (*runners_up, self._search.in_other_style(best, self._layouts)):
+            if fleet and self._replays.passes(fleet):
                 yield fleet, "runner-up"
         yield from ((fleet, "best-of-gpu") for fleet in (choice.best, *choice.of_each_gpu) if fleet != best)
         yield from ((fleet, "worth-measuring") for fleet in choice.worth_measuring)
@@ -274,6 +283,9 @@ class _SamplePlanner:
         """Return the alternatives to show, each of which passes on the whole trace."""
         runners_up = [] if choice.of_each_gpu else self._search.runners_up(best, self._question.layouts)[:1]
         rivals: list[Entry] = [(fleet, "runner-up") for fleet in runners_up if self._replays.passes(fleet)]
+        other_style = self._search.in_other_style(best, self._question.layouts)
+        if settled := other_style and self._grow_until(self._replays.passes, other_style):
+            rivals.append((settled, "runner-up"))
         of_each_gpu = filter(None, map(self._settle, (choice.best, *choice.of_each_gpu)))
         rivals += ((fleet, "best-of-gpu") for fleet in of_each_gpu)
         rivals += ((fleet, "runner-up") for fleet in filter(None, map(self._settle, choice.worth_measuring)))

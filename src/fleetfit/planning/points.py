@@ -28,12 +28,13 @@ from fleetfit.workload.write import escape_formulas
 
 PointResult = ReplayResult | PlanResult
 
+_KEYS_OF_A_SHAPE = [f"hardware.{name}" for name in ("gpu", "tp", "dp", "pp", "enable_expert_parallel")]
 _KEYS_THAT_SET_KV_CAPACITY = {
     *(f"hardware.{name}" for name in ("model", "quantization", "kv_cache_dtype")),
-    *(pool_key(role, key) for role in get_args(Role) for key in ("hardware.gpu", "hardware.tp")),
+    *(pool_key(role, key) for role in get_args(Role) for key in _KEYS_OF_A_SHAPE),
     "server.gpu_memory_utilization",
 }
-_FLEET_COLUMNS = ("gpus", "gpu", "tp", "replicas", "prefill", "decode")
+_FLEET_COLUMNS = ("gpus", "gpu", "tp", "dp", "pp", "ep", "replicas", "prefill", "decode")
 _PLAN_COLUMNS = (*_FLEET_COLUMNS, "cost_per_hour", "cost_per_month", "headroom", "max_users")
 _STATISTICS = ("mean", "p50", "p90", "p95", "p99", "max")
 

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetfit.analysis.verdicts import MissedWindow, Verdict
+from fleetfit.engine import Role
 from fleetfit.scenario.settings import FORMAT, Scenario
 from fleetfit.simulation.billing import Purchase
 from fleetfit.simulation.results import ReplayResult, Result
@@ -56,12 +57,15 @@ class Failover(Struct, frozen=True, kw_only=True):
 
 
 class Candidate(Struct, frozen=True, kw_only=True):
-    """One fleet, confirmed by a full replay. `gpu` and `tp` are None where two pools differ."""
+    """One fleet, confirmed by a full replay. `gpu`, `tp`, `dp`, `pp` and `ep` are None where two pools differ."""
 
     role: CandidateRole
     gpus: int
     gpu: str | None
     tp: int | None
+    dp: int | None
+    pp: int | None
+    ep: bool | None
     replicas: int | None
     prefill: int | None
     decode: int | None
@@ -93,10 +97,14 @@ class Candidate(Struct, frozen=True, kw_only=True):
 
 
 class TriedFleet(Struct, frozen=True, kw_only=True):
-    """One fleet of the search. Each tuple has a value for each pool, the prefill pool first."""
+    """One fleet of the search. Each tuple has a value for each pool, in the order of `roles`."""
 
+    roles: tuple[Role, ...]
     gpu: tuple[str, ...]
     tp: tuple[int, ...]
+    dp: tuple[int, ...]
+    pp: tuple[int, ...]
+    ep: tuple[bool, ...]
     replicas: tuple[int, ...]
     max_num_batched_tokens: int | None
     gpus: int
@@ -137,6 +145,8 @@ class PlanResult(Struct, Result, frozen=True, kw_only=True):
     format: int = FORMAT
     best: Candidate | None
     reason: str
+    # Why the best fleet's layout beats the next best, where another layout passes.
+    why_layout: str | None = None
     candidates: tuple[Candidate, ...]
     fleets_tried: int
     tried: tuple[TriedFleet, ...]

@@ -11,7 +11,7 @@ from fleetfit.analysis.verdicts import Verdict
 from fleetfit.engine import FleetSpec, Role
 from fleetfit.execution import run_each
 from fleetfit.hardware import ModelError
-from fleetfit.planning.candidates import LEAST_SAVING, Layout, Shape, SizedFleet, Tuning
+from fleetfit.planning.candidates import LEAST_SAVING, Layout, Shape, SizedFleet, Style, Tuning, style_of
 from fleetfit.planning.sizing import Floor, Sizer, Trials, without_idle_routers
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.fleet import at_speed
@@ -109,9 +109,21 @@ class Search:
                 found[layout.shape] = fleet
         return sorted(found.values(), key=self._preference)[:_RUNNERS_UP]
 
+    def in_other_style(self, best: SizedFleet, layouts: Sequence[Layout]) -> SizedFleet | None:
+        """Return the cheapest fleet on the same GPUs with tensor parallelism alone or, if `best` has that, with ranks."""
+        style = Style.RANKS if style_of(best.layout.shape) == Style.SHARDS else Style.SHARDS
+        others = [each for each in layouts if (each.gpu_names, style_of(each.shape)) == (best.layout.gpu_names, style)]
+        return self.cheapest(others, FAR_COST_RATIO * best.cost)
+
     def _likeliest_first(self, layouts: Sequence[Layout]) -> list[Layout]:
         """Put likely winners first, so that the rest need only be tried at the price to beat."""
-        return sorted(layouts, key=lambda layout: (layout.is_disaggregated, self.sizer.smallest(layout).cost))
+
+        def likelihood(layout: Layout) -> tuple[bool, float]:
+            if layout.estimated_cost is not None:
+                return False, layout.estimated_cost
+            return layout.is_disaggregated, self.sizer.smallest(layout).cost
+
+        return sorted(layouts, key=likelihood)
 
     def _tried(self, layouts: Sequence[Layout]) -> list[tuple[SizedFleet, Trial]]:
         wanted = set(layouts)

@@ -5,7 +5,7 @@ A search judges fleets by probes, which stop early or run on a sample. Whatever 
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -48,6 +48,8 @@ _ROLE_ORDER: tuple[CandidateRole, ...] = (
     "one-fewer",
     "holds-worst-window",
 )
+
+_T = TypeVar("_T")
 
 # A fleet to show, and why.
 Entry = tuple[SizedFleet, CandidateRole]
@@ -191,14 +193,16 @@ class Shortlist:
 
     def plan(self, best: SizedFleet, others: Iterable[Entry]) -> PlanResult:
         question, sizer = self.question, self.replays.sizer
-        candidates = self.candidates([(best, "best"), *_each_once(best, others)])
-        lead = candidates[0]
+        entries: list[Entry] = [(best, "best"), *_each_once(best, others)]
+        candidates = self.candidates(entries)
+        lead, fleets = candidates[0], [fleet for fleet, _ in entries]
         claim = "The cheapest fleet that passes"
         if any(other.role == "worth-measuring" for other in candidates):
             claim += ", with kinds that have few measurements taken at their slow end"
         return PlanResult(
             best=lead,
             reason=explain.what_binds(lead, claim),
+            why_layout=explain.why_layout(list(zip(fleets, candidates, strict=True)), question.layouts, sizer),
             candidates=tuple(candidates),
             fleets_tried=len(sizer.tried),
             tried=sizer.records(),
@@ -247,7 +251,7 @@ class Shortlist:
         scenario = as_replayed(changed(self.question.scenario, fleet.settings), result)
         resolved = resolve_fleet(scenario, traffic)
         gpu, *other_gpus = fleet.layout.gpu_names
-        tp, *other_tps = {pool.parallelism.tp for pool in fleet.layout.shape}
+        layouts = [pool.parallelism for pool in fleet.layout.shape]
         cost = resolved.cost_per_hour
         prompt_per_s = (result.throughput.prompt_tokens_per_s or 0) * result.active_share
         output_per_s = (result.throughput.output_tokens_per_s or 0) * result.active_share
@@ -255,7 +259,10 @@ class Shortlist:
             role=role,
             gpus=fleet.gpus,
             gpu=None if other_gpus else gpu or None,
-            tp=None if other_tps else tp,
+            tp=_shared(layout.tp for layout in layouts),
+            dp=_shared(layout.dp for layout in layouts),
+            pp=_shared(layout.pp for layout in layouts),
+            ep=_shared(layout.ep for layout in layouts),
             replicas=fleet.replicas.get("colocated"),
             prefill=fleet.replicas.get("prefill"),
             decode=fleet.replicas.get("decode"),
@@ -298,6 +305,12 @@ def _each_once(best: SizedFleet, others: Iterable[Entry]) -> list[Entry]:
         if key not in shown or role == "other-router" or _ROLE_ORDER.index(role) >= _ROLE_ORDER.index(shown[key][1]):
             shown[key] = fleet, role
     return list(shown.values())
+
+
+def _shared(values: Iterable[_T]) -> _T | None:
+    """Return the value that all pools have, or None if they differ."""
+    value, *others = set(values)
+    return None if others else value
 
 
 def _cost_per_million(cost_per_hour: float | None, tokens_per_s: float) -> float | None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict
 from fleetfit.engine import FleetSpec, PoolSpec, Role
 from fleetfit.planning.bisect import COUNT_GROWTH, fewest_passing, first_true
-from fleetfit.planning.bounds import fewest_replicas, most_useful_replicas
+from fleetfit.planning.bounds import fewest_replicas, may_shed, most_useful_replicas
 from fleetfit.planning.candidates import LEAST_SAVING, Layout, Shape, SizedFleet
 from fleetfit.planning.results import TriedFleet
 from fleetfit.scenario.parsing import CACHE_FOLLOWING_ROUTERS
@@ -268,5 +268,4 @@ class Sizer:
         return fleet
 
     def _may_shed(self, layout: Layout) -> bool:
-        spec = layout.resolved.spec
-        return bool(spec.gateway or spec.retry.timeout_ns or self.simulator.target.max_rejected)
+        return may_shed(self.simulator, layout.resolved.spec)

@@ -116,6 +116,8 @@ def _cheapest_fleet(plan: PlanResult, best: Candidate) -> Blocks:
     yield PageOnly(sections.prefix_cache(result))
     yield from sections.serving(result)
     yield from sections.limits(result)
+    if plan.why_layout:
+        yield Line(f"Why this layout: {plan.why_layout[0].lower()}{plan.why_layout[1:]}")
     yield from _cheaper_misses(plan)
     if not result.holds_worst_five_minutes():
         yield Alert((Span("The worst five minutes miss", "doubtful"), f"; {_worst_window_remedy(plan)}."))

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from fleetfit.engine import Role
+from fleetfit.planning.candidates import shape_of
 from fleetfit.planning.neighbours import Surroundings
 from fleetfit.planning.results import Candidate, PlanResult, Schedule, TriedFleet
 from fleetfit.report import phrases
@@ -89,13 +91,15 @@ def replica_grids(plan: PlanResult, around: Surroundings) -> Blocks:
 
 
 def _grid(fleets: Sequence[TriedFleet], chosen: TriedFleet | None) -> Card:
-    is_disaggregated = len(fleets[0].replicas) == 2
+    is_disaggregated = "prefill" in fleets[0].roles
     rows: dict[str, list[GridCell]] = {}
     for fleet in fleets:
-        rows.setdefault(f"{fleet.replicas[0]:,}" if is_disaggregated else "", []).append(_cell(fleet, fleet == chosen))
+        prefill = _replicas(fleet).get("prefill")
+        rows.setdefault(f"{prefill:,}" if prefill else "", []).append(_cell(fleet, fleet == chosen))
+    decoding: Role = "decode" if is_disaggregated else "colocated"
     grid = Grid(
         column_title="Decode replicas" if is_disaggregated else "Replicas",
-        columns=list(dict.fromkeys(f"{fleet.replicas[-1]:,}" for fleet in fleets)),
+        columns=list(dict.fromkeys(f"{_replicas(fleet)[decoding]:,}" for fleet in fleets)),
         row_title="Prefill" if is_disaggregated else "",
         rows=rows,
     )
@@ -118,14 +122,20 @@ def _cell(fleet: TriedFleet, is_chosen: bool) -> GridCell:
     )
 
 
+def _replicas(fleet: TriedFleet) -> dict[Role, int]:
+    return dict(zip(fleet.roles, fleet.replicas, strict=True))
+
+
 def _name(fleet: TriedFleet) -> str:
-    first, *decode = fleet.replicas
-    counts = f"{first:,} prefill + {decode[0]:,} decode" if decode else format_count(first, "replica")
+    counts = " + ".join(
+        format_count(count, "replica") if role == "colocated" else f"{count:,} {role}"
+        for role, count in _replicas(fleet).items()
+    )
     return ", ".join(filter(None, [counts, _hardware(fleet)]))
 
 
 def _hardware(fleet: TriedFleet) -> str:
-    pools = (f"{gpu.upper()} at tp {tp}" for gpu, tp in zip(fleet.gpu, fleet.tp, strict=True) if gpu)
+    pools = (f"{gpu.upper()} at {parallelism}" for _, gpu, parallelism in shape_of(fleet) if gpu)
     budget = fleet.max_num_batched_tokens
     return ", ".join(filter(None, [" + ".join(dict.fromkeys(pools)), f"{budget:,} tokens per step" if budget else ""]))
 

@@ -141,7 +141,7 @@ def _pools_table(plan: RegionsResult) -> Table:
             rows.append(
                 [
                     "" if position else region.name,
-                    f"{pool.gpu} (tp {pool.tp})",
+                    f"{pool.gpu} ({pool.parallelism})",
                     phrases.count_range(min(pool.gpus_by_hour), max(pool.gpus_by_hour)),
                     f"{pool.reserved_gpus:,}",
                     "-" if pool.quota is None else f"{pool.quota:,}",
@@ -271,15 +271,15 @@ def _gpu_chart(plan: RegionsResult, region: RegionPlan, chart: Chart) -> Card:
 def _capacities(plan: RegionsResult) -> Blocks:
     """Chart what each kind of pool carries by its size, with a line for each round trip."""
     per_gpu, cards = Axis("Requests a second for each GPU"), []
-    for gpu, tp in dict.fromkeys((capacity.gpu, capacity.tp) for capacity in plan.capacities):
+    for gpu, parallelism in {capacity.gpu: capacity.parallelism for capacity in plan.capacities}.items():
         chart = Chart(Axis("Replicas in the pool", whole=True), per_gpu)
-        for index, capacity in enumerate(each for each in plan.capacities if (each.gpu, each.tp) == (gpu, tp)):
+        for index, capacity in enumerate(each for each in plan.capacities if each.gpu == gpu):
             sizes = zip(capacity.replicas, capacity.rates_per_s, strict=True)
             rates = [rate / count / capacity.gpus_per_replica for count, rate in sizes]
             trip_ms = capacity.round_trip_ms
             name = f"Round trips up to {format_ms(trip_ms)}" if trip_ms else "No round trip"
             chart.line(name, capacity.replicas, rates, dots=True, **series_style(index))
-        cards.append(Card(chart, title=f"{gpu} (tp {tp})"))
+        cards.append(Card(chart, title=f"{gpu} ({parallelism})"))
     finding = "Each point was simulated. Where lines coincide, a round trip costs no capacity, as another limit binds."
     if cards:
         yield Section("Capacity", "What a pool can carry within the SLO", [Columns(cards)], finding)

@@ -5,6 +5,7 @@ schedules, routes and scales.
 """
 
 import dataclasses
+from collections.abc import Hashable
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -74,11 +75,44 @@ def resolve_fleet(
     """
     if profile is None and scenario.hardware.profile is not None:
         profile = read_profile(scenario.hardware.profile)
+    resolver = _resolver(scenario, traffic, profile, has_run=has_run)
+    return resolver.fleet(tuple(map(resolver.pool, resolver.roles)))
+
+
+class FleetResolver:
+    """Resolves many fleets, each pool only once. Their scenarios may differ only in their pools and their region."""
+
+    def __init__(self, scenario: Scenario, traffic: Traffic) -> None:
+        self._traffic = traffic
+        self._profile = None if scenario.hardware.profile is None else read_profile(scenario.hardware.profile)
+        self._pools: dict[Hashable, Pool | DoesNotFitError] = {}
+
+    def fleet(self, scenario: Scenario) -> Fleet:
+        resolver = _resolver(scenario, self._traffic, self._profile)
+        return resolver.fleet(tuple(self._pool(resolver, role) for role in resolver.roles))
+
+    def pool(self, scenario: Scenario, role: Role) -> Pool:
+        """Returns one pool of a fleet, whether or not the other would start."""
+        return self._pool(_resolver(scenario, self._traffic, self._profile), role)
+
+    def _pool(self, resolver: "_Resolver", role: Role) -> Pool:
+        key = resolver.identity(role)
+        if key not in self._pools:
+            try:
+                self._pools[key] = resolver.pool(role)
+            except DoesNotFitError as error:
+                self._pools[key] = error
+        if isinstance(pool := self._pools[key], DoesNotFitError):
+            raise pool.with_traceback(None)
+        return pool
+
+
+def _resolver(scenario: Scenario, traffic: Traffic, profile: Profile | None, *, has_run: bool = False) -> "_Resolver":
     if profile is not None:
         if scenario.hardware.step_time is not None:
             raise InputError("--profile and --step-time both say what a step costs. Give one of them.")
         scenario = profiles.with_measured_hardware(scenario, profile)
-    return _Resolver(scenario, traffic, profile, has_run=has_run).fleet()
+    return _Resolver(scenario, traffic, profile, has_run=has_run)
 
 
 def kv_bytes_per_token(scenario: Scenario, model: Model | None) -> int | None:
@@ -92,18 +126,17 @@ class _Resolver:
 
     def __init__(self, scenario: Scenario, traffic: Traffic, profile: Profile | None, *, has_run: bool) -> None:
         self._scenario, self._traffic, self._profile, self._has_run = scenario, traffic, profile, has_run
-        roles: tuple[Role, ...] = ("prefill", "decode") if wants_split(scenario) else ("colocated",)
+        self.roles: tuple[Role, ...] = ("prefill", "decode") if wants_split(scenario) else ("colocated",)
         # Each pool sees the scenario with its own settings in the place of the shared ones.
-        self._by_role = {role: for_pool(scenario, role) for role in roles}
+        self._by_role = {role: for_pool(scenario, role) for role in self.roles}
         self._model = None
         if scenario.hardware.model:
             model = load_model(scenario.hardware.model, scenario.hardware.quantization)
             # The length limit is the one that the server which takes prompts reads from the model's config.
             self._model = self._engine(for_pool(scenario, "prefill").server).serving(model)
 
-    def fleet(self) -> Fleet:
+    def fleet(self, pools: tuple[Pool, ...]) -> Fleet:
         scenario, model, profile = self._scenario, self._model, self._profile
-        pools = tuple(map(self._pool, self._by_role))
         if profile is None and any(pool.gpu and model and UNKNOWN in (pool.gpu.name, model.name) for pool in pools):
             raise InputError(
                 f"an {UNKNOWN} model or GPU has no step costs. Name it, or give the --profile that measured it."
@@ -119,7 +152,12 @@ class _Resolver:
         tariffs = tuple(tariff_of(scenario, pool.gpu, pool.parallelism.gpus) for pool in pools)
         return Fleet(pools=pools, tariffs=tariffs, scenario=resolved, model=model, profile=profile, spec=spec)
 
-    def _pool(self, role: Role) -> Pool:
+    def identity(self, role: Role) -> Hashable:
+        """Returns what tells this pool, and the advice if it does not start, from those of other layouts."""
+        own = self._by_role[role]
+        return role, own.hardware, own.server, own.fleet.router, self._size_flags(role, "hardware.tp")
+
+    def pool(self, role: Role) -> Pool:
         server = self._by_role[role].server
         if role == "prefill":
             # It never drafts, but holds the decode pool's drafter, whose KV and state it sends with the model's.

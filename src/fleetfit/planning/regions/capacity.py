@@ -18,7 +18,7 @@ from fleetfit.engine import FleetSpec
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import Parallelism
 from fleetfit.planning.bisect import highest_passing_load
-from fleetfit.planning.candidates import Layout, SizedFleet, open_layouts
+from fleetfit.planning.candidates import Layout, SizedFleet, Style, open_layouts, style_of
 from fleetfit.planning.explain import binding_check
 from fleetfit.scenario.keys import changed
 from fleetfit.scenario.parsing import parse_limit
@@ -256,6 +256,8 @@ class GpuStudy:
             )
         except DoesNotFitError as error:
             return Refusal("Memory", str(error).rstrip("."))
+        # No layout is taken at its slow end here, so those that were hardly ever measured are a last resort.
+        layouts = [layout for layout in layouts if style_of(layout.shape) != Style.RARE] or layouts
         layouts.sort(key=_gpus_per_replica)
         if (fewest := _gpus_per_replica(layouts[0])) > self.most_gpus:
             reason = f"a replica takes {format_count(fewest, 'GPU')}, and no quota is over {self.most_gpus:,}"

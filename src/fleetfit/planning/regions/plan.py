@@ -282,6 +282,9 @@ class _Summary:
         return PoolPlan(
             gpu=pool.offer.gpu,
             tp=curve.parallelism.tp,
+            dp=curve.parallelism.dp,
+            pp=curve.parallelism.pp,
+            ep=curve.parallelism.ep,
             gpus=int(running.max()) * pool.unit.gpus,
             reserved_gpus=reserved * pool.unit.gpus,
             quota=pool.offer.quota,
@@ -392,6 +395,9 @@ def _bare_result(market: Market, repairs: int, notes: Sequence[str]) -> RegionsR
         Capacity(
             gpu=gpu,
             tp=curve.parallelism.tp,
+            dp=curve.parallelism.dp,
+            pp=curve.parallelism.pp,
+            ep=curve.parallelism.ep,
             round_trip_ms=reach_ns / NS_PER_MS,
             replicas=curve.counts,
             rates_per_s=_rates(rates[list(curve.counts)]),

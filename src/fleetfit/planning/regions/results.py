@@ -13,6 +13,9 @@ class PoolPlan(Struct, frozen=True, kw_only=True):
 
     gpu: str
     tp: int
+    dp: int
+    pp: int
+    ep: bool
     # This is for its fullest hour. Counts include the reserved GPUs, and those that only fill a node.
     gpus: int
     reserved_gpus: int
@@ -25,6 +28,10 @@ class PoolPlan(Struct, frozen=True, kw_only=True):
     launch: str | None
     # Like a plan's `launch`, this has that command and those for a replica's other nodes.
     launch_commands: dict[str, str]
+
+    @property
+    def parallelism(self) -> Parallelism:
+        return Parallelism(self.tp, self.dp, self.pp, self.ep)
 
 
 class Confirmation(Struct, frozen=True, kw_only=True):
@@ -74,13 +81,20 @@ class Capacity(Struct, frozen=True, kw_only=True):
 
     gpu: str
     tp: int
+    dp: int
+    pp: int
+    ep: bool
     round_trip_ms: float
     replicas: tuple[int, ...]
     rates_per_s: tuple[float, ...]
 
     @property
+    def parallelism(self) -> Parallelism:
+        return Parallelism(self.tp, self.dp, self.pp, self.ep)
+
+    @property
     def gpus_per_replica(self) -> int:
-        return Parallelism(tp=self.tp).gpus
+        return self.parallelism.gpus
 
 
 class RegionsResult(Struct, Result, frozen=True, kw_only=True):
