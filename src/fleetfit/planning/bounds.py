@@ -76,7 +76,9 @@ def _least_closed_rate_per_ns(simulator: Simulator) -> float:
         for limit in simulator.target.limits
         if limit.percentile is None and limit.class_name is None
     }
-    in_parts_ns = means_ns.get("ttft", math.inf) + means_ns.get("tpot", math.inf) * int(traffic.trace.output_tokens.max())
+    in_parts_ns = means_ns.get("ttft", math.inf) + means_ns.get("tpot", math.inf) * int(
+        traffic.trace.output_tokens.max()
+    )
     return (traffic.clients or 0) / max(1, min(means_ns.get("e2e", math.inf), in_parts_ns))
 
 

@@ -323,7 +323,9 @@ class LayoutMaker:
     @cached_property
     def _length_needed(self) -> int:
         hardware, server = self._scenario.hardware, for_pool(self._scenario, "prefill").server
-        model = load_engine(server.engine or DEFAULT_ENGINE).serving(load_model(hardware.model or "", hardware.quantization))
+        model = load_engine(server.engine or DEFAULT_ENGINE).serving(
+            load_model(hardware.model or "", hardware.quantization)
+        )
         return self._traffic.length_needed(model.max_position_tokens)
 
     def _started(self, menu: Menu, shape: PoolShape, budget: dict[str, int]) -> Pool | None:
@@ -403,7 +405,8 @@ def _simple_menus(scenario: Scenario, where: dict[str, Any]) -> Iterator[Menu]:
     colocated = not wants_split(scenario)
     disaggregated = not colocated or (fleet.replicas is None and fleet.layout is None and not is_measured)
     if hardware.step_time is not None:
-        for layout in [{}] * colocated + [{"fleet.layout": "split"}] * disaggregated:
+        layouts: list[dict[str, Any]] = [{}] * colocated + [{"fleet.layout": "split"}] * disaggregated
+        for layout in layouts:
             yield Menu(scenario=scenario, settings=where | layout, pools=(), budgets=[{}])
         return
     for gpus in _gpus_by_role(scenario, colocated=colocated, disaggregated=disaggregated):

@@ -125,7 +125,7 @@ def estimate(pool: PoolSpec, demand: Demand) -> Estimate:
     blocks = running * (demand.context_tokens / pool.block_size + pool.sequence_blocks)
     holds = (share_of_limit <= 1) & (prompt_tokens < room_tokens) & (running <= pool.max_num_seqs)
     holds &= blocks <= pool.blocks
-    rate_per_s = demand.rate_per_s
+    rate_per_s: float | Floats = demand.rate_per_s
     if demand.clients:
         # The longer each request may take, the fewer the clients send.
         each_token_s = step_s / tokens_per_step if decodes else demand.limit_s("tpot")

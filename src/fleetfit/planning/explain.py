@@ -194,7 +194,11 @@ def why_layout(shown: Sequence[tuple[SizedFleet, Candidate]], layouts: Sequence[
         return f"{figures}, and no other layout came near its cost."
     rival, candidate = min(
         rivals,
-        key=lambda each: (each[0].cost < best.cost, style_of(each[0].layout.shape) == style_of(own.shape), each[0].cost),
+        key=lambda each: (
+            each[0].cost < best.cost,
+            style_of(each[0].layout.shape) == style_of(own.shape),
+            each[0].cost,
+        ),
     )
     name = " + ".join(f"{pool.role} {pool.parallelism}".removeprefix("colocated ") for pool in rival.layout.shape)
     against = " and ".join(_per_gpu(candidate.result))
@@ -202,7 +206,7 @@ def why_layout(shown: Sequence[tuple[SizedFleet, Candidate]], layouts: Sequence[
 
 
 def _per_gpu(result: ReplayResult) -> tuple[str, str]:
-    """Word the KV tokens and, by Little's law, the requests that are decoding, for each GPU of the pool that decodes."""
+    """Word the KV tokens and, by Little's law, the requests in the batch, for each GPU of the pool that decodes."""
     pool = next(pool for role, pool in result.pools.items() if role != "prefill")
     batch = (result.throughput.output_tokens_per_s or 0) * (result.itl_ms.mean or 0) / 1e3 / pool.gpus
     return f"{(pool.kv_tokens or 0) * pool.dp // pool.gpus_per_replica:,}", f"{float(f'{batch:.2g}'):,g}"

@@ -110,7 +110,7 @@ class Search:
         return sorted(found.values(), key=self._preference)[:_RUNNERS_UP]
 
     def in_other_style(self, best: SizedFleet, layouts: Sequence[Layout]) -> SizedFleet | None:
-        """Return the cheapest fleet on the same GPUs with tensor parallelism alone or, if `best` has that, with ranks."""
+        """Return the cheapest fleet on the same GPUs with only tensor parallelism or, if `best` is so, with ranks."""
         style = Style.RANKS if style_of(best.layout.shape) == Style.SHARDS else Style.SHARDS
         others = [each for each in layouts if (each.gpu_names, style_of(each.shape)) == (best.layout.gpu_names, style)]
         return self.cheapest(others, FAR_COST_RATIO * best.cost)
