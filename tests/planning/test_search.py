@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from brute_force import candidates, cheapest_cost
+from brute_force import candidates, cheapest_cost, least_cost_shown
 
 import fleetfit
 from fleetfit.planning import search
@@ -51,13 +51,6 @@ def small_problem(seed):
         "output_tokens": "5..100",
         "slo": rng.choice([limits, limits, limits, limits[:1], limits[1:]]),
     }
-
-
-def least_cost_shown(plan):
-    """A cheaper fleet of a little-measured kind is shown as worth measuring."""
-    return min(
-        (each.cost_per_hour for each in plan.candidates if each.role in ("best", "worth-measuring")), default=None
-    )
 
 
 @pytest.mark.usefixtures("short_headroom")

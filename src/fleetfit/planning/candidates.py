@@ -308,17 +308,11 @@ class LayoutMaker:
         assert self._refusal is not None
         raise self._refusal
 
-    def pool(self, menu: Menu, shape: PoolShape, budgets: Sequence[dict[str, int]]) -> Pool | None:
-        """Return one pool by itself, with the first of these budgets that leaves it room for every request."""
-        needed = self._length_needed
-        for budget in budgets:
-            pool = self._started(menu, shape, budget)
-            if pool and (pool.safe_length_tokens >= needed or for_pool(menu.scenario, shape.role).server.max_model_len):
-                return pool
-            # The smallest budget leaves the most memory.
-            if pool is None and self._started(menu, shape, _smallest(budgets)) is None:
-                break
-        return None
+    def pool(self, menu: Menu, shape: PoolShape, budget: dict[str, int]) -> Pool | None:
+        """Return one pool by itself, if it starts and has room for every request."""
+        pool = self._started(menu, shape, budget)
+        is_length_given = for_pool(menu.scenario, shape.role).server.max_model_len is not None
+        return pool if pool and (is_length_given or pool.safe_length_tokens >= self._length_needed) else None
 
     @cached_property
     def _length_needed(self) -> int:
@@ -359,7 +353,7 @@ class LayoutMaker:
         for choices in menu.pools:
             role, gpu, _ = largest = choices[-1]
             given = for_pool(menu.scenario, role).hardware
-            budget = {} if role == "decode" else _smallest(menu.budgets)
+            budget = {} if role == "decode" else min(menu.budgets, key=budget_tokens)
             if model.experts is None and (given.tp or self._started(menu, largest, budget)):
                 pools.append(choices)
                 continue
@@ -461,8 +455,9 @@ def _shape_settings(shape: Shape, scenario: Scenario) -> dict[str, Any]:
     return settings | {"hardware.gpu": shared_gpu}
 
 
-def _smallest(budgets: Sequence[dict[str, int]]) -> dict[str, int]:
-    return min(budgets, key=lambda budget: sum(budget.values()))
+def budget_tokens(budget: dict[str, int]) -> int:
+    """Return the tokens of one of a menu's budgets, or 0 if the search does not choose them."""
+    return sum(budget.values())
 
 
 def _token_budgets(scenario: Scenario, role: Role) -> list[dict[str, int]]:

@@ -11,9 +11,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, product
 
+import numpy as np
+
 from fleetfit.engine import UNLIMITED, PoolSpec
 from fleetfit.planning.bounds import fewest_replicas, may_shed
-from fleetfit.planning.candidates import LEAST_SAVING, Layout, LayoutMaker, Menu, PoolShape, Style, style_of
+from fleetfit.planning.candidates import LEAST_SAVING, Layout, LayoutMaker, Menu, PoolShape, Style, budget_tokens, style_of
 from fleetfit.planning.estimate import Demand, estimate
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.pricing import tariff_of
@@ -92,26 +94,31 @@ class Screen:
         return [sorted(choices, key=lambda choice: choice.estimated_cost) for choices in pools]
 
     def _tunings(self, menu: Menu, shape: PoolShape) -> list[_PoolChoice]:
-        """Judge one pool's GPUs with each token budget. Its memory is worked out for only one, to save time."""
-        if shape.parallelism.gpus > self._scenario.fleet.max_gpus:
+        """Judge one pool's GPUs with each token budget. Its memory is worked out only for the two extremes."""
+        budgets = [{}] if shape.role == "decode" else sorted(menu.budgets, key=budget_tokens)
+        is_allowed = shape.parallelism.gpus <= self._scenario.fleet.max_gpus
+        if not is_allowed or (roomiest := self._maker.pool(menu, shape, budgets[0])) is None:
             return []
-        budgets = [{}] if shape.role == "decode" else menu.budgets
-        if (pool := self._maker.pool(menu, shape, budgets)) is None:
-            return []
+        while (pool := self._maker.pool(menu, shape, budgets[-1])) is None:
+            budgets.pop()
+        extremes = [roomiest.spec.token_budget, pool.spec.token_budget], [roomiest.spec.blocks, pool.spec.blocks]
         rate = tariff_of(menu.scenario, pool.gpu, 1).steady_rate or 1.0
         replica_cost, fixed = rate * shape.parallelism.gpus, self._maker.given_replicas[shape.role]
         costs = []
         for budget in budgets:
-            tokens = next(iter(budget.values()), pool.spec.token_budget)
-            spec = replace(pool.spec, token_budget=tokens, max_num_seqs=min(pool.spec.max_num_seqs, tokens))
+            tokens = budget_tokens(budget) or pool.spec.token_budget
+            blocks, seqs = int(np.interp(tokens, *extremes)), min(pool.spec.max_num_seqs, tokens)
+            spec = replace(pool.spec, token_budget=tokens, max_num_seqs=seqs, blocks=blocks)
             replicas, idle_share = estimate(spec, self._demand)
             if replicas == math.inf or (fixed and replicas > fixed * max(_ESTIMATE_ERRORS)):
                 costs.append(rate * _OUT_OF_REACH_GPUS * (1 + (idle_share if replicas == math.inf else replicas)))
             else:
                 costs.append(replica_cost * self._expected_replicas(replicas, fixed))
+        # Where budgets seem alike, the usual ones come first.
+        order = sorted(range(len(budgets)), key=lambda at: (round(costs[at], 3), [*menu.budgets, {}].index(budgets[at])))
         return [
             _PoolChoice(shape, budgets[index], pool.spec, replica_cost, fixed, costs[index] * _REPEAT_SURCHARGE**rank)
-            for rank, index in enumerate(sorted(range(len(budgets)), key=costs.__getitem__))
+            for rank, index in enumerate(order)
         ]
 
     def _expected_replicas(self, replicas: float, fixed: int | None) -> float:

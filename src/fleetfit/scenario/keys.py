@@ -51,6 +51,7 @@ CLASS_SETTINGS = {
 _values_of = attrgetter(*SETTINGS)
 _DEFAULTS = _values_of(Scenario())
 _POOL_KEYS = {(setting.pool, setting.overrides): key for key, setting in SETTINGS.items() if setting.pool}
+_POOL_VALUES = [(pool, str(shared), attrgetter(key)) for (pool, shared), key in _POOL_KEYS.items()]
 
 
 def find_setting(key: str) -> Setting:
@@ -116,8 +117,8 @@ def pool_key(role: Role, key: str) -> str:
 
 def for_pool(scenario: Scenario, role: Role) -> Scenario:
     """Returns the scenario as one pool sees it, with that pool's own settings in the place of the shared ones."""
-    own = {str(shared): attrgetter(key)(scenario) for (pool, shared), key in _POOL_KEYS.items() if pool == role}
-    return _with_fields(scenario, {key: value for key, value in own.items() if value is not None})
+    own = ((shared, value_in(scenario)) for pool, shared, value_in in _POOL_VALUES if pool == role)
+    return _with_fields(scenario, {shared: value for shared, value in own if value is not None})
 
 
 def with_pool_values(scenario: Scenario, role: Role, values: dict[str, Any]) -> Scenario:

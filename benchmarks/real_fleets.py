@@ -1,0 +1,111 @@
+"""Plans public deployments with data-parallel attention, and compares the GPUs with those of the real fleets.
+
+    real_fleets.py RESULTS.jsonl [--rows 40] [--seed 0]
+
+Each row keeps its GPU, model, precision, engine, speculation, lengths and concurrency. Its limits are 1.2 times its mean
+latencies, and its layout is left open. Rows that RESULTS already has are not run again.
+
+If a plan is far from the real fleet, the real layout tells why. `real` is that fleet as simulated, as shares of the limits,
+so 83% would be exact and less means that the model is kinder. `resized` is the fewest GPUs that pass in the real layout.
+"""
+
+import argparse
+import json
+import random
+import time
+from pathlib import Path
+from typing import Any
+
+from accuracy_data import DEFAULT_DATA
+
+import fleetfit
+from fleetfit.calibration.formats import read_measurements
+from fleetfit.calibration.measurements import LoadPoint
+from fleetfit.calibration.scenarios import scenario_of
+from fleetfit.report.phrases import pools, total_gpus
+from fleetfit.scenario.keys import changed, flatten, unflatten
+from fleetfit.scenario.settings import Scenario
+
+GROUPS = ("dp-attention", "split-dp")
+SLACK, TOLERANCE = 1.2, 0.25
+_COUNTS = ("fleet.replicas", "fleet.prefill", "fleet.decode")
+_LAYOUT = ("fleet.", "hardware.tp", "hardware.dp", "hardware.pp", "hardware.enable_expert_parallel")
+# These were tuned for the real layout.
+_TUNING = (".max_num_seqs", ".max_num_batched_tokens", ".kv_tokens")
+
+
+def real_scenario(load: LoadPoint) -> Scenario:
+    """The row as it ran, under its limits and for as long as it takes to be steady."""
+    limits = tuple(
+        f"{metric}.{statistic}<={SLACK * figures[statistic]:.3f}ms"
+        for metric, figures in (("ttft", load.ttft_ms), ("tpot", load.tpot_ms))
+        for statistic in ["mean" if "mean" in figures else "p50"]
+    )
+    return changed(scenario_of(load, Scenario())[0], {"slo.limits": limits, "workload.count": None})
+
+
+def without(scenario: Scenario, starts: tuple[str, ...], ends: tuple[str, ...] = ()) -> Scenario:
+    kept = {key: value for key, value in flatten(scenario).items() if not (key.startswith(starts) or key.endswith(ends))}
+    return unflatten(kept)
+
+
+def planned(scenario: Scenario) -> dict[str, Any]:
+    best = (plan := fleetfit.plan(scenario, jobs=1)).best
+    return {"gpus": best.gpus, "as": pools(best.result)} if best else {"gpus": None, "as": plan.reason}
+
+
+def is_near(gpus: int | None, real_gpus: int) -> bool:
+    return gpus is not None and abs(gpus - real_gpus) <= TOLERANCE * real_gpus
+
+
+def check(load: LoadPoint, *, explains: bool) -> dict[str, Any]:
+    real = real_scenario(load)
+    left_open = without(real, _LAYOUT, _TUNING)
+    requests = max(2_000, 12 * (real.workload.concurrency or 0))
+    replay = fleetfit.replay(changed(real, {"workload.max_requests": requests}))
+    row = {
+        "row": f"{real.hardware.model} on {real.hardware.gpu}, {real.server.engine}, {real.workload.concurrency} clients",
+        "real": {"gpus": total_gpus(replay), "as": pools(replay)},
+        "real_shares": {limit.metric: round(limit.share_of_limit, 2) for limit in replay.limits},
+        "plan": planned(left_open),
+    }
+    if explains and not is_near(row["plan"]["gpus"], row["real"]["gpus"]):
+        same_layout = {key: value for key, value in flatten(replay.scenario).items() if key.startswith(_LAYOUT)}
+        row["resized"] = planned(changed(real, same_layout | dict.fromkeys(_COUNTS)))
+    if explains:
+        row["dp_1"] = planned(changed(left_open, {"hardware.dp": 1, "hardware.pp": 1}))
+    return row
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--rows", type=int, default=40)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--table", type=Path, default=DEFAULT_DATA / "sweeps_more.csv")
+    parser.add_argument("--quick", action="store_true", help="leave out the plans of the real layout and of --dp 1")
+    options = parser.parse_args()
+    loads = [load for load in read_measurements(options.table) if load.tags["group"] in GROUPS]
+    random.Random(options.seed).shuffle(loads)
+    lines = options.results.read_text().splitlines() if options.results.exists() else []
+    done = {row["origin"]: row for row in map(json.loads, lines)}
+    near = 0
+    for load in loads[: options.rows]:
+        origin, start_s = Path(load.origin).name, time.process_time()
+        if origin not in done:
+            try:
+                row = check(load, explains=not options.quick)
+            except fleetfit.InputError as error:
+                row = {"refused": str(error)}
+            done[origin] = {"origin": origin, **row, "cpu_s": round(time.process_time() - start_s, 1)}
+            with options.results.open("a") as file:
+                print(json.dumps(done[origin]), file=file)
+        row = done[origin]
+        near += "plan" in row and is_near(row["plan"]["gpus"], row["real"]["gpus"])
+        print(*(f"{name}: {value}" for name, value in row.items()), sep="; ", flush=True)
+    print(f"{near} of {options.rows} plans are within {TOLERANCE:.0%} of the real fleet's GPUs")
+    return int(near < 0.7 * options.rows)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
