@@ -37,9 +37,9 @@ _TUNING = (".max_num_seqs", ".max_num_batched_tokens", ".kv_tokens")
 def real_scenario(load: LoadPoint) -> Scenario:
     """The row as it ran, under its limits and for as long as it takes to be steady."""
     limits = tuple(
-        f"{metric}.{statistic}<={SLACK * figures[statistic]:.3f}ms"
-        for metric, figures in (("ttft", load.ttft_ms), ("tpot", load.tpot_ms))
-        for statistic in ["mean" if "mean" in figures else "p50"]
+        f"{metric}.{statistic}<={SLACK * load.latencies_ms[metric, statistic]:.3f}ms"
+        for metric in ("ttft", "tpot")
+        for statistic in ["mean" if (metric, "mean") in load.latencies_ms else "p50"]
     )
     return changed(scenario_of(load, Scenario())[0], {"slo.limits": limits, "workload.count": None})
 
