@@ -45,7 +45,9 @@ def real_scenario(load: LoadPoint) -> Scenario:
 
 
 def without(scenario: Scenario, starts: tuple[str, ...], ends: tuple[str, ...] = ()) -> Scenario:
-    kept = {key: value for key, value in flatten(scenario).items() if not (key.startswith(starts) or key.endswith(ends))}
+    kept = {
+        key: value for key, value in flatten(scenario).items() if not (key.startswith(starts) or key.endswith(ends))
+    }
     return unflatten(kept)
 
 

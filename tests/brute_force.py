@@ -89,7 +89,11 @@ def candidates_with_experts(gpus, budgets):
         if gpus % size == 0:
             keys = ("hardware.tp", "hardware.dp", "hardware.pp", "hardware.enable_expert_parallel", "fleet.replicas")
             yield dict(zip(keys, (*layout, gpus // size), strict=True)) | {"server.max_num_batched_tokens": budget}
-    keys = [f"fleet.{pool}{part}" for pool in ("prefill", "decode") for part in ("_tp", "_dp", "_pp", "_expert_parallel", "")]
+    keys = [
+        f"fleet.{pool}{part}"
+        for pool in ("prefill", "decode")
+        for part in ("_tp", "_dp", "_pp", "_expert_parallel", "")
+    ]
     for prefill, decode, count, budget in product(layouts, layouts, range(1, gpus), budgets):
         left = gpus - count * layouts[prefill]
         if left > 0 and left % layouts[decode] == 0:

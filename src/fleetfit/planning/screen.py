@@ -15,7 +15,16 @@ import numpy as np
 
 from fleetfit.engine import UNLIMITED, PoolSpec
 from fleetfit.planning.bounds import fewest_replicas, may_shed
-from fleetfit.planning.candidates import LEAST_SAVING, Layout, LayoutMaker, Menu, PoolShape, Style, budget_tokens, style_of
+from fleetfit.planning.candidates import (
+    LEAST_SAVING,
+    Layout,
+    LayoutMaker,
+    Menu,
+    PoolShape,
+    Style,
+    budget_tokens,
+    style_of,
+)
 from fleetfit.planning.estimate import Demand, estimate
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.pricing import tariff_of
@@ -115,7 +124,9 @@ class Screen:
             else:
                 costs.append(replica_cost * self._expected_replicas(replicas, fixed))
         # Where budgets seem alike, the usual ones come first.
-        order = sorted(range(len(budgets)), key=lambda at: (round(costs[at], 3), [*menu.budgets, {}].index(budgets[at])))
+        order = sorted(
+            range(len(budgets)), key=lambda at: (round(costs[at], 3), [*menu.budgets, {}].index(budgets[at]))
+        )
         return [
             _PoolChoice(shape, budgets[index], pool.spec, replica_cost, fixed, costs[index] * _REPEAT_SURCHARGE**rank)
             for rank, index in enumerate(order)
