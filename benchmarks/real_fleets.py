@@ -2,11 +2,12 @@
 
     real_fleets.py RESULTS.jsonl [--rows 40] [--seed 0]
 
-Each row keeps its GPU, model, precision, engine, speculation, lengths and concurrency. Its limits are 1.2 times its mean
-latencies, and its layout is left open. Rows that RESULTS already has are not run again.
+Each row keeps its GPU, model, precision, engine, speculation, lengths and concurrency. Its limits are 1.2 times its
+mean latencies, and its layout is left open. Rows that RESULTS already has are not run again.
 
-If a plan is far from the real fleet, the real layout tells why. `real` is that fleet as simulated, as shares of the limits,
-so 83% would be exact and less means that the model is kinder. `resized` is the fewest GPUs that pass in the real layout.
+If a plan is far from the real fleet, the real layout tells why. `real_shares` are that fleet's latencies as simulated,
+as shares of the limits: 0.83 would be exact, and less means that the model is kinder. `resized` is the smallest fleet
+that passes in the real layout, and `dp_1` the plan with tensor parallelism alone.
 """
 
 import argparse
@@ -66,7 +67,8 @@ def check(load: LoadPoint, *, explains: bool) -> dict[str, Any]:
     requests = max(2_000, 12 * (real.workload.concurrency or 0))
     replay = fleetfit.replay(changed(real, {"workload.max_requests": requests}))
     row = {
-        "row": f"{real.hardware.model} on {real.hardware.gpu}, {real.server.engine}, {real.workload.concurrency} clients",
+        "row": f"{real.hardware.model} on {real.hardware.gpu}, {real.server.engine}",
+        "clients": real.workload.concurrency,
         "real": {"gpus": total_gpus(replay), "as": pools(replay)},
         "real_shares": {limit.metric: round(limit.share_of_limit, 2) for limit in replay.limits},
         "plan": planned(left_open),

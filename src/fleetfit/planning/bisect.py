@@ -31,8 +31,17 @@ _FIRST_STEP = 1.12
 _MAX_STEP = 4
 
 
-def first_true(holds: Callable[[int], bool], low: int, high: int, *, from_top: bool) -> int | None:
-    """Return the least count in [low, high] that holds, given that all above it do, or None if none does."""
+def first_true(
+    holds: Callable[[int], bool], low: int, high: int, *, from_top: bool, guess: int | None = None
+) -> int | None:
+    """Return the least count in [low, high] that holds, given that all above it do, or None if none does.
+
+    The search starts from `guess` if that is in the range, and otherwise from one end.
+    """
+    if guess is not None and (guess := max(guess, low)) < high:
+        if holds(guess):
+            return first_true(holds, low, guess, from_top=True)
+        return first_true(holds, guess + 1, high, from_top=False)
     if high < low or (from_top and not holds(high)):
         return None
     if from_top:
@@ -53,13 +62,15 @@ def first_true(holds: Callable[[int], bool], low: int, high: int, *, from_top: b
     return high
 
 
-def fewest_passing(trial_at: Callable[[int], Trial], low: int, high: int, *, from_top: bool) -> int | None:
+def fewest_passing(
+    trial_at: Callable[[int], Trial], low: int, high: int, *, from_top: bool, guess: int | None = None
+) -> int | None:
     """Return the fewest replicas in [low, high] that pass, or None.
 
     More replicas rarely hurt, so the count is bisected. Near a limit, luck can let a smaller fleet pass where a larger
     one misses, so the search then goes on downwards past close misses.
     """
-    best = first_true(lambda replicas: trial_at(replicas).passes, low, high, from_top=from_top)
+    best = first_true(lambda replicas: trial_at(replicas).passes, low, high, from_top=from_top, guess=guess)
     replicas, misses = high if best is None else best - 1, 0
     while replicas >= low and misses < _CLOSE_MISSES_IN_A_ROW and trial_at(replicas).is_close:
         best, misses = (replicas, 0) if trial_at(replicas).passes else (best, misses + 1)

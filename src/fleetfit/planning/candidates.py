@@ -5,8 +5,9 @@ budget, the router and the region. A `SizedFleet` adds the counts. A `LayoutMake
 leaves open, and makes layouts of it.
 """
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from itertools import product
@@ -96,8 +97,9 @@ class Layout:
     resolved: Fleet
     # The replica counts that the user gave.
     fixed: Mapping[Role, int]
-    # Where layouts are screened, the search takes them in this order.
+    # Where layouts are screened, the search takes them in order of this cost, and starts from these counts.
     estimated_cost: float | None = None
+    estimated_replicas: Mapping[Role, float] = field(default_factory=dict)
 
     @cached_property
     def shape(self) -> Shape:
@@ -140,6 +142,9 @@ class Layout:
         """Whether each replica costs the same, and any number can be had."""
         return all(tariff.unit_gpus == 1 and tariff.quota is None for tariff in self.resolved.tariffs)
 
+    def guess(self, role: Role) -> int | None:
+        return math.ceil(self.estimated_replicas[role]) if role in self.estimated_replicas else None
+
     def sized(self, replicas: Mapping[Role, int]) -> "SizedFleet":
         return SizedFleet(self, tuple(replicas[role] for role in self.roles))
 
@@ -150,7 +155,8 @@ class Layout:
     def at_speed(self, factor: float) -> "Layout":
         """Return this layout with steps that take `factor` times as long, every count open, and no quota."""
         resolved = replace(self.resolved, spec=at_speed(self.resolved.spec, factor))
-        return replace(self, resolved=resolved, fixed={}).without_quotas()
+        estimated = {role: replicas * factor for role, replicas in self.estimated_replicas.items()}
+        return replace(self, resolved=resolved, fixed={}, estimated_replicas=estimated).without_quotas()
 
 
 class SizedFleet(NamedTuple):

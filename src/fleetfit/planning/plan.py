@@ -26,6 +26,7 @@ from fleetfit.planning.screen import Screen
 from fleetfit.planning.search import RangeSearch, Search
 from fleetfit.planning.shortlist import Entry, Replays, Shortlist
 from fleetfit.planning.sizing import Sizer
+from fleetfit.scenario.keys import changed
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.finite import WORST_WINDOW_NS
 from fleetfit.simulation.policies import changes_size
@@ -37,6 +38,8 @@ from fleetfit.workload.trace import arrival_order
 # The same GPUs are given up after staying marginal with this many token budgets or routers.
 _MARGINAL_TUNINGS = 2
 
+# Ranks and stages take longer to simulate, so where they are searched this is the default of --sample-above.
+_SCREENED_SAMPLE_ABOVE = 200_000
 # A fleet that the sample passed and the whole trace failed grows by these shares in turn, and at least by a replica.
 _GROWTH_SHARES = (0.0, 0.02, 0.05, 0.12, 0.3, 1.0)
 # Headroom on the whole trace is itself known only to 4%, so a sample that comes within this ratio agrees with it.
@@ -64,6 +67,9 @@ def plan_scenario(scenario: Scenario, simulator: Simulator, notes: Sequence[str]
         screen = Screen(scenario, simulator)
     except TooLongError as error:
         return explain.no_plan(PlanQuestion(scenario, simulator, [], notes), str(error))
+    if screen.is_selective and scenario.fleet.sample_above == Scenario().fleet.sample_above:
+        is_long = len(simulator.traffic.trace) > _SCREENED_SAMPLE_ABOVE
+        scenario = changed(scenario, {"fleet.sample_above": _SCREENED_SAMPLE_ABOVE}) if is_long else scenario
     if scenario.scaling.by is not None:
         plan = plan_by_period(PlanQuestion(scenario, simulator, screen.layouts, notes))
     else:

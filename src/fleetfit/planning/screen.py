@@ -55,6 +55,8 @@ class _PoolChoice:
     replica_cost: float
     # The replicas that the user gave it, if any.
     fixed: int | None
+    # This is infinite if it seems too slow for the limits.
+    estimated_replicas: float
     estimated_cost: float
 
 
@@ -74,6 +76,10 @@ class Screen:
         for menu in self._maker.menus:
             self.layouts += self._likeliest(menu) if menu.is_wide else self._maker.every_layout(menu)
         self.layouts = self.layouts or self._maker.simplest_or_refusal()
+
+    @property
+    def is_selective(self) -> bool:
+        return bool(self._choices)
 
     def widen(self, max_cost: float) -> bool:
         """Let through further layouts that may cost no more than this, and say whether there were any."""
@@ -113,23 +119,22 @@ class Screen:
         extremes = [roomiest.spec.token_budget, pool.spec.token_budget], [roomiest.spec.blocks, pool.spec.blocks]
         rate = tariff_of(menu.scenario, pool.gpu, 1).steady_rate or 1.0
         replica_cost, fixed = rate * shape.parallelism.gpus, self._maker.given_replicas[shape.role]
-        costs = []
-        for budget in budgets:
+        choices = []
+        # Of budgets that seem alike, the usual ones stay first.
+        for budget in sorted(budgets, key=[*menu.budgets, {}].index):
             tokens = budget_tokens(budget) or pool.spec.token_budget
             blocks, seqs = int(np.interp(tokens, *extremes)), min(pool.spec.max_num_seqs, tokens)
             spec = replace(pool.spec, token_budget=tokens, max_num_seqs=seqs, blocks=blocks)
             replicas, idle_share = estimate(spec, self._demand)
             if replicas == math.inf or (fixed and replicas > fixed * max(_ESTIMATE_ERRORS)):
-                costs.append(rate * _OUT_OF_REACH_GPUS * (1 + (idle_share if replicas == math.inf else replicas)))
+                cost = rate * _OUT_OF_REACH_GPUS * (1 + (idle_share if replicas == math.inf else replicas))
             else:
-                costs.append(replica_cost * self._expected_replicas(replicas, fixed))
-        # Where budgets seem alike, the usual ones come first.
-        order = sorted(
-            range(len(budgets)), key=lambda at: (round(costs[at], 3), [*menu.budgets, {}].index(budgets[at]))
-        )
+                cost = replica_cost * self._expected_replicas(replicas, fixed)
+            choices.append(_PoolChoice(shape, budget, pool.spec, replica_cost, fixed, replicas, cost))
+        choices.sort(key=lambda choice: choice.estimated_cost)
         return [
-            _PoolChoice(shape, budgets[index], pool.spec, replica_cost, fixed, costs[index] * _REPEAT_SURCHARGE**rank)
-            for rank, index in enumerate(order)
+            replace(choice, estimated_cost=choice.estimated_cost * _REPEAT_SURCHARGE**rank)
+            for rank, choice in enumerate(choices)
         ]
 
     def _expected_replicas(self, replicas: float, fixed: int | None) -> float:
@@ -158,7 +163,13 @@ class Screen:
         self._listed.add(fleet)
         budget = {key: tokens for pool in fleet for key, tokens in pool.budget.items()}
         layouts = self._maker.layouts(menu, tuple(pool.shape for pool in fleet), budget)
-        return [replace(layout, estimated_cost=_estimated_cost(fleet)) for layout in layouts]
+        spare = self._scenario.slo.spare
+        replicas = {
+            pool.shape.role: pool.estimated_replicas + spare for pool in fleet if pool.estimated_replicas < math.inf
+        }
+        return [
+            replace(layout, estimated_cost=_estimated_cost(fleet), estimated_replicas=replicas) for layout in layouts
+        ]
 
     def _left_out(self, max_cost: float) -> Iterator[tuple[Menu, _Fleet]]:
         """Yield the layouts that have not been let through, and whose lower bound is within this cost."""

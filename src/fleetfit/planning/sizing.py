@@ -189,7 +189,13 @@ class Sizer:
     def _grow_pool(self, fleet: SizedFleet, role: Role, most: int, *, from_top: bool) -> SizedFleet | None:
         """Return the smallest passing fleet that grows only this pool, to at most `most` replicas."""
         least = fleet.replicas[role]
-        count = fewest_passing(lambda count: self.trial(fleet.resized(role, count)), least, most, from_top=from_top)
+        count = fewest_passing(
+            lambda count: self.trial(fleet.resized(role, count)),
+            least,
+            most,
+            from_top=from_top,
+            guess=fleet.layout.guess(role),
+        )
         return None if count is None else fleet.resized(role, count)
 
     def _most_replicas(self, fleet: SizedFleet, role: Role, max_cost: float, max_replicas: int) -> int:
@@ -241,6 +247,7 @@ class Sizer:
                 fleet.replicas[pool.role],
                 self._most_replicas(fleet, pool.role, max_cost, max_replicas),
                 from_top=pool.role == "prefill" and max_cost < math.inf,
+                guess=layout.guess(pool.role),
             )
             if count is None:
                 return None
