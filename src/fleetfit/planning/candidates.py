@@ -78,6 +78,11 @@ def style_of(shape: Iterable[PoolShape]) -> Style:
     )
 
 
+def rival_style(shape: Shape) -> Style:
+    """Return the style that a reader would most want this shape to be set against."""
+    return Style.RANKS if style_of(shape) == Style.SHARDS else Style.SHARDS
+
+
 def shape_of(fleet: TriedFleet) -> Shape:
     layouts = map(Parallelism, fleet.tp, fleet.dp, fleet.pp, fleet.ep)
     return tuple(map(PoolShape, fleet.roles, fleet.gpu, layouts))
@@ -141,6 +146,10 @@ class Layout:
     def has_linear_cost(self) -> bool:
         """Whether each replica costs the same, and any number can be had."""
         return all(tariff.unit_gpus == 1 and tariff.quota is None for tariff in self.resolved.tariffs)
+
+    @property
+    def is_screened(self) -> bool:
+        return self.estimated_cost is not None
 
     def guess(self, role: Role) -> int | None:
         return math.ceil(self.estimated_replicas[role]) if role in self.estimated_replicas else None

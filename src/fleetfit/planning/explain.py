@@ -10,7 +10,7 @@ from fleetfit.analysis.summary import rejections
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
 from fleetfit.deploy.launch import launch_warnings
 from fleetfit.engine import UNLIMITED, FleetSpec
-from fleetfit.planning.candidates import Layout, PlanQuestion, SizedFleet, style_of
+from fleetfit.planning.candidates import Layout, PlanQuestion, SizedFleet, rival_style, style_of
 from fleetfit.planning.results import Candidate, Cause, PlanResult
 from fleetfit.planning.search import Search
 from fleetfit.planning.sizing import Sizer
@@ -196,7 +196,7 @@ def why_layout(shown: Sequence[tuple[SizedFleet, Candidate]], layouts: Sequence[
         rivals,
         key=lambda each: (
             each[0].cost < best.cost,
-            style_of(each[0].layout.shape) == style_of(own.shape),
+            style_of(each[0].layout.shape) != rival_style(own.shape),
             each[0].cost,
         ),
     )

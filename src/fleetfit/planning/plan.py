@@ -218,13 +218,14 @@ class _SamplePlanner:
             # The sample was easier or harder than the trace, so the search is run again at the load that matches.
             self._search = Search(Sizer.on(self._sample.at_load(load), self._scenario))
             self._replays.switch_to(self._search.sizer)
-            rival = self._search.cheapest(choice.eligible, best.cost - LEAST_SAVING)
-            best = self._cheaper(best, rival and self._settle_roomiest(rival, choice))
+            # Screened layouts often tie, and the sample may have favoured one that had to grow.
+            rival = self._search.cheapest(choice.eligible, best.cost - LEAST_SAVING * (not best.layout.is_screened))
+            best = self._better(best, rival and self._settle_roomiest(rival, choice))
         others = self._rivals(best, choice)
         for rival, _ in list(others):
             if rival.cost < best.cost and rival.layout in choice.eligible:
                 others.append((best, "runner-up" if best.layout.gpu_names == rival.layout.gpu_names else "best-of-gpu"))
-                best = self._cheaper(best, self._settle(rival))
+                best = self._better(best, self._settle(rival))
         if steadier := self._holding_worst_window(best):
             others.append((steadier, "holds-worst-window"))
         others = [*(entry for entry in others if entry[0] != best), *self._around(best)]
@@ -278,19 +279,21 @@ class _SamplePlanner:
         self._headrooms[fleet] = find_headroom(self._whole, fleet.spec, least, roughly=True, guess=guess, up_to=up_to)
         return matching_load(on_sample, self._headrooms[fleet])
 
-    def _cheaper(self, best: SizedFleet, rival: SizedFleet | None) -> SizedFleet:
-        """Return the cheaper of the two, with its headroom measured."""
-        if rival is None or rival.cost >= best.cost:
+    def _better(self, best: SizedFleet, rival: SizedFleet | None) -> SizedFleet:
+        """Return the cheaper of the two, or of screened ones that tie the roomier, with its headroom measured."""
+        if rival is None or rival == best or rival.cost > best.cost:
+            return best
+        if rival.cost == best.cost and not best.layout.is_screened:
             return best
         self._measure(rival)
-        return rival
+        return min(best, rival, key=lambda fleet: (fleet.cost, -(self._headrooms[fleet].factor or 0)))
 
     def _rivals(self, best: SizedFleet, choice: Choice) -> list[Entry]:
         """Return the alternatives to show, each of which passes on the whole trace."""
         runners_up = [] if choice.of_each_gpu else self._search.runners_up(best, self._question.layouts)[:1]
         rivals: list[Entry] = [(fleet, "runner-up") for fleet in runners_up if self._replays.passes(fleet)]
         other_style = self._search.in_other_style(best, self._question.layouts)
-        if settled := other_style and self._grow_until(self._replays.passes, other_style):
+        if settled := other_style and self._settle(other_style):
             rivals.append((settled, "runner-up"))
         of_each_gpu = filter(None, map(self._settle, (choice.best, *choice.of_each_gpu)))
         rivals += ((fleet, "best-of-gpu") for fleet in of_each_gpu)

@@ -11,7 +11,7 @@ from fleetfit.analysis.verdicts import Verdict
 from fleetfit.engine import FleetSpec, Role
 from fleetfit.execution import run_each
 from fleetfit.hardware import ModelError
-from fleetfit.planning.candidates import LEAST_SAVING, Layout, Shape, SizedFleet, Style, Tuning, style_of
+from fleetfit.planning.candidates import LEAST_SAVING, Layout, Shape, SizedFleet, Tuning, rival_style, style_of
 from fleetfit.planning.sizing import Floor, Sizer, Trials, without_idle_routers
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.fleet import at_speed
@@ -46,7 +46,9 @@ class Search:
             if leading in tunings and own.token_budget != leading.token_budget and own.router != leading.router:
                 continue
             # Colocated fleets of equal cost compete. A disaggregated one must be cheaper to be worth its moving parts.
-            undercut = LEAST_SAVING if layout.is_disaggregated else 0
+            # Screened ones are few and unlike, so they compete with each other too.
+            may_tie = not layout.is_disaggregated or (layout.is_screened and best and best.layout.is_disaggregated)
+            undercut = 0 if may_tie else LEAST_SAVING
             best = self._preferred(best, self.sizer.cheapest(layout, best.cost - undercut if best else max_cost))
             if best:
                 self._leading_tuning = best.layout.tuning
@@ -111,7 +113,7 @@ class Search:
 
     def in_other_style(self, best: SizedFleet, layouts: Sequence[Layout]) -> SizedFleet | None:
         """Return the cheapest fleet on the same GPUs with only tensor parallelism or, if `best` is so, with ranks."""
-        style = Style.RANKS if style_of(best.layout.shape) == Style.SHARDS else Style.SHARDS
+        style = rival_style(best.layout.shape)
         others = [each for each in layouts if (each.gpu_names, style_of(each.shape)) == (best.layout.gpu_names, style)]
         return self.cheapest(others, FAR_COST_RATIO * best.cost)
 
@@ -194,7 +196,7 @@ class RangeSearch:
             if cheaper := self.cheapest(alike, theirs, end, found.cost - LEAST_SAVING if found else math.inf):
                 found, error = cheaper, theirs
         if found and layouts and self._on_whole:
-            found = self._on_whole._sizer(error, end).rescaled(found, 1)
+            found = self._on_whole._sizer(error, end).rescaled(found, 1, roughly=found.layout.is_screened)
         return found.gpus if found else None
 
     def _sizer(self, error: ModelError, end: _End, max_gpus: int | None = None) -> Sizer:

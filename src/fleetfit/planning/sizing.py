@@ -28,6 +28,8 @@ _MISSES_BEFORE_FLOOR = 2
 _OVERRULED_ESTIMATES = 3
 _NEAR_SHARE = 0.9
 _SHARE_STEP = 0.015
+# A rough size is a multiple of a fleet's size over this.
+_ROUGH_STEPS = 10
 
 
 class Floor(NamedTuple):
@@ -157,12 +159,12 @@ class Sizer:
         most = self._most_replicas(smallest, "colocated", max_cost, max_replicas)
         return self._grow_pool(smallest, "colocated", most, from_top=max_cost < math.inf)
 
-    def rescaled(self, fleet: SizedFleet, factor: float) -> SizedFleet | None:
+    def rescaled(self, fleet: SizedFleet, factor: float, *, roughly: bool = False) -> SizedFleet | None:
         """Return the smallest passing fleet whose pools keep this one's ratio. `factor` guesses how it compares.
 
-        Where the user has fixed a count, that can only be this fleet.
+        Where the user has fixed a count, that can only be this fleet. `roughly` sizes a large one in larger steps.
         """
-        layout, largest = fleet.layout, max(fleet.counts)
+        layout, largest = fleet.layout, min(max(fleet.counts), _ROUGH_STEPS) if roughly else max(fleet.counts)
         if layout.fixed:
             return fleet if self.trial(fleet).passes else None
 
