@@ -17,15 +17,16 @@ from fleetfit.planning.candidates import (
     PlanQuestion,
     SizedFleet,
     TooLongError,
-    open_layouts,
     with_other_routers,
 )
 from fleetfit.planning.choose import Choice, choose
 from fleetfit.planning.day import plan_by_period
 from fleetfit.planning.results import PlanResult
+from fleetfit.planning.screen import Screen
 from fleetfit.planning.search import RangeSearch, Search
 from fleetfit.planning.shortlist import Entry, Replays, Shortlist
 from fleetfit.planning.sizing import Sizer
+from fleetfit.scenario.keys import changed
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.finite import WORST_WINDOW_NS
 from fleetfit.simulation.policies import changes_size
@@ -37,6 +38,8 @@ from fleetfit.workload.trace import arrival_order
 # The same GPUs are given up after staying marginal with this many token budgets or routers.
 _MARGINAL_TUNINGS = 2
 
+# Ranks and stages take longer to simulate, so where they are searched this is the default of --sample-above.
+_SCREENED_SAMPLE_ABOVE = 200_000
 # A fleet that the sample passed and the whole trace failed grows by these shares in turn, and at least by a replica.
 _GROWTH_SHARES = (0.0, 0.02, 0.05, 0.12, 0.3, 1.0)
 # Headroom on the whole trace is itself known only to 4%, so a sample that comes within this ratio agrees with it.
@@ -61,20 +64,27 @@ def plan_scenario(scenario: Scenario, simulator: Simulator, notes: Sequence[str]
             "Use --by 1h or --spare 1, or try them with `replay`."
         )
     try:
-        layouts = open_layouts(scenario, simulator.traffic)
+        screen = Screen(scenario, simulator)
     except TooLongError as error:
         return explain.no_plan(PlanQuestion(scenario, simulator, [], notes), str(error))
+    if screen.is_selective and scenario.fleet.sample_above == Scenario().fleet.sample_above:
+        is_long = len(simulator.traffic.trace) > _SCREENED_SAMPLE_ABOVE
+        scenario = changed(scenario, {"fleet.sample_above": _SCREENED_SAMPLE_ABOVE}) if is_long else scenario
     if scenario.scaling.by is not None:
-        return plan_by_period(PlanQuestion(scenario, simulator, layouts, notes))
-    question = PlanQuestion(scenario, simulator.for_plan(), layouts, notes)
-    sample = sample_of(question.simulator, scenario.fleet.sample_above)
-    return (sample and _SamplePlanner(question, sample).plan()) or _Planner(question).plan()
+        plan = plan_by_period(PlanQuestion(scenario, simulator, screen.layouts, notes))
+    else:
+        question = PlanQuestion(scenario, simulator.for_plan(), screen.layouts, notes)
+        sample = sample_of(question.simulator, scenario.fleet.sample_above)
+        plan = (sample and _SamplePlanner(question, sample).plan()) or _Planner(question, screen).plan()
+    cost = (plan.best.cost_per_hour or plan.best.paid_gpus) if plan.best else math.inf
+    return structs.replace(plan, notes=(*plan.notes, *screen.notes(cost)))
 
 
 class _Planner:
     """Searches on all of the traffic, by short estimates where it is a steady state."""
 
-    def __init__(self, question: PlanQuestion) -> None:
+    def __init__(self, question: PlanQuestion, screen: Screen) -> None:
+        self._screen = screen
         progress, self._stage = question.simulator.progress, "searching"
         simulator = replace(question.simulator, progress=lambda line: progress(self._status(line)))
         self._question = replace(question, simulator=simulator)
@@ -87,6 +97,10 @@ class _Planner:
 
     def plan(self) -> PlanResult:
         choice = choose(self._layouts, self._cheapest_confirmed, self._ranges)
+        if self._screen.widen(choice.best.cost if choice else math.inf):
+            self._layouts = self._screen.layouts
+            self._question = replace(self._question, layouts=self._layouts)
+            choice = choose(self._layouts, self._cheapest_confirmed, self._ranges)
         self._stage = "checking the alternatives"
         if choice is None:
             return self._no_plan()
@@ -134,8 +148,9 @@ class _Planner:
 
     def _alternatives(self, best: SizedFleet, choice: Choice) -> Iterator[Entry]:
         same_gpus = [layout for layout in self._layouts if layout.gpu_names == best.layout.gpu_names]
-        for fleet in self._search.runners_up(best, same_gpus if choice.of_each_gpu else self._layouts):
-            if self._replays.passes(fleet):
+        runners_up = self._search.runners_up(best, same_gpus if choice.of_each_gpu else self._layouts)
+        for fleet in (*runners_up, self._search.in_other_style(best, self._layouts)):
+            if fleet and self._replays.passes(fleet):
                 yield fleet, "runner-up"
         yield from ((fleet, "best-of-gpu") for fleet in (choice.best, *choice.of_each_gpu) if fleet != best)
         yield from ((fleet, "worth-measuring") for fleet in choice.worth_measuring)
@@ -203,13 +218,14 @@ class _SamplePlanner:
             # The sample was easier or harder than the trace, so the search is run again at the load that matches.
             self._search = Search(Sizer.on(self._sample.at_load(load), self._scenario))
             self._replays.switch_to(self._search.sizer)
-            rival = self._search.cheapest(choice.eligible, best.cost - LEAST_SAVING)
-            best = self._cheaper(best, rival and self._settle_roomiest(rival, choice))
+            # Screened layouts often tie, and the sample may have favoured one that had to grow.
+            rival = self._search.cheapest(choice.eligible, best.cost - LEAST_SAVING * (not best.layout.is_screened))
+            best = self._better(best, rival and self._settle_roomiest(rival, choice))
         others = self._rivals(best, choice)
         for rival, _ in list(others):
             if rival.cost < best.cost and rival.layout in choice.eligible:
                 others.append((best, "runner-up" if best.layout.gpu_names == rival.layout.gpu_names else "best-of-gpu"))
-                best = self._cheaper(best, self._settle(rival))
+                best = self._better(best, self._settle(rival))
         if steadier := self._holding_worst_window(best):
             others.append((steadier, "holds-worst-window"))
         others = [*(entry for entry in others if entry[0] != best), *self._around(best)]
@@ -263,17 +279,22 @@ class _SamplePlanner:
         self._headrooms[fleet] = find_headroom(self._whole, fleet.spec, least, roughly=True, guess=guess, up_to=up_to)
         return matching_load(on_sample, self._headrooms[fleet])
 
-    def _cheaper(self, best: SizedFleet, rival: SizedFleet | None) -> SizedFleet:
-        """Return the cheaper of the two, with its headroom measured."""
-        if rival is None or rival.cost >= best.cost:
+    def _better(self, best: SizedFleet, rival: SizedFleet | None) -> SizedFleet:
+        """Return the cheaper of the two, or of screened ones that tie the roomier, with its headroom measured."""
+        if rival is None or rival == best or rival.cost > best.cost:
+            return best
+        if rival.cost == best.cost and not best.layout.is_screened:
             return best
         self._measure(rival)
-        return rival
+        return min(best, rival, key=lambda fleet: (fleet.cost, -(self._headrooms[fleet].factor or 0)))
 
     def _rivals(self, best: SizedFleet, choice: Choice) -> list[Entry]:
         """Return the alternatives to show, each of which passes on the whole trace."""
         runners_up = [] if choice.of_each_gpu else self._search.runners_up(best, self._question.layouts)[:1]
         rivals: list[Entry] = [(fleet, "runner-up") for fleet in runners_up if self._replays.passes(fleet)]
+        other_style = self._search.in_other_style(best, self._question.layouts)
+        if settled := other_style and self._settle(other_style):
+            rivals.append((settled, "runner-up"))
         of_each_gpu = filter(None, map(self._settle, (choice.best, *choice.of_each_gpu)))
         rivals += ((fleet, "best-of-gpu") for fleet in of_each_gpu)
         rivals += ((fleet, "runner-up") for fleet in filter(None, map(self._settle, choice.worth_measuring)))

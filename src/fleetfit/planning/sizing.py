@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict
 from fleetfit.engine import FleetSpec, PoolSpec, Role
 from fleetfit.planning.bisect import COUNT_GROWTH, fewest_passing, first_true
-from fleetfit.planning.bounds import fewest_replicas, most_useful_replicas
+from fleetfit.planning.bounds import fewest_replicas, may_shed, most_useful_replicas
 from fleetfit.planning.candidates import LEAST_SAVING, Layout, Shape, SizedFleet
 from fleetfit.planning.results import TriedFleet
 from fleetfit.scenario.parsing import CACHE_FOLLOWING_ROUTERS
@@ -28,6 +28,8 @@ _MISSES_BEFORE_FLOOR = 2
 _OVERRULED_ESTIMATES = 3
 _NEAR_SHARE = 0.9
 _SHARE_STEP = 0.015
+# A rough size is a multiple of a fleet's size over this.
+_ROUGH_STEPS = 10
 
 
 class Floor(NamedTuple):
@@ -157,12 +159,12 @@ class Sizer:
         most = self._most_replicas(smallest, "colocated", max_cost, max_replicas)
         return self._grow_pool(smallest, "colocated", most, from_top=max_cost < math.inf)
 
-    def rescaled(self, fleet: SizedFleet, factor: float) -> SizedFleet | None:
+    def rescaled(self, fleet: SizedFleet, factor: float, *, roughly: bool = False) -> SizedFleet | None:
         """Return the smallest passing fleet whose pools keep this one's ratio. `factor` guesses how it compares.
 
-        Where the user has fixed a count, that can only be this fleet.
+        Where the user has fixed a count, that can only be this fleet. `roughly` sizes a large one in larger steps.
         """
-        layout, largest = fleet.layout, max(fleet.counts)
+        layout, largest = fleet.layout, min(max(fleet.counts), _ROUGH_STEPS) if roughly else max(fleet.counts)
         if layout.fixed:
             return fleet if self.trial(fleet).passes else None
 
@@ -189,7 +191,13 @@ class Sizer:
     def _grow_pool(self, fleet: SizedFleet, role: Role, most: int, *, from_top: bool) -> SizedFleet | None:
         """Return the smallest passing fleet that grows only this pool, to at most `most` replicas."""
         least = fleet.replicas[role]
-        count = fewest_passing(lambda count: self.trial(fleet.resized(role, count)), least, most, from_top=from_top)
+        count = fewest_passing(
+            lambda count: self.trial(fleet.resized(role, count)),
+            least,
+            most,
+            from_top=from_top,
+            guess=fleet.layout.guess(role),
+        )
         return None if count is None else fleet.resized(role, count)
 
     def _most_replicas(self, fleet: SizedFleet, role: Role, max_cost: float, max_replicas: int) -> int:
@@ -241,6 +249,7 @@ class Sizer:
                 fleet.replicas[pool.role],
                 self._most_replicas(fleet, pool.role, max_cost, max_replicas),
                 from_top=pool.role == "prefill" and max_cost < math.inf,
+                guess=layout.guess(pool.role),
             )
             if count is None:
                 return None
@@ -268,5 +277,4 @@ class Sizer:
         return fleet
 
     def _may_shed(self, layout: Layout) -> bool:
-        spec = layout.resolved.spec
-        return bool(spec.gateway or spec.retry.timeout_ns or self.simulator.target.max_rejected)
+        return may_shed(self.simulator, layout.resolved.spec)
