@@ -89,9 +89,9 @@ def read_rows(data: Path, *, as_written: bool = False) -> list[Row]:
 
 
 def read_more_rows(data: Path) -> list[Row]:
-    """The rows of sweeps_more.csv that a scenario can state, and that their source does not doubt."""
+    """The rows of sweeps_more.csv with neither ranks, stages, drafts nor routers, that their source does not doubt."""
     with (data / "sweeps_more.csv").open(newline="") as file:
-        records = [_with_local_hardware(record, data) for record in csv.DictReader(file) if _can_be_stated(record)]
+        records = [_with_local_hardware(record, data) for record in csv.DictReader(file) if _is_plain_and_undoubted(record)]
     usable = [_without_start(record) for record in records if _loads(record["model"], record["gpu"])]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "sweeps_more.csv")
@@ -102,7 +102,13 @@ def read_more_rows(data: Path) -> list[Row]:
         return [Row(load) for load in read_measurements(path) if isinstance(load, LoadPoint)]
 
 
-def _can_be_stated(record: dict[str, str]) -> bool:
+def read_undoubted_rows(data: Path) -> list[Row]:
+    """The rows of sweeps_more.csv that their source does not doubt, in any layout."""
+    loads = (load for load in read_measurements(data / "sweeps_more.csv") if isinstance(load, LoadPoint))
+    return [Row(load) for load in loads if load.tags.get("caution", "") in _HARMLESS_CAUTIONS]
+
+
+def _is_plain_and_undoubted(record: dict[str, str]) -> bool:
     is_plain = all(record[name] in ("", "1") for name in _PARALLELISM) and record["speculative"] in ("", "none")
     # A sweep of routers ran on one warm cache, so its rows depend on each other.
     return is_plain and not record["routing"] and record["caution"] in _HARMLESS_CAUTIONS

@@ -1,27 +1,29 @@
-"""Measures the bias of each kind of fleet under the built-in constants. Run it after refit_constants.py.
+"""Measures the bias of each kind and trait of fleet under the built-in constants. Run it after refit_constants.py.
 
-python benchmarks/refit_bias.py [DATA]
+python benchmarks/refit_bias.py [DATA] [--keep-kinds]
 """
 
 import argparse
-import csv
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from accuracy_data import DEFAULT_DATA, Row, read_more_rows, read_rows
+from accuracy_data import DEFAULT_DATA, Row, read_more_rows, read_rows, read_undoubted_rows
 from msgspec import convert, structs
 from refit_constants import CONSTANTS_FILE, NOISE, ROWS_A_DEPLOYMENT, central_range, leading, log_errors
 
+from fleetfit import InputError
 from fleetfit.analysis.intervals import Floats
 from fleetfit.calibration.solver import Objective, descend, measure_slopes
 from fleetfit.hardware import ErrorRange, ModelError, fitted_constants, gpu_names
-from fleetfit.hardware.bias import FAMILY_NAMES, Bias, Correction, FleetKind
+from fleetfit.hardware.bias import FAMILY_NAMES, Bias, Correction, FleetKind, Trait, measured_bias, traits_of
 from fleetfit.hardware.catalogue import read_catalogue
+from fleetfit.simulation.fleet import Fleet
 
 BIAS_FILE = CONSTANTS_FILE.with_name("bias.toml")
 KINDS = [FleetKind(*fields) for fields in product(FAMILY_NAMES, (False, True), (False, True))]
@@ -184,28 +186,40 @@ def _stretched(ends: ErrorRange, factor: float) -> ErrorRange:
     return ErrorRange(round(float(ends.low / factor), 2), round(float(ends.high * factor), 2))
 
 
-def data_parallel_table(data: Path) -> list[str]:
-    """Counts the deployments with data-parallel attention that their source does not doubt, on each GPU."""
-    layout = (f"{pool}{size}" for pool in ("", "prefill_", "decode_") for size in ("tp", "dp", "ep"))
-    columns = ("gpu", "model", "dtype", "engine", "version", *layout)
-    with (data / "sweeps_more.csv").open(newline="") as file:
-        records = [record for record in csv.DictReader(file) if not record["caution"]]
-    lines = ["", "[data-parallel]"]
-    for key, group in (("colocated", "dp-attention"), ("disaggregated", "split-dp")):
-        deployments = {tuple(record[name] for name in columns) for record in records if record["group"] == group}
-        lines.append(f"{key} = {_inline(dict(Counter(gpu for gpu, *_ in sorted(deployments))))}")
-    return lines
+def measure_traits(rows: Sequence[Row], biases: Mapping[FleetKind, Bias]) -> dict[str, Trait]:
+    """Each trait's range is that of its rows, as they are predicted with the correction of their kind."""
+    members: dict[str, dict[Row, Fleet]] = defaultdict(dict)
+    for row in rows:
+        if row.case is None or not row.case.scenario.hardware.gpu:
+            continue
+        with suppress(InputError):
+            fleet, _ = row.case.resolve(None)
+            has_ranks = any(pool.parallelism.dp > 1 for pool in fleet.pools)
+            deployment = fleet.pools[-1].deployment
+            for name in traits_of(deployment, is_disaggregated=fleet.is_disaggregated, has_ranks=has_ranks)[:1]:
+                members[name][row] = fleet
+    traits = {}
+    for name, fleets in sorted(members.items()):
+        errors = {row: _errors(row, biases[row.kind].correction) for row in fleets}
+        # The range of a few rows holds them all.
+        error = central_range(errors) if len(errors) >= _FEWEST_RANGE_ROWS else central_range(errors, coverage=1)
+        distinct = {(*row.deployment, *(pool.parallelism for pool in fleets[row].pools)): row for row in fleets}
+        traits[name] = Trait(error=error, deployments=Counter(sorted(row.pair[1] for row in distinct.values())))
+    return traits
 
 
-def write_bias(fit: BiasFit, data: Path) -> None:
+def write_bias(biases: Mapping[FleetKind, Bias], traits: Mapping[str, Trait]) -> None:
     lines = ["# Written by benchmarks/refit_bias.py. hardware/bias.py explains each field."]
-    for kind in KINDS:
-        bias = fit.bias(kind)
-        lines += ["", f"[{kind.key}]", f"correction = {_inline(structs.asdict(bias.correction))}"]
-        lines += [f"error.{metric} = {_inline(structs.asdict(bias.error.of(metric)))}" for metric in NOISE]
-        lines.append(f"deployments = {_inline(bias.deployments)}")
-    lines += data_parallel_table(data)
+    for kind, bias in biases.items():
+        lines += ["", f"[{kind.key}]", f"correction = {_inline(structs.asdict(bias.correction))}", *_measured(bias)]
+    for name, trait in traits.items():
+        lines += ["", f"[traits.{name}]", *_measured(trait)]
     BIAS_FILE.write_text("\n".join(lines) + "\n")
+
+
+def _measured(found: Bias | Trait) -> list[str]:
+    errors = (f"error.{metric} = {_inline(structs.asdict(found.error.of(metric)))}" for metric in NOISE)
+    return [*errors, f"deployments = {_inline(found.deployments)}"]
 
 
 def _inline(table: dict[str, float]) -> str:
@@ -215,8 +229,12 @@ def _inline(table: dict[str, float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", type=Path, default=DEFAULT_DATA, help="the folder with both sweeps tables")
-    data = parser.parse_args().data
-    write_bias(BiasFit([*read_rows(data), *read_more_rows(data)]), data)
+    parser.add_argument("--keep-kinds", action="store_true", help="measure only the traits, which is much quicker")
+    options = parser.parse_args()
+    rows = read_rows(options.data)
+    bias_of = measured_bias if options.keep_kinds else BiasFit([*rows, *read_more_rows(options.data)]).bias
+    biases = {kind: bias_of(kind) for kind in KINDS}
+    write_bias(biases, measure_traits([*rows, *read_undoubted_rows(options.data)], biases))
     print(BIAS_FILE.read_text())
 
 

@@ -91,7 +91,7 @@ def model_error(left_out: dict[Row, CostConstants]) -> ModelError:
     return central_range({row: log_errors(row, constants) for row, constants in left_out.items()})
 
 
-def central_range(errors_by_row: dict[Row, Floats]) -> ModelError:
+def central_range(errors_by_row: dict[Row, Floats], coverage: float = STATED_COVERAGE) -> ModelError:
     """The central share of measured over predicted. Rows that cannot be simulated count against its coverage."""
     ranges = {}
     for metric in NOISE:
@@ -101,7 +101,7 @@ def central_range(errors_by_row: dict[Row, Floats]) -> ModelError:
             for name, error in zip(leading(row), row_errors, strict=True)
             if name == metric
         ]
-        tail = max(0.0, 1 - STATED_COVERAGE / np.isfinite(errors).mean()) / 2
+        tail = max(0.0, 1 - coverage / np.isfinite(errors).mean()) / 2
         low, high = np.exp(-np.nanquantile(errors, [1 - tail, tail]))
         ranges[metric] = ErrorRange(min(1.0, round(float(low), 2)), max(1.0, round(float(high), 2)))
     return ModelError(**ranges)

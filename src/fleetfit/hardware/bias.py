@@ -6,7 +6,7 @@ benchmarks/refit_bias.py measures both, and writes them to data/bias.toml.
 from dataclasses import replace
 from functools import cache
 
-from msgspec import Struct, convert
+from msgspec import Struct, convert, structs
 
 from fleetfit.engine.spec import StepCost
 from fleetfit.hardware.catalogue import read_catalogue
@@ -122,6 +122,14 @@ class Bias(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         )
 
 
+class Trait(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What was measured of the fleets that share a layout or an engine, whatever their kind. It has no correction."""
+
+    error: ModelError
+    # The number of deployments that were measured, on any engine, on each GPU of the catalogue.
+    deployments: dict[str, int]
+
+
 class Evidence(Struct, frozen=True, kw_only=True):
     """What public measurements say of one deployment."""
 
@@ -138,21 +146,35 @@ def gpu_family(gpu: Gpu) -> str:
     return gpu.generation if gpu.generation in FAMILY_NAMES else "other"
 
 
+def traits_of(deployment: Deployment, *, is_disaggregated: bool, has_ranks: bool = False) -> list[str]:
+    """Names its tables under `traits` in data/bias.toml. A measurement counts towards only the first."""
+    has_trait = {
+        f"data-parallel{'-disaggregated' * is_disaggregated}": has_ranks or deployment.parallelism.dp > 1,
+        "pipeline": deployment.parallelism.pp > 1,
+        f"trtllm-{'moe' if deployment.model.experts else 'dense'}": deployment.engine.is_trtllm,
+    }
+    return [name for name, has in has_trait.items() if has]
+
+
 def evidence_for(deployment: Deployment, *, is_disaggregated: bool, has_ranks: bool = False) -> Evidence:
     """`has_ranks` says that some pool of the fleet has data-parallel attention, even if this one has not."""
     gpu, parallelism = deployment.gpu, deployment.parallelism
     kind = FleetKind(gpu_family(gpu), deployment.model.experts is not None, is_disaggregated)
     bias = measured_bias(kind)
+    has_ranks = has_ranks or parallelism.dp > 1
+    traits = traits_of(deployment, is_disaggregated=is_disaggregated, has_ranks=has_ranks)
     # Hardly any measured replica has stages, or shards that are wider than a usual node.
     is_usual = parallelism.pp == 1 and parallelism.tp <= USUAL_NODE_GPUS
-    has_ranks = has_ranks or parallelism.dp > 1
-    deployments = _data_parallel_deployments_like(gpu, is_disaggregated) if has_ranks else _deployments_like(gpu, kind)
+    # Few of the public deployments with ranks run on vLLM, so those of every engine count.
+    deployments = _deployments_like(gpu, traits[0] if has_ranks else kind)
     is_well_measured = is_usual and parallelism.gpus <= gpu.domain_gpus and deployments >= _WELL_MEASURED_DEPLOYMENTS
     is_rare_layout = not is_well_measured and (has_ranks or parallelism.pp > 1 or bool(gpu.rack_gpus and not is_usual))
     if is_rare_layout or not _deployments_like(gpu, FleetKind(kind.family, kind.has_experts)):
         # Its family's correction is the best guess, but it is as unsure as a GPU with no family.
         unmeasured = measured_bias(FleetKind("other", kind.has_experts, is_disaggregated))
         bias = Bias(correction=bias.correction, error=bias.error.widened(unmeasured.error), deployments={})
+    for name in traits:
+        bias = structs.replace(bias, error=bias.error.widened(measured_trait(name).error))
     return Evidence(kind=kind, bias=bias, is_well_measured=is_well_measured)
 
 
@@ -162,16 +184,15 @@ def measured_bias(kind: FleetKind) -> Bias:
 
 
 @cache
-def _deployments_like(gpu: Gpu, kind: FleetKind) -> int:
-    """Counts the measured deployments of this kind that ran on GPUs like this one."""
-    return sum(count for name, count in measured_bias(kind).deployments.items() if _are_alike(gpu, load_gpu(name)))
+def measured_trait(name: str) -> Trait:
+    return convert(read_catalogue("bias")["traits"][name], Trait)
 
 
 @cache
-def _data_parallel_deployments_like(gpu: Gpu, is_disaggregated: bool) -> int:
-    """These are counted whatever their engine, as few of the public ones run on vLLM."""
-    counts = read_catalogue("bias")["data-parallel"]["disaggregated" if is_disaggregated else "colocated"]
-    return sum(int(count) for name, count in counts.items() if _are_alike(gpu, load_gpu(name)))
+def _deployments_like(gpu: Gpu, kind_or_trait: FleetKind | str) -> int:
+    """Counts its measured deployments that ran on GPUs like this one."""
+    measured = measured_trait(kind_or_trait) if isinstance(kind_or_trait, str) else measured_bias(kind_or_trait)
+    return sum(count for name, count in measured.deployments.items() if _are_alike(gpu, load_gpu(name)))
 
 
 def _are_alike(gpu: Gpu, other: Gpu) -> bool:

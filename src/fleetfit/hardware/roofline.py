@@ -58,7 +58,7 @@ class CostConstants(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     # These multiply `memory_efficiency` and `matmul_efficiency` for the many small products of experts.
     expert_memory_efficiency: float = 0.85
     expert_matmul_efficiency: float = 0.60
-    # This replaces the second where an all-to-all brings each GPU only the tokens of its own whole experts.
+    # Outside vLLM, this replaces the second where an all-to-all brings each GPU only the tokens of its whole experts.
     dispatched_matmul_efficiency: float = 0.80
     # Blackwell has its own kernels for experts, so there this replaces both of the memory factors above.
     blackwell_expert_memory_efficiency: float = 0.85
@@ -328,7 +328,8 @@ def _run_experts(deployment: Deployment, constants: CostConstants) -> Cost:
     parameters = model.expert_parameters(deployment.shard)
     read_s = parameters * model.bytes_per_weight("experts") / _expert_bytes_per_s(deployment, constants)
     is_shared = deployment.parallelism.dp > 1
-    is_dispatched = is_shared and deployment.parallelism.ep
+    # vLLM's measured prefill shows no gain from dispatch, so its experts keep the speed that was fitted to it.
+    is_dispatched = is_shared and deployment.parallelism.ep and not deployment.engine.is_vllm
     efficiency = constants.dispatched_matmul_efficiency if is_dispatched else constants.expert_matmul_efficiency
     flops = _matmul_flops(deployment, constants, "experts") * efficiency
     imbalance = constants.expert_imbalance if ranks > 1 and not is_shared else 1
