@@ -91,7 +91,9 @@ def read_rows(data: Path, *, as_written: bool = False) -> list[Row]:
 def read_more_rows(data: Path) -> list[Row]:
     """The rows of sweeps_more.csv with neither ranks, stages, drafts nor routers, that their source does not doubt."""
     with (data / "sweeps_more.csv").open(newline="") as file:
-        records = [_with_local_hardware(record, data) for record in csv.DictReader(file) if _is_plain_and_undoubted(record)]
+        records = [
+            _with_local_hardware(record, data) for record in csv.DictReader(file) if _is_plain_and_undoubted(record)
+        ]
     usable = [_without_start(record) for record in records if _loads(record["model"], record["gpu"])]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "sweeps_more.csv")

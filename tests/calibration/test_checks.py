@@ -92,7 +92,7 @@ def test_one_load_beyond_the_peak_throughput_is_refused(tmp_path, load):
     with pytest.raises(InputError, match=r"line 3: no GPU could give.* 2\d\d,\d{3} tokens a second, [34]\.\d times"):
         calibrate(path, output=tmp_path / "p.json", **H100)
     assert not (tmp_path / "p.json").exists()
-    for stated in ({"workload.prefix_hit_rate": 0.9}, {"fleet.replicas": 4}):
+    for stated in ({"workload.prefix_hit_rate": 0.9}, {"fleet.replicas": 4}, {"hardware.pp": 4}):
         heavy = read_measurements(path)[1]
         given = unflatten({"hardware.model": "llama-3.1-8b", "hardware.gpu": "h100", "hardware.tp": 1, **stated})
         assert check_measurements([Case(heavy, scenario_of(heavy, given)[0])], PROFILE) is None

@@ -340,6 +340,12 @@ def test_sglang_states_its_cache_hits(read):
     assert point.settings["workload.prefix_hit_rate"] == 0.25
 
 
+def test_sglangs_ranks_are_replicas_unless_attention_is_data_parallel(read):
+    (point,) = read(SGLANG | {"server_info": {"model_path": "qwen3-30b-a3b", "dp_size": 3}})
+    scenario, _ = scenario_of(point, Scenario())
+    assert (scenario.fleet.replicas, scenario.hardware.dp) == (3, None)
+
+
 def test_sglang_may_have_measured_another_server(read):
     (point,) = read(SGLANG | {"backend": "vllm"})
     assert scenario_of(point, Scenario())[0].server.engine is None
@@ -349,7 +355,7 @@ def test_sglang_may_have_measured_another_server(read):
     ("result", "name"),
     [
         (SGLANG | {"server_info": {"enable_dp_attention": True}}, "enable_dp_attention"),
-        (VLLM | {"pipeline_parallel_size": "2"}, "pp"),
+        (VLLM | {"data_parallel_size": "2"}, "dp"),
         (VLLM | {"spec_decode_acceptance_length": 2.1}, "accept_length"),
     ],
 )

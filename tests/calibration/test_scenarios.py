@@ -87,7 +87,8 @@ def test_columns_that_say_nothing_was_changed_change_nothing(table):
         ("shared_prefix_tokens", 2_000, {}),
         ("checkpoint", "acme/squeezed", {}),
         ("context_parallel_size", 2, {}),
-        ("enableDpAttention", "true", {}),
+        ("enable_dp_attention", "true", {}),
+        ("enableChunkedLora", "true", {}),
         ("enable_lora", 1, {}),
     ],
 )

@@ -19,7 +19,7 @@ from fleetfit.hardware import (
     step_cost,
     tensor_parallel_sizes,
 )
-from fleetfit.hardware.bias import Correction, evidence_for
+from fleetfit.hardware.bias import Correction, evidence_for, measured_trait
 from fleetfit.hardware.memory import drafter_size
 from fleetfit.hardware.quantization import WEIGHT_FORMATS
 from fleetfit.hardware.roofline import TERMS, mtp_draft_share
@@ -226,6 +226,20 @@ def test_layouts_with_few_measurements_are_less_sure():
     for evidence in (evidence_for(deployment, is_disaggregated=False) for deployment in rare):
         assert not evidence.is_well_measured
         assert evidence.bias.error.tpot.high > usual.tpot.high
+
+
+@pytest.mark.parametrize(
+    ("settings", "trait"),
+    [
+        ({"tp": 1, "dp": 8}, "data-parallel"),
+        ({"prefill": 1, "decode": 1, "decode_tp": 1, "decode_dp": 8}, "data-parallel-disaggregated"),
+        ({"pp": 2}, "pipeline"),
+        ({"model": "llama-3.1-8b", "engine": "trtllm"}, "trtllm-dense"),
+    ],
+)
+def test_a_fleets_range_holds_that_of_its_layout_and_engine(settings, trait):
+    error = fleet_of(**settings).model_error
+    assert error.widened(measured_trait(trait).error) == error
 
 
 # Multi-token prediction

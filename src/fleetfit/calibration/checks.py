@@ -17,7 +17,7 @@ from fleetfit.calibration.case import Case, Figure, statistic_of
 from fleetfit.calibration.measurements import PARALLELISM_COLUMNS, Measurement, RequestRun
 from fleetfit.engine.step_time import StepTimer
 from fleetfit.errors import InputError
-from fleetfit.hardware import Profile, peak_constants
+from fleetfit.hardware import Parallelism, Profile, peak_constants
 from fleetfit.simulation.profiles import SHORTEST_STEP_MS, impossible_speed
 from fleetfit.units import MS_PER_S, NS_PER_S, PS_PER_S, format_ms
 
@@ -158,7 +158,7 @@ def _check_throughput(case: Case, start: Profile) -> None:
         (spec.decode_pool, work.output_tokens, (0, _FULL_STEP_TOKENS)),
     ):
         token_s = StepTimer(replace(pool, draft=None)).token_terms_ps(*step) / _FULL_STEP_TOKENS / PS_PER_S
-        busy_s[pool.role] += tokens * token_s / pool.most_replicas
+        busy_s[pool.role] += tokens * token_s / (pool.most_replicas * pool.dp * pool.pp)
     if (times_peak := max(busy_s.values()) / work.duration_s) > PEAK_TOLERANCE:
         tokens_per_s = (work.prompt_tokens + work.output_tokens) / work.duration_s
         raise InputError(
@@ -203,8 +203,9 @@ def _work_of_load(case: Case) -> _Work | None:
     if traffic.clients:
         # This is Little's law, plus the time in which the last round of requests drains.
         duration_s = max(duration_s, latency_s * (len(trace) / traffic.clients + 1))
-    uncached = trace.prompt_tokens - reusable_tokens(trace)
-    return _Work(int(uncached.sum()), outputs if "e2e" in mean_s else 0, duration_s)
+    # A warm cache may hold any prompt from the start.
+    uncached = 0 if trace.warming else int((trace.prompt_tokens - reusable_tokens(trace)).sum())
+    return _Work(uncached, outputs if "e2e" in mean_s else 0, duration_s)
 
 
 def _check_slowness(cases: Sequence[Case], slowness: Sequence[Floats], start: Profile) -> None:
@@ -228,7 +229,7 @@ def _check_slowness(cases: Sequence[Case], slowness: Sequence[Floats], start: Pr
 
 
 def _hardware_text(profile: Profile) -> str:
-    return f"{profile.hardware.model} on {profile.hardware.gpu} at tp {profile.hardware.tp}"
+    return f"{profile.hardware.model} on {profile.hardware.gpu} at {Parallelism.of(profile.hardware)}"
 
 
 def _figure_text(figure: Figure) -> str:

@@ -30,7 +30,7 @@ PERCENTILES = (50, 90, 95, 99)
 PARALLELISM_COLUMNS = tuple(f"{pool}{name}" for pool in ("", "prefill_", "decode_") for name in ("dp", "pp", "ep"))
 DEPLOYMENT_COLUMNS = (
     *PARALLELISM_COLUMNS,
-    *("gpus", "speculative", "speculative_tokens", "accept_length", "checkpoint"),
+    *("gpus", "speculative", "speculative_tokens", "accept_length", "checkpoint", "enable_dp_attention"),
     *("routing", "shared_prefix_tokens", "prefix_groups", "prompts_per_group"),
 )
 # The columns of these settings are not named as their flags are.

@@ -201,6 +201,9 @@ class _DeploymentColumns:
         for name, value in self._measurement.tags.items():
             if name not in DEPLOYMENT_COLUMNS and _changes_deployment(name, value):
                 raise self._refusal(name, "that is not simulated", "Remove the column if it changed nothing.")
+        if self._row.text("enable_dp_attention").lower() not in ("", *_OFF):
+            remedy = "In a table of loads without that column, give dp, and the tp and limits of one rank."
+            raise self._refusal("enable_dp_attention", "SGLang then counts tp and its limits over all ranks", remedy)
         gpus = sum(self._apply_parallelism(pool) for pool in self._pools)
         self._apply_expert_parallelism()
         if self._count("gpus", gpus) != gpus:
@@ -213,7 +216,7 @@ class _DeploymentColumns:
         return self._settings
 
     def _apply_parallelism(self, pool: str) -> int:
-        """Return the pool's GPUs. Without experts, data-parallel ranks share nothing, and so count as replicas."""
+        """Return the pool's GPUs. Data-parallel ranks that share nothing count as replicas."""
         for name in () if pool else PARALLELISM_COLUMNS:
             if "_" in name and self._count(name) > 1:
                 raise self._refusal(name, "the fleet has no such pool", "State prefill_workers and decode_workers.")
@@ -222,15 +225,21 @@ class _DeploymentColumns:
             if (column := self._column(pool, size)) not in self._row:
                 continue
             count = self._count(column)
-            if size == "dp" and count > 1 and not (self._model and self._model.experts):
-                if self._model is None:
-                    raise self._refusal(column, "what ranks share depends on the model", "Give --model.")
+            if size == "dp" and count > 1 and not self._ranks_share_experts(column):
                 self._settings[replicas], count = count * self._settings.get(replicas, 1), 1
             if count != self._size(pool, size):
                 self._settings |= self._row.setting(
                     column, f"fleet.{column}" if "_" in column else f"hardware.{size}", count
                 )
         return math.prod((self._settings.get(replicas, 1), *(self._size(pool, size) for size in PARALLEL_SIZES)))
+
+    def _ranks_share_experts(self, column: str) -> bool:
+        """SGLang's ranks are whole servers, unless its attention is data-parallel."""
+        if self._row.text("enable_dp_attention").lower() in _OFF:
+            return False
+        if self._model is None:
+            raise self._refusal(column, "what ranks share depends on the model", "Give --model.")
+        return self._model.experts is not None
 
     def _apply_expert_parallelism(self) -> None:
         if self._model is None or not self._model.experts:

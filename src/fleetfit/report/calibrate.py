@@ -1,6 +1,7 @@
 """The report of `calibrate`: how well the profile fits, and which of its factors the measurements pin down."""
 
 from fleetfit.calibration.results import CalibrationResult, Score
+from fleetfit.hardware import Parallelism
 from fleetfit.report import phrases, sections
 from fleetfit.report.blocks import Blocks, Headline, Line, Table, left
 
@@ -8,7 +9,7 @@ from fleetfit.report.blocks import Blocks, Headline, Line, Table, left
 def report(result: CalibrationResult) -> Blocks:
     profile, seen, hardware = result.profile, result.profile.seen, result.profile.hardware
     where = "" if result.output is None else f", written to {result.output}"
-    yield Headline(f"Profile of {hardware.model} on {hardware.gpu} at tp {hardware.tp}{where}")
+    yield Headline(f"Profile of {hardware.model} on {hardware.gpu} at {Parallelism.of(hardware)}{where}")
     if profile.error:
         yield Line(f"By the points left out of the fit, {phrases.error_bounds(profile.error)}.")
     yield Line(

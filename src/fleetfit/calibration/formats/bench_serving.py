@@ -274,7 +274,10 @@ def _sglang_deployment(info: _Server) -> tuple[dict[str, Any], dict[str, str]]:
         "hardware.kv_cache_dtype": "fp8" if server.kv_cache_dtype.startswith("fp8") else None,
     }
     speculation = ("speculative_algorithm", "speculative_num_steps") if server.speculative_algorithm else ()
-    tags = _server_tags(server, (*_PARALLELISM, "version", "enable_dp_attention", *speculation))
+    tags = _server_tags(server, (*_PARALLELISM, "version", *speculation))
+    servers = (server, *info.prefill, *info.decode)
+    if any(each.dp_size > 1 or each.enable_dp_attention for each in servers):
+        tags["enable_dp_attention"] = str(any(each.enable_dp_attention for each in servers))
     for pool, workers in pools.items():
         settings |= {f"fleet.{pool}": len(workers), f"fleet.{pool}_tp": workers[0].tp_size}
         tags |= _server_tags(workers[0], _PARALLELISM, f"{pool}_")
