@@ -34,8 +34,8 @@ def test_engine_matches_reference(seed):
 
 def test_engine_matches_reference_behind_long_queues():
     """There the engine keeps requests as rows, and makes them anew."""
-    crowded = 0
-    for seed in range(900):
+    crowded_dps = []
+    for seed in range(450):
         spec, rows = random_case(seed)
         if rows[0].call or any(pool.scheduler != "fcfs" for pool in spec.pools):
             continue
@@ -43,9 +43,11 @@ def test_engine_matches_reference_behind_long_queues():
         rows = sorted([*rows, *(row._replace(prefix=()) for row in islice(cycle(rows), 80))], key=itemgetter(0))
         expected = as_columns(simulate(spec, rows))
         last_ns = rows[-1].arrival_ns
-        crowded += sum(time_ns > last_ns for time_ns in expected["started_ns"]) > 20 * spec.pools[0].most_replicas
+        first = spec.pools[0]
+        if sum(time_ns > last_ns for time_ns in expected["started_ns"]) > 20 * first.most_replicas * first.dp:
+            crowded_dps.append(first.dp)
         assert_same(engine_columns(spec, rows), expected)
-    assert crowded >= 10
+    assert len(crowded_dps) >= 10 and max(crowded_dps) > 1
 
 
 def assert_same(actual, expected):

@@ -23,6 +23,16 @@ def preemptive(swap):
 
 
 TIMELINES = {
+    "TensorRT-LLM holds back a request that could not finish, and preempts nobody": (
+        four_blocks(reserve_full_output=True),
+        A_AND_B,
+        {"started_ns": ms(0, 30), "end_ns": ms(30, 60), "preemptions": [0, 0]},
+    ),
+    "it reserves no block for the last token": (
+        four_blocks(reserve_full_output=True),
+        [(0, 6, 3), (0, 6, 3)],
+        {"started_ns": [0, 0]},
+    ),
     "a preempted request recomputes all 9 tokens": (
         four_blocks(ONE_MS_A_PREFILL_TOKEN),
         A_AND_B,

@@ -77,6 +77,23 @@ TIMELINES = {
         [(20 * MS * turn, 10, 1) for turn in range(6)],
         {"replica": [x % 3 for x in (48271, 182605794, 1291394886, 1914720637, 2078669041, 407355683)]},
     ),
+    "random takes the same draws, whatever the load": (
+        routed("random", replicas=3),
+        [(0, 10, 1)] * 6,
+        {"replica": [x % 3 for x in (48271, 182605794, 1291394886, 1914720637, 2078669041, 407355683)]},
+    ),
+    # No cache has the prefix yet, so the precise router goes by the shorter queue.
+    "llm-d's approximate index follows a prefix that has yet to be computed": (
+        routed("llm-d-approximate"),
+        [Row(0, 70, 1, prefix=((0, 64),))] * 2,
+        {"replica": [1, 1]},
+    ),
+    "llm-d's precise index does not": (routed("llm-d"), [Row(0, 70, 1, prefix=((0, 64),))] * 2, {"replica": [1, 0]}),
+    "the approximate index has no entry for a prefix of under 64 tokens": (
+        routed("llm-d-approximate"),
+        [Row(0, 70, 1, prefix=((0, 63),))] * 2,
+        {"replica": [1, 0]},
+    ),
     "a burst lands on one replica until the figures are new": (
         routed("least-loaded", refresh_ns=50 * MS),
         [(0, 10, 9), (0, 10, 9), (49 * MS, 10, 9), (50 * MS, 10, 9)],

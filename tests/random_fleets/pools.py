@@ -61,7 +61,7 @@ def as_hybrid(dice, pool):
 def with_ranks(dice, pool):
     expert_curve = () if dice.on_grid else random_curve(dice, dice.tick_ps)
     cost = replace(pool.cost, expert_curve=expert_curve)
-    pool = replace(pool, dp=dice.choice((2, 2, 3, 5)), replicas=min(pool.replicas, 2), cost=cost)
+    pool = replace(pool, dp=dice.choice((2, 2, 3, 4)), replicas=min(pool.replicas, 2), cost=cost)
     return replace(pool, swap=None, swap_delay_ns=None)
 
 
@@ -174,7 +174,9 @@ def with_scheduler(dice, pool):
 
     others = ("fcfs", "fair", *PREEMPTIVE, "mlfq")
     # Prefill first has a rule of its own under `fcfs`.
-    names = ("fcfs",) if pool.prefill_first and dice.chance(0.3) else (*REORDERING, *PREEMPTIVE, *others)
+    names = ("fcfs",) if pool.prefill_first and dice.chance(0.4) else (*REORDERING, *PREEMPTIVE, *others)
+    if pool.router == "shared-queue":
+        names += ("fair",) * (len(names) // 4)
     pool = replace(
         pool,
         scheduler=dice.choice(names),

@@ -23,7 +23,7 @@ class Fleet:
     @property
     def replicas(self):
         """Those that can have work."""
-        return [replica for pool in self.pools for replica in pool.that_are("serving", "draining")]
+        return [each for pool in self.pools for each in pool.replicas if each.state in ("serving", "draining")]
 
     def run_instant(self, now_ns):
         """The nine stages of "Ties"."""

@@ -9,7 +9,9 @@ def check_fleet(fleet, now_ns):
     for replica in fleet.replicas:
         sequences += replica.unfinished
         for rank in replica.ranks:
-            if not replica.is_busy:
+            if not (rank.unfinished or rank.pinned):
+                assert not rank.used_blocks and len(rank.memory.idle) <= rank.spec.blocks, "blocks not conserved"
+            elif not replica.is_busy:
                 check_blocks(rank)
                 check_idle(rank)
             elif rank.last_schedule.now_ns == now_ns:

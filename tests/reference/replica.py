@@ -146,6 +146,8 @@ class Replica:
 
     def schedule(self, now_ns, seen_until_ns):
         schedule = self.last_schedule = (HybridSchedule if self.is_hybrid else Schedule)(self, now_ns)
+        if not self.unfinished:
+            return schedule
         self.host.finish_copies(now_ns)
         self.see(now_ns, seen_until_ns)
         delay_swap.bring_back(self, now_ns)

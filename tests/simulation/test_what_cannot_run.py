@@ -189,3 +189,17 @@ def test_blackwell_captures_a_short_prefill_as_a_graph_from_0_35():
 
     assert step_ps("b200", "vllm-0.35") < 0.8 * step_ps("b200", "vllm-0.34")
     assert step_ps("h200", "vllm-0.35") == step_ps("h200", "vllm-0.34")
+
+
+@pytest.mark.parametrize(
+    ("settings", "clash"),
+    [
+        ({"dp": 2, "pp": 2}, "ranks together with pipeline stages"),
+        ({"dp": 2, "preemption_mode": "swap"}, "swapping together with data-parallel ranks"),
+        ({"pp": 2, "scheduler": "mlfq"}, "pauses requests together with pipeline stages"),
+        ({"engine": "trtllm", "prefill_first": True}, "together with the rules of SGLang"),
+    ],
+)
+def test_features_that_are_not_simulated_together_are_refused(settings, clash):
+    with pytest.raises(InputError, match=clash):
+        fleetfit.replay(model="qwen3-30b-a3b", gpu="h200", **LOAD, **settings)
