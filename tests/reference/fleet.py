@@ -45,9 +45,10 @@ class Fleet:
             scaler.remove_drained()
 
     def end_steps(self, now_ns):
-        for server in self.replicas:
-            for step in server.end_step(now_ns):
-                self.end_step(step, now_ns)
+        for pool in reversed(self.pools):
+            for server in pool.that_are("serving", "draining"):
+                for step in server.end_step(now_ns):
+                    self.end_step(step, now_ns)
 
     def end_step(self, step, now_ns):
         replica = step.replica
