@@ -23,9 +23,12 @@ import fleetfit
 from fleetfit.calibration.formats import read_measurements
 from fleetfit.calibration.measurements import LoadPoint
 from fleetfit.calibration.scenarios import scenario_of
+from fleetfit.planning.plan import cheapest_fleet
 from fleetfit.report.phrases import pools, total_gpus
-from fleetfit.scenario.keys import changed, flatten, unflatten
+from fleetfit.scenario.keys import changed, flatten, pool_key, unflatten
 from fleetfit.scenario.settings import Scenario
+from fleetfit.simulation.resolve import complete_scenario
+from fleetfit.simulation.simulator import Simulator
 
 GROUPS = ("dp-attention", "split-dp")
 SLACK, TOLERANCE = 1.2, 0.25
@@ -53,8 +56,11 @@ def without(scenario: Scenario, starts: tuple[str, ...], ends: tuple[str, ...] =
 
 
 def planned(scenario: Scenario) -> dict[str, Any]:
-    best = (plan := fleetfit.plan(scenario, jobs=1)).best
-    return {"gpus": best.gpus, "as": pools(best.result)} if best else {"gpus": None, "as": plan.reason}
+    scenario, _ = complete_scenario(scenario, planning=True)
+    if (fleet := cheapest_fleet(scenario, Simulator.of(scenario))) is None:
+        return {"gpus": None}
+    each = (f"{fleet.replicas[pool.role]} {pool.role} ({pool.parallelism})" for pool in fleet.layout.shape)
+    return {"gpus": fleet.gpus, "as": " + ".join(each)}
 
 
 def is_near(gpus: int | None, real_gpus: int) -> bool:
@@ -73,8 +79,10 @@ def check(load: LoadPoint, *, explains: bool) -> dict[str, Any]:
         "real_shares": {limit.metric: round(limit.share_of_limit, 2) for limit in replay.limits},
         "plan": planned(left_open),
     }
-    if explains and not is_near(row["plan"]["gpus"], row["real"]["gpus"]):
+    if not is_near(row["plan"]["gpus"], row["real"]["gpus"]) and row["plan"]["gpus"]:
         same_layout = {key: value for key, value in flatten(replay.scenario).items() if key.startswith(_LAYOUT)}
+        for role, pool in replay.pools.items():
+            same_layout[pool_key(role, "hardware.enable_expert_parallel")] = pool.ep
         row["resized"] = planned(changed(real, same_layout | dict.fromkeys(_COUNTS)))
     if explains:
         row["dp_1"] = planned(changed(left_open, {"hardware.dp": 1, "hardware.pp": 1}))
@@ -87,7 +95,7 @@ def main() -> int:
     parser.add_argument("--rows", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--table", type=Path, default=DEFAULT_DATA / "sweeps_more.csv")
-    parser.add_argument("--quick", action="store_true", help="leave out the plans of the real layout and of --dp 1")
+    parser.add_argument("--quick", action="store_true", help="leave out the plan with --dp 1")
     options = parser.parse_args()
     loads = [load for load in read_measurements(options.table) if load.tags["group"] in GROUPS]
     random.Random(options.seed).shuffle(loads)

@@ -80,6 +80,13 @@ def plan_scenario(scenario: Scenario, simulator: Simulator, notes: Sequence[str]
     return structs.replace(plan, notes=(*plan.notes, *screen.notes(cost)))
 
 
+def cheapest_fleet(scenario: Scenario, simulator: Simulator) -> SizedFleet | None:
+    """Return the fleet whose cost a plan on all of the traffic would have, without the figures and fleets around it."""
+    screen = Screen(scenario, simulator)
+    choice = _Planner(PlanQuestion(scenario, simulator.for_plan(), screen.layouts, ()), screen).choice()
+    return choice.best if choice else None
+
+
 class _Planner:
     """Searches on all of the traffic, by short estimates where it is a steady state."""
 
@@ -95,12 +102,16 @@ class _Planner:
         self._ranges = RangeSearch(question.scenario, self._prober)
         self._replays = Replays(self._question, self._sizer)
 
-    def plan(self) -> PlanResult:
+    def choice(self) -> Choice | None:
         choice = choose(self._layouts, self._cheapest_confirmed, self._ranges)
         if self._screen.widen(choice.best.cost if choice else math.inf):
             self._layouts = self._screen.layouts
             self._question = replace(self._question, layouts=self._layouts)
             choice = choose(self._layouts, self._cheapest_confirmed, self._ranges)
+        return choice
+
+    def plan(self) -> PlanResult:
+        choice = self.choice()
         self._stage = "checking the alternatives"
         if choice is None:
             return self._no_plan()

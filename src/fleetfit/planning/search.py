@@ -25,6 +25,8 @@ FAR_COST_RATIO = 4
 _MIN_REQUESTS_PER_TRIAL = 500
 _RUNNERS_UP = 3
 _RUNNER_UP_COST_RATIO = 2.0
+# Of screened layouts, only this many of the likeliest are sized as runners-up, and as the best in another style.
+_RUNNER_UP_LAYOUTS, _RIVAL_LAYOUTS = 12, 4
 
 _End = Literal["fast", "slow"]
 
@@ -98,7 +100,7 @@ class Search:
         """Return the cheapest fleets on other hardware, each tuned as the first of its layouts or as the winner."""
         found: dict[Shape, SizedFleet] = {}
         seen: set[Shape] = set()
-        for layout in self._likeliest_first(layouts):
+        for layout in self._likeliest_first(layouts)[: _RUNNER_UP_LAYOUTS if best.layout.is_screened else None]:
             if layout.shape == best.layout.shape or (layout.shape in seen and layout.tuning != best.layout.tuning):
                 continue
             seen.add(layout.shape)
@@ -115,7 +117,7 @@ class Search:
         """Return the cheapest fleet on the same GPUs with only tensor parallelism or, if `best` is so, with ranks."""
         style = rival_style(best.layout.shape)
         others = [each for each in layouts if (each.gpu_names, style_of(each.shape)) == (best.layout.gpu_names, style)]
-        return self.cheapest(others, FAR_COST_RATIO * best.cost)
+        return self.cheapest(self._likeliest_first(others)[:_RIVAL_LAYOUTS], FAR_COST_RATIO * best.cost)
 
     def _likeliest_first(self, layouts: Sequence[Layout]) -> list[Layout]:
         """Put likely winners first, so that the rest need only be tried at the price to beat."""

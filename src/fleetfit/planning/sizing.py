@@ -28,6 +28,8 @@ _MISSES_BEFORE_FLOOR = 2
 _OVERRULED_ESTIMATES = 3
 _NEAR_SHARE = 0.9
 _SHARE_STEP = 0.015
+# A walk towards a passing count goes by this share of the count, and by at least one replica.
+_WALK_SHARE = 0.15
 # A rough size is a multiple of a fleet's size over this.
 _ROUGH_STEPS = 10
 
@@ -212,6 +214,8 @@ class Sizer:
             return None
         if max_cost == math.inf and (best := self._grow_until_passing(start, max_replicas)) is None:
             return None
+        if start.layout.is_screened and self.simulator.traffic.closed_loop:
+            return self._balance_pools(start, best, max_cost, max_replicas)
         prefill = start.replicas["prefill"]
         while prefill <= self._most_replicas(start, "prefill", best.cost if best else max_cost, max_replicas):
             fleet = start.resized("prefill", prefill)
@@ -227,6 +231,43 @@ class Sizer:
                 break
             prefill += 1
         return best
+
+    def _balance_pools(
+        self, start: SizedFleet, best: SizedFleet | None, max_cost: float, max_replicas: int
+    ) -> SizedFleet | None:
+        """Size a closed loop's pools, where either can be too large: faster decoding sends more prompts to prefill.
+
+        Prefill replicas are added until what they leave to spend on decoding makes the miss wider.
+        """
+        fleet, nearest = start, math.inf
+        while True:
+            budget = best.cost - LEAST_SAVING if best else max_cost
+            if fleet.replicas["prefill"] > self._most_replicas(start, "prefill", budget, max_replicas):
+                return best
+            closest = self._closest_by_decode(fleet, self._most_replicas(fleet, "decode", budget, max_replicas))
+            trial = self.trial(closest)
+            if trial.passes:
+                best = closest
+            elif trial.share_of_limit > _BEYOND_LUCK * max(1, nearest):
+                return best
+            nearest = min(nearest, trial.share_of_limit)
+            fleet = fleet.resized("prefill", fleet.replicas["prefill"] + 1)
+
+    def _closest_by_decode(self, fleet: SizedFleet, most: int) -> SizedFleet:
+        """Return the smallest decode pool that passes or, failing that, the one that comes closest."""
+        least = fleet.replicas["decode"]
+
+        def trial_at(count: int) -> Trial:
+            return self.trial(fleet.resized("decode", count))
+
+        count = min(max(fleet.layout.guess("decode") or most, least), most)
+        for direction in (1,) if trial_at(count).decodes_slowly else (-1, 1):
+            while not trial_at(count).passes:
+                beside = min(max(count + direction * math.ceil(count * _WALK_SHARE), least), most)
+                if not (trial_at(beside).passes or trial_at(beside).share_of_limit < trial_at(count).share_of_limit):
+                    break
+                count = beside
+        return fleet.resized("decode", first_true(lambda n: trial_at(n).passes, least, count, from_top=True) or count)
 
     def _is_bound_by_decode(self, fleet: SizedFleet) -> bool:
         """Whether more prefill replicas would only feed the decode pool faster, and leave less to spend on it."""
