@@ -244,7 +244,10 @@ class Sizer:
             budget = best.cost - LEAST_SAVING if best else max_cost
             if fleet.replicas["prefill"] > self._most_replicas(start, "prefill", budget, max_replicas):
                 return best
-            closest = self._closest_by_decode(fleet, self._most_replicas(fleet, "decode", budget, max_replicas))
+            most = self._most_replicas(fleet, "decode", budget, max_replicas)
+            closest = self._closest_by_decode(fleet, most)
+            if closest.replicas["decode"] == most and self._is_bound_by_decode(closest):
+                return best
             trial = self.trial(closest)
             if trial.passes:
                 best = closest
