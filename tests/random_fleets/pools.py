@@ -68,6 +68,7 @@ def with_ranks(dice, pool):
 def with_stages(dice, pool):
     if pool.scheduler in PREEMPTIVE:
         pool = replace(pool, scheduler="fcfs", quanta=(UNLIMITED,), skip_join=False, boost_ns=None)
+    pool = replace(pool, reserve_full_prompt=pool.reserve_full_prompt or pool.prefill_first)
     return replace(pool, pp=dice.choice((2, 2, 3, 4)), replicas=min(pool.replicas, 2), swap=None, swap_delay_ns=None)
 
 

@@ -197,6 +197,7 @@ def test_blackwell_captures_a_short_prefill_as_a_graph_from_0_35():
         ({"dp": 2, "pp": 2}, "ranks together with pipeline stages"),
         ({"dp": 2, "preemption_mode": "swap"}, "swapping together with data-parallel ranks"),
         ({"pp": 2, "scheduler": "mlfq"}, "pauses requests together with pipeline stages"),
+        ({"pp": 2, "prefill_first": True, "scheduler_reserve_full_isl": False}, "prompts that do not fit whole"),
         ({"engine": "trtllm", "prefill_first": True}, "together with the rules of SGLang"),
     ],
 )

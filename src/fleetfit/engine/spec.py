@@ -218,6 +218,9 @@ class PoolSpec:
             self.user_scheduler().is_preemptive if self.user_scheduler else self.scheduler in _PREEMPTIVE_SCHEDULERS
         ):
             return "a scheduler that pauses requests together with pipeline stages"
+        if self.pp > 1 and self.prefill_first and not self.reserve_full_prompt:
+            # A prompt could start again and again, and keep out the decoding requests whose blocks it waits for.
+            return "pipeline stages that prefill first together with admitting prompts that do not fit whole"
         if self.reserve_full_output and (self.swaps or self.has_sglang_rules):
             return f"TensorRT-LLM's scheduler together with {'swapping' if self.swaps else 'the rules of SGLang'}"
         return ""
