@@ -20,6 +20,8 @@ SPLIT_SIZING = [
     (110, 0.1, 6, 372),
     (115, 0.1, 6, 584),
 ]
+# Loads near saturation would run to five million requests, which these tolerances do not need.
+SPLIT_STUDY = {"example": "split-sizing", "max_requests": 1_500_000}
 # In ticks, under FIFO and under MLFQ, from AI-MLFQ.
 MLFQ_OVERLOAD = {
     (None, "time to drain"): (718_323, 718_323),
@@ -35,7 +37,7 @@ MLFQ_TOLERANCES = {("interactive", "p99 TTFT"): 0.25, ("heavy", "p99 TTFT"): 0.3
 
 @pytest.mark.parametrize(("rate", "long_fraction", "prefill", "p99_ms"), SPLIT_SIZING)
 def test_split_sizing_table(rate, long_fraction, prefill, p99_ms):
-    result = fleetfit.replay(example="split-sizing", rate=rate, long_fraction=long_fraction, prefill=prefill, decode=1)
+    result = fleetfit.replay(**SPLIT_STUDY, rate=rate, long_fraction=long_fraction, prefill=prefill, decode=1)
     assert result.e2e_ms.p99 == pytest.approx(p99_ms, rel=0.05)
 
 
@@ -51,7 +53,7 @@ def test_split_sizing_at_the_limit_is_not_sold_as_safe():
 
 
 def test_split_sizing_knee_and_capacity():
-    sweep = fleetfit.sweep(example="split-sizing", prefill=6, decode=1, vary="rate=20:140:10")
+    sweep = fleetfit.sweep(**SPLIT_STUDY, prefill=6, decode=1, vary="rate=20:140:10")
     assert 104 <= sweep.knee_rate <= 114
     assert sweep.capacity_rate == pytest.approx(6 / 0.049152, rel=0.01)
     # The table has 372 ms at 110 a second and 584 ms at 115.

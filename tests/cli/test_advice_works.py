@@ -10,12 +10,16 @@ import fleetfit
 SMALL = "--rate 1 --count 3 --json"
 
 
-@pytest.mark.parametrize("command", ["replay", "plan --jobs 1 --layout colocated --slo ttft.p99<=9s"])
-def test_a_model_too_large_for_a_node_is_told_the_size_that_starts(cli, command):
-    question = f"{command} {SMALL} --model deepseek-v3 --gpu h100"
+def test_a_model_too_large_for_a_node_is_told_the_size_that_starts(cli):
+    question = f"replay {SMALL} --model deepseek-v3 --gpu h100"
     # 690 GB of weights is over the 640 GB of a node.
     assert "is --tp 16 (over 2 nodes)" in cli(question).err
     assert cli(question, "--tp 16").status == 0
+
+
+def test_a_plan_goes_past_a_node_that_cannot_hold_the_model(cli):
+    question = f"plan {SMALL} --model deepseek-v3 --gpu h100 --jobs 1 --layout colocated --one-off --slo ttft.p99<=9s"
+    assert cli(question).json["best"]["gpus"] == 16
 
 
 @pytest.mark.parametrize(
