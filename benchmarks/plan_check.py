@@ -56,5 +56,9 @@ def check_trace(trace: str, load_scale: str = "1") -> int:
     return int(verdict != "pass" or bool(passing))
 
 
+def main(problem: str, *arguments: str) -> int:
+    return check_experts(*arguments) if problem == "experts" else check_trace(problem, *arguments)
+
+
 if __name__ == "__main__":
-    sys.exit(check_experts(*sys.argv[2:]) if sys.argv[1:2] == ["experts"] else check_trace(*sys.argv[1:]))
+    sys.exit(main(*sys.argv[1:]))
