@@ -217,3 +217,53 @@ def test_mxfp8_needs_blackwell_for_its_arithmetic(load):
     for gpu, is_faster in (("h100", False), ("b200", True)):
         narrow_ps, wide_ps = (step_cost(deploy(each, gpu=gpu)).token_curve[-1] for each in (model, load()))
         assert (narrow_ps[1] / narrow_ps[0] < wide_ps[1] / wide_ps[0]) == is_faster
+
+
+INT4 = {"quant_method": "gptq", "bits": 4}
+
+
+def test_only_the_modules_or_blocks_that_a_checkpoint_lists_are_quantised(load):
+    modules = [["mlp.up_proj", "mlp.gate_proj"], ["mlp.down_proj"]]
+    model = load(quantization_config=INT4 | {"modules_in_block_to_quantize": modules})
+    assert bits(model, "mlp", "attention") == [4.125, 16]
+    for blocks, expected in (("model.layers.0,model.layers.1", (4.125 + 16) / 2), ([["model.layers"]], 4.125)):
+        spec = INT4 | {"quant_method": "auto-round", "block_name_to_quantize": blocks}
+        assert bits(load(quantization_config=spec, **EXPERTS), "experts", "router") == [expected, 16]
+
+
+def leaving_out(experts):
+    return {"quantization_config": INT4 | {"ignore": [f"model.layers.0.mlp.experts.{n}" for n in experts]}, **EXPERTS}
+
+
+def test_a_layer_may_leave_out_all_of_its_experts_by_name(load):
+    assert bits(load(**leaving_out(range(16))), "experts") == [(16 + 3 * 4.125) / 4]
+
+
+def sparse(**changes):
+    sizes = {"sparse_index_dim": 128, "sparse_block_size": 128, "sparse_topk_blocks": 16}
+    return {"sparse_attention_config": {"sparse_attention_freq": [0, 1, 1, 1]} | sizes | changes}
+
+
+@pytest.mark.parametrize(
+    ("field", "changes"),
+    [
+        ("ignore", leaving_out(range(8, 16))),
+        ("dynamic", {"quantization_config": INT4 | {"dynamic": {r"-:.*experts\.(8|9)\..*": {}}}, **EXPERTS}),
+        ("to_quantize", {"quantization_config": INT4 | {"modules_in_block_to_quantize": [["o_proj"]]}, **EXPERTS}),
+        ("use_sparse_attention", sparse(use_sparse_attention=False)),
+        ("sparse_num_index_heads", sparse(sparse_num_index_heads=64)),
+        ("sparse_disable_index_value", sparse(sparse_disable_index_value=[0, 0, 1, 1])),
+        ("sparse_new_dim", sparse(sparse_new_dim=512)),
+        ("engram_layer_ids", {"text_config": SMALL, "engram_layer_ids": [1]}),
+        ("ngram_vocab_size_ratio", {"ngram_vocab_size_ratio": 78.0}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_would_be_misread_is_refused_by_name(load, field, changes):
+    with pytest.raises(InputError, match=f"{field} (is|sets) "):
+        load(**changes)
+
+
+def test_an_encoders_sizes_may_stand_beside_the_decoder(load):
+    beside = {"patch_size": 14, "downsample_ratio": 0.5, "select_layer": -2, "vit_hidden_size": 1_024}
+    assert load(text_config=SMALL | EXPERTS | {"moe_balance_coef": 0.01}, **beside, **EXPERTS) == load(**EXPERTS)

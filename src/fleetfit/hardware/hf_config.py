@@ -61,6 +61,7 @@ def read_architecture(whole: Config) -> tuple[Model, list[Block]]:
         vllm_since=max(releases, key=parse_release),
     )
     config.check_all_read(is_strict=family is _UNKNOWN_FAMILY)
+    whole.check_beside_decoder()
     if not model.kv_bytes_per_token():
         raise InputError(f"{config.path}: a model whose cache does not grow is not modelled. {_REMEDY}")
     # Servers cache compressed attention in FP8 alone.

@@ -43,6 +43,10 @@ _STRUCTURAL = _any_word(r"""
     interval mult loops? streams? attn attention mla mamba ssm conv moe mlp ffn ngram engram index\w* sparse
     compress\w* latent lora hc configs?
 """)
+# Most fractions are coefficients. One with any of these words gives a size.
+_OF_A_SIZE = _any_word(r"dims? sizes? width rank ratios? ngram engram")
+# Beside a decoder's section, most sizes are those of encoders. A field with one of these words is the decoder's.
+_OF_A_DECODER = _any_word(r"ngram engram experts? moe mla mamba ssm loops? hc sparse kv")
 # Any field with one of these words bears on the cache.
 _OF_THE_CACHE = _any_word(r"kv cla cross_attention encoder_decoder")
 
@@ -149,12 +153,20 @@ class Config:
                 return False
             if _OF_THE_CACHE.search(key):
                 return True
+            if isinstance(value, float) and value != 1 and _OF_A_SIZE.search(key):
+                return True
             if is_strict:
                 return not isinstance(value, str | float) or bool(_STRUCTURAL.search(key))
             return type(value) in (int, list, dict) and bool(_STRUCTURAL.search(key))
 
         if unread := [key for key, value in self.values.items() if key not in self.asked and may_matter(key, value)]:
             raise self.not_modelled(*unread)
+
+    def check_beside_decoder(self) -> None:
+        """Refuses the fields that are about the decoder, but that stand beside its section and not in it."""
+        inside = self.decoder.values
+        beside = {key: value for key, value in self.values.items() if key not in inside and _OF_A_DECODER.search(key)}
+        replace(self, values=beside).check_all_read()
 
     def _quoted(self, key: str) -> str:
         return f"is {json.dumps(self.get(key))[:60]}"

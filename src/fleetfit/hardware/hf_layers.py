@@ -139,6 +139,7 @@ def _searched_blocks(config: Config, layers: int) -> list[Block]:
 
 def _attention_layers(config: Config, layers: int, max_position_tokens: int) -> list[LayerGroup]:
     types = _attention_types(config, layers)
+    _check_sparse_section(config, types)
     window_key = config.spelling("sliding_window_size", "sliding_window", "attention_chunk_size")
     window_tokens = config.count_or_zero(window_key, most=MAX_POSITION_TOKENS)
     # Many configs have a window that is switched off, or is wider than any request.
@@ -192,6 +193,30 @@ def _attention_types(config: Config, layers: int) -> list[str]:
         return ["window" if number % period else "full" for number in numbers]
     full_layers = config.count("max_window_layers", most=MAX_LAYERS) if first_window else 0
     return ["window" if number > full_layers else "full" for number in numbers]
+
+
+def _check_sparse_section(config: Config, types: list[str]) -> None:
+    """Refuses a `sparse_attention_config` that asks for more or less than `_block_sparse_attention` models."""
+    sparse = config.section("sparse_attention_config")
+    is_off = sparse.get("use_sparse_attention") is False
+    if "indexed" not in types:
+        if not is_off and not sparse.get("sparse_attention_freq"):
+            sparse.check_all_read()
+        return
+    # Servers do not read this switch, so they would not run the model as its config says.
+    if is_off:
+        raise sparse.not_modelled("use_sparse_attention")
+    if sparse.get("sparse_num_index_heads") not in (None, config.get("num_key_value_heads")):
+        raise sparse.not_modelled("sparse_num_index_heads")
+    if sparse.get(key := "sparse_disable_index_value"):
+        # An index that has values caches them too.
+        switches = zip(types, _switches(sparse, key, len(types)), strict=True)
+        if any(kind == "indexed" and not is_disabled for kind, is_disabled in switches):
+            raise sparse.not_modelled(key)
+    sparse.spelling("sparse_attention_freq", "sparse_index_dim", "sparse_block_size", "sparse_topk_blocks")
+    # The first and the latest blocks are among those that the index picks.
+    sparse.spelling("sparse_init_block", "sparse_local_block")
+    sparse.check_all_read()
 
 
 def _layer_config(config: Config, layer: int, kind: str) -> Config:

@@ -7,7 +7,7 @@ The first rule that names a matrix decides.
 import fnmatch
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -41,8 +41,10 @@ _ROOT = re.compile(r"^(?:(?:model|language_model|backbone)\.)+")
 _KNOWN_MODULE = re.compile(
     r"attn|attention|mixer|mlp|ffn|feed_forward|moe|expert|router|gate|norm|proj|hc|scal|head|emb"
 )
-# Some configs name every expert. The first stands for all.
+# Some configs name every expert. Once they are found to be alike, the first stands for all.
 _LATER_EXPERT = re.compile(r"experts\.[1-9]")
+# This is an expert's number in a name, or a regular expression for some of the numbers.
+_EXPERT_NUMBER = re.compile(r"(?<!shared_)experts\\?\.((?:\(\?:|[(\[])*\d.*?)(?=\\?\.|$)")
 # These values of a field came to vLLM after its quantiser did.
 _VALUES_SINCE = {"mixed_precision": "0.17", "w4a16_nvfp4": "0.21"}
 
@@ -67,6 +69,8 @@ class _Scheme:
     def __init__(self, rules: Iterable[_Rule], default: WeightFormat | None, *, is_exact: bool = False) -> None:
         self.rules = [rule for rule in rules if not _LATER_EXPERT.search(rule.modules)]
         self.default = default
+        # If the checkpoint lists what it quantised, the default is only for the modules that these rules name.
+        self.listed: _Scheme | None = None
         # Unless it is exact, a plain name also means all that is inside that module, and may leave out its start.
         self.is_exact = is_exact
         # These hold each rule's position. A pattern also has the text that any name which it matches starts with.
@@ -95,7 +99,9 @@ class _Scheme:
                     first = position
         if first < len(self.rules):
             return self.rules[first].weight_format
-        return None if is_named_only else self.default
+        if is_named_only or (self.listed and not self.listed.format_of(block, names)):
+            return None
+        return self.default
 
 
 @cache
@@ -111,6 +117,8 @@ def with_stored_quantization(model: Model, blocks: list[Block], config: Config) 
     if not spec.values:
         return model
     try:
+        if model.experts:
+            _check_experts_are_alike(spec, model.experts.count)
         scheme = _read_scheme(spec, method, config.decoder, has_experts=model.experts is not None)
     except re.error as error:
         raise InputError(f"{spec.path}: {error.pattern!r} is no regular expression ({error}). Mend it.") from None
@@ -185,10 +193,13 @@ def _leaves_out_mtp(scheme: _Scheme, model: Model, numbered_blocks: int) -> bool
         return False
     shares = []
     for start in (f"layers.{numbered_blocks}.", "mtp.0.", "mtp.layers.0.", "mtp.layers.1."):
-        totals = sum(_weights_by_format(scheme, {start: model.mtp.groups}, model.shard()).values(), Counter[Any]())
+        block = {start: model.mtp.groups}
+        if scheme.listed and not any(map(any, _weights_by_format(scheme.listed, block, model.shard()).values())):
+            continue
+        totals = sum(_weights_by_format(scheme, block, model.shard()).values(), Counter[Any]())
         shares.append(totals[None] / totals.total())
     # Where rules list what is left out, one of these names is enough. Where they list what is quantised, likewise.
-    return (max(shares) if scheme.default else min(shares)) > 0.5
+    return not shares or (max(shares) if scheme.default else min(shares)) > 0.5
 
 
 def _check_modules_are_known(scheme: _Scheme, spec: Config) -> None:
@@ -196,6 +207,37 @@ def _check_modules_are_known(scheme: _Scheme, spec: Config) -> None:
         module = re.match(r"layers\.\d+\.(\w+)", _ROOT.sub("", rule.modules))
         if module and not _KNOWN_MODULE.search(module[1]):
             raise _not_modelled(spec, f"modules such as {rule.modules}")
+
+
+def _check_experts_are_alike(spec: Config, count: int) -> None:
+    """Servers fuse a layer's experts in the format of the first, so what is said of a later one must be said of all."""
+    numbers: dict[tuple[str, ...], set[int]] = defaultdict(set)
+    for field, name, value in _module_names(spec.values, spec.prefix):
+        if found := _EXPERT_NUMBER.search(name.replace("[0-9]", r"\d")):
+            which, others = found[1].rstrip("*"), (found.string[: found.start()], found.string[found.end() :])
+            named = [int(which)] if which.isdecimal() else [n for n in range(count) if re.fullmatch(which, str(n))]
+            numbers[field, *others, repr(value)].update(number for number in named if number < count)
+    for (field, start, *_), alike in numbers.items():
+        if any(alike) and len(alike) < count:
+            raise InputError(
+                f"{spec.path}: {field} sets apart {len(alike)} of the {count} experts in {start}experts, and a layer "
+                "whose experts differ in format is not modelled. Use another checkpoint of the model."
+            )
+
+
+def _module_names(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, str, Any]]:
+    """Yields each name in a list and each key about experts, after the field that has it and before its own value."""
+    for key, value in values.items():
+        if "experts" in key and "." in key:
+            yield prefix.rstrip("."), key, value
+        elif isinstance(value, dict):
+            yield from _module_names(value, f"{prefix}{key}.")
+        elif isinstance(value, list):
+            yield from ((prefix + key, name, None) for name in _flattened(value))
+
+
+def _flattened(names: list[Any]) -> list[str]:
+    return [str(name) for each in names for name in (each if isinstance(each, list) else [each])]
 
 
 def _needed_releases(spec: Config) -> list[str]:
@@ -295,7 +337,7 @@ def _read_scheme(spec: Config, method: str, decoder: Config, *, has_experts: boo
         rules = [_Rule(name, _quark_format(layers.section(name))) for name in layers.values]
         return _Scheme([*skipped, *rules], _quark_format(spec.section("global_quant_config")), is_exact=True)
     if FORMAT_ALIASES.get(method) == "int4" or method in ("auto-round", "auto_round", "moe_wna16"):
-        return _integer_scheme(spec, skipped)
+        return _integer_scheme(spec, skipped, has_experts=has_experts)
     if method in ("mxfp4", "gpt_oss_mxfp4") and has_experts:
         return _Scheme([*skipped, _Rule("experts", WEIGHT_FORMATS["mxfp4"])], None)
     # An FP8 checkpoint may keep its routed experts in four bits.
@@ -376,7 +418,7 @@ def _quark_format(spec: Config) -> WeightFormat | None:
     return min(formats, key=lambda stored: stored.bits, default=None)
 
 
-def _integer_scheme(spec: Config, skipped: list[_Rule]) -> _Scheme:
+def _integer_scheme(spec: Config, skipped: list[_Rule], *, has_experts: bool) -> _Scheme:
     """Reads AWQ, GPTQ and AutoRound. The last two may give some modules other bits."""
 
     def integer_format(own: Config) -> WeightFormat | None:
@@ -396,7 +438,23 @@ def _integer_scheme(spec: Config, skipped: list[_Rule]) -> _Scheme:
     rules += [
         _Rule(f"re:{name}" if "*" in name else name, integer_format(extra.section(name))) for name in extra.values
     ]
-    return _Scheme(rules, default)
+    scheme = _Scheme(rules, default)
+    if listed := _listed_modules(spec, has_experts=has_experts):
+        scheme.listed = _Scheme([_Rule(name, default) for name in listed], None)
+    return scheme
+
+
+def _listed_modules(spec: Config, *, has_experts: bool) -> list[str]:
+    """GPTQ may list the modules that it quantised in each block, and AutoRound the blocks."""
+    if modules := _flattened(spec.items("modules_in_block_to_quantize")):
+        # By such a list the experts are in 16 bits, but vLLM loads them as if they were quantised.
+        omits_experts = has_experts and not any(re.search(r"\bexperts(?:$|\.\w)", name) for name in modules)
+        if omits_experts or any(not name.startswith("-:") for name in spec.section("dynamic").values):
+            raise spec.not_modelled("modules_in_block_to_quantize")
+        return modules
+    key = spec.spelling("block_name_to_quantize", "to_quant_block_names")
+    blocks = spec.get(key).split(",") if isinstance(spec.get(key), str) else _flattened(spec.items(key))
+    return [f"{block.strip(' .')}.*" for block in blocks if block]
 
 
 # Formats
