@@ -77,3 +77,22 @@ def test_too_low_a_share_of_memory_is_not_blamed_on_the_model(cli):
     question = f"replay {SMALL} --model llama-3.1-70b --gpu h100 --tp 4"
     assert "Raise --gpu-memory-utilization, or leave it out" in cli(question, "--gpu-memory-utilization 0.1").err
     assert cli(question).status == 0
+
+
+@pytest.mark.parametrize(
+    ("layout", "advice"),
+    [
+        ("--gpu h200 --tp 8 --decode-dp 2 --engine trtllm", "--decode-tp 1 --decode-dp 16"),
+        ("--gpu gb200 --tp 1 --dp 64 --engine sglang --max-num-batched-tokens 4096", "--gpu-memory-utilization 0.8"),
+        ("--gpu h200 --tp 1 --dp 32 --no-enable-expert-parallel", "--enable-expert-parallel"),
+    ],
+)
+def test_a_refused_layout_of_ranks_runs_with_the_flags_that_it_is_offered(cli, layout, advice):
+    question = f"replay {SMALL} --model deepseek-v3 {layout}"
+    assert re.search(f"(Use|as it is with) {advice}", cli(question).err)
+    assert cli(question, advice).status == 0
+
+
+def test_a_plan_does_not_switch_on_expert_parallelism_that_was_ruled_out(cli):
+    question = f"plan {SMALL} --model deepseek-v3 --gpu h200 --tp 1 --dp 32 --jobs 1 --one-off --slo ttft.p99<=9s"
+    assert "cannot be cut into 32 equal shards" in cli(question, "--no-enable-expert-parallel").err

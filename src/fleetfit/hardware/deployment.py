@@ -39,6 +39,8 @@ class Deployment:
     dp_flags: tuple[str, ...] = field(default=("--dp",), compare=False)
     pp_flags: tuple[str, ...] = field(default=("--pp",), compare=False)
     gpu_flag: str = field(default="--gpu", compare=False)
+    # The flag with which the user ruled out expert parallelism, if any. A layout that needs it is then refused.
+    no_ep_flag: str | None = field(default=None, compare=False)
     # What the model's layers need to work out one GPU's share.
     shard: Shard = field(init=False, compare=False)
 

@@ -36,6 +36,12 @@ def check_parallelism(deployment: Deployment) -> None:
         else:
             remedy = _least_that_starts(deployment, Server())
         raise InputError(f"{model.name} cannot run at {_given_layout(deployment)}: {reason}. {remedy}")
+    if model.experts and parallelism.ep and (flag := deployment.no_ep_flag):
+        raise DoesNotFitError(
+            f"{model.name} cannot run at {_given_layout(deployment)} with {flag}: its experts, "
+            f"{model.experts.width:,} wide, cannot be cut into {parallelism.stage_gpus} equal shards that keep any "
+            f"quantisation groups whole. Use {flag.replace('--no-', '--')} instead, or fewer GPUs in a replica."
+        )
 
 
 def check_kernels(deployment: Deployment, server: Server) -> None:
@@ -72,9 +78,13 @@ def check_memory(deployment: Deployment, server: Server, layout: MemoryLayout) -
             flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in smaller.items())
             remedy += f" It also starts as it is with {flags}."
             break
+    is_default = server.gpu_memory_utilization is None
+    if is_default and (share := _share_that_starts(deployment, server)):
+        remedy += f" It also starts as it is with --gpu-memory-utilization {share:g}."
     working = "" if deployment.engine.is_sglang else f" and {_gb(layout.working_bytes)} of working memory"
     has_share = layout.utilization is not None and not deployment.engine.is_trtllm
-    limit = "" if not has_share else f" at --gpu-memory-utilization {layout.utilization:g}"
+    source = f"the share that {deployment.engine.name} picks by default," if is_default else "--gpu-memory-utilization"
+    limit = f" at {source} {layout.utilization:g}" if has_share else ""
     raise DoesNotFitError(f"{needs}{working} before any KV cache, and has {_gb(layout.allowed_bytes)}{limit}. {remedy}")
 
 
@@ -138,9 +148,10 @@ def _check_layout_settings(deployment: Deployment, server: Server) -> None:
             "Leave out --async-scheduling, or use --engine vllm."
         )
     if engine.is_trtllm and min(parallelism.tp, parallelism.dp) > 1:
+        unsharded = replace(deployment, parallelism=replace(parallelism, tp=1, dp=parallelism.stage_gpus))
         raise DoesNotFitError(
             f"{engine.name} does not shard the attention of data-parallel ranks. "
-            f"Use {deployment.tp_flags[0]} 1 {deployment.dp_flags[0]} {parallelism.stage_gpus}, or --engine vllm."
+            f"Use {_layout_flags(unsharded, deployment)}, or --engine vllm."
         )
     if not engine.is_vllm and model.experts and model.experts.count % parallelism.expert_ranks:
         raise DoesNotFitError(
@@ -247,6 +258,15 @@ def _sizes_that_start(deployment: Deployment) -> str:
     return f"Use {' and '.join(deployment.tp_flags)} {sizes} on {gpu.name}.{nodes}"
 
 
+def _share_that_starts(deployment: Deployment, server: Server) -> float | None:
+    """SGLang's default share shrinks with the tokens of all ranks, down to nothing, where a usual one would do."""
+    for share in (0.8, 0.85, 0.9, 0.7) if deployment.engine.is_sglang else ():
+        layout = memory_layout(deployment, structs.replace(server, gpu_memory_utilization=share))
+        if layout.has_room and layout.share_is_available:
+            return share
+    return None
+
+
 def _other_gpus(deployment: Deployment, server: Server) -> list[str]:
     """The flags for a few types of GPU that run it: those with the fewest GPUs per replica, and then the cheapest."""
     smallest = []
@@ -295,6 +315,7 @@ def _other_layouts(deployment: Deployment) -> list[Deployment]:
         option
         for option in options
         if not (refusal(model, option.parallelism) or experts % option.parallelism.expert_ranks)
+        and not (option.parallelism.ep and deployment.no_ep_flag)
     ]
 
 

@@ -374,7 +374,7 @@ class LayoutMaker:
                 continue
             ep = given.enable_expert_parallel
             found = parallelisms(model, load_gpu(gpu), tp=given.tp, dp=given.dp, pp=given.pp, ep=ep)
-            # Experts that cannot be sliced are kept whole, even if the user said otherwise. That is a last resort.
+            # If every layout needs the expert parallelism that the user ruled out, they stay, to be refused with why.
             found = [each for each in found if ep is not False or not each.ep] or found
             pools.append([PoolShape(role, gpu, each) for each in found])
         return menu if tuple(pools) == menu.pools else replace(menu, pools=tuple(pools), is_wide=True)

@@ -204,6 +204,8 @@ class _Resolver:
         if self._profile is not None and hardware.profile is not None:
             profiles.check_can_follow(self._profile, model, gpu, hardware)
         engine = self._engine(server)
+        rules_out_ep = hardware.enable_expert_parallel is False and not self._has_run
+        ep_flag = self._flag_for(role, "hardware.enable_expert_parallel")
         deployment = Deployment(
             model=model,
             gpu=gpu,
@@ -215,6 +217,7 @@ class _Resolver:
             dp_flags=self._size_flags(role, "hardware.dp"),
             pp_flags=self._size_flags(role, "hardware.pp"),
             gpu_flag=gpu_flag,
+            no_ep_flag=ep_flag.replace("--", "--no-") if rules_out_ep else None,
         )
         check_parallelism(deployment)
         return deployment
@@ -360,6 +363,9 @@ class _Resolver:
 
     def _size_flags(self, role: Role, key: str) -> tuple[str, ...]:
         """What stops the prefill pool stops a decode pool of the same shape too, so advice has to change both."""
+        if len({(each.hardware.dp or 1, each.hardware.pp or 1) for each in self._by_role.values()}) > 1:
+            # A size that suits one kind of layout would break the other, so advice leaves the shared flag alone.
+            return (SETTINGS[pool_key(role, key)].flag,)
         own = self._flag_for(role, key)
         has_twin = role == "prefill" and self._by_role[role].hardware == self._by_role["decode"].hardware
         return tuple(dict.fromkeys((own, self._flag_for("decode", key)))) if has_twin else (own,)
