@@ -64,6 +64,9 @@ def words_of(command):
 
 
 def cut(words):
+    """Make a command quick: a plan for a model tries one GPU type, and generated traffic is short."""
+    if {"plan", "--plan"} & {*words} and "--model" in words and not {"--gpu", "--prices"} & {*words}:
+        words = [*words, "--gpu", "h100"]
     if words[0] not in ("plan", "replay", "sweep", "compare") or "--perfetto-window" in words or parse(words).source:
         return words
     if "--count" in words:
