@@ -359,7 +359,7 @@ def test_each_node_starts_its_own_ranks_behind_the_first_ones_server(gpu, start_
 
 @pytest.mark.parametrize(
     ("settings", "nodes"),
-    [({"tp": 16, "dp": 2}, 4), ({"tp": 8, "pp": 2}, 2), ({"engine": "sglang", "tp": 4, "pp": 3}, 3)],
+    [({"tp": 16, "dp": 2}, 4), ({"tp": 8, "pp": 2}, 2), ({"engine": "sglang", "tp": 8, "pp": 3}, 3)],
 )
 def test_a_node_holds_an_equal_part_of_a_rank_or_whole_stages(settings, nodes):
     commands = launch(model="deepseek-v3", **settings).values()
@@ -456,3 +456,20 @@ def test_trtllm_writes_its_options_and_is_started_with_them(tmp_path):
         "YOUR-FP8-COPY-OF-qwen3-30b-a3b",
         name,
     )
+
+
+def test_a_replica_is_not_printed_on_more_nodes_than_were_simulated():
+    with pytest.raises(InputError, match="dp 11, ep does not divide evenly among 2 nodes"):
+        launch(**WIDE | {"dp": 11})
+    assert list(launch(**WIDE | {"dp": 12})) == ["colocated", "colocated_node_1"]
+
+
+def test_only_the_user_chooses_a_router_that_picks_ranks_and_is_told_what_it_takes():
+    question = SMALL_PLAN | {"model": "qwen3-30b-a3b", "tp": 1, "dp": 2, "pp": 1, "replicas": 1, "turns": 4}
+    question |= {"think_time": "1s", "output_tokens": 5, "max_num_batched_tokens": 2048}
+    plan = fleetfit.plan(**question)
+    assert {candidate.router for candidate in plan.candidates} <= {"least-loaded", "round-robin"}
+    assert not any("single ranks" in warning for warning in plan.warnings)
+    asked = fleetfit.plan(**question, router="session-affinity")
+    assert asked.best.router == "session-affinity"
+    assert any("X-data-parallel-rank" in warning for warning in asked.warnings)

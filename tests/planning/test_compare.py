@@ -55,3 +55,9 @@ def test_an_unstable_column_has_no_latencies(cli):
     by_key = {figure["key"]: figure["values"] for figure in figures}
     assert by_key["ttft_ms.mean"][0] is None
     assert by_key["throughput.requests_per_s"] == pytest.approx([100, 150], rel=0.02)
+
+
+def test_another_server_is_not_stock_vllm(cli):
+    shown = cli("compare", ["--model", "qwen3-8b", "--count", "3", "--engine", "vllm,sglang,trtllm"]).out
+    [row] = (line for line in shown.splitlines() if "stock vLLM" in line)
+    assert row.split()[-3:] == ["yes", "no", "no"]

@@ -115,6 +115,31 @@ def test_whole_nodes_and_the_break_even_with_an_api():
     assert (best.break_even.requests_per_s, best.break_even.within_headroom) == (pytest.approx(100 / 9), True)
 
 
+@pytest.mark.parametrize(
+    ("node_gpus", "replicas_by_gpus", "nodes"),
+    [
+        (8, {6: 37}, 37),
+        (72, {16: 9}, 3),
+        (8, {12: 2}, 4),
+        (8, {6: 3, 2: 3}, 3),
+        (8, {6: 3, 2: 4}, 4),
+        (8, {3: 3, 1: 7}, 2),
+        (8, {4: 3, 2: 2, 1: 0}, 2),
+        (8, {4: 3, 1: 5}, 3),
+        (1, {6: 2, 1: 3}, 15),
+    ],
+)
+def test_whole_replicas_are_packed_into_nodes(node_gpus, replicas_by_gpus, nodes):
+    assert Tariff("h100", 1, None, None, node_gpus, False).paid_gpus(replicas_by_gpus) == nodes * node_gpus
+
+
+def test_replicas_of_six_gpus_take_a_node_each():
+    question = {"model": "qwen3-8b", "gpu": "h100", "tp": 2, "pp": 3, "replicas": 4, "count": 4, "one_off": True}
+    question |= {"whole_nodes": True, "gpu_price": 1, "max_num_batched_tokens": 2048, "slo": "ttft.p99<=9s"}
+    best = fleetfit.plan(**question).best
+    assert (best.gpus, best.paid_gpus, best.cost_per_hour, best.result.cost_per_hour) == (24, 32, 32, 32)
+
+
 def test_a_node_has_eight_gpus_with_or_without_a_price_file(prices):
     question = {"model": "llama-3.1-8b", "gpu": "h100", "replicas": 3, "rate": 1, "count": 10, "whole_nodes": True}
     assert fleetfit.replay(**question, gpu_price=2).cost_per_hour == 16

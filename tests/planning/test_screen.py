@@ -89,3 +89,18 @@ def test_the_estimate_of_a_decode_pool_follows_from_littles_law():
     pool = PoolSpec(role="decode", dp=2, cost=StepCost(base_ps=10 * MS, decode_token_ps=MS // 10))
     demand = Demand.of(simulator(rate=100, output_tokens=1_000, slo="tpot.mean<=20ms"), min_headroom=1)
     assert estimate(pool, demand).replicas == pytest.approx(10, rel=0.05)
+
+
+def test_the_batch_of_a_fleet_that_drafts_counts_each_request_once():
+    question = {"model": "qwen3-8b", "gpu": "h100", "replicas": 1, "max_gpus": 2, "max_num_batched_tokens": 2048}
+    question |= {"concurrency": 4, "count": 40, "prompt_tokens": 20, "output_tokens": 200, "slo": "ttft.p99<=9s"}
+    plan = fleetfit.plan(**question, draft_tokens=2, draft_acceptance=0.8)
+    # Four clients keep just under four requests in the batch of one GPU.
+    assert 3.5 <= float(plan.why_layout.split("decodes ")[1].split()[0]) <= 4
+
+
+def test_the_assumed_kv_link_is_that_of_the_chosen_fleet():
+    question = {"model": "qwen3-8b", "gpu": "b200,l40s", "tp": 1, "layout": "split", "max_num_batched_tokens": 2048}
+    plan = fleetfit.plan(**question, rate=1, count=3, one_off=True, slo="ttft.p99<=9s")
+    assert plan.best.gpu == "l40s"
+    assert f"KV link {plan.best.result.scenario.fleet.kv_transfer} (--kv-transfer)" in plan.assumptions

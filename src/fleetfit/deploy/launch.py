@@ -17,6 +17,7 @@ from fleetfit.engine import Role
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import load_engine
 from fleetfit.scenario.keys import NAMED_SETTINGS, for_pool
+from fleetfit.scenario.parsing import CACHE_FOLLOWING_ROUTERS
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.fleet import Fleet, scheduler_in_stock
 from fleetfit.simulation.results import ReplayResult
@@ -78,6 +79,7 @@ def launch_warnings(result: ReplayResult, launch: dict[str, str]) -> Iterator[st
     if launch:
         yield from _scheduling_warnings(result)
         yield from _exchange_warnings(result, launch)
+        yield from rank_routing_warnings(result)
     if "proxy" in launch:
         # With one replica there is no choice to make, so any router will do.
         pools = [for_pool(result.scenario, role).fleet for role in result.pools]
@@ -91,6 +93,20 @@ def launch_warnings(result: ReplayResult, launch: dict[str, str]) -> Iterator[st
         enforced.add("queue-full")
     if result.rejections.keys() - enforced:
         yield "This plan turns requests away, so it needs a gateway that applies the same admission settings."
+
+
+def rank_routing_warnings(result: ReplayResult) -> Iterator[str]:
+    """Even a pool of one replica has a choice of ranks, which its own server makes by load."""
+    for role, pool in result.pools.items():
+        router = for_pool(result.scenario, role).fleet.router
+        if pool.dp > 1 and router in CACHE_FOLLOWING_ROUTERS:
+            has_header = _launch_of(result, role) is not TrtllmLaunch
+            header = ", or one that sets the X-data-parallel-rank header (vLLM from 0.11.1, SGLang 1.0)" * has_header
+            yield (
+                f"These latencies need a {router} router that addresses single ranks of the {role} pool, such as "
+                f"Dynamo's{header}. As printed, each replica picks the rank itself, and TTFT may be far higher. "
+                "Give least-loaded as the router to plan for that."
+            )
 
 
 def _launch_of(result: ReplayResult, role: Role) -> type[ServerLaunch]:

@@ -4,6 +4,7 @@ Each setting's flag is declared with the setting, in scenario/settings.py. A sub
 particular to one server.
 """
 
+import math
 import shlex
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -117,6 +118,7 @@ class ServerLaunch(ABC):
         if self._has_float16 and self.model.quantization == "mxfp4":
             raise InputError("the kernels for mxfp4 weights take only bfloat16. Leave out --dtype.")
         self._check_kv_tokens()
+        self._check_nodes()
         for name, value in self._changed_settings.items():
             flag = NAMED_SETTINGS[name].flag_on(self.engine.kind)
             if self._flag(name) is None and flag not in (NoFlag.FACT, NoFlag.RESEARCH):
@@ -296,6 +298,15 @@ class ServerLaunch(ABC):
             return False
         estimate = memory_layout(self.deployment, replace(self.pool.server, kv_tokens=None))
         return self.pool.spec.blocks < estimate.kv_tokens // estimate.block_size
+
+    def _check_nodes(self) -> None:
+        """A replica is simulated and paid for on the fewest nodes that hold it."""
+        parallelism, node_gpus = self.pool.parallelism, self.gpu.node_gpus
+        if self.nodes > (fewest := math.ceil(parallelism.gpus / node_gpus)):
+            raise DoesNotFitError(
+                f"a replica of {parallelism} does not divide evenly among {fewest} nodes of {node_gpus} GPUs. "
+                "Choose --tp, --dp and --pp so that it fills whole nodes."
+            )
 
     def _check_kv_tokens(self) -> None:
         """A size from a log may pass our estimate, but not all that the weights leave of the server's share."""

@@ -31,10 +31,10 @@ from fleetfit.hardware.gpus import USUAL_NODE_GPUS
 from fleetfit.planning.results import TriedFleet
 from fleetfit.scenario.keys import changed, flatten, for_pool, pool_key
 from fleetfit.scenario.overrides import wants_split
-from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS
+from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS, CACHE_FOLLOWING_ROUTERS
 from fleetfit.scenario.settings import DEFAULT_ENGINE, DEFAULT_GPU, DEFAULT_ROUTER, Scenario
 from fleetfit.simulation.fleet import Fleet, Pool, at_speed
-from fleetfit.simulation.pricing import Tariff, gpus_by_tariff, listed_offers, region_names
+from fleetfit.simulation.pricing import Tariff, listed_offers, region_names
 from fleetfit.simulation.profiles import check_can_plan
 from fleetfit.simulation.resolve import FleetResolver, resolve_fleet
 from fleetfit.simulation.simulator import Simulator
@@ -184,7 +184,7 @@ class SizedFleet(NamedTuple):
 
     @property
     def paid_gpus(self) -> dict[Tariff, int]:
-        return gpus_by_tariff(self.layout.resolved.tariffs, self._gpus_by_pool())
+        return self.layout.resolved.paid_gpus(self._gpus_by_pool())
 
     @property
     def cost(self) -> float:
@@ -347,6 +347,8 @@ class LayoutMaker:
     def _resolved(self, settings: dict[str, Any]) -> list[Layout]:
         scenario = changed(self._scenario, settings)
         resolved = self._resolver.fleet(scenario)
+        if _routes_to_ranks_unasked(self._scenario, resolved):
+            return []
         if lengths := _lengths_to_raise(self._scenario, resolved, self._traffic):
             self._too_small.append(resolved)
             if _safe_length(resolved) < _length_needed(resolved, self._traffic):
@@ -396,7 +398,19 @@ def with_other_routers(layout: Layout, scenario: Scenario, traffic: Traffic) -> 
     for router in ("kv-aware", "round-robin") if _routing_affects_hit_rate(scenario, traffic) else ():
         if router != own and not (router in CACHE_AWARE_ROUTERS and own in CACHE_AWARE_ROUTERS):
             settings = layout.settings | {"fleet.router": router}
-            yield Layout(settings, resolve_fleet(changed(scenario, settings), traffic), layout.fixed)
+            resolved = resolve_fleet(changed(scenario, settings), traffic)
+            if not _routes_to_ranks_unasked(scenario, resolved):
+                yield Layout(settings, resolved, layout.fixed)
+
+
+def _routes_to_ranks_unasked(scenario: Scenario, resolved: Fleet) -> bool:
+    """A replica's launch command has one endpoint and picks ranks by load, so only the user may assume otherwise."""
+    return any(
+        pool.parallelism.dp > 1
+        and pool.router in CACHE_FOLLOWING_ROUTERS
+        and pool.router not in (scenario.fleet.router, for_pool(scenario, pool.role).fleet.router)
+        for pool in resolved.pools
+    )
 
 
 def _menus_in_each_region(scenario: Scenario) -> Iterator[Menu]:

@@ -208,7 +208,7 @@ def why_layout(shown: Sequence[tuple[SizedFleet, Candidate]], layouts: Sequence[
 def _per_gpu(result: ReplayResult) -> tuple[str, str]:
     """Word the KV tokens and, by Little's law, the requests in the batch, for each GPU of the pool that decodes."""
     pool = next(pool for role, pool in result.pools.items() if role != "prefill")
-    batch = (result.throughput.output_tokens_per_s or 0) * (result.itl_ms.mean or 0) / 1e3 / pool.gpus
+    batch = (result.throughput.output_tokens_per_s or 0) * (result.tpot_ms.mean or 0) / 1e3 / pool.gpus
     return f"{(pool.kv_tokens or 0) * pool.dp // pool.gpus_per_replica:,}", f"{float(f'{batch:.2g}'):,g}"
 
 
@@ -278,7 +278,11 @@ def assumptions(chosen: Layout, question: PlanQuestion) -> Iterator[str]:
     if len(disaggregated) == len(layouts):
         yield "split pools only, as the settings ask"
     if disaggregated:
-        yield f"KV link {disaggregated[0].resolved.scenario.fleet.kv_transfer} (--kv-transfer)"
+        # A colocated fleet has no link, but it was set against disaggregated ones on its GPUs.
+        rivals = [layout for layout in disaggregated if layout.gpu_names == chosen.gpu_names] or disaggregated
+        linked = [chosen] if chosen.is_disaggregated else rivals
+        links = dict.fromkeys(str(layout.resolved.scenario.fleet.kv_transfer) for layout in linked)
+        yield f"KV link {' or '.join(links)} (--kv-transfer)"
     if lowered := [pool.spec.max_model_len for pool in resolved.pools if pool.length_lowered]:
         yield f"no request over {min(lowered):,} tokens (--max-model-len, lowered to fit the KV cache)"
     if prices:

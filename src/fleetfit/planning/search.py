@@ -42,10 +42,13 @@ class Search:
     def cheapest(self, layouts: Sequence[Layout], max_cost: float = math.inf) -> SizedFleet | None:
         """Return the cheapest passing fleet that costs no more than `max_cost`."""
         tunings, best = {layout.tuning for layout in layouts}, None
+        # A shape with ranks is not tried with every router.
+        routers = {(layout.shape, layout.tuning.router) for layout in layouts}
         for layout in self._likeliest_first(layouts):
             # The token budget and the router hardly interact, so they are varied one at a time from the best so far.
             leading, own = self._leading_tuning, layout.tuning
-            if leading in tunings and own.token_budget != leading.token_budget and own.router != leading.router:
+            differs_in_both = leading and own.token_budget != leading.token_budget and own.router != leading.router
+            if leading in tunings and differs_in_both and (layout.shape, leading.router) in routers:
                 continue
             # Colocated fleets of equal cost compete. A disaggregated one must be cheaper to be worth its moving parts.
             # Screened ones are few and unlike, so they compete with each other too.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from fleetfit.hardware import load_engine
 from fleetfit.planning.compare import CompareResult, Figure
 from fleetfit.planning.points import value_text
 from fleetfit.report import latency, phrases, sections, timeline
@@ -23,6 +24,7 @@ from fleetfit.report.blocks import (
     left,
 )
 from fleetfit.report.sweep import remarks_of_points
+from fleetfit.scenario.keys import for_pool
 from fleetfit.simulation.recording import Recording
 from fleetfit.simulation.results import ReplayResult, has_diverged
 from fleetfit.units import HOURS_PER_MONTH, format_bytes, format_ms, format_number
@@ -132,6 +134,9 @@ def _figures(comparison: CompareResult, values: Sequence[str], results: Sequence
 
 def _runs_on_stock_vllm(result: ReplayResult) -> str:
     """The pool that is furthest from stock vLLM decides."""
+    engines = (for_pool(result.scenario, role).server.engine for role in result.pools)
+    if any(load_engine(str(engine)).kind != "vllm" for engine in engines):
+        return "no"
     answers = (pool.stock_vllm for pool in result.pools.values())
     return max(answers, key=lambda answer: (answer == "no", answer != "yes")).replace("-", " ")
 

@@ -11,7 +11,7 @@ from fleetfit.analysis.verdicts import MissedWindow, missed_windows
 from fleetfit.scenario.parsing import format_time
 from fleetfit.simulation.finite import WORST_WINDOW_NS
 from fleetfit.simulation.fleet import Fleet
-from fleetfit.simulation.pricing import Tariff, gpus_by_tariff
+from fleetfit.simulation.pricing import Tariff
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Outcome
 from fleetfit.simulation.traffic import Traffic
@@ -100,7 +100,7 @@ def purchases(fleet: Fleet, log: RunLog, span_ns: tuple[int, int] | None) -> tup
     first_ns = int(log.arrival_ns[0])
     times_ns: dict[Tariff, Counter[int]] = {tariff: Counter() for tariff in fleet.tariffs}
     for gpus, length_ns in paid_spans(fleet, log, *span_ns or (first_ns, max(int(log.arrival_ns[-1]), first_ns + 1))):
-        for tariff, count in gpus_by_tariff(fleet.tariffs, gpus).items():
+        for tariff, count in fleet.paid_gpus(gpus).items():
             times_ns[tariff][count] += length_ns
     return tuple(cheapest_mix(tariff, times) for tariff, times in times_ns.items())
 
@@ -146,7 +146,7 @@ def monthly_bill(bought: Sequence[Purchase]) -> float | None:
 
 def scaling_warnings(fleet: Fleet, log: RunLog, figures: ScalingFigures | None) -> Iterator[str]:
     peaks = {purchase.gpu: purchase.peak_gpus for purchase in figures.purchases} if figures else {}
-    for tariff, gpus in gpus_by_tariff(fleet.tariffs, (pool.gpus for pool in fleet.pools)).items():
+    for tariff, gpus in fleet.paid_gpus(pool.gpus for pool in fleet.pools).items():
         if tariff.quota is not None and (most := peaks.get(tariff.gpu, gpus)) > tariff.quota:
             yield f"This takes {most:,} x {tariff.gpu}, over the quota of {tariff.quota:,}."
     for pool, counts in zip(fleet.pools, log.replica_counts, strict=True):

@@ -4,7 +4,8 @@ resolve.py makes one from a scenario. Beside the specs that the engine runs, a f
 its step times can be trusted.
 """
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Literal
@@ -14,7 +15,7 @@ from fleetfit.engine import UNLIMITED, FleetSpec, LinkSpec, PoolSpec, Role, Step
 from fleetfit.hardware import Deployment, EngineDefaults, Gpu, Model, ModelError, Parallelism, Profile, load_engine
 from fleetfit.hardware.bias import Correction, Evidence, evidence_for
 from fleetfit.scenario.settings import Scenario, Server
-from fleetfit.simulation.pricing import Tariff, gpus_by_tariff
+from fleetfit.simulation.pricing import Tariff
 from fleetfit.simulation.profiles import profile_warnings
 from fleetfit.workload import Trace
 
@@ -86,10 +87,17 @@ class Fleet:
     def gpus(self) -> int:
         return sum(pool.gpus for pool in self.pools)
 
+    def paid_gpus(self, gpus: Iterable[int]) -> dict[Tariff, int]:
+        """Returns the GPUs that are paid for, given those of each pool. Pools of one type share nodes and a quota."""
+        used: defaultdict[Tariff, Counter[int]] = defaultdict(Counter)
+        for tariff, pool, count in zip(self.tariffs, self.pools, gpus, strict=True):
+            used[tariff][pool.parallelism.gpus] += count // pool.parallelism.gpus
+        return {tariff: tariff.paid_gpus(replicas) for tariff, replicas in used.items()}
+
     @property
     def cost_per_hour(self) -> float | None:
         """The cost of running the replicas that it starts with all the time. It is None if they have no price."""
-        paid = gpus_by_tariff(self.tariffs, (pool.gpus for pool in self.pools))
+        paid = self.paid_gpus(pool.gpus for pool in self.pools)
         return round(sum(gpus * (tariff.steady_rate or 0) for tariff, gpus in paid.items()), 6) or None
 
     @property

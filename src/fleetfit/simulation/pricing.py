@@ -1,7 +1,8 @@
 """What a fleet's GPUs cost, and how many are to be had."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from msgspec import structs
@@ -30,8 +31,25 @@ class Tariff(NamedTuple):
         """The hourly price of a GPU that runs all the time."""
         return min(filter(None, (self.on_demand, self.reserved)), default=None)
 
-    def paid_gpus(self, gpus: int) -> int:
-        return gpus + -gpus % self.unit_gpus
+    def paid_gpus(self, replicas_by_gpus: Mapping[int, int]) -> int:
+        """Packs whole replicas into nodes, the largest first. One that is larger than a node has nodes of its own."""
+        nodes_by_free_gpus: Counter[int] = Counter()
+        for gpus, replicas in sorted(replicas_by_gpus.items(), reverse=True):
+            if gpus >= self.unit_gpus:
+                nodes_by_free_gpus[0] += replicas * math.ceil(gpus / self.unit_gpus)
+                continue
+            # There are more empty nodes than it can need, and those that stay empty are not paid for.
+            nodes_by_free_gpus[self.unit_gpus] = left = replicas
+            for free, nodes in sorted(nodes_by_free_gpus.items()):
+                if each := free // gpus:
+                    filled = min(nodes, left // each)
+                    rest = left % each if filled < nodes else 0
+                    nodes_by_free_gpus[free] -= filled + bool(rest)
+                    nodes_by_free_gpus[free % gpus] += filled
+                    nodes_by_free_gpus[free - rest * gpus] += bool(rest)
+                    left -= filled * each + rest
+            del nodes_by_free_gpus[self.unit_gpus]
+        return nodes_by_free_gpus.total() * self.unit_gpus
 
 
 def listed_offers(scenario: Scenario) -> list[Offer]:
@@ -100,14 +118,6 @@ def _offer(scenario: Scenario, gpu: Gpu | None) -> Offer | None:
         where = f" in {scenario.cost.region}" if scenario.cost.region else ""
         raise DoesNotFitError(f"{scenario.cost.prices} has no offer of {gpu.name}{where}. Add one, or change --gpu.")
     return matching[0] if matching else None
-
-
-def gpus_by_tariff(tariffs: Iterable[Tariff], gpus: Iterable[int]) -> dict[Tariff, int]:
-    """Returns the GPUs that are paid for, given those of each pool. Pools of one type share nodes and a quota."""
-    used: Counter[Tariff] = Counter()
-    for tariff, count in zip(tariffs, gpus, strict=True):
-        used[tariff] += count
-    return {tariff: tariff.paid_gpus(count) for tariff, count in used.items()}
 
 
 def api_prices(scenario: Scenario) -> ApiPrices | None:

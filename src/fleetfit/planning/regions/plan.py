@@ -11,7 +11,7 @@ from msgspec import structs
 
 from fleetfit.analysis.intervals import Floats
 from fleetfit.analysis.verdicts import Verdict, worst_verdict
-from fleetfit.deploy.launch import launch_commands
+from fleetfit.deploy.launch import launch_commands, rank_routing_warnings
 from fleetfit.execution import run_each
 from fleetfit.planning.explain import missing_limit_warnings
 from fleetfit.planning.regions.capacity import TRAVELLING, Curve, Loads
@@ -361,6 +361,7 @@ class _Summary:
     def _warnings(self) -> Iterator[str]:
         results = [each.result for each in self.replayed]
         yield from dict.fromkeys(warning for result in results for warning in result.warnings)
+        yield from dict.fromkeys(warning for result in results for warning in rank_routing_warnings(result))
         if not all(result.holds_worst_five_minutes() for result in results):
             yield "A replay holds the limits as a whole, but not in its worst five minutes. --slo-window 5m holds them."
         for pool, running in zip(self.market.problem.pools, self.placement.running.T, strict=True):
