@@ -24,7 +24,7 @@ from fleetfit.calibration.formats import read_measurements
 from fleetfit.calibration.measurements import LoadPoint
 from fleetfit.calibration.scenarios import scenario_of
 from fleetfit.planning.plan import cheapest_fleet
-from fleetfit.report.phrases import pools, total_gpus
+from fleetfit.report.phrases import pools
 from fleetfit.scenario.keys import changed, flatten, pool_key, unflatten
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.resolve import complete_scenario
@@ -70,22 +70,25 @@ def is_near(gpus: int | None, real_gpus: int) -> bool:
 def check(load: LoadPoint, *, explains: bool) -> dict[str, Any]:
     real = real_scenario(load)
     left_open = without(real, _LAYOUT, _TUNING)
-    requests = max(2_000, 12 * (real.workload.concurrency or 0))
-    replay = fleetfit.replay(changed(real, {"workload.max_requests": requests}))
     row = {
         "row": f"{real.hardware.model} on {real.hardware.gpu}, {real.server.engine}",
         "clients": real.workload.concurrency,
-        "real": {"gpus": total_gpus(replay), "as": pools(replay)},
-        "real_shares": {limit.metric: round(limit.share_of_limit, 2) for limit in replay.limits},
+        "real": {"gpus": int(load.tags["gpus"])},
         "plan": planned(left_open),
     }
-    if not is_near(row["plan"]["gpus"], row["real"]["gpus"]) and row["plan"]["gpus"]:
+    if explains:
+        row["dp_1"] = planned(changed(left_open, {"hardware.dp": 1, "hardware.pp": 1}))
+    try:
+        replay = fleetfit.replay(changed(real, {"workload.max_requests": max(2_000, 12 * row["clients"])}))
+    except fleetfit.InputError as error:
+        return row | {"real_refused": str(error)}
+    row["real"]["as"] = pools(replay)
+    row["real_shares"] = {limit.metric: round(limit.share_of_limit, 2) for limit in replay.limits}
+    if row["plan"]["gpus"] and not is_near(row["plan"]["gpus"], row["real"]["gpus"]):
         same_layout = {key: value for key, value in flatten(replay.scenario).items() if key.startswith(_LAYOUT)}
         for role, pool in replay.pools.items():
             same_layout[pool_key(role, "hardware.enable_expert_parallel")] = pool.ep
         row["resized"] = planned(changed(real, same_layout | dict.fromkeys(_COUNTS)))
-    if explains:
-        row["dp_1"] = planned(changed(left_open, {"hardware.dp": 1, "hardware.pp": 1}))
     return row
 
 
