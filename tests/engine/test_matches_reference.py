@@ -91,6 +91,7 @@ def test_random_cases_exercise_the_hard_parts():
         *("too-long", "queue-full", "predicted-late", "rate-limited", "timed-out"),
         "instant transfer",
         "timed transfer",
+        "transfer of state and windows",
         "wait for a link",
         "wait at the client",
         "GPU overtakes host while decoding",

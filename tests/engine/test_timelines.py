@@ -14,7 +14,7 @@ from engine.simulators import (
     on_both_simulators,
     pool,
 )
-from fleetfit.engine.spec import StepCost
+from fleetfit.engine.spec import LinkSpec, StepCost
 
 FOUR_BLOCKS_OF_FOUR = fleet(pool(block_size=4, blocks=4, max_model_len=16))
 
@@ -200,6 +200,12 @@ TIMELINES = {
         fleet(pool(replicas=2), pool(), transfer=ONE_MS_A_TOKEN),
         [(0, 20, 1), (0, 30, 1)],
         {"first_token_ns": ms(45, 75)},
+    ),
+    # From 10 ms, the link carries 7 + 20 ms for the first, and then 7 + 25 ms for the second, whose window is full.
+    "state and windows occupy the link": (
+        fleet(pool(), pool(replicas=2), transfer=LinkSpec(state_ps=7 * PS_PER_MS, windows=((25, PS_PER_MS),))),
+        [(0, 20, 1), (0, 30, 1)],
+        {"first_token_ns": ms(47, 79)},
     ),
     "pinned blocks stall the next prefill": (
         fleet(pool(blocks=16, max_model_len=16), pool(), transfer=FIFTY_MS_LATENCY),

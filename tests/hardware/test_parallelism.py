@@ -209,13 +209,12 @@ def test_stages_hop_over_the_network_only_between_nodes(tp, near, far):
 @pytest.mark.parametrize(
     ("hardware", "link"),
     [
-        ({}, "900GB/s"),
-        ({"model": "llama-3.1-70b", "tp": 64}, "50GB/s"),
+        ({}, "50GB/s"),
         ({"gpu": "b300"}, "100GB/s"),
         ({"gpu": "gb300", "prefill_gpu": "gb200"}, "50GB/s"),
     ],
 )
-def test_kv_moves_over_the_link_that_joins_the_pools(hardware, link):
+def test_kv_moves_over_the_network_even_between_gpus_of_a_rack(hardware, link):
     assert fleet_of(prefill=1, decode=1, **hardware).scenario.fleet.kv_transfer == link
 
 

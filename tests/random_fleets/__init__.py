@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fleetfit.engine.spec import FleetSpec
 from random_fleets.clients import with_clients
-from random_fleets.costs import random_link
+from random_fleets.costs import random_link, with_state_and_windows
 from random_fleets.dice import Dice
 from random_fleets.pools import as_hybrid, random_pool, with_full_reservations, with_ranks, with_stages
 from random_fleets.scaling import with_scaling
@@ -30,4 +30,8 @@ def random_case(seed):
     spec = FleetSpec(pools=tuple(with_scaling(dice, pool, rows) if dice.feature(0.25) else pool for pool in pools))
     if len(pools) == 2:
         spec = replace(spec, transfer=random_link(dice))
-    return with_clients(dice, spec, has_calls=rows[0].call is not None), rows
+    spec = with_clients(dice, spec, has_calls=rows[0].call is not None)
+    # This is drawn last, so that it leaves the rest of a seed's case alone.
+    if len(pools) == 2 and dice.feature(0.25):
+        spec = replace(spec, transfer=with_state_and_windows(dice, spec.transfer))
+    return spec, rows

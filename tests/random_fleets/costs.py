@@ -83,3 +83,8 @@ def random_curve(dice, tick_ps):
 
 def random_link(dice):
     return LinkSpec(latency_ns=dice.choice((0, dice.time_ns(6))), token_ps=dice.choice((0, dice.token_ps(8))))
+
+
+def with_state_and_windows(dice, link):
+    windows = tuple((dice.randint(1, dice.max_prompt_tokens), dice.token_ps(4)) for _ in range(dice.randint(0, 2)))
+    return replace(link, state_ps=dice.choice((0, dice.token_ps(4) * dice.randint(1, 8))), windows=windows)

@@ -98,6 +98,21 @@ def test_link_bandwidth_sets_the_transfer_time(replay_rows):
     assert float(row["ttft_ms"]) == pytest.approx(20 + 4096 * 327_680 / 50e9 * 1e3)
 
 
+@pytest.mark.parametrize(
+    ("model", "prompt_tokens", "megabytes"),
+    [
+        # A token has 81,920 bytes in the layers that grow, and 819,200 in windows of 1,024 tokens.
+        ("gemma-4-31b", 512, 512 * 0.90112),
+        ("gemma-4-31b", 4096, 4096 * 0.08192 + 1024 * 0.8192),
+        # A request's state is 449 MB, and 24 layers cache 576 values of each token.
+        ("kimi-k3", 512, 449 + 512 * 24 * 576 * 2 / 1e6),
+    ],
+)
+def test_a_transfer_carries_state_and_windows(replay_rows, model, prompt_tokens, megabytes):
+    _, (row,) = replay_rows([(0, prompt_tokens, 1)], f"--prefill 1 --decode 1 --model {model} --kv-transfer 1GB/s")
+    assert float(row["ttft_ms"]) == pytest.approx(20 + megabytes, abs=0.5)
+
+
 def test_waiting_at_the_client_counts(replay_rows):
     _, rows = replay_rows([(0, 10, 1), (0.1, 10, 1), (0.2, 10, 1)], "--step-time 500ms --concurrency 1")
     assert column(rows, "e2e_ms") == [500, 900, 1300]

@@ -253,6 +253,10 @@ class LinkSpec:
 
     latency_ns: int = 0
     token_ps: int = 0
+    # Only a KV transfer has these two. It takes `state_ps` whatever the prompt's length.
+    state_ps: int = 0
+    # These are the sliding windows: each one's width in tokens, and the ps for each token of the prompt within it.
+    windows: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -133,9 +133,12 @@ class Timeline:
 
 
 def _used_blocks(replica: Replica, now_ns: i64) -> i64:
-    """A stalled step is promised blocks that a swap still holds. They count once."""
-    blocks = replica.used_blocks(now_ns)
-    return min(blocks, replica.scheduler.kv_cache.max_blocks) if replica.scheduler.preemption.swaps else blocks
+    """A step may be promised blocks that are still held, as by a swap. No more count than the ranks' caches have."""
+    blocks, rank_blocks = replica.used_blocks(now_ns), replica.scheduler.kv_cache.max_blocks
+    if blocks <= rank_blocks:
+        return blocks
+    dp: i64 = len(replica.ranks())
+    return min(blocks, dp * rank_blocks)
 
 
 @final

@@ -90,13 +90,6 @@ class Gpu:
         return float(getattr(self, f"{arithmetic}_tflops") or self.bf16_tflops) * 1e12
 
 
-def gb_per_s_between(first: Gpu, second: Gpu, gpus: int) -> float:
-    """The bandwidth between two replicas that have this many GPUs in all. They may share a rack, but not a node."""
-    if first == second and gpus <= (first.rack_gpus or 0):
-        return first.link_gb_per_s
-    return min(first.network_gb_per_s, second.network_gb_per_s)
-
-
 def gpu_names() -> tuple[str, ...]:
     return tuple(read_catalogue("gpus"))
 

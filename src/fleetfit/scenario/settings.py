@@ -443,7 +443,7 @@ class FleetSettings(Section, frozen=True, kw_only=True):
     kv_transfer: str | None = setting(
         "LINK",
         "Each replica's or rank's link for KV from prefill to decode: 50ms, 64GB/s or 2ms+64GB/s. "
-        "Default: the GPUs' network, or NVLink in a rack; instant under --step-time.",
+        "Default: the GPUs' network; instant under --step-time.",
         parsing.parse_link,
     )
     sample_above: int = setting(

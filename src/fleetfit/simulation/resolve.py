@@ -35,7 +35,6 @@ from fleetfit.hardware import (
     step_cost,
 )
 from fleetfit.hardware.bias import evidence_for
-from fleetfit.hardware.gpus import gb_per_s_between
 from fleetfit.scenario.keys import SETTINGS, for_pool, pool_key, with_pool_values
 from fleetfit.scenario.loading import with_defaults
 from fleetfit.scenario.overrides import wants_split
@@ -435,8 +434,8 @@ def _link_between(prefill: Pool, decode: Pool) -> str:
     """The default for --kv-transfer. Between ideal servers, KV moves in no time."""
     if prefill.gpu is None or decode.gpu is None:
         return "0ms"
-    # It must not depend on the numbers of replicas, which a plan changes without resolving the fleet again.
-    return f"{gb_per_s_between(prefill.gpu, decode.gpu, prefill.parallelism.gpus + decode.parallelism.gpus):g}GB/s"
+    # Whether the pools could share a rack depends on the numbers of replicas, which a plan changes after this.
+    return f"{min(prefill.gpu.network_gb_per_s, decode.gpu.network_gb_per_s):g}GB/s"
 
 
 def _kv_link(resolved: Scenario, model: Model | None) -> LinkSpec:
@@ -447,7 +446,18 @@ def _kv_link(resolved: Scenario, model: Model | None) -> LinkSpec:
     token_bytes = kv_bytes_per_token(resolved, model)
     if token_bytes is None:
         raise InputError(f"--kv-transfer {text} needs the size of a token's KV. Give --model or --kv-bytes-per-token.")
-    return LinkSpec(latency_ns=speed.latency_ns, token_ps=round(token_bytes * PS_PER_S / speed.bytes_per_s))
+    link = LinkSpec(latency_ns=speed.latency_ns, token_ps=round(token_bytes * PS_PER_S / speed.bytes_per_s))
+    if model is None:
+        return link
+    whole, byte_ps = model.shard(kv_cache_dtype=resolved.hardware.kv_cache_dtype), PS_PER_S / speed.bytes_per_s
+    return dataclasses.replace(
+        link,
+        state_ps=round((model.state_bytes(whole) + model.tail_bytes(whole)) * byte_ps),
+        windows=tuple(
+            (group.window_tokens, round(group.layers * group.cache_bytes(whole) * byte_ps))
+            for group in model.narrow_windows
+        ),
+    )
 
 
 def _with_resolved_settings(scenario: Scenario, pools: tuple[Pool, ...]) -> Scenario:
