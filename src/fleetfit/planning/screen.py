@@ -177,8 +177,9 @@ class Screen:
         for menu, pools in self._choices.items():
             bounds = {pool: self._least_cost(pool) for each in pools for pool in each if pool.replica_cost <= max_cost}
             for fleet in product(*([pool for pool in each if pool in bounds] for each in pools)):
-                if sum(map(bounds.__getitem__, fleet)) <= max_cost and fleet not in self._listed:
-                    yield from [(menu, fleet)] * self._is_allowed(fleet)
+                is_within_cost = sum(map(bounds.__getitem__, fleet)) <= max_cost
+                if is_within_cost and fleet not in self._listed and self._is_allowed(fleet):
+                    yield menu, fleet
 
     def _least_cost(self, pool: _PoolChoice) -> float:
         if pool.spec not in self._fewest:

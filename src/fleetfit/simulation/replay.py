@@ -6,7 +6,7 @@ from dataclasses import replace as replace_fields
 from statistics import fmean, stdev
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from fleetfit.analysis import summary
@@ -204,7 +204,7 @@ def combined(results: Sequence[ReplayResult]) -> ReplayResult:
     verdicts = [result.verdict for result in results if result.verdict]
     lasting = [result.long_run_verdict for result in results if result.long_run_verdict]
     mean: ReplayResult = _mean(results)
-    return structs.replace(
+    return replace(
         mean,
         rejections={
             reason: round(fmean(result.rejections.get(reason, 0) for result in results)) for reason in mean.rejections
@@ -242,9 +242,7 @@ def _mean_struct(values: Sequence[Any]) -> Struct:
         fields["p99_interval"] = _latency_interval([value.p99 for value in values])
     elif isinstance(values[0], LimitCheck):
         fields["interval_ms"] = _latency_interval([value.value_ms for value in values])
-        fields["verdict"] = worst_verdict(value.verdict for value in values)
-        fields["share_of_limit"] = max(value.share_of_limit for value in values)
-    elif isinstance(values[0], RejectionCheck):
+    if isinstance(values[0], LimitCheck | RejectionCheck):
         fields["verdict"] = worst_verdict(value.verdict for value in values)
         fields["share_of_limit"] = max(value.share_of_limit for value in values)
     struct: Struct = type(values[0])(**fields)

@@ -74,7 +74,7 @@ def resolve_fleet(
     """
     if profile is None and scenario.hardware.profile is not None:
         profile = read_profile(scenario.hardware.profile)
-    resolver = _resolver(scenario, traffic, profile, has_run=has_run)
+    resolver = _Resolver(scenario, traffic, profile, has_run=has_run)
     return resolver.fleet(tuple(map(resolver.pool, resolver.roles)))
 
 
@@ -87,12 +87,12 @@ class FleetResolver:
         self._pools: dict[Hashable, Pool | DoesNotFitError] = {}
 
     def fleet(self, scenario: Scenario) -> Fleet:
-        resolver = _resolver(scenario, self._traffic, self._profile)
+        resolver = _Resolver(scenario, self._traffic, self._profile)
         return resolver.fleet(tuple(self._pool(resolver, role) for role in resolver.roles))
 
     def pool(self, scenario: Scenario, role: Role) -> Pool:
         """Returns one pool of a fleet, whether or not the other would start."""
-        return self._pool(_resolver(scenario, self._traffic, self._profile), role)
+        return self._pool(_Resolver(scenario, self._traffic, self._profile), role)
 
     def _pool(self, resolver: "_Resolver", role: Role) -> Pool:
         key = resolver.identity(role)
@@ -106,14 +106,6 @@ class FleetResolver:
         return pool
 
 
-def _resolver(scenario: Scenario, traffic: Traffic, profile: Profile | None, *, has_run: bool = False) -> "_Resolver":
-    if profile is not None:
-        if scenario.hardware.step_time is not None:
-            raise InputError("--profile and --step-time both say what a step costs. Give one of them.")
-        scenario = profiles.with_measured_hardware(scenario, profile)
-    return _Resolver(scenario, traffic, profile, has_run=has_run)
-
-
 def kv_bytes_per_token(scenario: Scenario, model: Model | None) -> int | None:
     """Returns the size of a token's KV over all of a replica's GPUs. That of an ideal server may be unknown."""
     hardware = scenario.hardware
@@ -123,7 +115,11 @@ def kv_bytes_per_token(scenario: Scenario, model: Model | None) -> int | None:
 class _Resolver:
     """Holds what all the pools of one fleet are resolved from."""
 
-    def __init__(self, scenario: Scenario, traffic: Traffic, profile: Profile | None, *, has_run: bool) -> None:
+    def __init__(self, scenario: Scenario, traffic: Traffic, profile: Profile | None, *, has_run: bool = False) -> None:
+        if profile is not None:
+            if scenario.hardware.step_time is not None:
+                raise InputError("--profile and --step-time both say what a step costs. Give one of them.")
+            scenario = profiles.with_measured_hardware(scenario, profile)
         self._scenario, self._traffic, self._profile, self._has_run = scenario, traffic, profile, has_run
         self.roles: tuple[Role, ...] = ("prefill", "decode") if wants_split(scenario) else ("colocated",)
         # Each pool sees the scenario with its own settings in the place of the shared ones.
