@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from fleetfit.analysis.intervals import Floats
 from fleetfit.analysis.run_log import RunLog
-from fleetfit.calibration.measurements import LoadPoint, Measurement, RequestRun
+from fleetfit.calibration.measurements import LoadPoint, Measurement, RequestRun, statistic_of
 from fleetfit.calibration.results import METRICS, Comparison
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import DoesNotFitError, InputError
@@ -311,14 +311,6 @@ def lockstep_warnings(origins: Sequence[str]) -> list[str]:
         "drift apart, so TTFT may be far off. If the lengths varied, give the real mix, such as 819..1024, "
         "in a table of loads or as a file of single requests."
     ]
-
-
-def statistic_of(values: Floats, statistic: str) -> float:
-    """Return the `mean`, or a percentile such as `p99`, of the values that are not NaN. It is NaN if all are."""
-    values = values[~np.isnan(values)]
-    if not len(values):
-        return math.nan
-    return float(values.mean() if statistic == "mean" else np.percentile(values, float(statistic[1:])))
 
 
 def load_figures(load: LoadPoint) -> list[Figure]:

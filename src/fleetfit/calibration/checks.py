@@ -13,8 +13,8 @@ import numpy as np
 
 from fleetfit.analysis.intervals import Floats
 from fleetfit.analysis.traffic import reusable_tokens
-from fleetfit.calibration.case import Case, Figure, statistic_of
-from fleetfit.calibration.measurements import PARALLELISM_COLUMNS, Measurement, RequestRun
+from fleetfit.calibration.case import Case, Figure
+from fleetfit.calibration.measurements import PARALLELISM_COLUMNS, Measurement, RequestRun, statistic_of
 from fleetfit.engine import FleetSpec
 from fleetfit.engine.step_time import StepTimer
 from fleetfit.errors import InputError

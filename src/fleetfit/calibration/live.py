@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fleetfit.calibration.endpoint import Completion, Endpoint, StatusError
-from fleetfit.calibration.measurements import RequestRow, RequestRun, run_of
+from fleetfit.calibration.measurements import Benchmark, RequestRow, RequestRun
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_SPAN_S
 from fleetfit.units import MS_PER_S, format_count
@@ -90,7 +90,7 @@ def measure_server(
         reason = " ".join(driver.notes) or f"Allow more than {max_seconds:g} s."
         raise InputError(f"no request to {endpoint.url} was measured. {reason}")
     tags |= {"served_model": endpoint.model, "most_clients": str(driver.most_clients)}
-    return run_of(endpoint.url, driver.rows, failed=driver.failed, tags=tags, notes=driver.notes)
+    return Benchmark(endpoint.url, tags, notes=driver.notes).run(driver.rows, len(driver.rows) + driver.failed)
 
 
 def write_run(run: RequestRun, path: str | Path) -> None:

@@ -1,30 +1,29 @@
 """What every benchmark is read into: a run of single requests, or the summary of one load.
 
-A reader finds the numbers in its tool's file, and passes them to `run_of`, `point_of_requests` or `point_of_summary`.
-The metrics then have our definitions, whatever the tool called them.
+A reader gathers what its tool's file says in a `Benchmark`, and has that build the measurement. The metrics then have
+our definitions, whatever the tool called them.
 """
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from msgspec import Meta
-from numpy.typing import NDArray
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_SPAN_S
-from fleetfit.scenario.keys import find_setting
+from fleetfit.scenario.keys import SETTINGS, find_setting
 from fleetfit.units import NS_PER_S, format_count, format_number
-from fleetfit.workload import Trace
+from fleetfit.workload.trace import Floats, Mask, Trace
 
 PromptTokens = Annotated[int, Meta(ge=1, le=MAX_REQUEST_TOKENS)]
 Tokens = Annotated[int, Meta(ge=0, le=MAX_REQUEST_TOKENS)]
 # The keys are mean, min, max, and percentiles such as p50.
 Statistics = dict[str, float]
-PERCENTILES = (50, 90, 95, 99)
+LATENCY_STATISTICS = ("mean", "p50", "p90", "p95", "p99")
 
 # These tags say what was deployed, although they are not settings.
 PARALLELISM_COLUMNS = tuple(f"{pool}{name}" for pool in ("", "prefill_", "decode_") for name in ("dp", "pp", "ep"))
@@ -49,7 +48,7 @@ SERVER_SPELLINGS = {
     }.items()
     for theirs in spellings
 }
-
+AS_WRITTEN = "Use the file as the tool wrote it."
 
 # Some tools read the clock twice for a request's only chunk, so that it seems to end before its first token.
 _CLOCK_SLACK_MS = 1.0
@@ -80,17 +79,28 @@ class RequestRun(_Stated):
 
     trace: Trace
     # These line up with the trace, and are NaN where nothing was measured. Such a request only adds load.
-    ttft_ms: NDArray[np.float64]
-    e2e_ms: NDArray[np.float64]
+    ttft_ms: Floats
+    e2e_ms: Floats
     # How many replicas the file names as having served requests.
     replicas: int | None = None
     # If set, each request has only the mean TTFT and TPOT of its period of this length, as metrics give them.
     period_ns: int | None = None
 
     @property
-    def is_measured(self) -> NDArray[np.bool_]:
+    def is_measured(self) -> Mask:
         """Whether each request has either latency."""
         return ~(np.isnan(self.ttft_ms) & np.isnan(self.e2e_ms))
+
+    def by_metric_ms(self) -> dict[str, Floats]:
+        """Return each request's TTFT, TPOT and end-to-end time."""
+        gaps = np.where(self.trace.output_tokens > 1, self.trace.output_tokens - 1, np.nan)
+        return {"ttft": self.ttft_ms, "tpot": (self.e2e_ms - self.ttft_ms) / gaps, "e2e": self.e2e_ms}
+
+    def part(self, first: int, end: int, measured: Mask, note: str) -> "RequestRun":
+        """Return these rows, of which only those that `measured` marks in the whole run keep their latencies."""
+        ttft_ms, e2e_ms = (np.where(measured, each_ms, np.nan)[first:end] for each_ms in (self.ttft_ms, self.e2e_ms))
+        trace = self.trace.take(slice(first, end))
+        return replace(self, trace=trace, ttft_ms=ttft_ms, e2e_ms=e2e_ms, notes=(*self.notes, note))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,9 +116,6 @@ class LoadPoint(_Stated):
 Measurement = RequestRun | LoadPoint
 
 
-# From single requests
-
-
 class RequestRow(NamedTuple):
     start_ns: int
     prompt_tokens: int
@@ -119,152 +126,122 @@ class RequestRow(NamedTuple):
     def checked(self, place: str) -> "RequestRow":
         """Tidy a row that a tool wrote at `place`. A latency of 0 means that none was measured."""
         if self.ttft_ms < 0 or self.e2e_ms < 0:
-            raise InputError(f"{place}: the answer comes before the request. Use the file as the tool wrote it.")
+            raise InputError(f"{place}: the answer comes before the request. {AS_WRITTEN}")
         if self.output_tokens == 0:
             # An empty answer still took a prefill, so it stays in as load.
             return RequestRow(self.start_ns, self.prompt_tokens, 1)
         ttft_ms, e2e_ms = self.ttft_ms or math.nan, self.e2e_ms or math.nan
         if e2e_ms < ttft_ms - _CLOCK_SLACK_MS:
-            raise InputError(f"{place}: the request ends before its first token. Use the file as the tool wrote it.")
+            raise InputError(f"{place}: the request ends before its first token. {AS_WRITTEN}")
         return self._replace(ttft_ms=ttft_ms, e2e_ms=ttft_ms if e2e_ms < ttft_ms else e2e_ms)
 
 
-def run_of(
-    origin: str,
-    rows: Sequence[RequestRow],
-    *,
-    failed: int,
-    tags: dict[str, str],
-    settings: dict[str, Any] | None = None,
-    notes: Sequence[str] = (),
-) -> RequestRun:
-    """Build a run from the requests that succeeded, in any order."""
-    all_notes = (*_row_notes(origin, rows, failed), *notes)
-    starts_ns, prompts, outputs, ttfts_ms, e2es_ms = zip(*sorted(rows, key=lambda row: row.start_ns), strict=True)
-    if starts_ns[-1] - starts_ns[0] > MAX_SPAN_S * NS_PER_S:
-        raise InputError(f"{origin}: the start times span over ten years. Check their values and unit.")
-    return RequestRun(
-        origin=origin,
-        settings=settings or {},
-        tags=tags,
-        notes=all_notes,
-        trace=Trace(
-            arrival_ns=np.array([start_ns - starts_ns[0] for start_ns in starts_ns], dtype=np.int64),
-            prompt_tokens=np.array(prompts, dtype=np.int32),
-            output_tokens=np.array(outputs, dtype=np.int32),
-        ),
-        ttft_ms=np.array(ttfts_ms),
-        e2e_ms=np.array(e2es_ms),
-    )
+@dataclass
+class Benchmark:
+    """What a reader has found of one benchmark, apart from its figures. The fields are those of a measurement."""
 
+    origin: str
+    tags: dict[str, str]
+    settings: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
-def point_of_requests(
-    origin: str,
-    rows: Sequence[RequestRow],
-    *,
-    failed: int,
-    tags: dict[str, str],
-    settings: dict[str, Any],
-    notes: Sequence[str] = (),
-) -> LoadPoint:
-    """Summarise requests whose start times are unknown. The load keeps their real mix of lengths."""
-    all_notes = (*_row_notes(origin, rows, failed), *notes)
-    samples_ms = {
-        "ttft": [row.ttft_ms for row in rows],
-        "tpot": [(row.e2e_ms - row.ttft_ms) / (row.output_tokens - 1) for row in rows if row.output_tokens > 1],
-        "e2e": [row.e2e_ms for row in rows],
-    }
-    latencies_ms = {}
-    for metric, values_ms in samples_ms.items():
-        if measured_ms := [value_ms for value_ms in values_ms if value_ms > 0]:
-            latencies_ms[metric, "mean"] = float(np.mean(measured_ms))
-            latencies_ms |= {(metric, f"p{rank}"): float(np.percentile(measured_ms, rank)) for rank in PERCENTILES}
-    workload = {
-        "workload.count": len(rows) + failed,
-        "workload.prompt_tokens": _mix_of_values(row.prompt_tokens for row in rows),
-        "workload.output_tokens": _mix_of_values(row.output_tokens for row in rows),
-    }
-    return LoadPoint(origin=origin, settings=settings | workload, tags=tags, notes=all_notes, latencies_ms=latencies_ms)
+    def state(self, settings: Mapping[str, Any]) -> None:
+        """Check and add settings by dotted key, apart from those that are None."""
+        for key, value in settings.items():
+            try:
+                self.settings |= {} if value is None else {key: SETTINGS[key].read(value)}
+            except InputError as error:
+                raise InputError(f"{self.origin}, {SETTINGS[key].name or key}: {error}") from None
 
+    def note_any_lag(self, asked_per_s: float, sent_per_s: float | None) -> None:
+        if sent_per_s and sent_per_s < _KEPT_UP_SHARE * asked_per_s:
+            self.notes.append(
+                f"The client sent {format_number(sent_per_s)} requests a second of the {format_number(asked_per_s)} "
+                "asked for, so the latencies flatter that rate."
+            )
 
-def _row_notes(origin: str, rows: Sequence[RequestRow], failed: int) -> list[str]:
-    """Note the requests that failed or have no latency, and refuse a benchmark that has no others."""
-    unmeasured = sum(math.isnan(row.ttft_ms) and math.isnan(row.e2e_ms) for row in rows)
-    if unmeasured == len(rows):
-        raise InputError(
-            f"{origin}: no request has a latency ({failed:,} of {len(rows) + failed:,} failed). "
-            "Run the benchmark again, with streaming."
+    def run(self, rows: Sequence[RequestRow], count: int) -> RequestRun:
+        """Build a run from the requests that succeeded, in any order, of the `count` that were sent."""
+        unmeasured = sum(math.isnan(row.ttft_ms) and math.isnan(row.e2e_ms) for row in rows)
+        if unmeasured == len(rows):
+            raise InputError(
+                f"{self.origin}: no request has a latency ({count - len(rows):,} of {count:,} failed). "
+                "Run the benchmark again, with streaming."
+            )
+        notes = _failure_notes(count - len(rows), count)
+        if unmeasured:
+            notes.append(f"{format_count(unmeasured, 'request')} without latencies: counted as load, not fitted.")
+        starts_ns, prompts, outputs, ttfts_ms, e2es_ms = zip(*sorted(rows, key=lambda row: row.start_ns), strict=True)
+        if starts_ns[-1] - starts_ns[0] > MAX_SPAN_S * NS_PER_S:
+            raise InputError(f"{self.origin}: the start times span over ten years. Check their values and unit.")
+        return RequestRun(
+            origin=self.origin,
+            settings=self.settings,
+            tags=self.tags,
+            notes=(*notes, *self.notes),
+            trace=Trace(
+                arrival_ns=np.array([start_ns - starts_ns[0] for start_ns in starts_ns], dtype=np.int64),
+                prompt_tokens=np.array(prompts, dtype=np.int32),
+                output_tokens=np.array(outputs, dtype=np.int32),
+            ),
+            ttft_ms=np.array(ttfts_ms),
+            e2e_ms=np.array(e2es_ms),
         )
-    notes = _failure_notes(failed, len(rows) + failed)
-    if unmeasured:
-        notes.append(f"{format_count(unmeasured, 'request')} without latencies: counted as load, not fitted.")
-    return notes
+
+    def point_of_requests(self, rows: Sequence[RequestRow], count: int) -> LoadPoint:
+        """Summarise a run whose start times are unknown. The load keeps its real mix of lengths."""
+        run = self.run(rows, count)
+        latencies_ms: dict[tuple[str, str], float] = {}
+        for metric, values_ms in run.by_metric_ms().items():
+            if (measured_ms := values_ms[values_ms > 0]).size:
+                latencies_ms |= {(metric, name): statistic_of(measured_ms, name) for name in LATENCY_STATISTICS}
+        prompts, outputs = _mix_of_values(run.trace.prompt_tokens), _mix_of_values(run.trace.output_tokens)
+        return self._point(count, prompts, outputs, latencies_ms, run.notes)
+
+    def point_of_summary(
+        self, completed: int, failed: int, figures: Mapping[str, Statistics], cut_off: int = 0
+    ) -> LoadPoint:
+        """Build a load from a tool's statistics: of `prompt` and `output` lengths, and of each latency in ms."""
+        if not completed:
+            raise InputError(f"{self.origin}: no request completed. Run the benchmark again, or remove this result.")
+        prompts, outputs = (_mix_of_statistics(self.origin, kind, figures[kind]) for kind in ("prompt", "output"))
+        # Tools write 0 for a latency that had no samples.
+        latencies_ms = {
+            (metric, statistic): value_ms
+            for metric, values_ms in figures.items()
+            for statistic, value_ms in values_ms.items()
+            if metric not in ("prompt", "output") and statistic not in ("min", "max") and value_ms > 0
+        }
+        if not latencies_ms:
+            raise InputError(f"{self.origin}: every latency is 0 or missing. Run the benchmark again, with streaming.")
+        count = completed + failed + cut_off
+        return self._point(count, prompts, outputs, latencies_ms, (*_failure_notes(failed, count), *self.notes))
+
+    def _point(
+        self, count: int, prompts: str, outputs: str, latencies_ms: dict[tuple[str, str], float], notes: tuple[str, ...]
+    ) -> LoadPoint:
+        load = {"workload.count": count, "workload.prompt_tokens": prompts, "workload.output_tokens": outputs}
+        settings = self.settings | load
+        return LoadPoint(origin=self.origin, settings=settings, tags=self.tags, notes=notes, latencies_ms=latencies_ms)
 
 
-def _failure_notes(failed: int, total: int) -> list[str]:
-    return [f"{failed:,} of {total:,} requests failed, and are in no latency figure."] if failed else []
+def _failure_notes(failed: int, count: int) -> list[str]:
+    return [f"{failed:,} of {count:,} requests failed, and are in no latency figure."] if failed else []
 
 
-# From a summary
-
-
-def point_of_summary(
-    origin: str,
-    *,
-    completed: int,
-    failed: int,
-    cut_off: int = 0,
-    prompts: Statistics,
-    outputs: Statistics,
-    latencies_ms: Mapping[str, Statistics],
-    tags: dict[str, str],
-    settings: dict[str, Any],
-    notes: Sequence[str] = (),
-) -> LoadPoint:
-    """Build a load from a tool's statistics of the lengths, and of the latencies by metric."""
-    if not completed:
-        raise InputError(f"{origin}: no request completed. Run the benchmark again, or remove this result.")
-    count = completed + failed + cut_off
-    workload = {
-        "workload.count": count,
-        "workload.prompt_tokens": _mix_of_statistics(origin, "prompt", prompts),
-        "workload.output_tokens": _mix_of_statistics(origin, "output", outputs),
-    }
-    # Tools write 0 for a latency that had no samples.
-    measured_ms = {
-        (metric, statistic): value_ms
-        for metric, values_ms in latencies_ms.items()
-        for statistic, value_ms in values_ms.items()
-        if statistic not in ("min", "max") and value_ms > 0
-    }
-    if not measured_ms:
-        raise InputError(f"{origin}: every latency is 0 or missing. Run the benchmark again, with streaming.")
-    all_notes = (*_failure_notes(failed, count), *notes)
-    return LoadPoint(origin=origin, settings=settings | workload, tags=tags, notes=all_notes, latencies_ms=measured_ms)
-
-
-def derived_tpot_ms(ttft_ms: Statistics, e2e_ms: Statistics, outputs: Statistics) -> Statistics:
-    """Work out mean TPOT from the other means, for a tool whose own figure is something else. It may be empty."""
-    if not ttft_ms.get("mean") or not e2e_ms.get("mean") or outputs.get("mean", 0) <= 1:
-        return {}
-    return {"mean": (e2e_ms["mean"] - ttft_ms["mean"]) / (outputs["mean"] - 1)}
-
-
-def lag_notes(asked_per_s: float, sent_per_s: float) -> list[str]:
-    """Note a client that did not keep up with the rate that it was asked for."""
-    if sent_per_s >= _KEPT_UP_SHARE * asked_per_s:
-        return []
-    return [
-        f"The client sent {format_number(sent_per_s)} requests a second of the {format_number(asked_per_s)} "
-        "asked for, so the latencies flatter that rate."
-    ]
+def statistic_of(values: Floats, statistic: str) -> float:
+    """Return the `mean`, or a percentile such as `p99`, of the values that are not NaN. It is NaN if all are."""
+    values = values[~np.isnan(values)]
+    if not len(values):
+        return math.nan
+    return float(values.mean() if statistic == "mean" else np.percentile(values, float(statistic[1:])))
 
 
 # Lengths, written as the mixes that --prompt-tokens takes
 
 
-def _mix_of_values(lengths: Iterable[int]) -> str:
-    counts = Counter(lengths)
+def _mix_of_values(lengths: np.ndarray) -> str:
+    counts = Counter(lengths.tolist())
     if len(counts) == 1:
         return str(*counts)
     return ",".join(f"{length}:{count}" for length, count in sorted(counts.items()))

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fleetfit.calibration.formats.record import Record
+from fleetfit.calibration.formats.document import Record
 from fleetfit.calibration.measurements import (
     DEPLOYMENT_COLUMNS,
     PARALLELISM_COLUMNS,

@@ -1,7 +1,7 @@
 """Reads the files of benchmark tools, and selects among their measurements.
 
-A new format is a file with two functions, and a line of `_FORMATS`. The first function judges a `Document` by its
-names alone, so that a bad value is reported by the second, which reads it.
+A new format is a function that reads a `Document`, and a row of `_FORMATS`. A file is recognised by its names alone, so
+that a bad value is reported by its reader.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +9,7 @@ from os import PathLike, fspath
 
 from msgspec import structs
 
-from fleetfit.calibration.formats import aiperf, bench_serving, guidellm, inference_perf, llmperf, tables, vllm_spans
+from fleetfit.calibration.formats import bench_serving, guidellm, tables, tools
 from fleetfit.calibration.formats.document import Document
 from fleetfit.calibration.formats.prometheus import read_metrics
 from fleetfit.calibration.measurements import COLUMN_NAMES, Measurement
@@ -20,40 +20,45 @@ from fleetfit.text import quoted
 
 Files = str | PathLike[str] | Iterable[str | PathLike[str]]
 
-# The first that matches is used. SGLang writes the keys of vLLM and more, so it comes before it.
-_FORMATS: dict[str, tuple[Callable[[Document], bool], Callable[[Document], Sequence[Measurement]]]] = {
-    "the printed result of vllm bench serve or bench_serving": (bench_serving.is_printed, bench_serving.read_printed),
-    "a table of requests": (tables.is_request_table, tables.read_request_table),
-    "a table of loads": (tables.is_load_table, tables.read_load_table),
-    "SGLang bench_serving": (bench_serving.is_sglang, bench_serving.read_sglang),
-    "vllm bench serve": (bench_serving.is_vllm, bench_serving.read_vllm),
-    "vLLM spans": (vllm_spans.is_spans, vllm_spans.read_spans),
-    "GuideLLM JSON": (guidellm.is_json, guidellm.read_json),
-    "GuideLLM CSV": (guidellm.is_csv, guidellm.read_csv),
-    "an AIPerf summary": (aiperf.is_summary, aiperf.read_summary),
-    "AIPerf requests": (aiperf.is_requests, aiperf.read_requests),
-    "an inference-perf stage": (inference_perf.is_stage, inference_perf.read_stage),
-    "inference-perf requests": (inference_perf.is_requests, inference_perf.read_requests),
-    "LLMPerf": (llmperf.is_llmperf, llmperf.read_llmperf),
-    "genai-bench": (llmperf.is_genai_bench, llmperf.read_genai_bench),
-}
+# Each format has a title, the names that a file must have or else a test, and a reader. The first that matches is used.
+# SGLang writes the keys of vLLM and more, so it comes before it.
+_FORMATS: list[tuple[str, list[str] | Callable[[Document], bool], Callable[[Document], Iterable[Measurement]]]] = [
+    ("the printed result of vllm bench serve or bench_serving", bench_serving.is_printed, bench_serving.read_printed),
+    ("a table of requests", tables.is_request_table, tables.read_request_table),
+    ("a table of loads", tables.is_load_table, tables.read_load_table),
+    ("SGLang bench_serving", ["completed", "total_output_tokens_retokenized"], bench_serving.read_sglang),
+    ("vllm bench serve", ["completed", "total_input_tokens", "request_rate"], bench_serving.read_vllm),
+    ("vLLM spans", ["resourceSpans"], tools.read_spans),
+    ("GuideLLM JSON", guidellm.is_json, guidellm.read_json),
+    ("GuideLLM CSV", ["Run Info", "Request Counts"], guidellm.read_grouped_csv),
+    ("GuideLLM CSV", ["Successful Requests", "Args"], guidellm.read_flat_csv),
+    ("an AIPerf summary", ["request_latency", "request_count", "input_sequence_length"], tools.read_aiperf_summary),
+    ("AIPerf requests", tools.is_aiperf_requests, tools.read_aiperf_requests),
+    ("an inference-perf stage", ["load_summary", "successes"], tools.read_inference_perf_stage),
+    ("inference-perf requests", ["start_time", "end_time", "info"], tools.read_inference_perf_requests),
+    ("inference-perf requests", ["start_time", "end_time", "computed_metrics"], tools.read_inference_perf_requests),
+    ("LLMPerf", ["results_ttft_s_mean"], tools.read_llmperf_summary),
+    ("LLMPerf", ["ttft_s", "end_to_end_latency_s"], tools.read_llmperf_responses),
+    ("genai-bench", ["aggregated_metrics", "individual_request_metrics"], tools.read_genai_bench),
+]
 _MAX_VALUES_SHOWN = 12
 
 
 def read_measurements(path: str | PathLike[str], settings: TraceReading | None = None) -> list[Measurement]:
     """Return everything that a file measured, which is at least one item. The format is found from the content."""
     document = Document(fspath(path), settings or TraceReading())
-    for matches, read in _FORMATS.values():
-        if matches(document):
+    for _, test, read in _FORMATS:
+        if test(document) if callable(test) else document.has(*test):
             return list(read(document))
     if document.table and len(document.names) == 1:
         found = f"{quoted(document.names[0])} is not JSON, nor the header of a table"
     else:
         found = f"no known measurements in {quoted(','.join(document.names), 100)}"
+    titles = ", ".join(dict.fromkeys(title for title, _, _ in _FORMATS))
     raise InputError(
-        f"{document.header_place}: Unknown format: {found}. Give one of: {', '.join(_FORMATS)}, or Prometheus's "
-        "metrics. A table starts with a header,"
-        " such as arrival_s,prompt_tokens,output_tokens,ttft_ms,e2e_ms or concurrency,ttft_mean_ms,tpot_mean_ms."
+        f"{document.header_place}: Unknown format: {found}. Give one of: {titles}, or Prometheus's metrics. A table "
+        "starts with a header, such as arrival_s,prompt_tokens,output_tokens,ttft_ms,e2e_ms or "
+        "concurrency,ttft_mean_ms,tpot_mean_ms."
     )
 
 

@@ -6,23 +6,21 @@ Both tools grew from one script, so their results share most of their keys, and 
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta
 
-from fleetfit.calibration.formats.document import Document
-from fleetfit.calibration.formats.record import AS_WRITTEN, Count, Number, Record
+from fleetfit.calibration.formats.document import Count, Document, Number, Record
 from fleetfit.calibration.measurements import (
+    AS_WRITTEN,
     DEPLOYMENT_COLUMNS,
     SERVER_SPELLINGS,
+    Benchmark,
     Measurement,
     PromptTokens,
     RequestRow,
     Statistics,
     Tokens,
-    point_of_requests,
-    point_of_summary,
-    run_of,
 )
 from fleetfit.errors import InputError
 from fleetfit.hardware.quantization import FORMAT_ALIASES
@@ -30,92 +28,58 @@ from fleetfit.units import MS_PER_S, NS_PER_S
 
 _LATENCY_KEY = re.compile(r"(mean|median|p\d\d?(?:\.\d+)?)_(ttft|tpot|itl|e2el|e2e_latency)_ms")
 _NumberOrInfinity = Annotated[float, Meta(ge=0)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+# --save-detailed and --output-details add these lists, with a value per request, or null if it failed. Times are in s.
+_DETAILS: dict[str, Any] = {
+    **dict.fromkeys(("input_lens", "output_lens"), list[Tokens | None]),
+    **dict.fromkeys(("ttfts", "latencies", "start_times"), list[Number | None]),
+    "itls": list[list[Number] | None],
+    "errors": list,
+}
 
 
-class _Result(Struct):
-    """Beside these it has the totals of tokens, latencies under keys such as p99_ttft_ms, and any --metadata."""
-
-    completed: Count
-    failed: Count = 0
-    num_prompts: Count = 0
-    request_rate: _NumberOrInfinity | Literal["trace"] | None = None
-    burstiness: _NumberOrInfinity = 1.0
-    max_concurrency: Count | None = None
-    spec_decode_num_drafts: Number = 0
+def read_vllm(document: Document) -> Iterator[Measurement]:
+    for record in document.records:
+        model = record.setting("model_id", "hardware.model")
+        yield _measurement(record, Benchmark(record.place, {"source": "vllm bench serve"}, model))
 
 
-class _Details(Struct):
-    """What --save-detailed and --output-details add. Each list has one value per request, and times are in seconds.
-
-    A request that failed may have null for any of them.
-    """
-
-    input_lens: list[Tokens | None]
-    output_lens: list[Tokens | None]
-    ttfts: list[Number | None]
-    itls: list[list[Number] | None]
-    errors: list[Any] | None = None
-    latencies: list[Number | None] | None = None
-    start_times: list[Number | None] | None = None
-
-
-def is_vllm(document: Document) -> bool:
-    return document.has("completed", "total_input_tokens", "request_rate")
-
-
-def read_vllm(document: Document) -> list[Measurement]:
-    return [
-        _measurement(record, {"source": "vllm bench serve"}, record.setting("model_id", "hardware.model"))
-        for record in document.records
-    ]
-
-
-def _measurement(
-    record: Record,
-    tags: dict[str, str],
-    settings: dict[str, Any],
-    notes: Sequence[str] = (),
-    bounds: tuple[Statistics, Statistics] | None = None,
-) -> Measurement:
+def _measurement(record: Record, benchmark: Benchmark, bounds: dict[str, Statistics] | None = None) -> Measurement:
     """Read one result. `bounds` has the `min` and `max` of the prompt and output lengths, if the file shows them."""
-    result, origin = record.parse(_Result), record.place
-    if not result.completed:
+    if not (completed := record.required("completed", Count)):
         raise record.refusal("completed", "no request completed. Run the benchmark again, or remove this result.")
-    tags = _tags(record, result, tags)
-    if "tp" in tags:
-        settings = record.setting("tp", "hardware.tp", tags.pop("tp")) | settings
-    if result.request_rate == "trace":
+    benchmark.tags = _tags(record, benchmark.tags)
+    if "tp" in benchmark.tags:
+        benchmark.settings = record.setting("tp", "hardware.tp", benchmark.tags.pop("tp")) | benchmark.settings
+    if record.get("request_rate") == "trace":
         note = "The file lacks the times of the trace, so its requests are taken to arrive at their mean rate."
-        notes = [*notes, note]
+        benchmark.notes.append(note)
     if "ttfts" in record:
-        rows, failed = _rows(record, result.completed)
+        rows, count = _rows(record, completed)
         if "start_times" in record:
-            return run_of(origin, rows, failed=failed, tags=tags, settings=settings, notes=notes)
-        settings = settings | _load(record, result, len(rows) + failed)
-        return point_of_requests(origin, rows, failed=failed, tags=tags, settings=settings, notes=notes)
+            return benchmark.run(rows, count)
+        benchmark.state(_load(record, count))
+        return benchmark.point_of_requests(rows, count)
 
-    if bounds is None:
-        bounds, notes = ({}, {}), [*notes, "The file has only mean lengths, so every request is taken to have them."]
-    failed = max(result.failed, result.num_prompts - result.completed)
-    return point_of_summary(
-        origin,
-        completed=result.completed,
-        failed=failed,
-        prompts=bounds[0] | {"mean": record.number("total_input_tokens") / result.completed},
-        outputs=bounds[1] | {"mean": record.number("total_output_tokens") / result.completed},
-        latencies_ms=_latencies_ms(record),
-        tags=tags,
-        settings=settings | _load(record, result, result.completed + failed),
-        notes=notes,
-    )
+    if not (figures := bounds or {}):
+        benchmark.notes.append("The file has only mean lengths, so every request is taken to have them.")
+    for kind, total in (("prompt", "total_input_tokens"), ("output", "total_output_tokens")):
+        figures.setdefault(kind, {})["mean"] = record.number(total) / completed
+    for name in record.values:
+        if (match := _LATENCY_KEY.fullmatch(name)) and name in record:
+            metric = "e2e" if match[2].startswith("e2e") else match[2]
+            figures.setdefault(metric, {})[match[1].replace("median", "p50")] = record.number(name)
+    failed = max(record.optional("failed", Count) or 0, (record.optional("num_prompts", Count) or 0) - completed)
+    benchmark.state(_load(record, completed + failed))
+    return benchmark.point_of_summary(completed, failed, figures)
 
 
-def _tags(record: Record, result: _Result, known: dict[str, str]) -> dict[str, str]:
+def _tags(record: Record, known: dict[str, str]) -> dict[str, str]:
     tags = {}
     for name in ("accept_length", "spec_decode_acceptance_length"):
         if name in record and record.number(name):
             tags["accept_length"] = record.text(name)
-    if steps := result.spec_decode_num_drafts:
+    if steps := record.optional("spec_decode_num_drafts", Number):
         tags["speculative_tokens"] = str(math.ceil(record.number("spec_decode_draft_tokens") / steps))
     # vLLM's --metadata writes any key beside the results.
     for name in filter(record.get, record.values):
@@ -125,59 +89,50 @@ def _tags(record: Record, result: _Result, known: dict[str, str]) -> dict[str, s
     return tags | {"engine": "sglang"} if record.text("backend").startswith("sglang") else tags
 
 
-def _latencies_ms(record: Record) -> dict[str, Statistics]:
-    by_metric: dict[str, Statistics] = {}
-    for name in record.values:
-        if name in record and (match := _LATENCY_KEY.fullmatch(name)):
-            metric = "e2e" if match[2].startswith("e2e") else match[2]
-            by_metric.setdefault(metric, {})[match[1].replace("median", "p50")] = record.number(name)
-    return by_metric
-
-
-def _load(record: Record, result: _Result, count: int) -> dict[str, Any]:
+def _load(record: Record, count: int) -> dict[str, Any]:
     if "ramp_up_strategy" in record:
         raise record.error("ramp_up_strategy", "means that the rate changed", "Run it again with --save-detailed.")
-    load: dict[str, Any] = {"workload.count": count, "workload.concurrency": result.max_concurrency}
-    if result.request_rate == "trace":
+    clients = record.optional("max_concurrency", Count)
+    load: dict[str, Any] = {"workload.count": count, "workload.concurrency": clients}
+    if record.get("request_rate") == "trace":
         load["workload.rate"] = count / record.number("duration", 0.001)
-    elif result.request_rate == math.inf:
-        load["workload.concurrency"] = count if result.max_concurrency is None else result.max_concurrency
-    elif result.request_rate is not None:
-        load["workload.rate"] = result.request_rate
-        load["workload.arrival"] = {math.inf: "constant", 1: "poisson"}.get(result.burstiness, "gamma")
-        if load["workload.arrival"] == "gamma":
-            load["workload.burstiness"] = result.burstiness
-    return record.settings(load)
+    elif (rate := record.optional("request_rate", _NumberOrInfinity)) == math.inf:
+        load["workload.concurrency"] = count if clients is None else clients
+    elif rate is not None:
+        burstiness = record.optional("burstiness", _NumberOrInfinity)
+        arrival = {None: "poisson", 1: "poisson", math.inf: "constant"}.get(burstiness, "gamma")
+        load |= {"workload.rate": rate, "workload.arrival": arrival}
+        load["workload.burstiness"] = burstiness if arrival == "gamma" else None
+    return load
 
 
 def _rows(record: Record, completed: int) -> tuple[list[RequestRow], int]:
-    """Return the requests that succeeded, and how many failed."""
-    details = record.parse(_Details)
-    count = len(details.ttfts)
-    for name in details.__struct_fields__:
-        if (values := getattr(details, name)) is not None and len(values) != count:
+    """Return the requests that succeeded, and how many were sent."""
+    optional = [name for name in ("errors", "latencies", "start_times") if name in record]
+    names = ("input_lens", "output_lens", "ttfts", "itls", *optional)
+    details = {name: record.required(name, _DETAILS[name]) for name in names}
+    count = len(details["ttfts"])
+    for name, values in details.items():
+        if len(values) != count:
             raise record.refusal(name, f"it has {len(values):,} values, but ttfts has {count:,}. {AS_WRITTEN}")
-    succeeded = [index for index in range(count) if not (details.errors and details.errors[index])]
+    succeeded = [index for index, error in enumerate(details.get("errors", [""] * count)) if not error]
     if len(succeeded) > completed:
         # An HTTP error may come with no text, and then only the count of completed requests gives it away.
-        succeeded = [index for index in succeeded if details.output_lens[index]]
+        succeeded = [index for index in succeeded if details["output_lens"][index]]
 
     def value(name: str, index: int) -> Any:
-        return record.required(f"{name}[{index}]", getattr(details, name)[index])
+        if (found := details[name][index]) is None or (name == "input_lens" and found == 0):
+            raise record.missing(f"{name}[{index}]")
+        return found
 
     rows = []
     for index in succeeded:
-        ttft_s = value("ttfts", index)
-        e2e_s = value("latencies", index) if details.latencies else ttft_s and ttft_s + sum(value("itls", index))
-        row = RequestRow(
-            round(value("start_times", index) * NS_PER_S) if details.start_times else 0,
-            record.required(f"input_lens[{index}]", details.input_lens[index] or None),
-            value("output_lens", index),
-            ttft_s * MS_PER_S,
-            e2e_s * MS_PER_S,
-        )
+        start_s, ttft_s = value("start_times", index) if "start_times" in details else 0, value("ttfts", index)
+        e2e_s = value("latencies", index) if "latencies" in details else ttft_s and ttft_s + sum(value("itls", index))
+        lengths = value("input_lens", index), value("output_lens", index)
+        row = RequestRow(round(start_s * NS_PER_S), *lengths, ttft_s * MS_PER_S, e2e_s * MS_PER_S)
         rows.append(row.checked(record.at(f"latencies[{index}]")))
-    return rows, count - len(rows)
+    return rows, count
 
 
 # SGLang writes one line per run, with its server's own report of its arguments.
@@ -187,105 +142,72 @@ _SHARED_PREFIX_COLUMNS = {
     "gsp_num_groups": "prefix_groups",
     "gsp_prompts_per_group": "prompts_per_group",
 }
+# For each of these, -1 means that there is no limit.
+_LIMITS = {
+    "max_total_num_tokens": "kv_tokens",
+    "chunked_prefill_size": "max_num_batched_tokens",
+    "max_running_requests": "max_num_seqs",
+}
 _PARALLELISM = ("dp_size", "pp_size", "ep_size")
 
 
-class _Server(Struct, frozen=True):
-    model_path: str | None = None
-    version: str = ""
-    quantization: str = ""
-    kv_cache_dtype: str = ""
-    tp_size: int | None = None
-    dp_size: int = 0
-    pp_size: int = 0
-    ep_size: int = 0
-    enable_dp_attention: bool = False
-    # For these three limits, -1 means that there is none.
-    max_total_num_tokens: int = -1
-    chunked_prefill_size: int = -1
-    max_running_requests: int = -1
-    disable_radix_cache: bool = False
-    speculative_algorithm: str = ""
-    speculative_num_steps: int = 0
-    # A router lists the workers of each pool instead.
-    prefill: tuple["_Server", ...] = ()
-    decode: tuple["_Server", ...] = ()
+def read_sglang(document: Document) -> Iterator[Measurement]:
+    for record in document.records:
+        benchmark = Benchmark(record.place, {"source": "SGLang bench_serving"})
+        _read_sglang_server(record.section("server_info"), benchmark)
+        if "backend" not in record:
+            benchmark.tags["engine"] = "sglang"
+        if (dataset := record.text("dataset_name")) == "generated-shared-prefix":
+            stated = filter(record.get, _SHARED_PREFIX_COLUMNS)
+            benchmark.tags |= {_SHARED_PREFIX_COLUMNS[name]: record.text(name) for name in stated}
+        elif cached_tokens := record.optional("cache_report.total_cached_tokens", Number):
+            prompt_tokens = record.number("cache_report.total_prompt_tokens", cached_tokens)
+            benchmark.state({"workload.prefix_hit_rate": cached_tokens / prompt_tokens})
+        bounds: dict[str, Statistics] = {}
+        # The lengths are written for every dataset, but only these two use them.
+        if dataset in ("random", "random-ids"):
+            # Unlike vLLM's ratio, this one is the shortest length over the longest, so 1 means fixed lengths.
+            ratio = record.required("random_range_ratio", _Share)
+            for kind, name in (("prompt", "random_input_len"), ("output", "random_output_len")):
+                longest = record.required(name, PromptTokens)
+                bounds[kind] = {"min": int(longest * ratio), "max": longest}
+        if "errors" not in record:
+            benchmark.notes.append("Without --output-details, SGLang does not say whether any request failed.")
+        yield _measurement(record, benchmark, bounds)
 
 
-class _Sglang(Struct):
-    backend: str = "sglang"
-    dataset_name: str = ""
-    server_info: _Server = _Server()
-    cached_tokens: Number = field(name="cache_report.total_cached_tokens", default=0)
-
-
-class _RandomLengths(Struct):
-    random_input_len: PromptTokens
-    random_output_len: PromptTokens
-    # Unlike vLLM's ratio, this one is the shortest length over the longest, so 1 means fixed lengths.
-    random_range_ratio: Annotated[float, Meta(ge=0, le=1)]
-
-    def bounds(self, longest: int) -> Statistics:
-        return {"min": int(longest * self.random_range_ratio), "max": longest}
-
-
-def is_sglang(document: Document) -> bool:
-    return document.has("completed", "total_output_tokens_retokenized")
-
-
-def read_sglang(document: Document) -> list[Measurement]:
-    return [_sglang_measurement(record) for record in document.records]
-
-
-def _sglang_measurement(record: Record) -> Measurement:
-    run = record.parse(_Sglang)
-    settings, tags = _sglang_deployment(run.server_info)
-    if run.backend.startswith("sglang"):
-        tags["engine"] = "sglang"
-    if run.dataset_name == "generated-shared-prefix":
-        tags |= {column: record.text(name) for name, column in _SHARED_PREFIX_COLUMNS.items() if record.get(name)}
-    elif run.cached_tokens:
-        prompt_tokens = record.section("cache_report").number("total_prompt_tokens", run.cached_tokens)
-        settings["workload.prefix_hit_rate"] = run.cached_tokens / prompt_tokens
-    bounds = None
-    # The lengths are written for every dataset, but only these two use them.
-    if run.dataset_name in ("random", "random-ids"):
-        lengths = record.parse(_RandomLengths)
-        bounds = lengths.bounds(lengths.random_input_len), lengths.bounds(lengths.random_output_len)
-    notes = [] if "errors" in record else ["Without --output-details, SGLang does not say whether any request failed."]
-    return _measurement(record, tags | {"source": "SGLang bench_serving"}, record.settings(settings), notes, bounds)
-
-
-def _sglang_deployment(info: _Server) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return the settings and the tags that describe the server, or the pools behind a router."""
-    pools = {pool: workers for pool, workers in (("prefill", info.prefill), ("decode", info.decode)) if workers}
-    server, section = ((*info.prefill, *info.decode)[-1], "decode_server") if pools else (info, "server")
-    limits = {
-        "kv_tokens": server.max_total_num_tokens,
-        "max_num_batched_tokens": server.chunked_prefill_size,
-        "max_num_seqs": server.max_running_requests,
-    }
-    settings = {
-        "hardware.model": server.model_path,
-        "hardware.tp": server.tp_size,
-        **{f"{section}.{name}": limit for name, limit in limits.items() if limit != -1},
-        f"{section}.enable_prefix_caching": False if server.disable_radix_cache else None,
-        "hardware.quantization": server.quantization if server.quantization in FORMAT_ALIASES else None,
-        "hardware.kv_cache_dtype": "fp8" if server.kv_cache_dtype.startswith("fp8") else None,
-    }
-    speculation = ("speculative_algorithm", "speculative_num_steps") if server.speculative_algorithm else ()
-    tags = _server_tags(server, (*_PARALLELISM, "version", *speculation))
-    servers = (server, *info.prefill, *info.decode)
-    if any(each.dp_size > 1 or each.enable_dp_attention for each in servers):
-        tags["enable_dp_attention"] = str(any(each.enable_dp_attention for each in servers))
+def _read_sglang_server(info: Record, benchmark: Benchmark) -> None:
+    """Add the settings and the tags that describe the server. A router lists the workers of each pool instead."""
+    pools = {pool: workers for pool in ("prefill", "decode") if (workers := info.items(pool))}
+    servers = [worker for workers in pools.values() for worker in workers] or [info]
+    server, section = servers[-1], "decode_server" if pools else "server"
+    limits = {f"{section}.{ours}": server.optional(theirs, int) for theirs, ours in _LIMITS.items()}
+    quantization = server.text("quantization")
+    benchmark.state(
+        {
+            "hardware.model": server.text("model_path") or None,
+            "hardware.tp": server.optional("tp_size", int),
+            **{key: limit for key, limit in limits.items() if limit != -1},
+            f"{section}.enable_prefix_caching": False if server.optional("disable_radix_cache", bool) else None,
+            "hardware.quantization": quantization if quantization in FORMAT_ALIASES else None,
+            "hardware.kv_cache_dtype": "fp8" if server.text("kv_cache_dtype").startswith("fp8") else None,
+        }
+    )
+    benchmark.tags |= _counts(server, _PARALLELISM) | (
+        {"version": server.text("version")} if "version" in server else {}
+    )
+    if algorithm := server.text("speculative_algorithm"):
+        benchmark.tags |= {"speculative": algorithm} | _counts(server, ["speculative_num_steps"])
+    has_dp_attention = any(each.optional("enable_dp_attention", bool) for each in servers)
+    if has_dp_attention or any((each.optional("dp_size", int) or 0) > 1 for each in servers):
+        benchmark.tags["enable_dp_attention"] = str(has_dp_attention)
     for pool, workers in pools.items():
-        settings |= {f"fleet.{pool}": len(workers), f"fleet.{pool}_tp": workers[0].tp_size}
-        tags |= _server_tags(workers[0], _PARALLELISM, f"{pool}_")
-    return settings, tags
+        benchmark.state({f"fleet.{pool}": len(workers), f"fleet.{pool}_tp": workers[0].optional("tp_size", int)})
+        benchmark.tags |= _counts(workers[0], _PARALLELISM, f"{pool}_")
 
 
-def _server_tags(server: _Server, names: Sequence[str], prefix: str = "") -> dict[str, str]:
-    return {prefix + SERVER_SPELLINGS.get(name, name): str(value) for name in names if (value := getattr(server, name))}
+def _counts(server: Record, names: Sequence[str], prefix: str = "") -> dict[str, str]:
+    return {prefix + SERVER_SPELLINGS[name]: str(count) for name in names if (count := server.optional(name, int))}
 
 
 # What either tool prints, saved from a terminal or within a log.
@@ -322,11 +244,7 @@ def is_printed(document: Document) -> bool:
     return bool(_TITLE.search(document.text) and not _JSON_START.match(document.text))
 
 
-def read_printed(document: Document) -> list[Measurement]:
-    return [_measurement(record, {"source": "printed"}, {}) for record in _printed_results(document)]
-
-
-def _printed_results(document: Document) -> Iterator[Record]:
+def read_printed(document: Document) -> Iterator[Measurement]:
     """Give each result the keys that it has in JSON. vLLM prints the load earlier, so lines above a title count too."""
     place, values = "", dict[str, str]()
     lines = _COLOUR.sub("", document.text).replace("\N{NO-BREAK SPACE}", " ").split("\n")
@@ -338,7 +256,7 @@ def _printed_results(document: Document) -> Iterator[Record]:
         elif place and _END in line:
             # A rate is left out only if there is no limit to it. Early versions print neither.
             unlimited = {"request_rate": "inf"} if "max_concurrency" in values else {}
-            yield Record(place, unlimited | values, "")
+            yield _measurement(Record(place, unlimited | values, ""), Benchmark(place, {"source": "printed"}))
             place, values = "", {}
         elif figure := _FIGURE.search(line):
             values[_KEYS[figure[1]]] = figure[2]

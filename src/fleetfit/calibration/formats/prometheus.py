@@ -107,35 +107,30 @@ def _means_ms(periods: Periods, place: str) -> tuple[Floats, Floats]:
 
 def stretches_to_fit(measurements: Sequence[Measurement]) -> list[Measurement]:
     """Replace long runs from metrics with a few stretches of them, from the lightest load to the heaviest."""
-    stretches: list[tuple[float, RequestRun, int, int, int]] = []
-    runs = [run for run in measurements if isinstance(run, RequestRun) and run.period_ns]
-    for run in runs:
-        assert run.period_ns
+    others: list[Measurement] = []
+    stretches = []
+    for run in measurements:
+        if not (isinstance(run, RequestRun) and run.period_ns):
+            others.append(run)
+            continue
         arrival_ns, tokens = run.trace.arrival_ns, np.cumsum(run.trace.prompt_tokens + run.trace.output_tokens)
         margin_ns = int(_MARGIN_LIFETIMES * np.nanmean(run.e2e_ms) * NS_PER_MS) + run.period_ns
         measured = np.flatnonzero(run.is_measured)
         periods = int(np.ptp(arrival_ns[measured])) // run.period_ns
-        for rows in np.array_split(
-            measured, max(1, min(periods // _STRETCH_PERIODS, len(measured) // _STRETCH_REQUESTS))
-        ):
+        parts = max(1, min(periods // _STRETCH_PERIODS, len(measured) // _STRETCH_REQUESTS))
+        for rows in np.array_split(measured, parts):
             start_ns, end_ns = int(arrival_ns[rows[0]]), int(arrival_ns[rows[-1]]) + 1
             load = (tokens[rows[-1]] - tokens[rows[0]]) / (end_ns - start_ns) / run.settings.get("fleet.replicas", 1)
             stretches.append((load, run, start_ns, end_ns, margin_ns))
     stretches.sort(key=lambda stretch: stretch[0])
     places = np.linspace(0, len(stretches) - 1, min(len(stretches), _FITTED_STRETCHES)).round().astype(int)
-    others = [each for each in measurements if not (isinstance(each, RequestRun) and each.period_ns)]
     return [*others, *(_stretch(*stretches[place][1:]) for place in places)]
 
 
 def _stretch(run: RequestRun, start_ns: int, end_ns: int, margin_ns: int) -> RequestRun:
-    rows = slice(*np.searchsorted(run.trace.arrival_ns, (start_ns - margin_ns, end_ns + margin_ns)))
-    trace = run.trace.take(rows)
-    is_within = (start_ns <= trace.arrival_ns) & (trace.arrival_ns < end_ns)
-    return replace(
-        run,
-        origin=f"{run.origin}, after {start_ns // NS_PER_S:,} s",
-        trace=replace(trace, arrival_ns=trace.arrival_ns - trace.arrival_ns[0]),
-        ttft_ms=np.where(is_within, run.ttft_ms[rows], np.nan),
-        e2e_ms=np.where(is_within, run.e2e_ms[rows], np.nan),
-        notes=(*run.notes, f"Up to {_FITTED_STRETCHES} stretches of the metrics are fitted, from light to heavy."),
-    )
+    arrival_ns = run.trace.arrival_ns
+    first, end = np.searchsorted(arrival_ns, (start_ns - margin_ns, end_ns + margin_ns))
+    note = f"Up to {_FITTED_STRETCHES} stretches of the metrics are fitted, from light to heavy."
+    part = run.part(first, end, (start_ns <= arrival_ns) & (arrival_ns < end_ns), note)
+    trace = replace(part.trace, arrival_ns=part.trace.arrival_ns - arrival_ns[first])
+    return replace(part, origin=f"{run.origin}, after {start_ns // NS_PER_S:,} s", trace=trace)

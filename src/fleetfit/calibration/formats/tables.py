@@ -2,13 +2,13 @@
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fleetfit.calibration.formats.document import Document
-from fleetfit.calibration.formats.record import MAX_NUMBER, Record
+from fleetfit.calibration.formats.document import MAX_NUMBER, Document, Record
 from fleetfit.calibration.measurements import (
     DEPLOYMENT_COLUMNS,
     SERVER_SPELLINGS,
@@ -23,7 +23,7 @@ from fleetfit.scenario.keys import NAMED_SETTINGS, POOL_SECTIONS, SETTINGS
 from fleetfit.scenario.parsing import plain_number
 from fleetfit.scenario.settings import FILE_SETTINGS, TABLE_SETTINGS, TraceReading
 from fleetfit.units import MS_PER_S, format_count
-from fleetfit.workload import Trace, read_trace
+from fleetfit.workload import read_trace
 from fleetfit.workload.read.names import column_key
 
 # A table of requests is a trace with `ttft_ms` and `e2e_ms`, as --requests writes it.
@@ -38,14 +38,21 @@ def is_request_table(document: Document) -> bool:
     return document.has("arrival_s") or (is_timed and is_trace_header(document.names, TraceReading()))
 
 
-def read_request_table(document: Document) -> list[RequestRun]:
+def read_request_table(document: Document) -> Iterator[RequestRun]:
+    from fleetfit.workload.read.cells import SKIPPING_HINT
+
     spelt = {column_key(name): name for name in document.names}
     ttft, e2e, status, replica = (spelt.get(column_key(n), n) for n in ("ttft_ms", "e2e_ms", "status", "replica"))
     if not document.has(ttft) and not document.has(e2e):
         raise InputError(
             f"{document.header_place}: no column ttft_ms or e2e_ms. Add the latencies that were measured, in ms."
         )
-    trace = _trace(document)
+    stated = {name: getattr(document.settings, name) for name in TABLE_SETTINGS}
+    try:
+        trace = read_trace(document.path, TraceReading(all_models=True, **stated))
+    except InputError as error:
+        # Skipping the row is no remedy here, because the load would then not be the measured one.
+        raise InputError(str(error).removesuffix(SKIPPING_HINT)) from None
     rows = document.records
     latencies_ms = np.array([_request_latencies_ms(row, ttft, e2e) for row in rows])
     unfinished = np.array([row.text(status).lower() not in _STATUSES_WITH_WHOLE_OUTPUT for row in rows])
@@ -58,30 +65,16 @@ def read_request_table(document: Document) -> list[RequestRun]:
     for name, is_blank in zip((ttft, e2e), np.isnan(latencies_ms).all(axis=0), strict=True):
         if is_blank:
             notes.append(f"No request has {name}, so it is not fitted.")
-    for reason, chosen in (
-        ("a status other than completed", unfinished),
-        ("blank latencies", unmeasured & ~unfinished),
-    ):
+    reasons = {"a status other than completed": unfinished, "blank latencies": unmeasured & ~unfinished}
+    for reason, chosen in reasons.items():
         if chosen.any():
             notes.append(f"{format_count(int(chosen.sum()), 'request')} with {reason}: counted as load, not fitted.")
     # The trace is in order of arrival and may have left rows out, so the latencies follow its rows.
     ttft_ms, e2e_ms = (latencies_ms if trace.input_row is None else latencies_ms[trace.input_row]).T
     replicas = len({row.text(replica) for row in rows} - {"", "-1"}) or None
-    run = RequestRun(
+    yield RequestRun(
         trace=trace, ttft_ms=ttft_ms, e2e_ms=e2e_ms, replicas=replicas, origin=document.path, notes=tuple(notes)
     )
-    return [run]
-
-
-def _trace(document: Document) -> Trace:
-    from fleetfit.workload.read.cells import SKIPPING_HINT
-
-    stated = {name: getattr(document.settings, name) for name in TABLE_SETTINGS}
-    try:
-        return read_trace(document.path, TraceReading(all_models=True, **stated))
-    except InputError as error:
-        # Skipping the row is no remedy here, because the load would then not be the measured one.
-        raise InputError(str(error).removesuffix(SKIPPING_HINT)) from None
 
 
 def _request_latencies_ms(row: Record, ttft: str, e2e: str) -> tuple[float, float]:
@@ -144,20 +137,19 @@ def read_load_table(document: Document) -> list[LoadPoint]:
         raise InputError(f"{document.header_place}: {len(same)} columns are named {' or '.join(same)}. Keep one.")
     unknown = [name for name in document.names if name and not _is_known(name)]
     notes = [f"These columns are not settings and have no effect: {', '.join(unknown)}."] if unknown else []
-    return [_point(row, notes) for row in document.records]
+    return [_point(row, [*notes]) for row in document.records]
 
 
 def _is_known(name: str) -> bool:
     return column_key(name) in _OUR_NAMES or bool(_LATENCY.fullmatch(column_key(name)))
 
 
-def _point(row: Record, table_notes: list[str]) -> LoadPoint:
+def _point(row: Record, notes: list[str]) -> LoadPoint:
     row = replace(row, values={_OUR_NAMES.get(column_key(name), name): value for name, value in row.values.items()})
     filled = [name for name in row.values if name in row]
     if filled and _TOTALS.fullmatch(row.text(filled[0])):
         raise row.error(filled[0], "marks a row of totals", "Remove it, so that each row is one load.")
     settings: dict[str, Any] = {}
-    notes = [*table_notes]
     if (dtype := row.text("dtype").lower()) not in ("", "auto") and "default" not in dtype:
         settings["hardware.quantization"] = _DTYPE_ALIASES.get(dtype, dtype)
     for name, key in _SETTING_KEYS.items():
