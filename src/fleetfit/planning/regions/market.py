@@ -17,7 +17,7 @@ from fleetfit.errors import InputError, unknown_name
 from fleetfit.execution import run_each
 from fleetfit.files import FilePath
 from fleetfit.hardware import load_gpu
-from fleetfit.planning.candidates import KV_TOKENS_ARE_MEASURED
+from fleetfit.planning.candidates import KV_TOKENS_ARE_MEASURED, gives_kv_tokens
 from fleetfit.planning.regions.capacity import Curve, GpuStudy, Loads, Refusal
 from fleetfit.planning.regions.placement import Pool, Problem, Shortfall, Solved, Unit, solve, worst_shortfall
 from fleetfit.scenario.keys import changed
@@ -85,7 +85,7 @@ def read_question(
         if others := [name for name in offered if name not in wanted]:
             notes.append(f"Offers of {', '.join(others)} are left out, as --gpu or the profile names other types.")
         offers = tuple(offer for offer in offers if offer.gpu in wanted)
-    if given.server.kv_tokens and not hardware.step_time and len({offer.gpu for offer in offers}) > 1:
+    if gives_kv_tokens(given) and not hardware.step_time and len({offer.gpu for offer in offers}) > 1:
         raise InputError(f"{KV_TOKENS_ARE_MEASURED} Name them with --gpu and --tp, or leave it out.")
     if workload.load_scale != 1:
         notes.append(f"All demand is multiplied by {workload.load_scale:g}.")
