@@ -75,6 +75,16 @@ def test_a_profile_says_nothing_of_the_error_of_another_engine_or_of_drafts(used
     assert set_up(profile_of("h100"), **used).model_error == set_up(gpu="h100", **used).model_error
 
 
+@pytest.mark.parametrize(("same", "other"), [({}, SPLIT), (SPLIT, {})])
+def test_a_profile_s_error_holds_only_for_the_layout_that_it_measured(same, other):
+    profile = profile_of("h100")
+    profile = structs.replace(profile, seen=structs.replace(profile.seen, is_disaggregated=same is SPLIT))
+    assert set_up(profile, **same).model_error == profile.error
+    fleet, plain = set_up(profile, **other), set_up(gpu="h100", **other)
+    assert (fleet.model_error, fleet.is_well_measured) == (plain.model_error, plain.is_well_measured)
+    assert "The profile measured no" in fleet.profile_warnings(Traffic(fleet.scenario.workload).trace)[0]
+
+
 def test_a_profile_that_names_no_engine_keeps_its_constants_under_any():
     profile = structs.replace(profile_of("h100"), server=Server())
     assert profile.constants_for(load_gpu("h100"), load_engine("sglang")) == profile.constants

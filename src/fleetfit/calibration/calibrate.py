@@ -256,6 +256,7 @@ def _seen(cases: Sequence[Case], profile: Profile) -> Seen:
         output_tokens=(int(output_tokens.min()), int(output_tokens.max())),
         running_requests=(min(running), max(running)),
         requests_in_flight=(min(in_flight), max(in_flight)),
+        is_disaggregated=cases[0].fleet_spec(profile).is_disaggregated,
     )
 
 

@@ -50,6 +50,8 @@ class Seen(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     running_requests: tuple[float, float]
     # The same number, with the waiting requests counted too.
     requests_in_flight: tuple[float, float] | None = None
+    # Whether they were of a prefill pool and a decode pool, and not of colocated replicas.
+    is_disaggregated: bool = False
 
 
 class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -111,13 +111,20 @@ class Fleet:
         return not (self.profile.carries_over and any(pool.unlike_profile for pool in self.pools))
 
     @property
+    def _is_as_calibrated(self) -> bool:
+        """Whether the profile also saw all else that a latency depends on: the same kinds of pool, and any drafts."""
+        if not (self.profile and self.calibrated):
+            return False
+        has_new_drafts = self.traits.has_drafts and not self.profile.server.draft_tokens
+        return self.is_disaggregated == self.profile.seen.is_disaggregated and not has_new_drafts
+
+    @property
     def model_error(self) -> ModelError | None:
-        """How wrong the step times may be. A profile's own error holds only on the hardware that it measured."""
+        """How wrong the step times may be. A profile's own error holds only for a fleet like the one it measured."""
         if self.calibrated is None:
             return None
         own = self.profile.error if self.profile else None
-        has_new_drafts = self.traits.has_drafts and not (self.profile and self.profile.server.draft_tokens)
-        if own and self.calibrated and not has_new_drafts:
+        if own and self._is_as_calibrated:
             return own
         errors = [evidence.error for evidence in self._evidence]
         return reduce(ModelError.widened, [*errors, own] if own else errors)
@@ -125,7 +132,7 @@ class Fleet:
     @property
     def is_well_measured(self) -> bool:
         """Whether enough real servers like this one were measured for its step times to be taken at their word."""
-        if self.calibrated is not False:
+        if self.calibrated is None or self._is_as_calibrated:
             return True
         return all(evidence.is_well_measured for evidence in self._evidence)
 
@@ -157,7 +164,7 @@ class Fleet:
     def profile_warnings(self, traffic: Trace | RunLog) -> list[str]:
         """Says where the profile fitted poorly, or is used beyond what it measured. Only a log shows batch sizes."""
         unlike = list(dict.fromkeys(aspect for pool in self.pools for aspect in pool.unlike_profile))
-        return list(profile_warnings(self.profile, unlike, traffic)) if self.profile else []
+        return list(profile_warnings(self.profile, unlike, self.is_disaggregated, traffic)) if self.profile else []
 
 
 def at_speed(spec: FleetSpec, factor: float) -> FleetSpec:

@@ -270,10 +270,15 @@ def beyond_peak(profile: Profile, tolerance: float) -> str | None:
 # Use beyond what the profile measured
 
 
-def profile_warnings(profile: Profile, unlike_profile: list[str], traffic: Trace | RunLog) -> Iterator[str]:
-    """Yields a warning for other hardware, one for a poor fit, and one for other traffic, where each applies."""
+def profile_warnings(
+    profile: Profile, unlike_profile: list[str], is_disaggregated: bool, traffic: Trace | RunLog
+) -> Iterator[str]:
+    """Yields a warning for other hardware or pools, one for a poor fit, and one for other traffic, as each applies."""
     if unlike_profile:
         yield _hardware_warning(profile, ", ".join(unlike_profile))
+    elif is_disaggregated != profile.seen.is_disaggregated:
+        kind = "disaggregated" if is_disaggregated else "colocated"
+        yield f"The profile measured no {kind} fleet, so the error is taken to be that of no calibration."
     if profile.doubts:
         yield f"The profile is a poor fit: it {'; it '.join(profile.doubts)}. Calibrate again, and heed the warnings."
     if beyond := "; ".join(_beyond_range(profile, traffic)):
