@@ -24,8 +24,8 @@ from step_sketch import Sketch, Steps, sketch
 from fleetfit.analysis.intervals import Floats
 from fleetfit.calibration.case import ConstantsFor
 from fleetfit.hardware import CostConstants, Deployment, EngineDefaults, Gpu, front_end_delay, step_cost
-from fleetfit.hardware.catalogue import read_catalogue
 from fleetfit.hardware.constants import GROUPS, factor_tables, with_factors, within_peaks
+from fleetfit.hardware.gpus import read_catalogue
 from fleetfit.hardware.roofline import compile_delay_s
 
 FACTORS_FILE = Path(__file__).parents[1] / "src" / "fleetfit" / "hardware" / "data" / "cost.toml"

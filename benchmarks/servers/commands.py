@@ -22,7 +22,7 @@ from environments import SERVERS, python_of
 from fleetfit.deploy.launch import check_launchable, launch_commands
 from fleetfit.errors import InputError
 from fleetfit.hardware import Gpu, load_engine, load_gpu, load_model, model_names
-from fleetfit.hardware.catalogue import read_catalogue
+from fleetfit.hardware.gpus import read_catalogue
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.parsing import parse_swap_space
 from fleetfit.scenario.settings import PARALLEL_SIZES

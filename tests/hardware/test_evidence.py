@@ -10,8 +10,8 @@ from paths import DATA
 
 from fleetfit import replay, validate
 from fleetfit.hardware import ErrorRange, ModelError, Profile, Seen, fitted_constants, gpu_names, load_engine, load_gpu
-from fleetfit.hardware.constants import kernel_constants
-from fleetfit.hardware.roofline import TERMS, calibrated, peak_constants, step_cost
+from fleetfit.hardware.constants import calibrated, kernel_constants, peak_constants
+from fleetfit.hardware.roofline import Roofline, step_cost
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.settings import Hardware, Server
 from fleetfit.simulation.resolve import resolve_fleet
@@ -101,7 +101,7 @@ def test_no_experts_beat_the_datasheet(model, quantization, engine):
     for gpu in gpu_names():
         deployment = replace(deploy(model, 1, gpu, quantization=quantization), engine=load_engine(engine))
         fitted, peak = (
-            TERMS["experts"].cost(deployment, constants).curves[0].duration_s
+            Roofline(deployment, constants).experts().curves[0].duration_s
             for constants in (fitted_constants(deployment.gpu, deployment.engine), peak_constants())
         )
         assert all(fitted(tokens) > peak(tokens) for tokens in (1, 1 << 20))

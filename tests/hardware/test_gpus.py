@@ -70,7 +70,7 @@ def test_a_gpu_from_a_file_can_be_loaded_again_by_its_name(load_with):
     ("changes", "message"),
     [
         ({"memory_gib": None}, "lacks memory_gib"),
-        ({"memory_gb": "32"}, "Did you mean memory_gib"),
+        ({"memory_gb": "32"}, "line 7.*Nearest: memory_gib"),
         ({"memory_gb_per_s": "1.79"}, "is 1.79. Set it to a number from 20"),
         ({"bf16_tflops": "nan"}, "bf16_tflops is nan"),
         ({"nvlink": "'no'"}, "true or false"),
@@ -85,7 +85,7 @@ def test_a_bad_file_names_itself_and_the_field(load_with, changes, message):
         load_with(**changes)
 
 
-@pytest.mark.parametrize(("name", "message"), [("h101", "Nearest: h100"), ("absent.toml", "No such file")])
+@pytest.mark.parametrize(("name", "message"), [("h101", "Nearest: h100"), ("absent.toml", "no such file")])
 def test_unknown_gpus(name, message):
     with pytest.raises(InputError, match=message):
         load_gpu(name)

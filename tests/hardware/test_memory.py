@@ -12,7 +12,7 @@ from fleetfit.hardware import (
     load_gpu,
     memory_layout,
 )
-from fleetfit.hardware.quantization import WEIGHT_FORMATS
+from fleetfit.hardware.model import WEIGHT_FORMATS
 from fleetfit.scenario.settings import Server
 from hardware.helpers import deploy
 

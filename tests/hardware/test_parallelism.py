@@ -21,8 +21,8 @@ from fleetfit.hardware import (
 )
 from fleetfit.hardware.evidence import Traits, evidence_for, measured
 from fleetfit.hardware.memory import drafter_size
-from fleetfit.hardware.quantization import WEIGHT_FORMATS
-from fleetfit.hardware.roofline import TERMS, mtp_draft_share
+from fleetfit.hardware.model import WEIGHT_FORMATS
+from fleetfit.hardware.roofline import Roofline, mtp_draft_share
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.settings import Server
 from fleetfit.simulation.resolve import resolve_fleet
@@ -191,18 +191,18 @@ def test_the_busiest_gpu_is_further_ahead_with_more_ranks_and_smaller_batches():
 def test_an_all_to_all_goes_at_the_pace_of_its_slowest_link(gpu, peers, bytes_per_s):
     # A peer gets a token if it has any of its 8 experts. The token goes in FP8, and returns in 16 bits.
     copies = peers * (1 - (31 / 32) ** 8)
-    cost = TERMS["all_to_all"].cost(deepseek(32, gpu), PEAK_LINKS)
+    cost = Roofline(deepseek(32, gpu), PEAK_LINKS).all_to_all()
     assert cost.token_s == pytest.approx(58 * copies * 7168 * 3 / bytes_per_s)
 
 
 def test_without_expert_parallelism_every_token_goes_to_every_rank():
-    (curve,) = TERMS["all_to_all"].cost(deepseek(8, ep=False), PEAK_LINKS).shared_curves
+    (curve,) = Roofline(deepseek(8, ep=False), PEAK_LINKS).all_to_all().shared_curves
     assert curve.duration_s(1000) == pytest.approx(58 * 1000 * 2 * 7 / 8 * 7168 * 2 / 900e9)
 
 
 @pytest.mark.parametrize(("tp", "near", "far"), [(2, 3, 0), (4, 2, 1), (8, 0, 3)])
 def test_stages_hop_over_the_network_only_between_nodes(tp, near, far):
-    cost = TERMS["stage_hops"].cost(deploy("llama-3.1-70b", tp, pp=4), PEAK_LINKS)
+    cost = Roofline(deploy("llama-3.1-70b", tp, pp=4), PEAK_LINKS).stage_hops()
     assert cost.token_s == pytest.approx(2 * 8192 * 2 / tp * (near / 450e9 + far / 50e9))
 
 

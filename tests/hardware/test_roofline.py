@@ -14,7 +14,8 @@ from fleetfit.hardware import (
     step_cost,
     tensor_parallel_sizes,
 )
-from fleetfit.hardware.roofline import TERMS, Cost, Term, calibrated, without_new_terms
+from fleetfit.hardware.constants import calibrated, without_new_terms
+from fleetfit.hardware.roofline import TERMS, Cost, Roofline
 from hardware.helpers import deploy
 
 # Nothing but arithmetic, at the datasheet's rate for each format.
@@ -160,13 +161,13 @@ def test_a_step_beyond_the_largest_cuda_graph_waits_for_its_launches():
 def test_an_all_reduce_of_the_ramp_s_size_runs_at_half_speed():
     # 64 tokens of 8,192 values are 1 MiB. Each of 4 GPUs sends 3/2 of that, twice in each of 80 layers.
     constants = CostConstants(link_efficiency=1, link_ramp_bytes=1 << 20)
-    cost = TERMS["link"].cost(deploy("llama-3.1-70b", 4), constants)
+    cost = Roofline(deploy("llama-3.1-70b", 4), constants).link()
     assert 64 * cost.token_s + cost.curves[0].duration_s(64) == pytest.approx(2 * 160 * 1.5 * 2**20 / 450e9)
 
 
 def test_pcie_cards_crowd_each_others_links():
     constants = CostConstants(link_efficiency=1, crowded_link_efficiency=0.5)
-    two, eight = (TERMS["link"].cost(deploy("llama-3.1-70b", tp, "l40s"), constants).token_s for tp in (2, 8))
+    two, eight = (Roofline(deploy("llama-3.1-70b", tp, "l40s"), constants).link().token_s for tp in (2, 8))
     assert (two, eight) == pytest.approx((160 * 16_384 / 32e9, 160 * 16_384 * 1.75 / 8e9))
 
 
@@ -198,7 +199,8 @@ def test_the_fitted_constants_beat_no_datasheet(gpu):
 
 def test_a_new_term_is_added_to_the_step(monkeypatch):
     before = cost_of("qwen3-8b")
-    monkeypatch.setitem(TERMS, "extra", Term(lambda *_: Cost(base_s=1e-3, token_s=1e-6), None))
+    monkeypatch.setattr(Roofline, "extra", lambda _: Cost(base_s=1e-3, token_s=1e-6), raising=False)
+    monkeypatch.setattr("fleetfit.hardware.roofline.TERMS", (*TERMS, "extra"))
     after = cost_of("qwen3-8b")
     assert after.base_ps - before.base_ps == pytest.approx(1e9, abs=1)
     assert curve_ps(after, 256) - curve_ps(before, 256) == pytest.approx(256e6, abs=1)
@@ -210,7 +212,7 @@ def test_a_factor_above_one_makes_its_term_slower(name):
     deployment, constants = deploy("qwen3-235b-a22b", 8), CostConstants()
 
     def seconds(constants):
-        cost = TERMS[name].cost(deployment, constants)
+        cost = getattr(Roofline(deployment, constants), name)()
         return sum(cost._replace(curves=0, shared_curves=0)) + sum(curve.duration_s(1) for curve in cost.curves)
 
     assert 1.5 < seconds(calibrated(constants, {name: 2})) / seconds(constants) < 2.001

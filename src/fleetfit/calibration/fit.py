@@ -19,7 +19,7 @@ from fleetfit.calibration.solver import Objective, descend, measure_slopes, sear
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
 from fleetfit.hardware import FACTORS, UNKNOWN, CostConstants, Profile
-from fleetfit.hardware.roofline import calibrated
+from fleetfit.hardware.constants import calibrated
 from fleetfit.simulation.profiles import running_requests
 from fleetfit.simulation.target import Progress
 from fleetfit.units import MS_PER_S

@@ -22,8 +22,8 @@ from fleetfit.calibration.measurements import (
 )
 from fleetfit.errors import InputError
 from fleetfit.hardware import Model, Profile, engine_for_version, load_engine, load_gpu, load_model
+from fleetfit.hardware.model import FORMAT_ALIASES
 from fleetfit.hardware.model_loader import is_hub_id
-from fleetfit.hardware.quantization import FORMAT_ALIASES
 from fleetfit.scenario.keys import changed, find_setting, flatten, for_pool, unflatten
 from fleetfit.scenario.overrides import Given, is_split, merge
 from fleetfit.scenario.parsing import ROUTERS, parse_lengths, parse_score_weights

@@ -1,4 +1,4 @@
-"""The constants of the cost model, and their values for a GPU under an engine.
+"""The constants of the cost model, their values for a GPU under an engine, and the factors that calibration fits.
 
 They come in two layers. data/kernel_fits.toml has each GPU's own, fitted to timings of single kernels. data/cost.toml
 has the factors by which whole servers differ from those: for all of them, for each engine, and for each family of GPUs.
@@ -7,13 +7,14 @@ has the factors by which whole servers differ from those: for all of them, for e
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from functools import lru_cache
+from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from fleetfit.hardware.catalogue import read_catalogue
-from fleetfit.hardware.gpus import Gpu, load_gpu
+from fleetfit.hardware.gpus import Gpu, load_gpu, read_catalogue
+from fleetfit.hardware.model import Model
 from fleetfit.hardware.servers import EngineDefaults
 
 # Generations in one group run the same kernels. A GPU of any other borrows Hopper's constants.
@@ -23,15 +24,8 @@ _FAR_RIDGE = math.log(2)
 _SHARES = [
     [f"{name}_efficiency" for name in product.split()]
     for product in (
-        *(
-            "memory",
-            "kv_read",
-            "link",
-            "matmul",
-            "matmul eight_bit",
-            "matmul four_bit",
-            "matmul eight_bit block_scaling",
-        ),
+        *("memory", "kv_read", "link", "matmul", "matmul eight_bit", "matmul four_bit"),
+        "matmul eight_bit block_scaling",
         *("memory expert_memory", "memory expert_memory expert_four_bit_memory", "matmul expert_matmul"),
         "memory expert_memory expert_four_bit_memory widening expert_widening_memory",
         *(f"matmul expert_matmul {kind} expert_{kind}" for kind in ("eight_bit", "four_bit", "widening")),
@@ -265,3 +259,100 @@ def kernel_constants(gpu: Gpu) -> CostConstants:
 
 def _apart(first: float, second: float) -> float:
     return abs(math.log(first / second))
+
+
+# Calibration
+
+
+class Factor(NamedTuple):
+    """A number that calibration fits. It multiplies `constants`, but divides speeds, so more is slower."""
+
+    meaning: str
+    constants: tuple[str, ...]
+    # The standard deviation of its logarithm, before anything is measured.
+    deviation: float
+    # On a server that is slower all round, every factor on a time grows alike.
+    is_time: bool = True
+    # Its constant must stay in this range, if it has one.
+    bounds: tuple[float, float] | None = None
+
+
+_LATENCIES = ("all_reduce_s", "nvlink_latency_s", "pcie_latency_s", "network_latency_s")
+_LATENCIES_OF_LAYOUTS = ("all_to_all_s", "rank_sync_s", "stage_hop_s")
+# Each is under the name of its term in roofline.py. `activations` follows the factor of `weights`. The terms of ranks
+# and stages follow those of `kernels` and `link`, so a profile of any layout says something of them.
+_TERM_FACTORS = {
+    "weights": Factor("reading weights", ("memory_efficiency",), 0.15),
+    "matmul": Factor("matrix products", ("matmul_efficiency",), 0.3),
+    # The two factors above apply to experts too. Their own is relative to that of the weights.
+    "experts": Factor("reading experts", ("expert_memory_efficiency",), 0.25, is_time=False),
+    "context": Factor("reading the KV cache", ("kv_read_efficiency",), 0.4),
+    "attention": Factor("attention in prefill", ("attention_efficiency",), 0.4),
+    "kernels": Factor("small kernels and link latency", (*GROUPS["kernels"], *_LATENCIES, *_LATENCIES_OF_LAYOUTS), 0.5),
+    "prefill_step": Factor("the extra of a step with prefill", ("prefill_layer_s",), 1.0),
+    "launches": Factor("launching a large step's kernels", GROUPS["launches"], 0.7),
+    "link": Factor("all-reduce traffic", ("link_efficiency", "all_to_all_efficiency"), 0.4),
+    "sampling": Factor("sampling", ("sampler_bytes_per_logit",), 0.8),
+    "host_step": Factor("host time a step", ("host_step_s",), 0.8),
+    "host_sequence": Factor("host time a request in a step", ("host_sequence_s",), 0.8),
+}
+# The front end is outside the step, and the last two shape the token curve.
+_OTHER_FACTORS = {
+    "front_end": Factor("front end, a request", ("front_end_s", "handover_s"), 1.0),
+    "front_end_token": Factor("front end, a prompt token", ("front_end_token_s",), 1.2),
+    "routing": Factor("how many experts a batch touches", ("routing_diversity",), 0.12, is_time=False, bounds=(0.3, 1)),
+    "knee": Factor(
+        "how sharply compute takes over from reading", ("knee_sharpness",), 0.4, is_time=False, bounds=(1, 12)
+    ),
+}
+# All that calibration fits, with the factors on times first.
+FACTORS = dict(sorted((_TERM_FACTORS | _OTHER_FACTORS).items(), key=lambda item: not item[1].is_time))
+
+
+def calibrated(constants: CostConstants, factors: Mapping[str, float]) -> CostConstants:
+    """Returns the constants with these of `FACTORS` applied."""
+    by_constant = {name: factor for term, factor in factors.items() for name in FACTORS[term].constants}
+    return constants.times({name: 1 / factor if is_speed(name) else factor for name, factor in by_constant.items()})
+
+
+def peak_constants() -> CostConstants:
+    """The constants of a server that runs at the datasheet's peaks with no overhead. No real one is faster."""
+    names = CostConstants.__struct_fields__
+    efficiencies = {name: 1.0 for name in names if name.endswith("efficiency")}
+    return CostConstants(
+        **efficiencies | {"fp8_attention_efficiency": 2.0},
+        **{name: 0.0 for name in names if name.endswith("_s") and not is_speed(name)},
+        sampler_bytes_per_logit=0,
+        link_ramp_bytes=0,
+        quantizing_bytes=0,
+        expert_half_speed_width=0,
+        expert_imbalance=1,
+        expert_popularity_spread=0,
+        routing_diversity=0.3,
+        shared_routing_factor=1,
+        busiest_reads_factor=0,
+        knee_sharpness=20,
+    )
+
+
+def largest_share_of_peak(constants: CostConstants, model: Model | None) -> tuple[float, str]:
+    """Returns the highest share of the datasheet's peak at which these constants run any work, and that work.
+
+    Every slowdown that may apply is counted, so the share is not overstated. `model` is None if it is not at hand.
+    """
+    matmul = constants.matmul_efficiency
+    if model is None or model.experts:
+        matmul *= min(1, constants.expert_matmul_efficiency)
+    if model is None or model.quantization:
+        matmul *= min(1, constants.widening_efficiency, constants.eight_bit_efficiency, constants.four_bit_efficiency)
+    shares = {"weights": constants.memory_efficiency, "matmul": matmul, "context": constants.kv_read_efficiency}
+    return max((share, FACTORS[term].meaning) for term, share in shares.items())
+
+
+def without_new_terms(stored: Set[str]) -> dict[str, float]:
+    """Returns the constants that make a term cost nothing, for each term that is wholly newer than a profile.
+
+    Its fit has already put that time into the other terms.
+    """
+    new = [factor for factor in _TERM_FACTORS.values() if stored.isdisjoint(factor.constants)]
+    return {name: math.inf if is_speed(name) else 0.0 for factor in new for name in factor.constants}

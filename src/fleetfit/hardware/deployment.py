@@ -1,14 +1,13 @@
 """One replica: a model spread over GPUs of one type, under one engine. Also the ways in which a model can be cut."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 
 from fleetfit.engine.spec import Role
 from fleetfit.hardware.gpus import USUAL_NODE_GPUS, Gpu
-from fleetfit.hardware.layers import Shard
+from fleetfit.hardware.layers import Attention, Parallelism, Shard
 from fleetfit.hardware.model import Model
-from fleetfit.hardware.parallelism import Parallelism
 from fleetfit.hardware.servers import EngineDefaults
 from fleetfit.scenario.settings import Server
 
@@ -57,11 +56,10 @@ class Deployment:
             return total_bytes
         # The first stage holds the embedding, and the last the output head, even if the two are tied.
         end_bytes = model.output_head_parameters(self.shard) * model.value_bytes
-        head_bytes = model.output_head_parameters(self.shard) * model.bytes_per_weight("output_head")
-        layer_bytes = total_bytes - end_bytes - (0 if model.tied_embeddings else head_bytes)
+        layer_bytes = total_bytes - end_bytes - (0 if model.tied_embeddings else model.output_head_bytes(self.shard))
         heavy_layers = model.experts.layers if model.experts else model.layers
         return max(
-            round(layer_bytes * self._share_of(heavy_layers, layers)) + end_bytes * (stage in (0, parallelism.pp - 1))
+            round(layer_bytes * self.stage_share(heavy_layers, layers)) + end_bytes * (stage in (0, parallelism.pp - 1))
             for stage, layers in enumerate(parallelism.stage_layers(model.layers))
         )
 
@@ -71,11 +69,10 @@ class Deployment:
         token_bytes = self.model.kv_bytes_per_token(self.kv_cache_dtype, self.parallelism)
         return round(token_bytes * self.stage_share(self.model.growing_layers))
 
-    def stage_share(self, layers: int) -> float:
-        """Of this many layers, which lie evenly through the model, the share that the longest stage may hold."""
-        return self._share_of(layers, max(self.parallelism.stage_layers(self.model.layers)))
-
-    def _share_of(self, layers: int, stage_layers: int) -> float:
+    def stage_share(self, layers: int, stage_layers: int | None = None) -> float:
+        """Of this many layers, which lie evenly through the model, the share that a stage, or the longest, may hold."""
+        if stage_layers is None:
+            stage_layers = max(self.parallelism.stage_layers(self.model.layers))
         return -(-layers * stage_layers // self.model.layers) / max(1, layers)
 
     @property
@@ -86,11 +83,6 @@ class Deployment:
 def uses_mtp(model: Model, server: Server) -> bool:
     """Whether the drafts come from the model's own layers for multi-token prediction."""
     return model.drafts_itself and server.draft_model is None and server.draft_method in (None, "mtp")
-
-
-def mtp_projection_bytes(model: Model) -> int:
-    """Every GPU holds the matrix that joins a hidden state to the next token's embedding, ahead of the MTP block."""
-    return 2 * model.hidden_size**2 * model.value_bytes
 
 
 def tensor_parallel_sizes(model: Model, *, within_node: bool = True) -> tuple[int, ...]:
@@ -134,7 +126,7 @@ def parallelisms(
 def refusal(model: Model, parallelism: Parallelism) -> str | None:
     """Says why the model cannot be laid out in this way, if it cannot."""
     experts = model.experts
-    if min(parallelism.dp, parallelism.pp) < 1:
+    if min(parallelism.tp, parallelism.dp, parallelism.pp) < 1:
         return "a replica needs at least one GPU"
     if parallelism.pp > model.layers:
         return f"it has only {model.layers} layers"
@@ -147,15 +139,17 @@ def refusal(model: Model, parallelism: Parallelism) -> str | None:
     return None
 
 
+@lru_cache(maxsize=256)
 def uneven_cut(model: Model, tp: int) -> str | None:
-    """Says why the model cannot be cut into `tp` shards, if it cannot."""
-    if tp < 1:
-        return "a replica needs at least one GPU"
+    """Says why the model cannot be cut into `tp` shards, if it cannot. A search asks for every layout and GPU."""
     if tp == 1:
         return None
     for group in model.groups:
-        if reason := group.uneven_heads(tp):
-            return reason
+        for noun, count in group.sharded_heads().items():
+            if count % tp:
+                return f"its {count} {noun} do not divide by {tp}"
+        if isinstance(group, Attention) and group.kv_heads % tp and tp % group.kv_heads:
+            return f"its {group.kv_heads} KV heads can be neither split nor copied evenly"
     widths = [width for group in model.groups for width in group.sharded_widths(tp)]
     # The MLP is the usual obstacle, so it is the one named if there are several.
     for part, noun, size, is_output in sorted(widths, key=lambda width: width.part != "mlp"):

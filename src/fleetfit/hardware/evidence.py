@@ -7,10 +7,9 @@ from functools import cache, reduce
 
 from msgspec import Struct, convert
 
-from fleetfit.hardware.catalogue import read_catalogue
 from fleetfit.hardware.constants import gpu_family
 from fleetfit.hardware.deployment import Deployment
-from fleetfit.hardware.gpus import USUAL_NODE_GPUS, Gpu, load_gpu
+from fleetfit.hardware.gpus import USUAL_NODE_GPUS, Gpu, load_gpu, read_catalogue
 from fleetfit.hardware.layers import BlockSparseAttention, CompressedAttention, StateSpace
 
 _FAMILY_NAMES = {

@@ -1,12 +1,37 @@
-"""A GPU's datasheet figures, from the catalogue or from a user's own TOML file."""
+"""The catalogue in data/, and a GPU's datasheet figures: from there, or from a user's own TOML file."""
 
+import os
 import tomllib
 from dataclasses import MISSING, dataclass, fields, replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.hardware.catalogue import UNKNOWN, find_row, read_catalogue
+from fleetfit.scenario.toml_file import TomlFile
 from fleetfit.units import GIB
+
+Row = dict[str, Any]
+
+# A profile has this name for a model or GPU that its measurements did not state. One from the catalogue stands in
+# for it, and only the fitted times mean anything.
+UNKNOWN = "unknown"
+
+
+@cache
+def read_catalogue(table: str) -> dict[str, Row]:
+    with (Path(__file__).parent / "data" / f"{table}.toml").open("rb") as file:
+        return tomllib.load(file)
+
+
+def find_row(table: str, name: str) -> Row | None:
+    """Returns a copy of the row with this name, alias or Hugging Face id, in any letter case, with its `name` added."""
+    for row_name, row in read_catalogue(table).items():
+        spellings = (row_name, *row.get("aliases", ()), *row.get("hub_ids", ()), *row.get("checkpoints", ()))
+        if name.strip().lower() in map(str.lower, spellings):
+            return {"name": row_name} | {key: value for key, value in row.items() if key != "aliases"}
+    return None
+
 
 # Unless a GPU says otherwise, a host has this many, and each has one 400 Gbit/s network port.
 USUAL_NODE_GPUS, USUAL_NETWORK_GB_PER_S = 8, 50
@@ -105,14 +130,8 @@ def load_gpu(name: str) -> Gpu:
         return _read_gpu_file(name)
     if name == UNKNOWN:
         # It has no price, and its memory limits nothing: a profile has the cache's size if the measurements showed it.
-        return replace(
-            load_gpu("h100"),
-            name=UNKNOWN,
-            description="the measured server",
-            rentable=False,
-            price_per_hour=0.0,
-            memory_gib=4_096,
-        )
+        stand_in = replace(load_gpu("h100"), name=UNKNOWN, description="the measured server", rentable=False)
+        return replace(stand_in, price_per_hour=0.0, memory_gib=4_096)
     row = find_row("gpus", name)
     if row is None:
         raise unknown_name("GPU", name, gpu_names(), "For another GPU, give a .toml file that describes it.")
@@ -120,27 +139,16 @@ def load_gpu(name: str) -> Gpu:
 
 
 def _read_gpu_file(path: str) -> Gpu:
-    import difflib
-
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            row = tomllib.load(file)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Give a readable GPU file.") from None
-    except (ValueError, RuntimeError) as error:
-        raise InputError(f"{path} is not valid TOML ({error}). docs/hardware.md has an example.") from None
-    known = {field.name: field for field in fields(Gpu) if field.name != "name"}
+    file = TomlFile(Path(os.path.expanduser(path)))  # noqa: PTH111 (it never raises)
+    row, known = file.tables, {field.name: field for field in fields(Gpu) if field.name != "name"}
     for key, value in row.items():
         if key not in known:
-            nearest = difflib.get_close_matches(key, known, n=1)
-            offer = f"Did you mean {nearest[0]}?" if nearest else f"Use top-level keys from: {', '.join(known)}."
-            raise InputError(f"{path}: {key!r} is not a field of a GPU. {offer}")
+            raise InputError(f"{file.place(key)}: {unknown_name('field', key, known)}")
         if expected := _unmet_expectation(key, value):
-            raise InputError(f"{path}: {key} is {value!r}. Set it to {expected}.")
+            raise InputError(f"{file.place(key)} is {value!r}. Set it to {expected}.")
     if missing := [key for key, field in known.items() if field.default is MISSING and key not in row]:
         raise InputError(f"{path} lacks {', '.join(missing)}. docs/hardware.md has an example.")
-    row.setdefault("description", Path(path).stem)
-    gpu = Gpu(name=path, **row)
+    gpu = Gpu(**{"name": path, "description": Path(path).stem} | row)
     if gpu.domain_gpus % gpu.node_gpus:
         raise InputError(f"{path}: rack_gpus is {gpu.rack_gpus}. Set it to a multiple of node_gpus, {gpu.node_gpus}.")
     return gpu

@@ -1,12 +1,22 @@
 """Reads a model's shape from its Hugging Face config.json, and refuses what the cost model would get wrong."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
-from fleetfit.errors import InputError
-from fleetfit.hardware.hf_fields import MAX_LAYERS, MAX_POSITION_TOKENS, MAX_WIDTH, Config
+from fleetfit.hardware.hf_fields import (
+    MAX_FILE_BYTES,
+    MAX_LAYERS,
+    MAX_POSITION_TOKENS,
+    MAX_WIDTH,
+    QUANT_CONFIG_FILE,
+    Config,
+)
 from fleetfit.hardware.hf_layers import Block, read_blocks
+from fleetfit.hardware.hf_quantization import with_stored_quantization
 from fleetfit.hardware.layers import LAYER_KINDS, Attention, Experts, LayerGroup, Mlp
 from fleetfit.hardware.model import Model
 from fleetfit.hardware.servers import parse_release
@@ -23,8 +33,20 @@ _FIELDS_SINCE = {
 }
 
 
-def read_architecture(whole: Config) -> tuple[Model, list[Block]]:
-    """Returns the model with its weights in 16 bits, and its blocks. hf_quantization.py reads how they are stored."""
+def read_checkpoint(path: Path) -> Model:
+    """A plan asks for its model for every layout, so that is kept for as long as its files are unchanged."""
+    return _read(path, (path.absolute(), _content_hash(path), _content_hash(path.with_name(QUANT_CONFIG_FILE))))
+
+
+def _content_hash(path: Path) -> int | None:
+    with suppress(OSError):
+        return hash(path.read_bytes()) if path.is_file() and path.stat().st_size <= MAX_FILE_BYTES else None
+    return None
+
+
+@lru_cache(maxsize=8)
+def _read(path: Path, _version: object) -> Model:
+    whole = Config.read(path)
     family, config = _family_and_decoder(whole)
     for key in ("dtype", "torch_dtype"):
         if config.text(key) not in _STORED_DTYPES:
@@ -35,7 +57,7 @@ def read_architecture(whole: Config) -> tuple[Model, list[Block]]:
     groups = _grouped(blocks)
     mlp_layers = sum(group.layers for group in groups if isinstance(group, Mlp | Experts))
     if not mlp_layers or not any(isinstance(group, Attention) for group in groups):
-        raise InputError(f"{config.path}: a model with no attention or no MLP is not modelled. {_REMEDY}")
+        raise config.refusal("a model with no attention or no MLP")
     layers = max(mlp_layers, sum(group.layers for group in groups) - mlp_layers)
     releases = [family.vllm_since, *(since for key, since in _FIELDS_SINCE.items() if config.values.get(key))]
     folder = config.path.absolute().parent
@@ -63,9 +85,9 @@ def read_architecture(whole: Config) -> tuple[Model, list[Block]]:
     config.check_all_read(is_strict=family is _UNKNOWN_FAMILY)
     whole.check_beside_decoder()
     if not model.kv_bytes_per_token():
-        raise InputError(f"{config.path}: a model whose cache does not grow is not modelled. {_REMEDY}")
+        raise config.refusal("a model whose cache does not grow")
     # Servers cache compressed attention in FP8 alone.
-    return replace(model, fp8_kv_cache=model.has_compressed_attention), blocks
+    return with_stored_quantization(replace(model, fp8_kv_cache=model.has_compressed_attention), blocks, whole)
 
 
 def _grouped(blocks: list[Block]) -> tuple[LayerGroup, ...]:
@@ -161,8 +183,6 @@ def _audio_parameters(whole: Config) -> int:
 
 # Families. The fields say what a model is made of. Its family adds only what its code assumes where they are silent.
 
-_REMEDY = "Use a model that docs/hardware.md describes, or give measured costs with --step-time."
-
 
 @dataclass(frozen=True)
 class _Family:
@@ -235,7 +255,7 @@ def _family_and_decoder(whole: Config) -> tuple[_Family, Config]:
     family = known[0] or known[1] or _UNKNOWN_FAMILY
     # Older designs differ from Llama's in ways that no field states, such as an MLP without a gate.
     if family is _UNKNOWN_FAMILY and not decoder.get("rms_norm_eps", "hybrid_override_pattern", "layers_block_type"):
-        raise InputError(f"{whole.path}: the architecture {name!r}, with no rms_norm_eps, is not modelled. {_REMEDY}")
+        raise whole.refusal(f"the architecture {name!r}, with no rms_norm_eps,")
     inherited = {"tie_word_embeddings": whole.get("tie_word_embeddings"), "model_type": name}
     decoder = decoder.with_defaults(inherited).with_defaults((known[1] or family).defaults)
     return family, decoder

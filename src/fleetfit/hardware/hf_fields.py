@@ -8,13 +8,16 @@ from typing import Any
 
 from fleetfit.errors import InputError
 
+# NVIDIA's ModelOpt writes the format to this file, beside config.json.
+QUANT_CONFIG_FILE = "hf_quant_config.json"
+
 MAX_LAYERS = 4_096
 MAX_HEADS = 4_096
 MAX_HEAD_SIZE = 16_384
 MAX_WIDTH = 1 << 20
 MAX_POSITION_TOKENS = 1 << 30
 # A config that names the format of every expert's matrices runs to tens of megabytes.
-_MAX_FILE_BYTES = 128 << 20
+MAX_FILE_BYTES = 128 << 20
 
 
 def _any_word(words: str) -> re.Pattern[str]:
@@ -68,13 +71,12 @@ class Config:
     @staticmethod
     def read(path: Path) -> "Config":
         try:
+            if path.stat().st_size > MAX_FILE_BYTES:
+                raise InputError(f"{path} is too large for a config. Give the model's config.json, not its weights.")
             with path.open("rb") as file:
-                is_too_large = path.stat().st_size > _MAX_FILE_BYTES
-                content = b"" if is_too_large else file.read(_MAX_FILE_BYTES)
+                content = file.read(MAX_FILE_BYTES)
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}. Give a readable config.json or its folder.") from None
-        if is_too_large:
-            raise InputError(f"{path} is too large for a config. Give the model's config.json, not its weights.")
         remedy = "Use the file as it was published with the model."
         try:
             # Some published configs hold Infinity, which Python's reader takes and stricter ones do not.
@@ -137,10 +139,11 @@ class Config:
 
     def not_modelled(self, *keys: str) -> InputError:
         fields = ", ".join(f"{self.prefix}{key} {self._quoted(key)}" for key in keys[:4])
-        return InputError(
-            f"{self.path}: {fields}, which may change the model's cost or memory and is not modelled. "
-            "Use a model that docs/hardware.md describes, or give measured costs with --step-time."
-        )
+        return self.refusal(f"{fields}, which may change the model's cost or memory and")
+
+    def refusal(self, what: str) -> InputError:
+        remedy = "Use a model that docs/hardware.md describes, or give measured costs with --step-time."
+        return InputError(f"{self.path}: {what} is not modelled. {remedy}")
 
     def check_all_read(self, *, is_strict: bool = False) -> None:
         """Refuses the fields that nobody asked for, if they are switched on and their names say that they may matter.

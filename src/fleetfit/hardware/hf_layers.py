@@ -230,11 +230,10 @@ def _layer_config(config: Config, layer: int, kind: str) -> Config:
         "v_head_dim": config.get("swa_v_head_dim"),
         "attention_sinks": config.get("add_swa_attention_sink_bias"),
     }
-    elsewhere = {"head_dim": config.get("global_head_dim"), "num_key_value_heads": None}
     # Servers hold and cache the values even where they equal the keys, so that changes only which count applies.
     global_kv_heads = config.get("num_global_key_value_heads")
-    if config.flag("attention_k_eq_v"):
-        elsewhere["num_key_value_heads"] = global_kv_heads
+    kv_heads = global_kv_heads if config.flag("attention_k_eq_v") else None
+    elsewhere = {"head_dim": config.get("global_head_dim"), "num_key_value_heads": kv_heads}
     by_layer = config.section("per_layer_config")
     key = next((key for key in by_layer.values if key.lstrip("0") == str(layer).lstrip("0")), "")
     stated = by_layer.section(key)
@@ -254,7 +253,6 @@ def _attention(config: Config) -> Attention:
     head_size = config.count("head_dim", "attention_head_dim", most=MAX_HEAD_SIZE, default=implied_head_size)
     value_size = config.count_or_zero("v_head_dim", most=MAX_HEAD_SIZE)
     return Attention(
-        layers=1,
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
@@ -290,7 +288,6 @@ def _latent_attention(config: Config, layer: int, *, has_own_index: bool) -> Att
     # These follow from the other sizes, or do not apply.
     config.spelling("num_key_value_heads", "head_dim", "qk_head_dim")
     latent = LatentAttention(
-        layers=1,
         heads=config.count("num_attention_heads", most=MAX_HEADS),
         head_size=config.count("qk_nope_head_dim", most=MAX_HEAD_SIZE),
         kv_rank=config.count("kv_lora_rank", most=MAX_WIDTH),
@@ -322,9 +319,8 @@ def _own_indexes(config: Config, layers: int) -> list[bool]:
     if not config.get("index_topk"):
         return [True] * layers
     period = config.count("index_topk_freq", most=MAX_LAYERS, default=1)
-    offset = config.with_defaults({"index_skip_topk_offset": 2}).count_or_zero(
-        "index_skip_topk_offset", most=layers + 2
-    )
+    config = config.with_defaults({"index_skip_topk_offset": 2})
+    offset = config.count_or_zero("index_skip_topk_offset", most=layers + 2)
     if config.get(key := config.spelling("indexer_types", "index_topk_pattern")):
         return [kind == "own" for kind in _per_layer(config, key, layers, _INDEXER_TYPES)]
     return [max(layer - offset + 1, 0) % period == 0 for layer in range(layers)]
@@ -336,7 +332,6 @@ def _compressed_layers(config: Config, layers: int) -> list[LayerGroup]:
     config.spelling("num_key_value_heads")
     head_size = config.count("head_dim", most=MAX_HEAD_SIZE)
     recent = CompressedAttention(
-        layers=1,
         heads=config.count("num_attention_heads", most=MAX_HEADS),
         head_size=head_size,
         query_rank=config.count("q_lora_rank", most=MAX_WIDTH),
@@ -365,7 +360,6 @@ def _linear_attention(config: Config) -> LinearAttention:
         if not config.get("linear_num_key_heads"):
             raise config.with_values({"layer_types": ["linear_attention"]}).not_modelled("layer_types")
         return LinearAttention(
-            layers=1,
             key_heads=config.count("linear_num_key_heads", most=MAX_HEADS),
             key_size=config.count("linear_key_head_dim", most=MAX_HEAD_SIZE),
             value_heads=config.count("linear_num_value_heads", most=MAX_HEADS),
@@ -381,7 +375,6 @@ def _linear_attention(config: Config) -> LinearAttention:
     kda.spelling("kda_layers", "full_attn_layers")
     kda.check_all_read()
     return LinearAttention(
-        layers=1,
         key_heads=heads,
         key_size=size,
         value_heads=heads,
@@ -395,7 +388,6 @@ def _linear_attention(config: Config) -> LinearAttention:
 
 def _state_space(config: Config) -> StateSpace:
     return StateSpace(
-        layers=1,
         heads=config.count("mamba_num_heads", most=MAX_HEADS),
         head_size=config.count("mamba_head_dim", most=MAX_HEAD_SIZE),
         state_size=config.count("ssm_state_size", "mamba_state_dim", most=MAX_HEAD_SIZE),
@@ -411,10 +403,9 @@ def _state_space(config: Config) -> StateSpace:
 def _mlp_layers(config: Config, layers: int) -> list[LayerGroup]:
     has_experts = _has_experts(config, layers)
     config.spelling(*_SIZES_OF_EITHER_MLP)
+    count = config.get(*_EXPERT_COUNTS)
     # A config that routes tokens but states no number of experts has left it out by mistake.
-    is_routed = config.get(*_EXPERT_COUNTS) or (
-        config.get("num_experts_per_tok") and config.get(*_EXPERT_COUNTS) is None
-    )
+    is_routed = config.get("num_experts_per_tok") if count is None else count
     experts = _experts(config) if is_routed else None
     # Gemma widens the MLP of the blocks that make no KV.
     wide_layers = config.flag("use_double_wide_mlp") * config.count_or_zero("num_kv_shared_layers", most=layers)
@@ -444,7 +435,7 @@ def _has_experts(config: Config, layers: int) -> list[bool]:
 
 def _mlp(config: Config, widening: int = 1) -> Mlp:
     width = config.count("intermediate_size_mlp", "dense_intermediate_size", "intermediate_size", most=MAX_WIDTH)
-    return Mlp(layers=1, width=widening * width, is_gated=_is_gated(config))
+    return Mlp(width=widening * width, is_gated=_is_gated(config))
 
 
 def _experts(config: Config) -> Experts:
@@ -460,7 +451,6 @@ def _experts(config: Config) -> Experts:
         shared_width = config.count("intermediate_size", most=MAX_WIDTH)
     per_token_keys = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts", "moe_top_k")
     return Experts(
-        layers=1,
         count=count,
         per_token=config.count(*per_token_keys, most=count),
         width=width,
@@ -474,9 +464,7 @@ def _is_gated(config: Config) -> bool:
     """No field says so, but some activations always come with a gate, and Nemotron's squared ReLU never does."""
     if config.text("mlp_hidden_act") == "relu2":
         return False
-    if (
-        config.text(key := config.spelling("mlp_hidden_act", "hidden_activation", "hidden_act"))
-        not in _GATED_ACTIVATIONS
-    ):
+    key = config.spelling("mlp_hidden_act", "hidden_activation", "hidden_act")
+    if config.text(key) not in _GATED_ACTIVATIONS:
         raise config.not_modelled(key)
     return True

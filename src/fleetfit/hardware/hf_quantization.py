@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from fleetfit.errors import InputError
-from fleetfit.hardware.hf_fields import Config
+from fleetfit.hardware.hf_fields import QUANT_CONFIG_FILE, Config
 from fleetfit.hardware.hf_layers import Block
 from fleetfit.hardware.layers import (
     Attention,
@@ -25,12 +25,16 @@ from fleetfit.hardware.layers import (
     Mlp,
     Shard,
 )
-from fleetfit.hardware.model import SELDOM_QUANTIZED_PARTS, Model
-from fleetfit.hardware.quantization import FORMAT_ALIASES, WEIGHT_FORMATS, WHOLE_ROW, Portion, WeightFormat
+from fleetfit.hardware.model import (
+    FORMAT_ALIASES,
+    SELDOM_QUANTIZED_PARTS,
+    WEIGHT_FORMATS,
+    WHOLE_ROW,
+    Model,
+    Portion,
+    WeightFormat,
+)
 from fleetfit.hardware.servers import parse_release
-
-# NVIDIA's ModelOpt writes the format to this file, beside config.json.
-QUANT_CONFIG_FILE = "hf_quant_config.json"
 
 # Each method has its own key for the list of modules that it leaves unquantised.
 _SKIP_LISTS = ("ignore", "ignored_layers", "exclude", "exclude_modules", "modules_to_not_convert")
@@ -263,10 +267,8 @@ def _matrices(layer: LayerGroup, shard: Shard, is_mlp_shared: bool) -> list[_Mat
         modules = "attn self_attn" if isinstance(layer, CompressedAttention) else "self_attn mixer"
         return named("attention", modules, _attention_sizes(layer, shard.hidden_size))
     if isinstance(layer, LinearAttention) and layer.decay_rank:
-        gate = not layer.gate_rank
-        return named(
-            "linear_attention", "self_attn", {"q_proj": 1, "k_proj": 1, "v_proj": 1, "o_proj": 1, "g_proj": gate}
-        )
+        sizes: dict[str, float] = {"q_proj": 1, "k_proj": 1, "v_proj": 1, "o_proj": 1, "g_proj": not layer.gate_rank}
+        return named("linear_attention", "self_attn", sizes)
     if isinstance(layer, LinearAttention):
         inputs = 1 + 2 * layer.key_heads * layer.key_size / (layer.value_heads * layer.value_size)
         sizes = {"in_proj_qkv in_proj_qkvz": inputs, "in_proj_z in_proj_qkvz": 1, "out_proj": 1}
@@ -276,9 +278,8 @@ def _matrices(layer: LayerGroup, shard: Shard, is_mlp_shared: bool) -> list[_Mat
     sizes = {"gate_proj gate_up_proj w1": layer.is_gated, "up_proj gate_up_proj w3": 1, "down_proj w2": 1}
     if isinstance(layer, Mlp):
         return named("mlp", "mlp feed_forward mixer", sizes)
-    parents = (
-        ["", "moe."] if is_mlp_shared else ["mlp.", "block_sparse_moe.", "feed_forward.", "ffn.", "mixer.", "moe."]
-    )
+    usual_parents = ["mlp.", "block_sparse_moe.", "feed_forward.", "ffn.", "mixer.", "moe."]
+    parents = ["", "moe."] if is_mlp_shared else usual_parents
     routed = [f"{parent}experts" for parent in parents]
     shared = "mlp" if is_mlp_shared else " ".join(f"{p}shared_expert {p}shared_experts" for p in parents)
     latent = {"fc1_latent_proj routed_expert_down_proj": 1.0, "fc2_latent_proj routed_expert_up_proj": 1.0}
@@ -327,11 +328,7 @@ def _read_scheme(spec: Config, method: str, decoder: Config, *, has_experts: boo
     if method == "modelopt":
         return _modelopt_scheme(spec, skipped)
     if method in ("compressed-tensors", "compressed_tensors"):
-        scheme = _compressed_tensors_scheme(spec, skipped)
-        if has_experts and scheme.default and scheme.default.name == "mxfp4":
-            # Servers quantise the activations of MXFP4 experts as they run, whatever the checkpoint says.
-            scheme.default = WEIGHT_FORMATS["mxfp4"]
-        return scheme
+        return _compressed_tensors_scheme(spec, skipped, has_experts=has_experts)
     if method == "quark":
         layers = spec.section("layer_quant_config")
         rules = [_Rule(name, _quark_format(layers.section(name))) for name in layers.values]
@@ -381,12 +378,16 @@ def _modelopt_format(spec: Config) -> WeightFormat:
     return stored if stored.scale_bits or stored.weight_only else WEIGHT_FORMATS[stored.name]
 
 
-def _compressed_tensors_scheme(spec: Config, skipped: list[_Rule]) -> _Scheme:
+def _compressed_tensors_scheme(spec: Config, skipped: list[_Rule], *, has_experts: bool) -> _Scheme:
     if not spec.get("config_groups"):
         raise spec.error("config_groups", "the groups of quantised weights")
     if spec.section("sparsity_config").text("format") not in ("", "dense"):
         raise _not_modelled(spec, "sparse weights")
-    return _Scheme(*_grouped_rules(spec, skipped), is_exact=True)
+    rules, default = _grouped_rules(spec, skipped)
+    if has_experts and default and default.name == "mxfp4":
+        # Servers quantise the activations of MXFP4 experts as they run, whatever the checkpoint says.
+        default = WEIGHT_FORMATS["mxfp4"]
+    return _Scheme(rules, default, is_exact=True)
 
 
 def _grouped_rules(spec: Config, skipped: list[_Rule]) -> tuple[list[_Rule], WeightFormat | None]:

@@ -1,4 +1,4 @@
-"""The kinds of layer that a decoder is made of. Each says what one GPU holds of it, and what work it does there.
+"""The kinds of layer that a decoder is made of. Each says what one GPU of a `Parallelism` holds of it and does.
 
 A layer here is half of a decoder block: either the attention or the MLP. Kinds count parameters, bytes and
 operations, and know nothing of GPUs: memory.py adds up the bytes, and roofline.py turns the work into time.
@@ -8,11 +8,63 @@ hf_layers.py.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
-from fleetfit.hardware.parallelism import Parallelism
+from fleetfit.scenario.settings import Hardware
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    """The parallel layout of a replica, in vLLM's terms."""
+
+    # Tensor parallelism: every matrix is cut into this many shards, one per GPU.
+    tp: int = 1
+    # Data parallelism: this many ranks each attend to their own requests.
+    dp: int = 1
+    # Pipeline parallelism: the layers are divided into this many stages.
+    pp: int = 1
+    # Expert parallelism: each GPU holds some experts whole, in place of a shard of each. It takes no more GPUs.
+    ep: bool = False
+
+    @classmethod
+    def of(cls, hardware: Hardware) -> "Parallelism":
+        """Returns the layout that these settings ask for."""
+        return cls(hardware.tp or 1, hardware.dp or 1, hardware.pp or 1, bool(hardware.enable_expert_parallel))
+
+    def __str__(self) -> str:
+        """Words the layout as `tp 4`, `dp 16, ep` or `tp 8, pp 2`."""
+        sizes = [f"{name} {size}" for name, size in (("tp", self.tp), ("dp", self.dp), ("pp", self.pp)) if size > 1]
+        return ", ".join((sizes or ["tp 1"]) + ["ep"] * (self.ep and self.stage_gpus > 1))
+
+    @property
+    def gpus(self) -> int:
+        """The GPUs per replica."""
+        return self.tp * self.dp * self.pp
+
+    @property
+    def stage_gpus(self) -> int:
+        """The GPUs of one pipeline stage, over which the experts of its layers are spread."""
+        return self.tp * self.dp
+
+    @property
+    def expert_ranks(self) -> int:
+        """The number of GPUs that the experts are dealt out among."""
+        return self.stage_gpus if self.ep else 1
+
+    @property
+    def expert_shards(self) -> int:
+        """The number of shards that each expert is cut into."""
+        return 1 if self.ep else self.stage_gpus
+
+    def stage_layers(self, layers: int) -> list[int]:
+        """The layers of each stage. vLLM deals out the remainder backwards from the last stage but one."""
+        each, remainder = divmod(layers, self.pp)
+        return [each + (1 <= self.pp - 1 - stage <= remainder) for stage in range(self.pp)]
+
+
+ONE_GPU = Parallelism()
 
 
 class Shard(NamedTuple):
@@ -27,6 +79,11 @@ class Shard(NamedTuple):
     @property
     def tp(self) -> int:
         return self.parallelism.tp
+
+    @property
+    def token_bytes(self) -> int:
+        """The size of one token's hidden state, which every GPU has whole."""
+        return self.hidden_size * self.value_bytes
 
 
 class ShardedWidth(NamedTuple):
@@ -65,7 +122,7 @@ class AttentionWork(NamedTuple):
 class LayerGroup(ABC):
     """A number of layers of one kind and shape. Each method gives one GPU's share of one of those layers."""
 
-    layers: int
+    layers: int = 1
     # A request has a state of fixed size in such a layer, in place of KV for each token.
     is_recurrent: ClassVar[bool] = False
 
@@ -77,9 +134,9 @@ class LayerGroup(ABC):
     def sharded_widths(self, tp: int) -> Iterator[ShardedWidth]:
         """The dimensions that tensor parallelism cuts."""
 
-    def uneven_heads(self, tp: int) -> str | None:
-        """Says why the heads cannot be shared among `tp` GPUs, if they cannot."""
-        return None
+    def sharded_heads(self) -> dict[str, int]:
+        """The counts that tensor parallelism must divide, by what an error message calls them."""
+        return {}
 
     def state_bytes(self, shard: Shard, draft_tokens: int = 0) -> int:
         """The size of a request's recurrent state."""
@@ -123,11 +180,8 @@ class Attention(LayerGroup):
     is_latent: ClassVar[bool] = False
     # The kernel gathers the tokens that it attends to, in place of reading them in order.
     is_sparse: ClassVar[bool] = False
-
-    @property
-    def has_index(self) -> bool:
-        """Whether the layers score the earlier tokens to pick some."""
-        return False
+    # Above 0, the layers score the earlier tokens to pick some, by keys of this size.
+    index_head_size = 0
 
     @property
     def in_drafter(self) -> "Attention":
@@ -148,12 +202,8 @@ class Attention(LayerGroup):
         yield ShardedWidth("attention", "attention width", self.heads * self.head_size)
         yield ShardedWidth("attention", "KV width", max(self.kv_heads, tp) * self.head_size, is_output=True)
 
-    def uneven_heads(self, tp: int) -> str | None:
-        if self.heads % tp:
-            return f"its {self.heads} attention heads do not divide by {tp}"
-        if self.kv_heads % tp and tp % self.kv_heads:
-            return f"its {self.kv_heads} KV heads can be neither split nor copied evenly"
-        return None
+    def sharded_heads(self) -> dict[str, int]:
+        return {"attention heads": self.heads}
 
     def kv_bytes(self, shard: Shard) -> int:
         """One token's keys and values."""
@@ -195,10 +245,6 @@ class BlockSparseAttention(Attention):
     block_tokens: ClassVar[int] = 128
     is_sparse: ClassVar[bool] = True
 
-    @property
-    def has_index(self) -> bool:
-        return True
-
     def matrices(self, shard: Shard) -> dict[str, int]:
         index = shard.hidden_size * (self._kv_heads_per_gpu(shard) + 1) * self.index_head_size
         return {"attention": super().matrices(shard)["attention"] + index}
@@ -215,20 +261,26 @@ class BlockSparseAttention(Attention):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentAttention(Attention):
-    """Multi-head latent attention (MLA). All heads share one compressed vector per token, which every GPU caches."""
+class _LowRankAttention(Attention):
+    """All heads share one cached vector, which every GPU holds whole."""
 
     kv_heads: int = 1
-    kv_rank: int
     # 0 means that queries are not compressed.
     query_rank: int
-    # A key is `head_size` values, and this many more that carry its position.
+    # This many of a key's values carry its position.
     rope_size: int
     is_latent: ClassVar[bool] = True
 
     @property
     def rotary_size(self) -> int:
         return self.rope_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention(_LowRankAttention):
+    """Multi-head latent attention (MLA). The vector is compressed, and a key has `head_size` values and `rope_size`."""
+
+    kv_rank: int
 
     def matrices(self, shard: Shard) -> dict[str, int]:
         compression = shard.hidden_size * (self.query_rank + self.kv_rank + self.rope_size)
@@ -264,10 +316,6 @@ class SparseAttention(LatentAttention):
     selected_tokens: int
     is_sparse: ClassVar[bool] = True
 
-    @property
-    def has_index(self) -> bool:
-        return self.index_heads > 0
-
     def matrices(self, shard: Shard) -> dict[str, int]:
         index_queries = (self.query_rank or shard.hidden_size) * self.index_heads * self.index_head_size
         index_keys = shard.hidden_size * (self.index_head_size + self.index_heads)
@@ -290,16 +338,12 @@ class SparseAttention(LatentAttention):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompressedAttention(Attention):
+class CompressedAttention(_LowRankAttention):
     """DeepSeek-V4's attention: over the latest tokens, and over the rest pooled into one entry for every few.
 
-    All heads share one vector, which is both key and value. It is cached in FP8, whole on every GPU.
+    The vector is both key and value. It has `head_size` values, `rope_size` among them, and is cached in FP8.
     """
 
-    kv_heads: int = 1
-    query_rank: int
-    # This many of the `head_size` values carry the position.
-    rope_size: int
     # The heads' results are projected in groups, each to this rank, before they are joined.
     output_groups: int
     output_rank: int
@@ -311,20 +355,11 @@ class CompressedAttention(Attention):
     index_head_size: int = 0
     selected_entries: int = 0
     block_tokens: ClassVar[int] = 256
-    is_latent: ClassVar[bool] = True
     is_sparse: ClassVar[bool] = True
-
-    @property
-    def has_index(self) -> bool:
-        return self.index_heads > 0
 
     @property
     def in_drafter(self) -> Attention:
         return replace(self, pool_tokens=0, index_heads=0, index_head_size=0, selected_entries=0)
-
-    @property
-    def rotary_size(self) -> int:
-        return self.rope_size
 
     def matrices(self, shard: Shard) -> dict[str, int]:
         compression = shard.hidden_size * (self.query_rank + self.head_size)
@@ -339,10 +374,8 @@ class CompressedAttention(Attention):
     def sharded_widths(self, tp: int) -> Iterator[ShardedWidth]:
         yield ShardedWidth("attention", "attention width", self.output_groups * self.output_rank)
 
-    def uneven_heads(self, tp: int) -> str | None:
-        if self.output_groups % tp:
-            return f"its {self.output_groups} groups of attention heads do not divide by {tp}"
-        return super().uneven_heads(tp)
+    def sharded_heads(self) -> dict[str, int]:
+        return {"groups of attention heads": self.output_groups} | super().sharded_heads()
 
     def kv_bytes(self, shard: Shard) -> int:
         """One entry: FP8 values with a scale for every 64 and a byte of padding, and the position part in 16 bits."""
@@ -376,6 +409,11 @@ class CompressedAttention(Attention):
         return 2 * self._overlap * (self.head_size + self.index_head_size) if self.pool_tokens else 0
 
 
+def cache_bytes(groups: Iterable[Attention], shard: Shard) -> int:
+    """What one GPU caches of a token, in all the layers of these groups."""
+    return sum(group.layers * group.cache_bytes(shard) for group in groups)
+
+
 def _index_key_bytes(head_size: int) -> int:
     """An FP8 key and its 32-bit scale."""
     return head_size + 4 if head_size else 0
@@ -386,90 +424,90 @@ def _index_work(heads: int, head_size: int) -> AttentionWork:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LinearAttention(LayerGroup):
-    """A gated delta network: a short convolution, then a matrix of state for each value head."""
+class _Recurrent(LayerGroup):
+    """A short convolution, then a matrix of state for each head."""
+
+    conv_tokens: int
+    state_value_bytes: int
+    is_recurrent: ClassVar[bool] = True
+
+    def state_bytes(self, shard: Shard, draft_tokens: int = 0) -> int:
+        """The convolution keeps its latest inputs, and one more for each draft token."""
+        conv_values = (self.conv_tokens - 1 + draft_tokens) * self._conv_channels(shard.tp)
+        return self._state_values(shard.tp) * self.state_value_bytes + conv_values * shard.value_bytes
+
+    @abstractmethod
+    def _state_values(self, tp: int) -> int: ...
+
+    @abstractmethod
+    def _conv_channels(self, tp: int) -> int: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearAttention(_Recurrent):
+    """A gated delta network, in which each value head has a state."""
 
     key_heads: int
     key_size: int
     value_heads: int
     value_size: int
-    conv_tokens: int
-    state_value_bytes: int
     # In Kimi's delta attention (KDA), each channel decays at its own rate, which comes from a projection of this rank.
     decay_rank: int = 0
     # Above 0, the output's gate comes from a projection of this rank too.
     gate_rank: int = 0
-    is_recurrent: ClassVar[bool] = True
 
     def matrices(self, shard: Shard) -> dict[str, int]:
         width, ranks = self.value_heads * self.value_size, self.decay_rank + self.gate_rank
         gates = (0 if self.gate_rank else width) + self.value_heads * (1 if self.decay_rank else 2)
-        sharded = shard.hidden_size * (self._conv_channels + gates + width) + ranks * width
+        sharded = shard.hidden_size * (self._conv_channels(1) + gates + width) + ranks * width
         return {"linear_attention": sharded // shard.tp + shard.hidden_size * ranks}
 
     def sharded_widths(self, tp: int) -> Iterator[ShardedWidth]:
         yield ShardedWidth("linear_attention", "linear-attention width", self.value_heads * self.value_size)
 
-    def uneven_heads(self, tp: int) -> str | None:
-        return f"its {self.key_heads} linear-attention heads do not divide by {tp}" if self.key_heads % tp else None
-
-    def state_bytes(self, shard: Shard, draft_tokens: int = 0) -> int:
-        """The convolution keeps its latest inputs, and one more for each draft token."""
-        conv_values = (self.conv_tokens - 1 + draft_tokens) * self._conv_channels // shard.tp
-        return self._state_values(shard) * self.state_value_bytes + conv_values * shard.value_bytes
+    def sharded_heads(self) -> dict[str, int]:
+        return {"linear-attention heads": self.key_heads}
 
     def state_flops(self, shard: Shard) -> int:
         """The delta rule reads, updates and queries each value of the state, with a multiply and an add each time."""
-        return 6 * self._state_values(shard)
+        return 6 * self._state_values(shard.tp)
 
-    def _state_values(self, shard: Shard) -> int:
-        return self.value_heads * self.key_size * self.value_size // shard.tp
+    def _state_values(self, tp: int) -> int:
+        return self.value_heads * self.key_size * self.value_size // tp
 
-    @property
-    def _conv_channels(self) -> int:
-        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+    def _conv_channels(self, tp: int) -> int:
+        return (2 * self.key_heads * self.key_size + self.value_heads * self.value_size) // tp
 
 
 @dataclass(frozen=True, kw_only=True)
-class StateSpace(LayerGroup):
-    """Mamba-2: a short convolution, then a matrix of state for each head. Heads share their inputs in groups."""
+class StateSpace(_Recurrent):
+    """Mamba-2, whose heads share their inputs in groups."""
 
     heads: int
     head_size: int
     state_size: int
     head_groups: int
-    conv_tokens: int
-    state_value_bytes: int
-    is_recurrent: ClassVar[bool] = True
 
     def matrices(self, shard: Shard) -> dict[str, int]:
         gate_step_and_output = self.heads // shard.tp * (2 * self.head_size + 1)
-        return {"linear_attention": shard.hidden_size * (self._conv_channels(shard) + gate_step_and_output)}
+        return {"linear_attention": shard.hidden_size * (self._conv_channels(shard.tp) + gate_step_and_output)}
 
     def sharded_widths(self, tp: int) -> Iterator[ShardedWidth]:
         yield ShardedWidth("linear_attention", "Mamba width", self.heads * self.head_size)
 
-    def uneven_heads(self, tp: int) -> str | None:
-        if self.heads % tp:
-            return f"its {self.heads} Mamba heads do not divide by {tp}"
-        # vLLM copies a lone group to every GPU, but not one of several.
-        if self.head_groups > 1 and self.head_groups % tp:
-            return f"its {self.head_groups} groups of Mamba heads do not divide by {tp}"
-        return None
-
-    def state_bytes(self, shard: Shard, draft_tokens: int = 0) -> int:
-        conv_values = (self.conv_tokens - 1 + draft_tokens) * self._conv_channels(shard)
-        return self._state_values(shard) * self.state_value_bytes + conv_values * shard.value_bytes
+    def sharded_heads(self) -> dict[str, int]:
+        """vLLM copies a lone group to every GPU, but not one of several."""
+        return {"Mamba heads": self.heads, "groups of Mamba heads": self.head_groups if self.head_groups > 1 else 0}
 
     def state_flops(self, shard: Shard) -> int:
         """Each value of the state is updated and queried, with a multiply and an add each time."""
-        return 4 * self._state_values(shard)
+        return 4 * self._state_values(shard.tp)
 
-    def _state_values(self, shard: Shard) -> int:
-        return self.heads // shard.tp * self.head_size * self.state_size
+    def _state_values(self, tp: int) -> int:
+        return self.heads // tp * self.head_size * self.state_size
 
-    def _conv_channels(self, shard: Shard) -> int:
-        return self.heads // shard.tp * self.head_size + 2 * max(1, self.head_groups // shard.tp) * self.state_size
+    def _conv_channels(self, tp: int) -> int:
+        return self.heads // tp * self.head_size + 2 * max(1, self.head_groups // tp) * self.state_size
 
 
 @dataclass(frozen=True, kw_only=True)

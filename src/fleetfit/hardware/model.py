@@ -1,20 +1,93 @@
-"""A model: its groups of layers and the format of its weights, and the sizes that follow from them."""
+"""A model: its groups of layers and the formats of its weights, and the sizes that follow from them."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from fleetfit.errors import unknown_name
 from fleetfit.hardware.layers import (
+    ONE_GPU,
     Attention,
     CompressedAttention,
     Experts,
-    LatentAttention,
     LayerGroup,
+    Parallelism,
     Shard,
-    SparseAttention,
+    cache_bytes,
 )
-from fleetfit.hardware.parallelism import ONE_GPU, Parallelism
-from fleetfit.hardware.quantization import Portion, WeightFormat
+
+# This group size stands for one scale per row, however long the row is.
+WHOLE_ROW = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightFormat:
+    """One of `WEIGHT_FORMATS`, with whatever details a checkpoint changes."""
+
+    name: str
+    bits: int
+    # Each group of weights along a matrix's input shares one scale of this many bits. 0 means too few to count.
+    scale_bits: int = 0
+    group_size: int = 128
+    # Above 1, each square block of this many rows and columns shares one scale, as in DeepSeek's FP8.
+    block_size: int = 1
+    # Products are computed in this format, on a GPU that has units for it and for the weights' own.
+    arithmetic: str
+    # The activations are not quantised, so products are computed in 16 bits on any GPU.
+    weight_only: bool = False
+    # The kernels for experts pad the hidden size and an expert's width to multiples of these.
+    expert_tile: tuple[int, int] = (1, 1)
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return (self.bits + self.scale_bits / self.group_size) / 8
+
+    @property
+    def weights_per_scale(self) -> int:
+        """The run of weights along a matrix's input that tensor parallelism cannot cut through."""
+        if self.group_size == WHOLE_ROW:
+            return 1
+        is_grouped = self.scale_bits or (self.name == "int8" and self.weight_only)
+        return self.group_size if is_grouped else self.block_size
+
+
+class Portion(NamedTuple):
+    """A share of the weights of one part of a model, and their format. None means that they are not quantised."""
+
+    part: str
+    weight_format: WeightFormat | None
+    share: float = 1
+
+
+WEIGHT_FORMATS = {
+    weight_format.name: weight_format
+    for weight_format in (
+        WeightFormat(name="fp8", bits=8, arithmetic="fp8"),
+        WeightFormat(name="mxfp8", bits=8, scale_bits=8, group_size=32, arithmetic="fp8"),
+        WeightFormat(name="int8", bits=8, arithmetic="int8"),
+        WeightFormat(name="int4", bits=4, scale_bits=16, arithmetic="bf16"),
+        WeightFormat(name="nvfp4", bits=4, scale_bits=8, group_size=16, arithmetic="fp4"),
+        WeightFormat(name="mxfp4", bits=4, scale_bits=8, group_size=32, arithmetic="fp8", expert_tile=(256, 128)),
+    )
+}
+
+# Maps each spelling that flags and checkpoints use to a key of `WEIGHT_FORMATS`, or to an unquantised type.
+FORMAT_ALIASES = {
+    alias: name
+    for name, aliases in {
+        "bf16": ("bfloat16",),
+        "fp16": ("float16", "half"),
+        "fp32": ("float32",),
+        "fp8": ("fp8_e4m3", "fp8-dynamic", "fbgemm_fp8", "modelopt", "fp8_per_channel_per_token", "fp8_pb_wo"),
+        "mxfp8": ("modelopt_mxfp8",),
+        "int8": ("w8a8", "w8a8_sq_per_channel"),
+        "int4": ("w4a16", "w4a16_awq", "gptq", "gptq_marlin", "awq", "awq_marlin"),
+        "nvfp4": ("fp4", "modelopt_fp4"),
+        "mxfp4": (),
+    }.items()
+    for alias in (name, *aliases)
+}
+
 
 _KV_CACHE_DTYPES = ("auto", "fp8")
 # A request holds min(length, window) tokens in a sliding layer. We charge the whole window up to this width,
@@ -88,11 +161,11 @@ class Model:
 
     @cached_property
     def has_mla(self) -> bool:
-        return any(isinstance(group, LatentAttention | CompressedAttention) for group in self.groups)
+        return any(group.is_latent for group in self.attention)
 
     @cached_property
     def has_sparse_attention(self) -> bool:
-        return any(isinstance(group, SparseAttention | CompressedAttention) for group in self.groups)
+        return any(group.is_latent and group.is_sparse for group in self.attention)
 
     @cached_property
     def has_compressed_attention(self) -> bool:
@@ -116,12 +189,11 @@ class Model:
         """
         if not self.mtp_layers:
             return None
+        kinds = self.attention[0].in_drafter, self.groups[-1]
         blocks = replace(
             self,
             layers=self.mtp_layers,
-            groups=tuple(
-                replace(group, layers=self.mtp_layers) for group in (self.attention[0].in_drafter, self.groups[-1])
-            ),
+            groups=tuple(replace(group, layers=self.mtp_layers) for group in kinds),
             vocab_size=0,
             vision_parameters=0,
             bias_and_norm_parameters=self.bias_and_norm_parameters + 2 * self.hidden_size**2,
@@ -133,9 +205,9 @@ class Model:
     def has_windows(self) -> bool:
         return any(group.window_tokens for group in self.attention)
 
-    @cached_property
+    @property
     def has_recurrent_state(self) -> bool:
-        return any(group.is_recurrent for group in self.groups)
+        return self.recurrent_layers > 0
 
     @cached_property
     def narrow_windows(self) -> list[Attention]:
@@ -154,14 +226,21 @@ class Model:
         return [group for group in self.attention if group not in self.narrow_windows]
 
     @cached_property
+    def attention_layers(self) -> int:
+        return sum(group.layers for group in self.attention)
+
+    @cached_property
+    def recurrent_layers(self) -> int:
+        return sum(group.layers for group in self.groups if group.is_recurrent)
+
+    @cached_property
     def growing_layers(self) -> int:
         return sum(group.layers for group in self.growing_attention)
 
-    @cached_property
+    @property
     def local_layers(self) -> int:
         """The layers in which a request holds as much whatever its length: narrow windows and recurrent state."""
-        recurrent = [group for group in self.groups if group.is_recurrent]
-        return sum(group.layers for group in (*self.narrow_windows, *recurrent))
+        return self.attention_layers - self.growing_layers + self.recurrent_layers
 
     @property
     def is_hybrid(self) -> bool:
@@ -185,11 +264,6 @@ class Model:
     def bytes_per_weight(self, part: str) -> float:
         return sum(map(self._portion_bytes, self._portions_of(part)))
 
-    @property
-    def weight_formats(self) -> set[WeightFormat]:
-        """Every format that some of its weights have."""
-        return {stored for stored in (self.weight_format, *(each.weight_format for each in self.portions)) if stored}
-
     def _portions_of(self, part: str) -> list[Portion]:
         is_left_out = part in SELDOM_QUANTIZED_PARTS or part in self.unquantized_parts
         stated = [portion for portion in self.portions if portion.part == part]
@@ -198,7 +272,7 @@ class Model:
     def _portion_bytes(self, portion: Portion) -> float:
         return portion.share * (portion.weight_format.bytes_per_weight if portion.weight_format else self.value_bytes)
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         """This leaves out the MTP layers, which a server loads only on request."""
         whole, experts = self.shard(), self.experts
@@ -229,6 +303,9 @@ class Model:
     def output_head_parameters(self, shard: Shard) -> int:
         return self.vocab_size * self.hidden_size // shard.tp
 
+    def output_head_bytes(self, shard: Shard) -> float:
+        return self.output_head_parameters(shard) * self.bytes_per_weight("output_head")
+
     def weight_bytes(self, parallelism: Parallelism = ONE_GPU) -> int:
         """The weights on the GPU that holds the most."""
         shard = self.shard(parallelism)
@@ -251,8 +328,7 @@ class Model:
 
     def kv_bytes_per_token(self, kv_cache_dtype: str = "auto", parallelism: Parallelism = ONE_GPU) -> int:
         """What a request's cache on one GPU grows by with each token."""
-        shard = self.shard(parallelism, kv_cache_dtype)
-        return sum(group.layers * group.cache_bytes(shard) for group in self.growing_attention)
+        return cache_bytes(self.growing_attention, self.shard(parallelism, kv_cache_dtype))
 
     def layer_kv_bytes(self, shard: Shard) -> int:
         """One token's KV in a single layer, the largest."""
@@ -260,11 +336,7 @@ class Model:
 
     def window_kv_ratio(self, shard: Shard) -> float:
         """A token's bytes in the narrow windows, for each of its bytes in the layers that grow."""
-        window_bytes, growing_bytes = (
-            sum(group.layers * group.cache_bytes(shard) for group in groups)
-            for groups in (self.narrow_windows, self.growing_attention)
-        )
-        return window_bytes / growing_bytes
+        return cache_bytes(self.narrow_windows, shard) / cache_bytes(self.growing_attention, shard)
 
     def tail_bytes(self, shard: Shard, step_tokens: int = 0) -> int:
         """What a request holds of its latest tokens under compressed attention, during a step of this many."""

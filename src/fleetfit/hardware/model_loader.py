@@ -4,18 +4,13 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.hardware.catalogue import UNKNOWN, Row, find_row, read_catalogue
-from fleetfit.hardware.gpus import USUAL_NODE_GPUS
-from fleetfit.hardware.hf_config import read_architecture
-from fleetfit.hardware.hf_fields import Config
-from fleetfit.hardware.hf_quantization import QUANT_CONFIG_FILE, with_stored_quantization
+from fleetfit.hardware.gpus import UNKNOWN, USUAL_NODE_GPUS, Row, find_row, read_catalogue
 from fleetfit.hardware.layers import LAYER_KINDS
-from fleetfit.hardware.model import Model
-from fleetfit.hardware.quantization import FORMAT_ALIASES, WEIGHT_FORMATS, Portion, WeightFormat
+from fleetfit.hardware.model import FORMAT_ALIASES, WEIGHT_FORMATS, Model, Portion, WeightFormat
 
 _STAND_IN_MODEL = "llama-3.1-8b"
 # Each unquantised type has its name for vLLM's --dtype, and its size in bytes.
@@ -43,7 +38,7 @@ def quantized_copy_id(model: Model, weight_format: str) -> str:
 
 def known_drafter(name: str | None) -> Model | None:
     """Returns a draft model that is in the catalogue or in a readable folder. The network is not asked."""
-    if name and (find_row("models", name) or os.path.isdir(os.path.expanduser(name))):  # noqa: PTH111, PTH112
+    if name and (_from_catalogue(name) or os.path.isdir(os.path.expanduser(name))):  # noqa: PTH111, PTH112
         with suppress(InputError):
             return load_model(name)
     return None
@@ -52,15 +47,15 @@ def known_drafter(name: str | None) -> Model | None:
 def _find_model(name: str) -> Model:
     if name == UNKNOWN:
         return replace(_find_model(_STAND_IN_MODEL), name=UNKNOWN, serve_id="YOUR-MODEL")
-    row = find_row("models", name)
+    listed = _from_catalogue(name)
     # The os.path functions do not raise on an impossible path, where those of Path do.
     path = os.path.expanduser(name)  # noqa: PTH111
     exists = os.path.exists(path)  # noqa: PTH110
     # As in vLLM, a checkpoint on disk comes before a name.
-    if exists and (row is None or Path(path, "config.json").is_file()):
+    if exists and (listed is None or Path(path, "config.json").is_file()):
         return _from_config(Path(path))
-    if row is not None:
-        return _from_catalogue(row, name)
+    if listed is not None:
+        return listed
     if name.endswith(".json") or name.startswith(("/", ".", "~")):
         raise InputError(f"{name}: no such file or folder. Give the path of a config.json or its folder.")
     remedy = "For another model, give its Hugging Face id or the path of its config.json."
@@ -73,12 +68,16 @@ def _find_model(name: str) -> Model:
 
 
 def _from_config(path: Path) -> Model:
-    config = Config.read(path / "config.json" if path.is_dir() else path)
-    return with_stored_quantization(*read_architecture(config), config)
+    from fleetfit.hardware.hf_config import read_checkpoint
+
+    return read_checkpoint(path / "config.json" if path.is_dir() else path)
 
 
-def _from_catalogue(row: Row, name: str) -> Model:
-    """If `name` is one of the row's Hugging Face ids, that is the checkpoint to serve."""
+@lru_cache(maxsize=64)
+def _from_catalogue(name: str) -> Model | None:
+    """If `name` is one of a row's Hugging Face ids, that is the checkpoint to serve."""
+    if (row := find_row("models", name)) is None:
+        return None
     hub_ids, checkpoints = row.pop("hub_ids"), row.pop("checkpoints", {})
     # An alias that is a quantised copy's id without its owner means that copy.
     ids = {id_.partition("/")[2].lower(): id_ for id_ in checkpoints} | {i.lower(): i for i in (*hub_ids, *checkpoints)}
@@ -98,6 +97,7 @@ def _listed_format(row: Row) -> WeightFormat | None:
     return replace(WEIGHT_FORMATS[stored["name"]], **stored) if stored else None
 
 
+@lru_cache(maxsize=64)
 def _with_weight_format(model: Model, spelling: str) -> Model:
     name, stored = FORMAT_ALIASES.get(spelling), model.weight_format
     if name is None:
@@ -180,6 +180,8 @@ def fetch_config(hub_id: str) -> Path:
 def _fetch_quant_config(hub_id: str, folder: Path) -> None:
     """Only "no such file" means that there is none. Without it, a quantised model would pass for a 16-bit one."""
     from huggingface_hub import errors, hf_hub_download
+
+    from fleetfit.hardware.hf_fields import QUANT_CONFIG_FILE
 
     try:
         hf_hub_download(hub_id, QUANT_CONFIG_FILE)

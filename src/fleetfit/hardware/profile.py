@@ -9,11 +9,9 @@ from msgspec import Struct, structs
 
 from fleetfit.errors import InputError, unreadable_format
 from fleetfit.files import replacing
-from fleetfit.hardware.catalogue import UNKNOWN
-from fleetfit.hardware.constants import CostConstants, fitted_constants
+from fleetfit.hardware.constants import CostConstants, fitted_constants, without_new_terms
 from fleetfit.hardware.evidence import ModelError
-from fleetfit.hardware.gpus import Gpu, load_gpu
-from fleetfit.hardware.roofline import without_new_terms
+from fleetfit.hardware.gpus import UNKNOWN, Gpu, load_gpu
 from fleetfit.hardware.servers import EngineDefaults, load_engine
 from fleetfit.scenario.keys import flatten
 from fleetfit.scenario.overrides import read_layer

@@ -8,8 +8,7 @@ from typing import Literal
 
 from fleetfit.engine.spec import Role
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.hardware.catalogue import Row, read_catalogue
-from fleetfit.hardware.gpus import Gpu
+from fleetfit.hardware.gpus import Gpu, Row, read_catalogue
 from fleetfit.hardware.model import Model
 
 # A release is its major, minor and patch numbers.
@@ -18,11 +17,12 @@ Release = tuple[int, int, int]
 # On most GPUs, vLLM captures steps of up to this many tokens as CUDA graphs.
 USUAL_GRAPH_TOKENS = 512
 
-_RELEASE = r"(\d{1,2})\.(\d{1,3})(?:\.(\d{1,3}))?"
+_RELEASE = r"(\d{1,2}\.\d{1,3}(?:\.\d{1,3})?)"
 # A table of measurements that leaves the version blank is taken to mean this one.
 _UNSTATED = "vllm-0.11"
-# One release of each of these servers is known, and stands for any other.
-_OTHER_SERVERS = {"sglang": "sglang", "trtllm": "trt[-_ ]?llm|trt|tensorrt[-_ ]?llm"}
+# These names mean a server's newest known release. Of the last two only one is known, which stands for any version.
+_ANY_VERSION = r"(-v?\d[\w.+-]*)?"
+_NAMES = {"vllm": "vllm", "sglang": f"sglang{_ANY_VERSION}", "trtllm": f"(trt|(trt|tensorrt)[-_ ]?llm){_ANY_VERSION}"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,12 +141,15 @@ class EngineDefaults:
 def load_engine(name: str) -> EngineDefaults:
     """`name` is vllm-X.Y or vllm-X.Y.Z, vllm for the newest known release, sglang or trtllm."""
     spelling = name.strip().lower()
-    if kind := "vllm" if spelling == "vllm" else _other_server(spelling):
-        return _engine(kind, kind, parse_release(list(_changes(kind))[-1]))
+    for kind, names in _NAMES.items():
+        if re.fullmatch(names, spelling, re.ASCII):
+            return _engine(kind, kind, parse_release(list(_changes(kind))[-1]))
     numbers = re.fullmatch(rf"vllm-v?{_RELEASE}(?:[.+-]?(?:rc|post|dev|\d)[\w.+-]*)?", spelling, re.ASCII)
     if numbers is None:
-        raise unknown_name("engine", name, ("vllm", "vllm-X.Y", *_OTHER_SERVERS), "X.Y is a release, as in vllm-0.26.")
-    release, oldest = _release_of(numbers), next(iter(_changes("vllm")))
+        raise unknown_name(
+            "engine", name, ("vllm", "vllm-X.Y", "sglang", "trtllm"), "X.Y is a release, as in vllm-0.26."
+        )
+    release, oldest = parse_release(numbers[1]), next(iter(_changes("vllm")))
     if release < parse_release(oldest):
         raise InputError(
             f"--engine {name}: releases before {oldest} have another scheduler. Use vllm-{oldest} or later."
@@ -164,7 +167,7 @@ def engine_for_version(engine: str, version: str | None) -> str:
     oldest = next(iter(_changes("vllm")))
     # A build from a checkout without tags calls itself 0.1.dev, whatever its age.
     if (numbers := re.search(rf"(?<![\d.]){_RELEASE}", version, re.ASCII)) and not version.startswith("0.1.dev"):
-        return _vllm_name(max(_release_of(numbers), parse_release(oldest)))
+        return _vllm_name(max(parse_release(numbers[1]), parse_release(oldest)))
     if date := re.search(r"20\d\d-\d\d", version):
         earlier = [release for month, release in read_catalogue("engines")["months"].items() if month <= date[0]]
         return f"vllm-{earlier[-1] if earlier else oldest}"
@@ -175,14 +178,6 @@ def engine_for_version(engine: str, version: str | None) -> str:
 def parse_release(text: str) -> Release:
     major, minor, patch, *_ = (*map(int, text.split(".")), 0)
     return major, minor, patch
-
-
-def _other_server(spelling: str) -> str | None:
-    """Returns the kind of a server that is not vLLM, whose name may end in a version, as in trtllm-1.2.0rc6."""
-    for kind, names in _OTHER_SERVERS.items():
-        if re.fullmatch(rf"(?:{names})(?:-v?\d[\w.+-]*)?", spelling, re.ASCII):
-            return kind
-    return None
 
 
 def _takes_large_batches(gpu: Gpu) -> bool:
@@ -201,10 +196,6 @@ def _engine(name: str, kind: str, release: Release) -> EngineDefaults:
         if parse_release(since) <= release:
             fields |= changes
     return EngineDefaults(**fields)
-
-
-def _release_of(numbers: re.Match[str]) -> Release:
-    return int(numbers[1]), int(numbers[2]), int(numbers[3] or 0)
 
 
 def _vllm_name(release: Release) -> str:

@@ -1,17 +1,18 @@
 """Checks that a server would start. If not, the error says why, and offers only changes that pass these same checks."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec import structs
 
 from fleetfit.errors import DoesNotFitError, InputError
-from fleetfit.hardware.catalogue import UNKNOWN, read_catalogue
 from fleetfit.hardware.deployment import DP_SIZES, Deployment, refusal, tensor_parallel_sizes
-from fleetfit.hardware.gpus import load_gpu, rentable_gpu_names
+from fleetfit.hardware.gpus import UNKNOWN, load_gpu, read_catalogue, rentable_gpu_names
+from fleetfit.hardware.layers import Parallelism
 from fleetfit.hardware.memory import MemoryLayout, kernel_block_size, memory_layout
-from fleetfit.hardware.parallelism import Parallelism
-from fleetfit.hardware.quantization import WEIGHT_FORMATS
+from fleetfit.hardware.model import WEIGHT_FORMATS
 from fleetfit.hardware.servers import parse_release
 from fleetfit.scenario.settings import Server
 
@@ -29,9 +30,10 @@ def check_parallelism(deployment: Deployment) -> None:
     if model.experts is None and parallelism.ep:
         raise InputError(f"{model.name} has no experts. Leave out expert parallelism.")
     if reason := refusal(model, parallelism):
-        if parallelism.ep and not refusal(model, replace(deployment, parallelism=_sliced(parallelism)).parallelism):
+        sliced = replace(deployment, parallelism=replace(parallelism, ep=False))
+        if parallelism.ep and not refusal(model, sliced.parallelism):
             remedy = "Leave out expert parallelism."
-        elif _is_tensor_parallel(deployment):
+        elif parallelism.dp == parallelism.pp == 1:
             remedy = _sizes_that_start(deployment)
         else:
             remedy = _least_that_starts(deployment, Server())
@@ -50,7 +52,8 @@ def check_kernels(deployment: Deployment, server: Server) -> None:
     if missing is None:
         return
     options = [f"--engine vllm-{missing.since} or later"] if missing.since else []
-    if deployment.kv_cache_dtype != "auto" and _runs(replace(deployment, kv_cache_dtype="auto"), server):
+    usual = replace(deployment, kv_cache_dtype="auto")
+    if _missing_kernel(usual, server) is None and _fits(usual, server):
         options.append("--kv-cache-dtype auto")
     options += _other_gpus(deployment, server)
     remedy = f"Use {', or '.join(options)}." if options else "Use another model or weight format."
@@ -61,11 +64,8 @@ def check_memory(deployment: Deployment, server: Server, layout: MemoryLayout) -
     """Refuses a model that leaves no room for a request. If the cache's size is given, only the weights must fit."""
     if _fits(deployment, server, layout):
         return
-    needs = (
-        f"{deployment.model.name} does not fit on {deployment.gpu.name} "
-        f"at {_given_layout(deployment)}: "
-        f"each GPU needs {_gb(deployment.weight_bytes_per_gpu)} for weights"
-    )
+    needs = f"{deployment.model.name} does not fit on {deployment.gpu.name} at {_given_layout(deployment)}: "
+    needs += f"each GPU needs {_gb(deployment.weight_bytes_per_gpu)} for weights"
     remedy = _least_that_starts(deployment, server)
     if server.kv_tokens is not None:
         raise DoesNotFitError(f"{needs}, and has {_gb(deployment.gpu.memory_bytes)}. {remedy}")
@@ -79,8 +79,12 @@ def check_memory(deployment: Deployment, server: Server, layout: MemoryLayout) -
             remedy += f" It also starts as it is with {flags}."
             break
     is_default = server.gpu_memory_utilization is None
-    if is_default and (share := _share_that_starts(deployment, server)):
-        remedy += f" It also starts as it is with --gpu-memory-utilization {share:g}."
+    # SGLang's default share shrinks with the tokens of all ranks, down to nothing, where a usual one would do.
+    for share in (0.8, 0.85, 0.9, 0.7) if is_default and deployment.engine.is_sglang else ():
+        other = memory_layout(deployment, structs.replace(server, gpu_memory_utilization=share))
+        if other.has_room and other.share_is_available:
+            remedy += f" It also starts as it is with --gpu-memory-utilization {share:g}."
+            break
     working = "" if deployment.engine.is_sglang else f" and {_gb(layout.working_bytes)} of working memory"
     has_share = layout.utilization is not None and not deployment.engine.is_trtllm
     source = f"the share that {deployment.engine.name} picks by default," if is_default else "--gpu-memory-utilization"
@@ -131,22 +135,14 @@ def check_settings(deployment: Deployment, server: Server, layout: MemoryLayout)
 def _check_layout_settings(deployment: Deployment, server: Server) -> None:
     """Refuses what one server or release cannot do with stages or with whole experts."""
     model, engine, parallelism = deployment.model, deployment.engine, deployment.parallelism
-    if parallelism.pp > 1 and server.draft_tokens:
-        if engine.is_trtllm or (engine.is_sglang and deployment.role != "prefill"):
-            raise DoesNotFitError(
-                f"{engine.name} does not speculate with {deployment.pp_flags[0]} {parallelism.pp}. "
-                "Leave out --draft-tokens, or use --engine vllm."
-            )
-        if engine.is_vllm and not engine.is_at_least("0.30"):
-            raise DoesNotFitError(
-                f"{engine.name} does not speculate with {deployment.pp_flags[0]} {parallelism.pp}. "
-                "Leave out --draft-tokens, or use --engine vllm-0.30 or later."
-            )
+    stages = f"{deployment.pp_flags[0]} {parallelism.pp}"
+    speculates = engine.is_at_least("0.30") if engine.is_vllm else engine.is_sglang and deployment.role == "prefill"
+    if parallelism.pp > 1 and server.draft_tokens and not speculates:
+        remedy = f"Leave out --draft-tokens, or use --engine {'vllm-0.30 or later' if engine.is_vllm else 'vllm'}."
+        raise DoesNotFitError(f"{engine.name} does not speculate with {stages}. {remedy}")
     if parallelism.pp > 1 and server.async_scheduling and not engine.async_with_stages:
-        raise DoesNotFitError(
-            f"{engine.name} does not schedule asynchronously with {deployment.pp_flags[0]} {parallelism.pp}. "
-            "Leave out --async-scheduling, or use --engine vllm."
-        )
+        remedy = "Leave out --async-scheduling, or use --engine vllm."
+        raise DoesNotFitError(f"{engine.name} does not schedule asynchronously with {stages}. {remedy}")
     if engine.is_trtllm and min(parallelism.tp, parallelism.dp) > 1:
         unsharded = replace(deployment, parallelism=replace(parallelism, tp=1, dp=parallelism.stage_gpus))
         raise DoesNotFitError(
@@ -191,10 +187,6 @@ def _fits(deployment: Deployment, server: Server, layout: MemoryLayout | None = 
     return (layout or memory_layout(deployment, server)).has_room
 
 
-def _runs(deployment: Deployment, server: Server) -> bool:
-    return _missing_kernel(deployment, server) is None and _fits(deployment, server)
-
-
 # Kernels. data/kernels.toml says which release has which, on each generation of GPU.
 
 
@@ -226,6 +218,7 @@ def _missing_kernel(deployment: Deployment, server: Server) -> _MissingKernel | 
 def _needed_kernels(deployment: Deployment, server: Server) -> list[str]:
     """The rows of data/kernels.toml that apply."""
     model, stored, has_fp8_cache = deployment.model, deployment.model.weight_format, deployment.has_fp8_cache
+    other_formats = [portion.weight_format for portion in model.portions]
     needs = {
         "amd": deployment.gpu.is_amd,
         "latent-attention": model.has_mla,
@@ -235,7 +228,7 @@ def _needed_kernels(deployment: Deployment, server: Server) -> list[str]:
         "sinks-fp8-cache": has_fp8_cache and any(group.has_sinks for group in model.attention),
         "int8-activations": stored and stored.name == "int8" and not stored.weight_only,
         "fp8-weights": model.quantization == "fp8",
-        "nvfp4": any(each.name == "nvfp4" for each in model.weight_formats),
+        "nvfp4": any(each and each.name == "nvfp4" for each in (stored, *other_formats)),
         "state-prefix-cache": model.has_recurrent_state and server.enable_prefix_caching,
     }
     return [name for name, is_needed in needs.items() if is_needed]
@@ -247,7 +240,7 @@ def _needed_kernels(deployment: Deployment, server: Server) -> list[str]:
 def _sizes_that_start(deployment: Deployment) -> str:
     """Offers each `tp` at which this model starts on this GPU with the engine's defaults, or else other GPUs."""
     gpu, server = deployment.gpu, Server()
-    layouts = [option.parallelism for option in _other_layouts(deployment) if _fits(option, server)]
+    layouts = [option.parallelism for option in _layouts_that_fit(deployment, server)]
     missing = _missing_kernel(deployment, server)
     if not layouts or (missing and missing.since is None):
         gpus = _other_gpus(deployment, server)
@@ -258,37 +251,23 @@ def _sizes_that_start(deployment: Deployment) -> str:
     return f"Use {' and '.join(deployment.tp_flags)} {sizes} on {gpu.name}.{nodes}"
 
 
-def _share_that_starts(deployment: Deployment, server: Server) -> float | None:
-    """SGLang's default share shrinks with the tokens of all ranks, down to nothing, where a usual one would do."""
-    for share in (0.8, 0.85, 0.9, 0.7) if deployment.engine.is_sglang else ():
-        layout = memory_layout(deployment, structs.replace(server, gpu_memory_utilization=share))
-        if layout.has_room and layout.share_is_available:
-            return share
-    return None
-
-
 def _other_gpus(deployment: Deployment, server: Server) -> list[str]:
     """The flags for a few types of GPU that run it: those with the fewest GPUs per replica, and then the cheapest."""
-    smallest = []
+    smallest: list[Deployment] = []
     for gpu in map(load_gpu, rentable_gpu_names()):
-        options = _other_layouts(replace(deployment, gpu=gpu))
-        if option := next((option for option in options if _runs(option, server)), None):
-            smallest.append(option)
+        moved = replace(deployment, gpu=gpu)
+        if _missing_kernel(moved, server) is None:
+            smallest += islice(_layouts_that_fit(moved, server), 1)
     smallest.sort(key=lambda option: (option.parallelism.gpus, option.gpu.price_per_hour))
-    return [
-        f"{option.gpu_flag} {option.gpu.name} {_layout_flags(option, deployment)}"
-        for option in smallest[:_OFFERED_GPUS]
-    ]
+    return [f"{each.gpu_flag} {each.gpu.name} {_layout_flags(each, deployment)}" for each in smallest[:_OFFERED_GPUS]]
 
 
 def _least_that_starts(deployment: Deployment, server: Server) -> str:
     """Offers the smallest layout that fits with the weights as they are, and with them in FP8 if that is smaller."""
     model = deployment.model
     fp8_model = replace(model, weight_format=model.weight_format or WEIGHT_FORMATS["fp8"])
-    as_stored, in_fp8 = (
-        next((option for option in _other_layouts(variant) if _fits(option, server)), None)
-        for variant in (deployment, replace(deployment, model=fp8_model))
-    )
+    as_stored = next(_layouts_that_fit(deployment, server), None)
+    in_fp8 = next(_layouts_that_fit(replace(deployment, model=fp8_model), server), None)
     options = [_layout_flags(as_stored, deployment)] if as_stored else []
     if in_fp8 and (as_stored is None or in_fp8.parallelism.gpus < as_stored.parallelism.gpus):
         options.append(f"--quantization fp8 with {_layout_flags(in_fp8, deployment)}")
@@ -298,8 +277,8 @@ def _least_that_starts(deployment: Deployment, server: Server) -> str:
     return f"The least that starts is {', or '.join(options)}."
 
 
-def _other_layouts(deployment: Deployment) -> list[Deployment]:
-    """The valid layouts of the same kind, smallest first. Ranks and stages vary only where there are several."""
+def _layouts_that_fit(deployment: Deployment, server: Server) -> Iterator[Deployment]:
+    """Yields valid layouts of the same kind, smallest first. Ranks and stages vary only where there are several."""
     model, given = deployment.model, deployment.parallelism
     layouts = [
         Parallelism(tp, dp, pp, given.ep and given.dp > 1)
@@ -308,23 +287,12 @@ def _other_layouts(deployment: Deployment) -> list[Deployment]:
         for pp in (range(2, 9) if given.pp > 1 else [1])
         if not (deployment.engine.is_trtllm and min(tp, dp) > 1)
     ]
-    layouts.sort(key=lambda layout: (layout.gpus, layout.tp != given.tp, layout.pp != given.pp))
-    options = (replace(deployment, parallelism=layout) for layout in layouts)
     experts = model.experts.count if model.experts and not deployment.engine.is_vllm else 0
-    return [
-        option
-        for option in options
-        if not (refusal(model, option.parallelism) or experts % option.parallelism.expert_ranks)
-        and not (option.parallelism.ep and deployment.no_ep_flag)
-    ]
-
-
-def _is_tensor_parallel(deployment: Deployment) -> bool:
-    return deployment.parallelism.dp == deployment.parallelism.pp == 1
-
-
-def _sliced(parallelism: Parallelism) -> Parallelism:
-    return replace(parallelism, ep=False)
+    for layout in sorted(layouts, key=lambda layout: (layout.gpus, layout.tp != given.tp, layout.pp != given.pp)):
+        option = replace(deployment, parallelism=layout)
+        is_refused = refusal(model, option.parallelism) or experts % option.parallelism.expert_ranks
+        if not is_refused and not (option.parallelism.ep and deployment.no_ep_flag) and _fits(option, server):
+            yield option
 
 
 def _sizes(deployment: Deployment, given: Deployment) -> list[tuple[tuple[str, ...], int]]:

@@ -16,7 +16,7 @@ from msgspec import structs
 
 from fleetfit.errors import DoesNotFitError, InputError, unknown_name
 from fleetfit.hardware import load_model
-from fleetfit.hardware.catalogue import read_catalogue
+from fleetfit.hardware.gpus import read_catalogue
 from fleetfit.planning.candidates import KV_TOKENS_ARE_MEASURED, gives_kv_tokens
 from fleetfit.planning.plan import plan_scenario
 from fleetfit.planning.regions.placement import Programme

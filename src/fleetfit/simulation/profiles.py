@@ -34,7 +34,7 @@ from fleetfit.hardware import (
     read_profile,
     step_cost,
 )
-from fleetfit.hardware.catalogue import find_row
+from fleetfit.hardware.gpus import find_row
 from fleetfit.hardware.model_loader import is_hub_id
 from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS
 from fleetfit.scenario.keys import for_pool

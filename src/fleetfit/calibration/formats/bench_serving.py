@@ -23,7 +23,7 @@ from fleetfit.calibration.measurements import (
     Tokens,
 )
 from fleetfit.errors import InputError
-from fleetfit.hardware.quantization import FORMAT_ALIASES
+from fleetfit.hardware.model import FORMAT_ALIASES
 from fleetfit.units import MS_PER_S, NS_PER_S
 
 _LATENCY_KEY = re.compile(r"(mean|median|p\d\d?(?:\.\d+)?)_(ttft|tpot|itl|e2el|e2e_latency)_ms")
