@@ -4,7 +4,7 @@ import pytest
 
 import fleetfit
 from fleetfit.errors import InputError
-from fleetfit.scenario.declaration import Flag, NoFlag, ServedSection, setting
+from fleetfit.scenario.declaration import NoFlag, ServedSection, setting
 from fleetfit.scenario.keys import SETTINGS, for_pool
 from fleetfit.scenario.loading import load_scenario
 
@@ -35,10 +35,10 @@ def test_a_server_setting_must_say_what_it_is_on_every_server():
     with pytest.raises(TypeError, match=r"Forgetful\.knob needs a Flag or a NoFlag for sglang"):
 
         class Forgetful(ServedSection, frozen=True, kw_only=True):
-            knob: int | None = setting("N", "A knob.", vllm=Flag("--knob"))
+            knob: int | None = setting("N", "A knob.", flags=("--knob",))
 
     class Whole(ServedSection, frozen=True, kw_only=True):
-        knob: int = setting("N", "A knob.", default=3, vllm=Flag("--knob"), sglang=NoFlag.FIXED, trtllm=NoFlag.FIXED)
+        knob: int = setting("N", "A knob.", default=3, flags=("--knob", NoFlag.FIXED, NoFlag.FIXED))
 
     assert Whole().knob == 3
 

@@ -4,18 +4,17 @@ settings.py declares each field with `setting(...)`. Flags, TOML keys, keyword a
 commands all derive from those declarations.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from enum import Enum
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.units import parse_duration_ns
 
 # The job of a pool. A colocated pool both prefills and decodes, and a disaggregated fleet has a pool for each.
 Role = Literal["colocated", "prefill", "decode"]
-# These are the real servers. `Setting` has a field of each name.
+# These are the real servers, in the order of a setting's `flags`.
 _SERVERS = ("vllm", "sglang", "trtllm")
 
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
@@ -32,8 +31,6 @@ class Flag(NamedTuple):
     since: str = "0.0"
     # For a switch that has no --no- form, this is the value that it stands for.
     means: bool | None = None
-    # Whether fleetfit takes vLLM's flag too, as another name for its own.
-    is_alias: bool = False
 
 
 class NoFlag(Enum):
@@ -61,11 +58,9 @@ class Setting(NamedTuple):
     # This finds other settings within such a value, and returns them by name.
     unpack: Callable[[object], dict[str, object]] | None = None
 
-    # A setting of a `ServedSection` must say what it is on every real server.
-    # `no_flag` says it for all of them at once.
-    vllm: Flag | NoFlag | None = None
-    sglang: Flag | NoFlag | None = None
-    trtllm: Flag | NoFlag | None = None
+    # A setting of a `ServedSection` must say what it is on each real server. A text stands for a plain `Flag`.
+    flags: tuple[str | Flag | NoFlag, ...] = ()
+    # This says it for all of them at once.
     no_flag: NoFlag | None = None
 
     # For a setting of one pool, these are its role and the key of the setting that it overrides for that pool.
@@ -90,7 +85,8 @@ class Setting(NamedTuple):
 
     def flag_on(self, server: str) -> Flag | NoFlag | None:
         """Returns what the setting is on a real server, or None if the declaration does not say."""
-        return getattr(self, server) or self.no_flag
+        flag = dict(zip(_SERVERS, self.flags, strict=False)).get(server, self.no_flag)
+        return Flag(flag) if isinstance(flag, str) else flag
 
     def read(self, raw: object) -> Any:
         """Checks a value from a flag, a file or Python, and returns it with the setting's type."""
@@ -169,21 +165,9 @@ def _as_number(text: str) -> float:
         return float(text)
 
 
-# Checks that many settings share.
-
-
 def between(low: float, high: float) -> Callable[[float], None]:
     def check(value: float) -> None:
         if not low <= value <= high:
             raise InputError(f"{value:,} is out of range. Use {low:,} to {high:,}.")
 
     return check
-
-
-def each(parse: Callable[[str], object]) -> Callable[[Iterable[str]], object]:
-    return lambda texts: [parse(text) for text in texts]
-
-
-def positive_duration(text: str) -> None:
-    if parse_duration_ns(text) == 0:
-        raise InputError(f"{text!r} is no time at all. Use a duration above zero, such as 5m.")

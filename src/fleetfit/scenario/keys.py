@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.files import PATH_SEPARATOR
-from fleetfit.scenario.declaration import Flag, Role, Section, Setting
+from fleetfit.scenario.declaration import Role, Section, Setting
 from fleetfit.scenario.settings import RequestClass, Scenario
 from fleetfit.units import GIB
 
@@ -163,15 +163,13 @@ def _as_text(value: object) -> str:
 # The flags of a printed `vllm serve` command can be given to fleetfit as they are. Two of them hold JSON.
 
 
-def _layout_of_connector(config: object) -> str:
-    if re.search(r"""kv_connector['"]\s*:\s*['"]NixlConnector['"]""", str(config)):
-        return "split"
-    raise InputError("only JSON that names NixlConnector is read. For prefill and decode pools, give --layout split.")
-
-
-def _host_cache_of_connector(config: object) -> dict[str, object]:
+def _connector_settings(config: object) -> dict[str, object]:
+    if not re.search(r"""kv_connector['"]\s*:\s*['"]NixlConnector['"]""", str(config)):
+        raise InputError(
+            "only JSON that names NixlConnector is read. For prefill and decode pools, give --layout split."
+        )
     size = re.search(r"""cpu_bytes_to_use['"]\s*:\s*(\d+)""", str(config))
-    return {"kv_offloading_size": f"{float(size[1]) / GIB:.12g}"} if size else {}
+    return {"layout": "split"} | ({"kv_offloading_size": f"{float(size[1]) / GIB:.12g}"} if size else {})
 
 
 def _draft_settings(config: object) -> dict[str, object]:
@@ -185,23 +183,24 @@ def _draft_settings(config: object) -> dict[str, object]:
     return {name: fields[field] for field, name in names.items() if field in fields}
 
 
+def _json_flag(name: str, of: str, unpack: Callable[[object], dict[str, object]], meaning: str) -> Setting:
+    """Returns a flag of vLLM whose JSON holds the setting `of`, and perhaps others."""
+    flag = NAMED_SETTINGS[of]._replace(name=name, metavar="JSON", description=f"vLLM's flag. {meaning}")
+    return flag._replace(translate=lambda config: unpack(config)[of], unpack=unpack)
+
+
 VLLM_NAMES = {
-    setting.vllm.name.removeprefix("--").replace("-", "_"): setting
-    for setting in NAMED_SETTINGS.values()
-    if isinstance(setting.vllm, Flag) and setting.vllm.is_alias
-} | {
-    "kv_transfer_config": NAMED_SETTINGS["layout"]._replace(
-        name="kv_transfer_config",
-        metavar="JSON",
-        description="vLLM's flag. With NixlConnector it means --layout split.",
-        translate=_layout_of_connector,
-        unpack=_host_cache_of_connector,
+    "tensor_parallel_size": NAMED_SETTINGS["tp"],
+    "data_parallel_size": NAMED_SETTINGS["dp"],
+    "pipeline_parallel_size": NAMED_SETTINGS["pp"],
+    "scheduling_policy": NAMED_SETTINGS["scheduler"],
+    "kv_transfer_config": _json_flag(
+        "kv_transfer_config", "layout", _connector_settings, "With NixlConnector it means --layout split."
     ),
-    "speculative_config": NAMED_SETTINGS["draft_tokens"]._replace(
-        name="speculative_config",
-        metavar="JSON",
-        description="vLLM's flag. It gives --draft-tokens, --draft-method and --draft-model.",
-        translate=lambda config: _draft_settings(config)["draft_tokens"],
-        unpack=_draft_settings,
+    "speculative_config": _json_flag(
+        "speculative_config",
+        "draft_tokens",
+        _draft_settings,
+        "It gives --draft-tokens, --draft-method and --draft-model.",
     ),
 }

@@ -79,6 +79,11 @@ def parse_latency_ns(text: str) -> int:
     return parse_duration_ps(text) // PS_PER_NS
 
 
+def check_positive_duration(text: str) -> None:
+    if parse_duration_ns(text) == 0:
+        raise InputError(f"{text!r} is no time at all. Use a duration above zero, such as 5m.")
+
+
 # Generated traffic
 
 # This think time stands for a trace's own, and for none where the trace has none.
