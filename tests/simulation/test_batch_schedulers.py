@@ -13,7 +13,7 @@ from random_fleets import random_case
 
 import fleetfit
 from fleetfit.engine import UNLIMITED
-from fleetfit.scenario.policy_objects import policy_name
+from fleetfit.scenario.objects import policy_name
 from fleetfit.schedulers import FCFS, Andes, Sarathi, ShortestPredicted
 from fleetfit.simulation.user_policies import UserPolicy
 

@@ -25,7 +25,7 @@ from fleetfit.hardware import Model, Profile, engine_for_version, load_engine, l
 from fleetfit.hardware.model import FORMAT_ALIASES
 from fleetfit.hardware.model_loader import is_hub_id
 from fleetfit.scenario.keys import changed, find_setting, flatten, for_pool, unflatten
-from fleetfit.scenario.overrides import Given, is_split, merge
+from fleetfit.scenario.loading import Given, is_split, merge
 from fleetfit.scenario.parsing import ROUTERS, parse_lengths, parse_score_weights
 from fleetfit.scenario.settings import DEFAULT_ENGINE, PARALLEL_SIZES, Scenario
 from fleetfit.simulation.policies import tokens_per_speculative_step

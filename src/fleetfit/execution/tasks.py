@@ -27,7 +27,7 @@ from fleetfit.execution.versions import (
     policies_in,
     versions,
 )
-from fleetfit.scenario.policy_objects import PackedPolicies, pack_policies
+from fleetfit.scenario.objects import PackedPolicies, pack_policies
 from fleetfit.scenario.settings import Scenario, Workload
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import no_progress

@@ -14,7 +14,7 @@ from fleetfit.hardware.evidence import ModelError
 from fleetfit.hardware.gpus import UNKNOWN, Gpu, load_gpu
 from fleetfit.hardware.servers import EngineDefaults, load_engine
 from fleetfit.scenario.keys import flatten
-from fleetfit.scenario.overrides import read_layer
+from fleetfit.scenario.loading import read_layer
 from fleetfit.scenario.settings import DEFAULT_ENGINE, Hardware, Scenario, Server
 
 PROFILE_FORMAT = 2

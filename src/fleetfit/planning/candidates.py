@@ -30,7 +30,7 @@ from fleetfit.hardware.deployment import parallelisms
 from fleetfit.hardware.gpus import USUAL_NODE_GPUS
 from fleetfit.planning.results import TriedFleet
 from fleetfit.scenario.keys import changed, flatten, for_pool, pool_key
-from fleetfit.scenario.overrides import wants_split
+from fleetfit.scenario.loading import wants_split
 from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS, CACHE_FOLLOWING_ROUTERS
 from fleetfit.scenario.settings import DEFAULT_ENGINE, DEFAULT_GPU, DEFAULT_ROUTER, Scenario
 from fleetfit.simulation.fleet import Fleet, Pool, at_speed

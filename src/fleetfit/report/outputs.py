@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, cast
 from fleetfit.files import PATH_SEPARATOR, FilePath, replacing
 from fleetfit.report.blocks import Block, Blocks, Command, Folded, Section
 from fleetfit.scenario.keys import CLASS_PREFIX, as_flags, find_setting, flatten
+from fleetfit.scenario.objects import trace_name
 from fleetfit.scenario.settings import FORMAT, Scenario
-from fleetfit.scenario.trace_source import trace_name
 from fleetfit.simulation.recording import Recording, Window, on_one_axis, perfetto_trace, record
 from fleetfit.simulation.results import ReplayResult, plain
 from fleetfit.simulation.simulator import Simulator

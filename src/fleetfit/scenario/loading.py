@@ -1,21 +1,44 @@
-"""From a bundled example, a file and flags to one scenario."""
+"""From a bundled example, a file and flags to one scenario. Each is a layer, which overrides those below it.
+
+A higher layer does more than replace values. It also displaces what cannot stand beside its own settings, so that
+`--replicas 4` can be tried on a file that describes prefill and decode pools.
+"""
 
 import json
+import os
 import tomllib
-from collections.abc import Mapping
-from os import PathLike
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from fleetfit.errors import InputError, unknown_name, unreadable_format
-from fleetfit.scenario.keys import TRACE_KEY, find_setting, flatten, unflatten
-from fleetfit.scenario.overrides import Layer, is_synthetic, merge, read_layer
-from fleetfit.scenario.parsing import RECORDED_THINK_TIME
-from fleetfit.scenario.settings import FILE_SETTINGS, FORMAT, NO_THINKING_NOTE, THINK_TIME_REMEDY, Scenario, Workload
+from fleetfit.files import PATH_SEPARATOR, FilePath
+from fleetfit.limits import MAX_NESTING
+from fleetfit.scenario.keys import (
+    CLASS_PREFIX,
+    NAMED_SETTINGS,
+    SETTINGS,
+    TRACE_KEY,
+    find_setting,
+    flatten,
+    pool_key,
+    unflatten,
+)
+from fleetfit.scenario.objects import TraceSource, is_at_hand, is_url, trace_name
+from fleetfit.scenario.parsing import RECORDED_THINK_TIME, is_user_policy, plain_number
+from fleetfit.scenario.settings import (
+    FILE_SETTINGS,
+    FORMAT,
+    NO_THINKING_NOTE,
+    PARALLEL_SIZES,
+    THINK_TIME_REMEDY,
+    Scenario,
+    Workload,
+)
 from fleetfit.scenario.toml_file import TomlFile
-from fleetfit.scenario.trace_source import TraceSource, is_at_hand, trace_name
 from fleetfit.text import decode_text
 
 Source = Scenario | TraceSource | None
@@ -26,11 +49,25 @@ _EXAMPLES = Path(__file__).with_name("examples")
 _SNIFFED_BYTES = 64
 
 
+class Given(NamedTuple):
+    """A checked value, and where the user wrote it. A value of None takes away that of a lower layer."""
+
+    value: Any
+    origin: str
+    # Whether it comes from a stored file or result, which has to go on opening as it did when it was saved.
+    is_stored: bool = False
+
+
+Layer = dict[str, Given]
+# A test of one setting, given its dotted key and its value.
+_Test = Callable[[str, Any], bool]
+
+
 def load_scenario(
     source: Source = None,
     *,
     example: str | None = None,
-    config: str | PathLike[str] | None = None,
+    config: FilePath | None = None,
     settings: Mapping[str, object] | None = None,
     planning: bool = False,
 ) -> Scenario:
@@ -47,19 +84,15 @@ def load_scenario(
         layers.append(read_layer(flatten(source), str, is_stored=True))
         source = None
     layers.append(_flag_layer(source, dict(settings or {})))
-    merged = _with_preset(merge(layers))
+    merged = merge(layers)
+    if "workload.preset" in merged:
+        presets = tomllib.loads(Path(__file__).with_name("presets.toml").read_text("utf-8"))
+        merged = {f"workload.{key}": value for key, value in presets[merged["workload.preset"]].items()} | merged
     # Users once needed no think time. A scenario that was stored without one keeps its meaning.
     users = [layer["workload.users"] for layer in layers if "workload.users" in layer]
     if "workload.users" in merged and users[-1].is_stored and _missing_think_time(unflatten(merged).workload):
         merged["workload.think_time"] = RECORDED_THINK_TIME
     return unflatten(merged)
-
-
-def _with_preset(values: dict[str, Any]) -> dict[str, Any]:
-    if (name := values.get("workload.preset")) is None:
-        return values
-    preset = tomllib.loads(Path(__file__).with_name("presets.toml").read_text("utf-8"))[name]
-    return {f"workload.{key}": value for key, value in preset.items()} | values
 
 
 def check_daily_users(workload: Workload) -> None:
@@ -90,16 +123,12 @@ def with_defaults(scenario: Scenario, *, planning: bool) -> tuple[Scenario, list
     if planning and not scenario.slo.limits:
         missing["slo."] = "SLO (--slo)"
     has_one_price = hardware.gpu_price or scenario.cost.reserved_price
-    if planning and has_one_price and hardware.model and not (hardware.gpu or hardware.step_time):
-        # With one price for every type of GPU, a search would always pick the fastest.
-        missing["hardware.gpu"] = "GPU type for --gpu-price (--gpu)"
-    if (
-        planning
-        and scenario.fleet.gpus
-        and hardware.model
-        and not (hardware.gpu or hardware.step_time or scenario.cost.prices)
-    ):
-        missing.setdefault("hardware.gpu", "GPU type for --gpus (--gpu)")
+    if planning and hardware.model and not (hardware.gpu or hardware.step_time):
+        if has_one_price:
+            # With one price for every type of GPU, a search would always pick the fastest.
+            missing["hardware.gpu"] = "GPU type for --gpu-price (--gpu)"
+        elif scenario.fleet.gpus and not scenario.cost.prices:
+            missing["hardware.gpu"] = "GPU type for --gpus (--gpu)"
     if scenario.fleet.gpus and not planning:
         raise InputError("--gpus is a question for `plan`. To replay a fleet, give its --replicas and --tp.")
     unused = [] if workload.trace else [flag_of(name) for name in FILE_SETTINGS if f"workload.{name}" in values]
@@ -121,6 +150,17 @@ def with_defaults(scenario: Scenario, *, planning: bool) -> tuple[Scenario, list
     return unflatten(defaults | values), [f"Using the bundled default {', '.join(missing.values())}.", *notes]
 
 
+def _missing_think_time(workload: Workload) -> str | None:
+    """Says who has no think time, in words for an error. Returns None if everyone has one."""
+    if workload.think_time is not None:
+        return None
+    used = {name: kind for name, kind in workload.classes.items() if kind.share}
+    lacking = [name for name, kind in used.items() if kind.think_time is None]
+    if len(lacking) == len(used):
+        return "none is given"
+    return f"the class {lacking[0]} has none" if lacking else None
+
+
 def example_names(folder: str = "") -> list[str]:
     return sorted(path.stem for path in (_EXAMPLES / folder).glob("*.toml"))
 
@@ -130,6 +170,9 @@ def example_path(name: str, folder: str = "") -> Path:
     if name not in example_names(folder):
         raise unknown_name(f"{folder} example".lstrip(), name, example_names(folder))
     return _EXAMPLES / folder / f"{name}.toml"
+
+
+# Reading flags and files
 
 
 def flag_of(name: str) -> str:
@@ -160,19 +203,64 @@ def _file_layers(path: Path, *, planning: bool) -> list[Layer]:
     replay_only = file.tables.pop("replay", {})
     if not isinstance(replay_only, dict):
         raise InputError(f"{path}: replay must be a table, such as [replay.fleet].")
-    layers = [file.layer(file.tables), file.layer(replay_only, "replay.")]
+    layers = [table_layer(file, file.tables), table_layer(file, replay_only, "replay.")]
     return layers[:1] if planning else layers
+
+
+def table_layer(file: TomlFile, tables: dict[str, Any], prefix: str = "") -> Layer:
+    """Reads some of a file's tables as settings. `prefix` is the table that they are within, with a dot."""
+    values = {key: _with_plain_number(key, value) for key, value in _leaves(tables, "")}
+    layer = read_layer(values, lambda key: file.place(prefix + key), is_stored=file.states_format)
+    for name, raw in values.items():
+        setting = find_setting(name)
+        if (last := layer[setting.key]).value != setting.read(raw):
+            raise InputError(f"{last.origin}: it is also given as {name}. Keep one.")
+    return {key: given._replace(value=_from_folder(file.path.parent, key, given.value)) for key, given in layer.items()}
+
+
+def _leaves(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, object]]:
+    """Yields the dotted key and the value of everything within nested tables."""
+    if prefix.count(".") > MAX_NESTING:
+        yield prefix, None  # No setting is this deep, so the key will be refused.
+        return
+    if not table and prefix.count(".") == 3:
+        yield prefix + "share", 1  # The empty table `[workload.classes.NAME]` still declares a class.
+    for name, value in table.items():
+        # Each of these two tables is one setting, and stands for a list of KEY=VALUE.
+        if isinstance(value, dict) and prefix + name not in ("workload.column", "workload.filter"):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _with_plain_number(key: str, value: object) -> object:
+    """A number in quotes may have a decimal comma or thousands separators. A whole one has no decimal mark."""
+    with suppress(InputError):
+        if isinstance(value, str) and (kind := find_setting(key).kind) in (int, float):
+            return plain_number(value.strip(), "." if "," not in value or kind is int else None) or value
+    return value
+
+
+def _from_folder(folder: Path, key: str, value: Any) -> Any:
+    """Makes a relative path start at this folder. Any other value is returned as it is."""
+    when = find_setting(key).is_path
+    if (
+        when == "always"
+        or (when == "if-it-exists" and os.path.exists(folder / value))  # noqa: PTH110 (it never raises)
+        or (when == "if-a-user-policy" and is_user_policy(value))
+    ):
+        names = value.split(PATH_SEPARATOR)
+        return PATH_SEPARATOR.join(name if name == "-" or is_url(name) else str(folder / name) for name in names)
+    return value
 
 
 def _is_stored_result(path: Path) -> bool:
     """No TOML file starts with a brace. A pipe is left unread, for the TOML reader."""
-    try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as handle:
-            return handle.read(_SNIFFED_BYTES).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")
-    except OSError:
-        return False
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as handle:
+                return handle.read(_SNIFFED_BYTES).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")
+    return False
 
 
 def _stored_scenario(path: Path) -> Scenario:
@@ -193,12 +281,130 @@ def _stored_scenario(path: Path) -> Scenario:
         raise InputError(f"{path}, scenario: {error}. Give the result as --json printed it.") from None
 
 
-def _missing_think_time(workload: Workload) -> str | None:
-    """Says who has no think time, in words for an error. Returns None if everyone has one."""
-    if workload.think_time is not None:
-        return None
-    used = {name: kind for name, kind in workload.classes.items() if kind.share}
-    lacking = [name for name, kind in used.items() if kind.think_time is None]
-    if len(lacking) == len(used):
-        return "none is given"
-    return f"the class {lacking[0]} has none" if lacking else None
+# Layers, and what each displaces
+
+
+def read_layer(values: Mapping[str, object], origin_of: Callable[[str], str], *, is_stored: bool = False) -> Layer:
+    """Checks raw values, given under any of their names. `origin_of` says where the user wrote each, for errors."""
+    layer: Layer = {}
+    for name, raw in values.items():
+        origin = origin_of(name)
+        try:
+            setting = find_setting(name)
+            layer[setting.key] = Given(None if raw is None else setting.read(raw), origin, is_stored)
+            if setting.unpack and raw is not None:
+                for inner_name, value in setting.unpack(raw).items():
+                    inner = find_setting(inner_name)
+                    layer[inner.key] = Given(inner.read(value), origin, is_stored)
+        except InputError as error:
+            raise InputError(f"{origin}: {error}") from None
+    return layer
+
+
+def merge(layers: Iterable[Layer]) -> dict[str, Any]:
+    """Returns the values that stand once each layer has been laid over those before it."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        if TRACE_KEY in merged and TRACE_KEY not in layer and (synthetic := _origins(layer, is_synthetic)):
+            raise InputError(
+                f"{synthetic[0]} cannot be used with the trace {merged[TRACE_KEY]}. "
+                "Scale it with --load-scale, or drop it with --set trace=."
+            )
+        values = {key: given.value for key, given in layer.items() if given.value is not None}
+        gone = (layer.keys() - values.keys()).union(*map(_displaced_by, values))
+        rivals = _rivals_of(layer)
+        merged = {
+            key: value
+            for key, value in merged.items()
+            if key not in gone and not any(is_rival(key, value) for is_rival in rivals)
+        } | values
+    return _with_dtype(merged)
+
+
+def is_synthetic(key: str, _value: Any = None) -> bool:
+    """Whether the setting describes generated traffic."""
+    return key.startswith(CLASS_PREFIX) or (key in SETTINGS and SETTINGS[key].is_synthetic)
+
+
+def is_split(key: str, value: Any) -> bool:
+    """Whether the setting asks for a disaggregated fleet."""
+    return (key in SETTINGS and SETTINGS[key].pool is not None) or (key, value) == ("fleet.layout", "split")
+
+
+def wants_split(scenario: Scenario) -> bool:
+    return any(is_split(key, value) for key, value in flatten(scenario).items())
+
+
+def _is_colocated(key: str, value: Any) -> bool:
+    return key == "fleet.replicas" or (key, value) == ("fleet.layout", "colocated")
+
+
+def _needs_real_gpus(key: str, value: Any) -> bool:
+    return value != 1 and (key in _SIZES or (key in SETTINGS and SETTINGS[key].overrides in (*_SIZES, "hardware.gpu")))
+
+
+def _keys(*names: str) -> list[str]:
+    return [NAMED_SETTINGS[name].key for name in names]
+
+
+def _one_of(*names: str) -> _Test:
+    keys = _keys(*names)
+    return lambda key, _: key in keys
+
+
+_SIZES = _keys(*PARALLEL_SIZES)
+_DAILY = ("daily_users", "requests_per_user", "peak_hour_share")
+# Pairs of kinds of setting that cannot stand together, and why. A higher layer's kind displaces the other.
+_RIVALS: tuple[tuple[_Test, _Test, str], ...] = (
+    (_one_of("trace"), is_synthetic, "A trace has its own arrivals and lengths; --load-scale changes its rate."),
+    (_one_of("users"), _one_of("rate", "hourly_rates"), "Users set their own pace."),
+    (_one_of(*_DAILY), _one_of("rate", "hourly_rates", "users"), "The rate follows from the daily users."),
+    (_one_of("prefix_hit_rate"), _one_of("prefix_source"), "Hits are either assumed or found."),
+    (_one_of("schedule"), _one_of("autoscale"), "A pool follows a schedule or a target."),
+    (_is_colocated, is_split, "A fleet is either --replicas N, or --prefill P --decode D."),
+    (_one_of("step_time"), _needs_real_gpus, "--step-time describes one GPU per replica."),
+)
+
+# Each of these settings also displaces some from lower layers that it could stand beside in one layer.
+_DISPLACES = {
+    TRACE_KEY: _keys("count", "duration", "concurrency", "users", "think_time", "one_off"),
+    "workload.hourly_rates": _keys("rate", "count", "duration"),
+    "workload.preset": _keys("prompt_tokens", "output_tokens", "turns", "think_time", "system_prompt_tokens"),
+    "workload.count": _keys("duration"),
+    "workload.duration": _keys("count"),
+    "hardware.model": _keys("step_time"),
+    "hardware.profile": _keys("step_time"),
+    "hardware.step_time": _keys("profile"),
+    "hardware.gpu_price": _keys("reserved_price"),
+    "cost.prices": _keys("gpu_price", "reserved_price", "region"),
+}
+
+
+def _rivals_of(layer: Layer) -> list[_Test]:
+    """Returns the kinds of setting that this layer displaces. Refuses a layer that holds both kinds of a pair."""
+    rivals = []
+    for is_first, is_second, reason in _RIVALS:
+        first, second = _origins(layer, is_first), _origins(layer, is_second)
+        if first and second:
+            raise InputError(f"{first[0]} cannot be used with {second[0]}. {reason}")
+        if first or second:
+            rivals.append(is_second if first else is_first)
+    return rivals
+
+
+def _displaced_by(key: str) -> set[str]:
+    """A setting for all pools displaces what lower layers gave to one pool."""
+    return {pool_key("prefill", key), pool_key("decode", key), *_DISPLACES.get(key, ())} - {key}
+
+
+def _origins(layer: Layer, matches: _Test) -> list[str]:
+    return [given.origin for key, given in layer.items() if given.value is not None and matches(key, given.value)]
+
+
+def _with_dtype(values: dict[str, Any]) -> dict[str, Any]:
+    """Of all dtypes only the 32-bit one changes what a model costs, and it is modelled as a weight format."""
+    if (dtype := values.get("hardware.dtype")) not in ("float32", "float"):
+        return values
+    if (quantization := values.get("hardware.quantization", "auto")).lower() not in ("auto", "fp32", "float32"):
+        raise InputError(f"--dtype {dtype} is not modelled with --quantization {quantization}. Leave one out.")
+    return values | {"hardware.quantization": "fp32"}

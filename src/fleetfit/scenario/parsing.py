@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.limits import MAX_REPLICAS, MAX_REQUEST_TOKENS
+from fleetfit.limits import MAX_RATE, MAX_REPLICAS, MAX_REQUEST_TOKENS
 from fleetfit.units import (
     NS_PER_S,
     PS_PER_NS,
@@ -92,7 +92,6 @@ RECORDED_THINK_TIME = "recorded"
 _MAX_THINK_NS = 7 * 86_400 * NS_PER_S
 _MAX_TURNS = 1_000
 _MAX_HOURS = 24 * 366
-_MAX_RATE = 10**7
 _LENGTH_RANGE = re.compile(r"\s*(-?\d{1,18})\s*(?:\.\.\s*(-?\d{1,18})\s*)?(?::\s*([\d.eE+-]+)\s*)?", re.ASCII)
 # This finds digits such as 2,048. Those after a colon or a decimal point are a weight, and do not count.
 _GROUPED_DIGITS = re.compile(r"(?<![\d:])(?<![^.]\.)(?<!:\s)(?=(\d{1,3}),(\d{3})(?![\d:]))", re.ASCII)
@@ -185,7 +184,7 @@ def parse_hourly_rates(text: str) -> tuple[float, ...]:
     rates = tuple(map(_float_or_nan, text.replace(",", " ").split()))
     if not (
         0 < len(rates) <= _MAX_HOURS
-        and all(0 <= rate <= _MAX_RATE for rate in rates)
+        and all(0 <= rate <= MAX_RATE for rate in rates)
         and sum(rates) / len(rates) >= 1e-4
     ):
         raise InputError(

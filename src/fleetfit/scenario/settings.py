@@ -12,11 +12,10 @@ from typing import Any, Literal
 from msgspec import Struct, field
 from msgspec.structs import force_setattr
 
-from fleetfit.limits import MAX_BLOCK_SIZE, MAX_REPLICAS, MAX_REQUEST_TOKENS, MAX_REQUESTS
+from fleetfit.limits import MAX_BLOCK_SIZE, MAX_RATE, MAX_REPLICAS, MAX_REQUEST_TOKENS, MAX_REQUESTS
 from fleetfit.scenario import parsing
 from fleetfit.scenario.declaration import Flag, NoFlag, Role, Section, ServedSection, between, setting
-from fleetfit.scenario.policy_objects import policy_name
-from fleetfit.scenario.trace_source import trace_name
+from fleetfit.scenario.objects import policy_name, trace_name
 from fleetfit.units import parse_duration_ns
 
 # The version of stored scenarios and results.
@@ -112,7 +111,7 @@ class TraceReading(Section, frozen=True, kw_only=True):
         "Spread each arrival over this long; 0s for none. Default: the step that the log's times are rounded to."
     )
     arrival_rate: float | None = setting(
-        "R", "Poisson arrivals per second, for a file that has only lengths.", between(1e-4, 10**7)
+        "R", "Poisson arrivals per second, for a file that has only lengths.", between(1e-4, MAX_RATE)
     )
     arrival_seed: int = _number("Seed of --spread, --arrival-rate and metrics.", between(0, 2**63 - 1), default=0)
 
@@ -165,7 +164,7 @@ class Workload(TraceReading, frozen=True, kw_only=True):
     """The traffic: a recorded trace, or a synthetic one."""
 
     rate: float | None = setting(
-        "R", "Requests per second. Alone, it asks for the steady state.", between(1e-4, 10**7), is_synthetic=True
+        "R", "Requests per second. Alone, it asks for the steady state.", between(1e-4, MAX_RATE), is_synthetic=True
     )
     hourly_rates: str | None = _comma_list(
         "RATES",

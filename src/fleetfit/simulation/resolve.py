@@ -37,8 +37,7 @@ from fleetfit.hardware import (
 )
 from fleetfit.hardware.layers import Shard
 from fleetfit.scenario.keys import SETTINGS, for_pool, pool_key, with_pool_values
-from fleetfit.scenario.loading import with_defaults
-from fleetfit.scenario.overrides import wants_split
+from fleetfit.scenario.loading import wants_split, with_defaults
 from fleetfit.scenario.parsing import parse_link, parse_step_time
 from fleetfit.scenario.settings import DEFAULT_ENGINE, DEFAULT_GPU, DEFAULT_ROUTER, Scenario, Server
 from fleetfit.simulation import profiles

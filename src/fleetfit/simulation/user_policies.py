@@ -23,8 +23,8 @@ from fleetfit.engine.routers import ReplicaFacts
 from fleetfit.engine.user_scheduler import UserScheduler
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.policy import BacklogView, ReplicaView, RequestView
+from fleetfit.scenario.objects import class_of, named_policy
 from fleetfit.scenario.parsing import EXAMPLE_SCHEDULERS, is_policy_object, split_user_policy
-from fleetfit.scenario.policy_objects import class_of, named_policy
 from fleetfit.simulation.step import BrokenRuleError, ClassLimits, LiveRequest, Step, check_step
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import NS_PER_S

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUESTS
+from fleetfit.scenario.objects import TraceSource, trace_name
 from fleetfit.scenario.settings import TraceReading, Workload
-from fleetfit.scenario.trace_source import TraceSource, trace_name
 from fleetfit.units import NS_PER_S, parse_duration_ns
 from fleetfit.workload.generate import ArrivalClock, TrafficGenerator
 from fleetfit.workload.scale import scale_trace, scaled_count

@@ -14,8 +14,8 @@ from fleetfit.calibration.formats.document import Document
 from fleetfit.calibration.formats.prometheus import read_metrics
 from fleetfit.calibration.measurements import COLUMN_NAMES, Measurement
 from fleetfit.errors import InputError, unknown_name
+from fleetfit.scenario.objects import trace_name
 from fleetfit.scenario.settings import METRICS_SETTINGS, TraceReading
-from fleetfit.scenario.trace_source import trace_name
 from fleetfit.text import quoted
 
 Files = str | PathLike[str] | Iterable[str | PathLike[str]]

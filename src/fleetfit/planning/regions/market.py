@@ -21,11 +21,9 @@ from fleetfit.planning.candidates import KV_TOKENS_ARE_MEASURED, gives_kv_tokens
 from fleetfit.planning.regions.capacity import Curve, GpuStudy, Loads, Refusal
 from fleetfit.planning.regions.placement import Pool, Problem, Shortfall, Solved, Unit, solve, worst_shortfall
 from fleetfit.scenario.keys import changed
-from fleetfit.scenario.loading import example_path
-from fleetfit.scenario.overrides import is_split
+from fleetfit.scenario.loading import example_path, is_split
 from fleetfit.scenario.parsing import SESSION, parse_limit
-from fleetfit.scenario.prices import Offer
-from fleetfit.scenario.regions import Geography, RegionsFile
+from fleetfit.scenario.prices import Geography, Offer, RegionsFile
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.profiles import with_profile
 from fleetfit.simulation.resolve import complete_scenario

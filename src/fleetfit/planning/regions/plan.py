@@ -29,7 +29,7 @@ from fleetfit.planning.regions.results import Capacity, Confirmation, PoolPlan, 
 from fleetfit.planning.shortlist import as_replayed, confirming_replay
 from fleetfit.scenario.keys import as_flags, changed, flatten
 from fleetfit.scenario.parsing import parse_limit
-from fleetfit.scenario.regions import Geography
+from fleetfit.scenario.prices import Geography
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.results import ReplayResult

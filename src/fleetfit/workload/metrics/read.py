@@ -14,9 +14,9 @@ import numpy as np
 from fleetfit.errors import InputError
 from fleetfit.files import PATH_SEPARATOR
 from fleetfit.limits import MAX_REQUESTS, MAX_SPAN_S
+from fleetfit.scenario.objects import is_url, named_frame
 from fleetfit.scenario.parsing import parse_filter, parse_moment
 from fleetfit.scenario.settings import TraceReading
-from fleetfit.scenario.trace_source import is_url, named_frame
 from fleetfit.units import NS_PER_MS, NS_PER_S, format_ms, parse_duration_ns
 from fleetfit.workload.metrics.counters import Counters
 from fleetfit.workload.metrics.dashboard import is_dashboard_header, read_dashboard

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_ROWS
+from fleetfit.scenario.objects import named_frame
 from fleetfit.scenario.settings import TraceReading
-from fleetfit.scenario.trace_source import named_frame
 from fleetfit.workload.read.calls import CALL_COLUMNS
 from fleetfit.workload.read.cells import Tally, label_text
 from fleetfit.workload.read.columns import LENGTHS, find_requests, is_trace_header
