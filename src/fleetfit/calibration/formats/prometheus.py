@@ -31,7 +31,7 @@ _NOTES = (
 
 def read_metrics(name: str, settings: TraceReading) -> list[RequestRun] | None:
     """Return None if the source is not metrics."""
-    from fleetfit.workload.metrics.read import clock_of, read_counters, trace_of
+    from fleetfit.workload.metrics.read import read_counters, trace_of
 
     if (periods := read_counters(name, settings)) is None:
         return None
@@ -55,7 +55,7 @@ def read_metrics(name: str, settings: TraceReading) -> list[RequestRun] | None:
         first_ms = np.where(is_measured, ttft_ms[own], np.nan)
         if np.isnan(first_ms).all() or ("pods" in counts and not pods[first]):
             continue
-        start = clock_of(periods).format(periods.start_ns + first * periods.step_ns)
+        start = periods.clock.format(periods.start_ns + first * periods.step_ns)
         part = trace.take(rows)
         runs.append(
             RequestRun(

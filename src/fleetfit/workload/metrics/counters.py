@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.limits import MAX_PERIODS, MAX_SAMPLES
-from fleetfit.scenario.parsing import Filter
+from fleetfit.scenario.parsing import Filter, parse_filter
 from fleetfit.text import quoted
 from fleetfit.units import NS_PER_MS, format_count, format_ms
 from fleetfit.workload.metrics.periods import Periods, ratio
+from fleetfit.workload.read.rows import filter_values
+from fleetfit.workload.read.times import Clock
 from fleetfit.workload.trace import Floats, Integers, Mask
 
 Labels = dict[str, str]
@@ -81,13 +83,13 @@ class Series(NamedTuple):
     values: Floats
 
 
-def model_of(labels: Labels) -> str:
+def _model_of(labels: Labels) -> str:
     return labels.get("model_name") or labels.get("model") or ""
 
 
 class _Target:
     def __init__(self, labels: Labels, place: str) -> None:
-        self.labels, self._place = labels, place
+        self.labels, self._place, self.model = labels, place, _model_of(labels)
         # For each metric and each of its parts: pieces of times and values, in any order.
         self.pieces: dict[str, dict[tuple[tuple[str, str], ...], list[tuple[Integers, NDArray[Any]]]]] = {}
         self.names: dict[str, str] = {}
@@ -233,15 +235,15 @@ def _increases(values: Floats, restarts: Mask) -> Floats:
 class Counters:
     """Gathers the series of one source, which may come in pieces."""
 
-    def __init__(self, place: str, filters: Sequence[Filter]) -> None:
-        self.place, self._filters = place, filters
+    def __init__(self, place: str, filters: Sequence[str]) -> None:
+        self.place, self.filters = place, list(map(parse_filter, filters))
         self.samples = 0
         self._targets: dict[tuple[tuple[str, str], ...], _Target] = {}
         # Most series share their times, and neighbouring buckets their values, so equal arrays are held once.
         self._held: dict[bytes, bytes] = {}
         self._other_names: set[str] = set()
         self._label_values: dict[str, set[str]] = defaultdict(set)
-        self._notes: list[str] = []
+        self.notes: list[str] = []
 
     def wants(self, labels: Labels) -> bool:
         if not re.fullmatch(METRIC_NAMES, name := labels.get("__name__", "")):
@@ -249,10 +251,10 @@ class Counters:
             return False
         if name.endswith("_bucket") and not re.fullmatch(r"\+?Inf|\d+\.?\d*(e\+?\d+)?", labels.get("le", "")):
             raise InputError(f"{self.place}: {name} has no label le with its bucket's limit. Keep that label.")
-        labels = labels | {"model": model_of(labels)}
+        labels = labels | {"model": _model_of(labels)}
         for label, value in labels.items():
             self._label_values[label].add(value)
-        return is_selected(labels, self._filters)
+        return is_selected(labels, self.filters)
 
     def add(self, series: Series, *, may_repeat: bool = False) -> None:
         """Take a piece of a series that is wanted. With `may_repeat`, it may be from a range query."""
@@ -304,10 +306,11 @@ class Counters:
             models=dict(grid.models),
             sources=grid.sources,
             format=format_name,
+            clock=Clock.UNIVERSAL,
             samples=self.samples,
             engine=engines.pop() if len(engines) == 1 else None,
             is_disaggregated=bool(prefilling) or any(each.labels.get("engine_type") == "decode" for each in targets),
-            notes=(*self._notes, *_interruptions(targets, step_ms)),
+            notes=(*self.notes, *_interruptions(targets, step_ms)),
         )
 
     def _serving_targets(self) -> tuple[list[_Target], list[_Target]]:
@@ -324,29 +327,30 @@ class Counters:
                 "/api/v1/query_range, or several scrapes of each pod: in one file, or under names that differ only in "
                 "a time."
             )
-        if len({bool(model_of(target.labels)) for target in targets}) > 1:
-            unnamed = next(target for target in targets if not model_of(target.labels))
+        if len({bool(target.model) for target in targets}) > 1:
+            unnamed = next(target for target in targets if not target.model)
             raise unnamed.error("has no label model_name, which others have. Keep it, or use --filter model=NAME.")
-        with_pods = {model_of(target.labels) for target in targets if target.names_a_pod}
+        with_pods = {target.model for target in targets if target.names_a_pod}
         for target in targets:
-            if not target.names_a_pod and model_of(target.labels) in with_pods:
+            if not target.names_a_pod and target.model in with_pods:
                 raise target.error("names no pod, as others do, so it may be their sum. Leave it out, or label it.")
         targets = self._without_repeats(targets)
         outputs = {target: target.total("output_tokens") / max(1, target.total("requests")) for target in targets}
-        generating = {model_of(target.labels) for target in targets if outputs[target]}
-        decoding = {model_of(target.labels) for target in targets if outputs[target] > 1.01}
+        generating = {target.model for target in targets if outputs[target]}
+        decoding = {target.model for target in targets if outputs[target] > 1.01}
         if not generating:
             raise InputError(f"{self.place}: the counters show no generated token. Give a time with traffic.")
-        if others := {model_of(each.labels) for each in targets if each.total("requests")} - generating:
-            self._notes.append(f"Left out {', '.join(map(quoted, sorted(others)))}, which generated nothing.")
-        targets = [target for target in targets if model_of(target.labels) in generating]
+        if others := {each.model for each in targets if each.total("requests")} - generating:
+            self.notes.append(f"Left out {', '.join(map(quoted, sorted(others)))}, which generated nothing.")
+        targets = [target for target in targets if target.model in generating]
         # A proxy asks vLLM's prefill workers for one token.
         prefilling = [
-            each for each in targets if 0 < outputs[each] <= 1.01 or each.labels.get("engine_type") == "prefill"
+            each
+            for each in targets
+            if each.model in decoding and (0 < outputs[each] <= 1.01 or each.labels.get("engine_type") == "prefill")
         ]
-        prefilling = [target for target in prefilling if model_of(target.labels) in decoding]
         if prefilling:
-            self._notes.append(
+            self.notes.append(
                 f"{format_count(len(prefilling), 'engine')} gave one token for each request, as prefill workers do. "
                 "Requests are counted at the others, and cache hits at these."
             )
@@ -354,7 +358,7 @@ class Counters:
 
     def _check_found(self) -> None:
         if self._label_values:
-            check_filters(self.place, self._filters, self._label_values)
+            check_filters(self.place, self.filters, self._label_values)
         if self._targets:
             return
         if self._label_values:
@@ -377,7 +381,7 @@ class Counters:
                 for kept in (*groups, distinct):
                     kept.append(target)
         if repeats := len(targets) - len(distinct):
-            self._notes.append(f"{format_count(repeats, 'engine')} scraped twice: counted once.")
+            self.notes.append(f"{format_count(repeats, 'engine')} scraped twice: counted once.")
         return distinct
 
 
@@ -420,7 +424,7 @@ class _Grid:
                 rises = np.diff(target.so_far(part, edges_ms, is_gauge=quantity == "waiting"))
                 self.counts[quantity][periods] += rises
                 if quantity == "requests":
-                    self.models[model_of(target.labels)][periods] += rises
+                    self.models[target.model][periods] += rises
             if (buckets := metric.replace("_sum", "_bucket")) in _BUCKETS.get(quantity, ()):
                 for part in target.parts(buckets) if buckets in target.pieces else ():
                     key = quantity, float(part.labels["le"])
@@ -429,7 +433,7 @@ class _Grid:
 
     def add_pods(self, targets: Sequence[_Target]) -> None:
         """Count the pods that were up, and mark as unseen the periods in which one ran without being scraped."""
-        pods = {_without(target.labels, _ENGINE_LABELS): target for target in targets}
+        pods = {tuple(pair for pair in each.labels.items() if pair[0] not in _ENGINE_LABELS): each for each in targets}
         for target in pods.values():
             periods, edges_ms = self._own_edges(target)
             scrapes_ms = target.scrapes_ms
@@ -458,15 +462,6 @@ def _interruptions(targets: Sequence[_Target], step_ms: int) -> Iterable[str]:
             f"{format_count(len(gaps_ms), 'gap')} in the scrapes, of up to {format_ms(float(gaps_ms.max()))}: what "
             "was counted meanwhile is spread evenly."
         )
-
-
-def _without(labels: Labels, names: Sequence[str]) -> tuple[tuple[str, str], ...]:
-    return tuple(label for label in labels.items() if label[0] not in names)
-
-
-def filter_values(rule: Filter) -> list[str]:
-    """A filter's value is one text, or several between commas."""
-    return list(dict.fromkeys([rule.value, *map(str.strip, rule.value.split(","))]))
 
 
 def is_selected(labels: Labels, filters: Sequence[Filter]) -> bool:

@@ -15,7 +15,6 @@ from fleetfit.units import NS_PER_S, format_count
 from fleetfit.workload.metrics.counters import check_filters, is_selected
 from fleetfit.workload.metrics.periods import Periods
 from fleetfit.workload.read.cells import Column, Numbers, RowChecks, Tally, label_text
-from fleetfit.workload.read.dates import Dates
 from fleetfit.workload.read.layouts import ANY_TABLE
 from fleetfit.workload.read.refusals import RATE, UNITS_S, letters, rate_unit_s
 from fleetfit.workload.read.table import Table, refuse, text_of
@@ -103,14 +102,13 @@ def read_dashboard(tables: Sequence[Table], settings: TraceReading) -> Periods |
         sources={field: name for field, name in names.items() if field != "model"},
         format=f"a table of rates, {tables[0].format}",
         samples=len(rows),
-        has_zone=Clock.UNIVERSAL in clocks,
-        has_dates=Clock.RELATIVE not in clocks,
+        clock=clocks.pop() or Clock.LOCAL,
         notes=tuple(notes),
     )
 
 
 def _find_columns(table: Table, settings: TraceReading) -> dict[str, str]:
-    columns = list(table.preview().names.columns)
+    columns = table.names().columns
     found = {field: [name for name in columns if match.fullmatch(letters(name))] for field, match in _COLUMNS.items()}
     for choice in map(parse_column, settings.column):
         if choice.field in found:
@@ -137,21 +135,16 @@ def _rows(table: Table, names: dict[str, str], settings: TraceReading) -> tuple[
     measures = [field for field in names if field not in ("arrival", "model")]
 
     def bare(cells: pl.Series) -> pl.Series:
-        return (
-            text_of(cells).str.replace(_UNIT_IN_CELL, "").replace("undefined", "")
-            if cells.dtype == pl.String
-            else cells
-        )
+        is_text = cells.dtype == pl.String
+        return text_of(cells).str.replace(_UNIT_IN_CELL, "").replace("undefined", "") if is_text else cells
 
     scanned = [(bare(batch.cells(names[field])), False) for batch in batches for field in measures]
     numbers = Numbers(settings.decimal_mark, table.separator, lambda: scanned)
-    dates = Dates(
-        settings.date_order, lambda: (text_of(each.cells(names["arrival"])) for each in batches), day_matters=True
-    )
-    times, filters = Times(settings, ANY_TABLE, numbers, dates), list(map(parse_filter, settings.filter))
+    times = Times(settings, ANY_TABLE, numbers, lambda: (batch.cells(names["arrival"]) for batch in batches))
+    filters = list(map(parse_filter, settings.filter))
     seen: dict[str, set[str]] = defaultdict(set)
     for batch in batches:
-        checks = RowChecks(batch, Tally(skips_bad_rows=False), may_hold_prompts=False)
+        checks = RowChecks(batch, Tally(hint=""), may_hold_prompts=False)
         columns: dict[str, Floats] = {}
         for field in measures:
             column = Column(names[field], bare(batch.cells(names[field])), checks)
@@ -160,16 +153,11 @@ def _rows(table: Table, names: dict[str, str], settings: TraceReading) -> tuple[
             column.flag(is_bad, "is not a number from 0 up", "Export the data without formatting.")
             columns[field] = values
         arrival_ns = times.read_ns(Column(names["arrival"], batch.cells(names["arrival"]), checks))
-        try:
-            checks.finish()
-        except InputError as error:
-            raise InputError(str(error).partition(" To go on without")[0]) from None
-        columns["requests"] = columns["requests"] / rate_unit_s(names["requests"])
+        checks.finish()
+        rates = columns["requests"] = columns["requests"] / rate_unit_s(names["requests"])
         for field in _NEEDED[2:]:
             if unit_s := _tokens_unit_s(names[field]):
-                columns[field] = (
-                    columns[field] / unit_s / np.where(columns["requests"] > 0, columns["requests"], np.nan)
-                )
+                columns[field] = columns[field] / unit_s / np.where(rates > 0, rates, np.nan)
             if (is_long := columns[field] > MAX_REQUEST_TOKENS / 10).any():
                 place = batch.place(int(is_long.argmax()))
                 raise InputError(f"{place}, column {names[field]}: no mean length is so long. Give means, not totals.")

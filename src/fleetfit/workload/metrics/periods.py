@@ -7,7 +7,7 @@ first tokens, and take the lengths in the order in which they were counted.
 import math
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -16,6 +16,9 @@ from numpy.typing import NDArray
 from fleetfit.limits import MAX_REQUEST_TOKENS
 from fleetfit.units import NS_PER_MS, NS_PER_S
 from fleetfit.workload.trace import PIECE_ROWS, Floats, Integers, Trace
+
+if TYPE_CHECKING:
+    from fleetfit.workload.read.times import Clock
 
 # The slow end of a plan's range takes each period's requests to come this many times as fast.
 ROUGH_PACE = 1.5
@@ -50,8 +53,7 @@ class Periods:
     samples: int
     engine: str | None = None
     is_disaggregated: bool = False
-    has_zone: bool = True
-    has_dates: bool = True
+    clock: "Clock"
     notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:

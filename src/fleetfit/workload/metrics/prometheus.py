@@ -18,8 +18,9 @@ from fleetfit.limits import MAX_ANSWER_BYTES
 from fleetfit.scenario.parsing import Filter
 from fleetfit.text import printable, quoted
 from fleetfit.units import format_binary_size
-from fleetfit.workload.metrics.counters import METRIC_NAMES, Counters, Labels, Series, filter_values
-from fleetfit.workload.read.inputs import CHUNK_BYTES, Text
+from fleetfit.workload.metrics.counters import METRIC_NAMES, Counters, Labels, Series
+from fleetfit.workload.read.inputs import CHUNK_BYTES, Text, joined
+from fleetfit.workload.read.rows import filter_values
 
 if TYPE_CHECKING:
     import httpx
@@ -67,19 +68,13 @@ def read_answers(text: Text, counters: Counters) -> None:
     _add_answers(_joined(text.chunks(), text.name), text.name, counters, may_repeat=True)
 
 
-def _joined(chunks: Iterable[bytes], place: str) -> bytearray:
-    content = bytearray()
-    for chunk in chunks:
-        if len(content) + len(chunk) > MAX_ANSWER_BYTES:
-            raise _TooMuchError(
-                f"{place}: the answer is over {format_binary_size(MAX_ANSWER_BYTES)}, the limit. Ask for fewer series, "
-                "or save shorter times in a file each."
-            )
-        content += chunk
-    return content
+def _joined(chunks: Iterable[bytes], place: str) -> bytes:
+    fault = f"the answer is over {format_binary_size(MAX_ANSWER_BYTES)}, the limit"
+    remedy = "Ask for fewer series, or save shorter times in a file each."
+    return joined(chunks, MAX_ANSWER_BYTES, _TooMuchError(f"{place}: {fault}. {remedy}"))
 
 
-def _add_answers(content: bytearray, place: str, counters: Counters, *, may_repeat: bool) -> None:
+def _add_answers(content: bytes, place: str, counters: Counters, *, may_repeat: bool) -> None:
     try:
         # promtool prints the list of series alone.
         answers = msgspec.json.Decoder(_Answer | list[_Series]).decode_lines(content)
@@ -236,7 +231,7 @@ _LONGEST_PAGE_S, _SHORTEST_PAGE_S = 3 * 3_600, 60
 _TIMEOUT_S = 150
 
 
-def ask_server(url: str, start_s: int, end_s: int, filters: Sequence[Filter], counters: Counters) -> None:
+def ask_server(url: str, start_s: int, end_s: int, counters: Counters) -> None:
     """Fetch the samples themselves, page by page.
 
     A range selector gives each scrape once at its own time, which a range query does not, and has no limit on points.
@@ -250,7 +245,7 @@ def ask_server(url: str, start_s: int, end_s: int, filters: Sequence[Filter], co
     if is_ours and not (credential.isascii() and credential.isprintable()):
         raise InputError(f"{AUTH_VARIABLE} has a character that no header can hold. Write it as HOST Bearer TOKEN.")
     names, page_s = f"__name__=~{json.dumps(METRIC_NAMES)}", _LONGEST_PAGE_S
-    selector = ",".join([names, *_matchers(filters)])
+    selector = ",".join([names, *_matchers(counters.filters)])
     headers = {"Authorization": credential.strip()} if is_ours else {}
     # A proxy that the environment names could read the credential. A client with its own transport uses none.
     transport = httpx.HTTPTransport() if is_ours and urlsplit(url).scheme == "http" else None
@@ -272,7 +267,7 @@ def ask_server(url: str, start_s: int, end_s: int, filters: Sequence[Filter], co
                     raise InputError(
                         f"{cause} That is for a minute or less. Choose fewer pods with --filter."
                     ) from None
-        if filters and not counters.samples:
+        if counters.filters and not counters.samples:
             # This shows which values the labels do have.
             ask(names, max(start_s, end_s - 5 * _SHORTEST_PAGE_S), end_s)
 
@@ -286,7 +281,7 @@ def _matchers(filters: Sequence[Filter]) -> Iterable[str]:
             yield f"{'model_name' if label == 'model' else label}=~{json.dumps(pattern, ensure_ascii=False)}"
 
 
-def _get(client: "httpx.Client", base: str, query: dict[str, str]) -> bytearray:
+def _get(client: "httpx.Client", base: str, query: dict[str, str]) -> bytes:
     import httpx
 
     try:
@@ -300,7 +295,7 @@ def _get(client: "httpx.Client", base: str, query: dict[str, str]) -> bytearray:
             f"{base} answered {reply.status_code}. Set {AUTH_VARIABLE} to '{urlsplit(base).hostname} Bearer TOKEN', "
             "or to the host and another value of the Authorization header."
         )
-    if is_answer(bytes(content[:4_096]).lstrip()) and (reply.is_success or b'"errorType"' in content):
+    if is_answer(content[:4_096].lstrip()) and (reply.is_success or b'"errorType"' in content):
         return content
     said = f"{base} answered {reply.status_code} at /api/v1/query, and not as Prometheus does."
     if reply.status_code in (413, 504):

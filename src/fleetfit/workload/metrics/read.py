@@ -2,72 +2,84 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC
-from functools import lru_cache
-from zoneinfo import ZoneInfo
 
 import numpy as np
+from msgspec import structs
 
 from fleetfit.errors import InputError
 from fleetfit.files import PATH_SEPARATOR
 from fleetfit.limits import MAX_REQUESTS, MAX_SPAN_S
-from fleetfit.scenario.objects import is_url, named_frame
-from fleetfit.scenario.parsing import parse_filter, parse_moment
+from fleetfit.scenario.objects import Frame, is_url
+from fleetfit.scenario.parsing import parse_filter
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.units import NS_PER_MS, NS_PER_S, format_ms, parse_duration_ns
 from fleetfit.workload.metrics.counters import Counters
 from fleetfit.workload.metrics.dashboard import is_dashboard_header, read_dashboard
 from fleetfit.workload.metrics.periods import ROUGH_PACE, Periods, draw_requests
 from fleetfit.workload.metrics.prometheus import Scrapes, ask_server, is_answer, is_scrape, read_answers
-from fleetfit.workload.read.assemble import listed_models, read_logs, several_models
 from fleetfit.workload.read.columns import is_trace_header
-from fleetfit.workload.read.formats import open_frame, open_table
-from fleetfit.workload.read.inputs import Input, Text, list_paths
+from fleetfit.workload.read.formats import open_table
+from fleetfit.workload.read.inputs import Input, Text, and_more, open_sources
+from fleetfit.workload.read.logs import read_logs, several_models_note
 from fleetfit.workload.read.refusals import NotRequestsError
-from fleetfit.workload.read.table import Table
 from fleetfit.workload.read.times import Clock
 from fleetfit.workload.trace import Reading, Trace
 
-_DEFAULT_SPAN_S = 86_400
+_DEFAULT_SPAN_NS = 86_400 * NS_PER_S
 _SHOWN_FIELDS = {"prompt_tokens": "prompt_tokens", "output_tokens": "output_tokens", "hits": "cached_tokens"}
 
 
 def read_traffic(name: str, settings: TraceReading) -> Trace:
     """Read a log, or make a trace of metrics."""
+    if _is_server(name):
+        return trace_of(_from_server(name, settings), settings)
     # A pipe can be opened only once.
-    open_input = lru_cache(maxsize=1)(Input)
-    if (periods := read_counters(name, settings, open_input)) is None:
+    sources = open_sources(name)
+    if (periods := _from_files(sources, settings)) is None:
         try:
-            return read_logs(name, settings, open_input)
+            return read_logs(sources, settings)
         except InputError as error:
-            if (periods := _dashboard(name, settings, open_input, error)) is None:
+            if (periods := _from_dashboard(sources, settings, error)) is None:
                 raise
     return trace_of(periods, settings)
 
 
-def read_counters(name: str, settings: TraceReading, open_input: Callable[[str], Input] = Input) -> Periods | None:
+def read_counters(name: str, settings: TraceReading) -> Periods | None:
     """Read the chosen time of a server's or of files' series. Return None if they are something else."""
-    if named_frame(name) is not None:
+    return _from_server(name, settings) if _is_server(name) else _from_files(open_sources(name), settings)
+
+
+def _is_server(name: str) -> bool:
+    if PATH_SEPARATOR in name and any(map(is_url, name.split(PATH_SEPARATOR))):
+        raise InputError("a Prometheus server is read alone. Give one address, and no file beside it.")
+    return is_url(name)
+
+
+def _from_server(url: str, settings: TraceReading) -> Periods:
+    """A server has no first arrival, so a length of time counts back from now."""
+    clock, zone, now_ns = Clock.UNIVERSAL, settings.time_zone, int(time.time()) * NS_PER_S
+    end_ns = clock.moment_ns(settings.until or "0s", zone, now_ns, -1)
+    start_ns = clock.moment_ns(settings.since, zone, now_ns, -1) if settings.since else end_ns - _DEFAULT_SPAN_NS
+    start_s, end_s = start_ns // NS_PER_S, end_ns // NS_PER_S
+    if not 0 < end_s - start_s <= MAX_SPAN_S / 10 or start_s < 0:
+        raise InputError("--since must be before --until, by up to a year. For a server, 7d means seven days ago.")
+    span = f"{clock.format(start_s * NS_PER_S)} to {clock.format(end_s * NS_PER_S)}"
+    counters = Counters(f"{url}, {span}", settings.filter)
+    ask_server(url, start_s, end_s, counters)
+    counters.notes.append(f"Asked for {span} (--since, --until).")
+    return _chosen(counters.periods("a Prometheus server"), url, structs.replace(settings, since=None, until=None))
+
+
+def _from_files(sources: Sequence[Input | Frame], settings: TraceReading) -> Periods | None:
+    if not (texts := [Text(source, settings.encoding) for source in sources if isinstance(source, Input)]):
         return None
-    filters = list(map(parse_filter, settings.filter))
-    if any(map(is_url, name.split(PATH_SEPARATOR))):
-        if PATH_SEPARATOR in name:
-            raise InputError("a Prometheus server is read alone. Give one address, and no file beside it.")
-        start_s, end_s = _asked_span_s(settings)
-        span = " to ".join(map(Clock.UNIVERSAL.format, (start_s * NS_PER_S, end_s * NS_PER_S)))
-        counters = Counters(f"{name}, {span}", filters)
-        ask_server(name, start_s, end_s, filters, counters)
-        periods = counters.periods("a Prometheus server")
-        periods = replace(periods, notes=(f"Asked for {span} (--since, --until).", *periods.notes))
-        return _chosen(periods, name, settings, is_cut=True)
-    paths = list_paths(name)
-    place = paths[0] + (f" and {len(paths) - 1:,} more" if paths[1:] else "")
-    scrapes, kinds = Scrapes(counters := Counters(place, filters)), set[str]()
-    for path in paths:
-        text, head = Text(open_input(path), settings.encoding), None
+    counters = Counters(and_more(texts[0].name, len(texts)), settings.filter)
+    scrapes, kinds = Scrapes(counters), set[str]()
+    for text in texts:
+        head = None
         # What is not text is left to the reader of logs.
         with suppress(InputError):
             head = text.head()
@@ -82,22 +94,16 @@ def read_counters(name: str, settings: TraceReading, open_input: Callable[[str],
         elif head != b"":
             raise InputError(f"{text.name} is not metrics, as the files before it are. Remove it, or save it again.")
     scrapes.flush()
-    return _chosen(counters.periods(" and ".join(sorted(kinds))), place, settings) if kinds else None
+    return _chosen(counters.periods(" and ".join(sorted(kinds))), counters.place, settings) if kinds else None
 
 
-def _dashboard(
-    name: str, settings: TraceReading, open_input: Callable[[str], Input], why: InputError
-) -> Periods | None:
+def _from_dashboard(sources: Sequence[Input | Frame], settings: TraceReading, why: InputError) -> Periods | None:
     """Read what was refused as a log, unless it is a log with a fault."""
-    tables: list[Table] = []
-    frame = named_frame(name)
-    for path in [name] if frame is not None else list_paths(name):
+    tables = []
+    for source in sources:
         try:
-            if frame is not None:
-                tables.append(open_frame("the data frame", frame))
-            else:
-                tables.append(open_table(open_input(path), settings, is_dashboard_header))
-            columns = list(tables[-1].preview().names.columns)
+            tables.append(open_table(source, settings, is_dashboard_header))
+            columns = tables[-1].names().columns
         except InputError:
             return None
         if settings.row_per_request or (is_trace_header(columns, settings) and not isinstance(why, NotRequestsError)):
@@ -106,42 +112,16 @@ def _dashboard(
     return None if periods is None else _chosen(periods, tables[0].name, settings)
 
 
-def _moment_ns(text: str, settings: TraceReading, after_ns: Callable[[int], int]) -> int:
-    moment = parse_moment(text)
-    if isinstance(moment, int):
-        return after_ns(moment)
-    zone = moment.tzinfo or (ZoneInfo(settings.time_zone) if settings.time_zone else UTC)
-    return round(moment.replace(tzinfo=zone).timestamp()) * NS_PER_S
-
-
-def _asked_span_s(settings: TraceReading) -> tuple[int, int]:
-    """A server has no first arrival, so a length of time counts back from now."""
-    now_ns = int(time.time()) * NS_PER_S
-    start_s, end_s = (
-        None if text is None else _moment_ns(text, settings, lambda ago_ns: now_ns - ago_ns) // NS_PER_S
-        for text in (settings.since, settings.until)
-    )
-    end_s = now_ns // NS_PER_S if end_s is None else end_s
-    start_s = end_s - _DEFAULT_SPAN_S if start_s is None else start_s
-    if not 0 < end_s - start_s <= MAX_SPAN_S / 10 or start_s < 0:
-        raise InputError("--since must be before --until, by up to a year. For a server, 7d means seven days ago.")
-    return start_s, end_s
-
-
-def clock_of(periods: Periods) -> Clock:
-    return Clock.UNIVERSAL if periods.has_zone else Clock.LOCAL if periods.has_dates else Clock.RELATIVE
-
-
-def _chosen(periods: Periods, place: str, settings: TraceReading, *, is_cut: bool = False) -> Periods:
+def _chosen(periods: Periods, place: str, settings: TraceReading) -> Periods:
     """Keep the periods within --since and --until, and of those the --busiest. They must be of one model."""
     if settings.arrival_rate is not None:
         raise InputError(f"{place} has its own rates, so it takes no --rate. Scale them with --load-scale.")
-    start_ns, step_ns, clock = periods.start_ns, periods.step_ns, clock_of(periods)
+    start_ns, step_ns, clock = periods.start_ns, periods.step_ns, periods.clock
 
     def edge(text: str | None, otherwise: int) -> int:
-        if text is None or is_cut:
+        if text is None:
             return otherwise
-        at_ns = _moment_ns(text, settings, lambda later_ns: start_ns + later_ns)
+        at_ns = clock.moment_ns(text, settings.time_zone, start_ns)
         return min(max(round((at_ns - start_ns) / step_ns), 0), len(periods))
 
     def span(first: int, end: int) -> str:
@@ -162,9 +142,8 @@ def _chosen(periods: Periods, place: str, settings: TraceReading, *, is_cut: boo
     periods = periods.cut(first, end)
     if len(models := _models(periods, requests)) > 1:
         rules = map(parse_filter, settings.filter)
-        if not (settings.all_models or any(rule.keeps and rule.column in ("model", "model_name") for rule in rules)):
-            raise several_models(place, models)
-        notes.append(f"One model serves the requests to {listed_models(models)}.")
+        are_chosen = settings.all_models or any(rule.keeps and rule.column in ("model", "model_name") for rule in rules)
+        notes.append(several_models_note(place, models, are_chosen=are_chosen))
     return replace(periods, notes=(*periods.notes, *notes))
 
 
@@ -189,7 +168,7 @@ def trace_of(periods: Periods, settings: TraceReading) -> Trace:
         layouts=({"vllm": "vLLM's metrics", "sglang": "SGLang's metrics"}.get(periods.engine or "", "metrics"),),
         columns=columns,
         units={"arrival": f"a count for each {format_ms(periods.step_ns / NS_PER_MS)}", **units},
-        start=clock_of(periods).format(periods.start_ns) if periods.has_dates else None,
+        start=periods.clock.format(periods.start_ns) if periods.clock is not Clock.RELATIVE else None,
         rows=periods.samples,
         requests=len(trace),
         bad_rows=0,

@@ -4,6 +4,5 @@ inputs                            files, folders and pipes as bytes and text
 formats, csv_table, json_table    each format as a `table.Table`, which gives batches of rows
 layouts, columns                  which columns give which field of a request, found by `names`
 rows                              a batch as checked values, by `cells` and `times`; `refusals` stops misleading logs
-logs                              the rows of all files end to end, with their `prefixes`
-assemble                          one trace in order of arrival, with its `calls` and what the user is told
+logs                              one trace in order of arrival, with its `links` and what the user is told
 """

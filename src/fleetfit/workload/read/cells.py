@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -35,24 +36,23 @@ _NO_LABEL = [text for text in _NO_VALUE if text != "NA"]  # That may be a region
 _MARK_SAMPLE_CELLS = 10_000
 
 
+@dataclass
 class Tally:
     """Counts the rows of all files that do not become requests."""
 
-    def __init__(self, *, skips_bad_rows: bool) -> None:
-        self._skips_bad_rows = skips_bad_rows
-        self._first_fault = ""
-        self.bad_rows = 0
-        # The keys are those of `LEFT_OUT`.
-        self.left_out: Counter[str] = Counter()
-
-    def leave_out(self, reason: str, rows: int) -> None:
-        self.left_out[reason] += rows
+    skips_bad_rows: bool = False
+    # This follows the error of a bad row.
+    hint: str = SKIPPING_HINT
+    bad_rows: int = 0
+    first_fault: str = ""
+    # The keys are those of `LEFT_OUT`.
+    left_out: Counter[str] = field(default_factory=Counter)
 
     def add_bad_rows(self, rows: int, first_error: Callable[[], InputError]) -> None:
         """Count bad rows if they are skipped, and else raise. The error is made late, as finding a line is slow."""
-        if not self._skips_bad_rows:
-            raise InputError(f"{first_error()}{SKIPPING_HINT}")
-        self._first_fault = self._first_fault or str(first_error())
+        if not self.skips_bad_rows:
+            raise InputError(f"{first_error()}{self.hint}")
+        self.first_fault = self.first_fault or str(first_error())
         self.bad_rows += rows
 
     def add_bad_row(self, error: InputError) -> None:
@@ -61,7 +61,7 @@ class Tally:
     def notes(self) -> list[str]:
         notes = []
         if self.bad_rows:
-            notes.append(f"Skipped {format_count(self.bad_rows, 'bad row')}, such as {self._first_fault}")
+            notes.append(f"Skipped {format_count(self.bad_rows, 'bad row')}, such as {self.first_fault}")
         if total := self.left_out.total():
             reasons = [f"{self.left_out[key]:,} {words}" for key, words in LEFT_OUT.items() if self.left_out[key]]
             notes.append(f"Left out {format_count(total, 'row')}: {'; '.join(reasons)}.")
@@ -78,7 +78,7 @@ class RowChecks:
 
     def leave_out(self, reason: str, rows: Mask) -> None:
         if count := int(np.count_nonzero(rows & self.kept)):
-            self._tally.leave_out(reason, count)
+            self._tally.left_out[reason] += count
             self.kept &= ~rows
 
     def flag(self, rows: Mask, error_of_row: Callable[[int], InputError]) -> None:
@@ -96,11 +96,13 @@ class RowChecks:
         return self.kept
 
 
+@dataclass
 class Column:
     """The cells of one column in one batch."""
 
-    def __init__(self, name: str, cells: pl.Series, checks: RowChecks) -> None:
-        self.name, self.cells, self.checks = name, cells, checks
+    name: str
+    cells: pl.Series
+    checks: RowChecks
 
     @cached_property
     def text(self) -> pl.Series:

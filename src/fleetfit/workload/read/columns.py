@@ -1,8 +1,10 @@
 """Which columns of a table give which field of a request, and the values of those fields in one batch."""
 
 from collections import Counter
-from functools import reduce
+from collections.abc import Iterator
+from functools import partial, reduce
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -11,11 +13,12 @@ from fleetfit.errors import InputError, unknown_name
 from fleetfit.scenario.parsing import FIELDS, parse_column
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.text import quoted
-from fleetfit.workload.read.cells import Column, Counts, Numbers, RowChecks
+from fleetfit.workload.read.cells import Column, Counts, Numbers, RowChecks, Tally
 from fleetfit.workload.read.layouts import (
     ANY_TABLE,
     BESIDE_LENGTHS,
     LAYOUTS,
+    LENGTHS,
     LOOSE_MODEL_NAMES,
     MODEL_NAMES,
     NOT_A_MODEL,
@@ -23,13 +26,21 @@ from fleetfit.workload.read.layouts import (
     Layout,
 )
 from fleetfit.workload.read.names import Names, Record, column_key, value_at
-from fleetfit.workload.read.table import Batch, EmptyFileError, Table, UnpackedTable, ignore, refuse, text_of
-from fleetfit.workload.read.unpack import possible_unpackings, rows_by_key
+from fleetfit.workload.read.table import (
+    Batch,
+    EmptyFileError,
+    Table,
+    Unpack,
+    UnpackedTable,
+    ignore,
+    names_in,
+    refuse,
+    text_of,
+)
 
 # A field's source is a list of alternatives, of which a row uses the first that it has. Each is the paths to add up.
 Source = tuple[tuple[str, ...], ...]
 
-LENGTHS = ("prompt_tokens", "output_tokens")
 # These may lie at any depth of a record. A plain name such as `status` is too likely to mean something else there.
 _FOUND_ANYWHERE = ("arrival", *LENGTHS, "cached_tokens", "model")
 _MAX_UNPACKINGS = 20
@@ -103,9 +114,9 @@ class FieldMap:
 
     def with_columns(self, columns: list[str]) -> "FieldMap":
         """Map the keys of later rows of JSON too. The arrival keeps its column, whose unit has been settled."""
-        names = self.names.with_columns(columns)
-        if names is self.names:
+        if set(self.names.columns).issuperset(columns):
             return self
+        names = Names(dict.fromkeys([*self.names.columns, *columns]), known_paths=self.names.paths)
         wider = FieldMap(names, self._settings, self.layout)
         if "arrival" in self.sources:
             wider.sources["arrival"] = self.sources["arrival"]
@@ -160,36 +171,40 @@ def is_trace_header(columns: list[str], settings: TraceReading) -> bool:
 
 def find_requests(table: Table, settings: TraceReading) -> tuple[Table, FieldMap]:
     """Return the table that has one request in each row, which may lie within this one, and its fields."""
-    names, nested = table.preview()
-    field_map = FieldMap(names, settings)
-    if table.separator is None and field_map.layout.unpack is None:
-        table, field_map = _look_within(table, nested, field_map, settings)
-    del nested  # It may be the whole file.
+    if table.has_varying_keys:
+        table, field_map = _look_within(table, settings)
+    else:
+        field_map = FieldMap(table.names(), settings)
     if field_map.layout.unpack:
         table = UnpackedTable(table, field_map.layout.unpack)
-        field_map = FieldMap(table.preview().names, settings, field_map.layout)
+        field_map = FieldMap(table.names(), settings, field_map.layout)
     if not field_map.names.columns:
         next(table.batches(refuse), None)  # If every row is bad, this raises the error of the first.
         raise EmptyFileError(f"{table.name} has no requests. Give a trace with at least one.")
     return table, field_map
 
 
-def _look_within(table: Table, first: Record, outer: FieldMap, settings: TraceReading) -> tuple[Table, FieldMap]:
+def _look_within(table: Table, settings: TraceReading) -> tuple[Table, FieldMap]:
     """Look for rows within the lists and objects of the first record, and failing that for requests further on."""
+    top = list(islice(table.batches(ignore), 1))
+    outer = FieldMap(names_in(top), settings)
+    if outer.layout.unpack or not top:
+        return table, outer
+    first = {key: value for key, value in top.pop().records(1)[0].items() if isinstance(value, list | dict)}
     is_request = outer.has_lengths and not all(outer.first_terms(field)[0] in first for field in LENGTHS)
     # The lengths of a lone record may be the totals of the rows within it, or those of the first of them.
     if is_request and not (first and sum(batch.size for batch in islice(table.batches(ignore), 2)) == 1):
         return table, outer
-    by_key = [rows_by_key] if is_request and _has_rows_by_key(first, outer) else []
-    for unpack in islice(chain(by_key, possible_unpackings(first)), _MAX_UNPACKINGS):
+    by_key = [_rows_by_key] if is_request and _has_rows_by_key(first, outer) else []
+    for unpack in islice(chain(by_key, _possible_unpackings(first)), _MAX_UNPACKINGS):
         unpacked = UnpackedTable(table, unpack)
-        inner = FieldMap(unpacked.preview().names, settings)
-        is_finer = not is_request or unpack is rows_by_key or "arrival" in inner.sources
+        inner = FieldMap(unpacked.names(), settings)
+        is_finer = not is_request or unpack is _rows_by_key or "arrival" in inner.sources
         if (inner.has_lengths and is_finer) or inner.layout.unpack:
             return unpacked, inner
-    if table.has_varying_keys and not is_request:
-        return table, FieldMap(table.preview(_SEARCHED_BATCHES).names, settings)
-    return table, outer
+    return table, outer if is_request else FieldMap(
+        names_in(islice(table.batches(ignore), _SEARCHED_BATCHES)), settings
+    )
 
 
 def _has_rows_by_key(record: Record, field_map: FieldMap) -> bool:
@@ -201,11 +216,59 @@ def _has_rows_by_key(record: Record, field_map: FieldMap) -> bool:
     return sum(value_at(row, within) is not None for row in record.values()) > 1
 
 
-class Fields:
+def _possible_unpackings(record: Record) -> Iterator[Unpack]:
+    """Yield the ways in which rows may lie within this record: as a list under some key, or as columns."""
+    for key, value in record.items():
+        if _is_rows(value):
+            yield partial(_rows_under, (key,))
+        elif isinstance(value, dict):
+            yield from (partial(_rows_under, (key, inner)) for inner, rows in value.items() if _is_rows(rows))
+    if isinstance(record.get("columns"), list) and isinstance(record.get("data"), list):
+        yield _rows_of_pandas_split
+    yield _rows_of_columns
+
+
+def _rows_by_key(record: Record) -> list[Record]:
+    """The record has an object for each id or, as pandas writes it, for each row number."""
+    return list(record.values())
+
+
+def _is_rows(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _rows_under(path: tuple[str, ...], record: Record) -> list[Record]:
+    rows: Any = record
+    for key in path:
+        rows = rows.get(key) if isinstance(rows, dict) else None
+    if not (isinstance(rows, list) and all(isinstance(row, dict) for row in rows)):
+        raise InputError(f"{'.'.join(path)} is not a list of objects")
+    return rows
+
+
+def _rows_of_pandas_split(record: Record) -> list[Record]:
+    names, rows = record.get("columns"), record.get("data")
+    if not (isinstance(names, list) and isinstance(rows, list) and all(isinstance(row, list) for row in rows)):
+        raise InputError("columns and data are not lists")
+    return [dict(zip(map(str, names), row, strict=True)) for row in rows]
+
+
+def _rows_of_columns(record: Record) -> list[Record]:
+    """Each column is a list or, as pandas writes it, an object by row number."""
+    rows: dict[str, Record] = {}
+    for name, cells in record.items():
+        if isinstance(cells, list) or (isinstance(cells, dict) and all(str(key).isdigit() for key in cells)):
+            for key, cell in enumerate(cells) if isinstance(cells, list) else cells.items():
+                rows.setdefault(str(key), {})[name] = cell
+    return list(rows.values())
+
+
+class Fields(RowChecks):
     """The fields of one batch, each drawn from the columns that give it."""
 
-    def __init__(self, field_map: FieldMap, checks: RowChecks, numbers: Numbers) -> None:
-        self.map, self.checks, self.batch, self._numbers = field_map, checks, checks.batch, numbers
+    def __init__(self, batch: Batch, field_map: FieldMap, tally: Tally, numbers: Numbers) -> None:
+        super().__init__(batch, tally, may_hold_prompts=field_map.may_hold_prompts)
+        self.map, self._numbers = field_map, numbers
         # Each field that was read, with each source that had a value, for the account that the user is given.
         self.used: dict[tuple[str, str], None] = {}
         self._columns: dict[str, Column] = {}
@@ -215,21 +278,17 @@ class Fields:
 
     def column(self, path: str) -> Column:
         if path not in self._columns:
-            self._columns[path] = Column(path, self.batch.cells(path), self.checks)
+            self._columns[path] = Column(path, self.batch.cells(path), self)
         return self._columns[path]
 
     def first(self, field: str) -> Column:
         """Return the first of the field's columns, which is the one that messages name."""
         return self.column(self.map.first_terms(field)[0])
 
-    def column_of_row(self, field: str, row: int) -> Column:
-        columns = [self.column(path) for path in self.map.first_terms(field)]
-        return next((column for column in columns if not column.blank[row]), columns[0])
-
     def arrival(self) -> Column:
         paths = self.map.sources["arrival"][0]
         self.used["arrival", " + ".join(paths)] = None
-        return Column("+".join(paths), arrival_cells(self.batch, self.map), self.checks)
+        return Column("+".join(paths), arrival_cells(self.batch, self.map), self)
 
     def text(self, field: str, *, is_reported: bool = True) -> Column | None:
         """Return a field as one column, or None if the table lacks it."""
@@ -274,7 +333,7 @@ class Fields:
         cells = columns[-1].text
         for column in reversed(columns[:-1]):
             cells = cells.zip_with(pl.Series(column.blank), column.text)
-        return Column(columns[0].name, cells, self.checks)
+        return Column(columns[0].name, cells, self)
 
 
 def arrival_cells(batch: Batch, field_map: FieldMap) -> pl.Series:

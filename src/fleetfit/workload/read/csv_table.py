@@ -22,17 +22,15 @@ from fleetfit.limits import MAX_COLUMNS, MAX_LINE_BYTES
 from fleetfit.text import quoted
 from fleetfit.units import format_count
 from fleetfit.workload.read.inputs import SAMPLE_BYTES, Text, count_bytes
-from fleetfit.workload.read.names import Names, is_value, paths_in
+from fleetfit.workload.read.names import Names, is_value
 from fleetfit.workload.read.table import (
     MAX_EXACT_FLOAT_S,
     SAMPLE_ROWS,
     Batch,
-    ColumnBatch,
     HeadedTable,
     IsHeader,
     NumberTypes,
     OnBadRow,
-    Preview,
     ignore,
     refuse,
 )
@@ -49,13 +47,15 @@ _RULING = re.compile(r"[+: ]*---[-+: ]*|\([0-9]+ rows?\)")
 
 
 class CsvTable(HeadedTable):
+    text: Text
     separator: str
 
     def __init__(self, text: Text, is_header: IsHeader) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-        self._text, self.name = text, text.name
+        self.text, self.name = text, text.name
         first_line, lines = _top_lines(text)
         start, end, self.separator, self.columns = _find_header(lines, is_header)
+        self.kind = {",": "CSV", "\t": "TSV"}.get(self.separator, f"CSV with {_SEPARATORS[self.separator]}")
         self.header_place = f"{self.name}, line {first_line + start}"
         self._first_row_line = first_line + end
         check_header(self.header_place, self.columns, [line.strip().split(self.separator) for line in lines[:start]])
@@ -67,18 +67,13 @@ class CsvTable(HeadedTable):
         # A row may lack the cells after the last column that has a name.
         self._fewest_cells = 1 + max((place for place, name in enumerate(self.columns) if name), default=0)
 
-    @property
-    def format(self) -> str:
-        kind = {",": "CSV", "\t": "TSV"}.get(self.separator, f"CSV with {_SEPARATORS[self.separator]}")
-        return self._text.format_name(kind)
-
-    def preview(self, batches: int = 1) -> Preview:
+    def names(self) -> Names:
         # Only a cell that holds an object adds a path.
         records = (dict(zip(self.columns, cells, strict=False)) for cells in self._sample if "{" in "".join(cells))
-        return Preview(Names(self.columns, (path for record in records for path in paths_in(record))), {})
+        return Names(self.columns, records)
 
     def count_rows(self) -> int:
-        return self._text.count_lines() - self._first_row_line + 1
+        return self.text.count_lines() - self._first_row_line + 1
 
     def rows(self) -> Iterator[tuple[str, list[str]]]:
         for first_line, block in self._blocks():
@@ -98,13 +93,12 @@ class CsvTable(HeadedTable):
                 rows = (cells for _, cells in self._split(first_line, block, on_bad_row))
                 frame = pl.DataFrame(list(zip(*rows, strict=True)), orient="col")
             if frame.height:
-                load = partial(_column_named, frame, self.columns)
-                yield ColumnBatch(self.columns, frame.height, load, partial(self._place, first_line, block))
+                yield Batch(self.columns, frame.height, frame.to_series, partial(self._place, first_line, block))
 
     def _blocks(self) -> Iterator[tuple[int, bytes]]:
         """Yield the text under the header in blocks of whole rows, each after the number of its first line."""
         line, pending = self._first_row_line, b""
-        for first_line, block in self._text.blocks():
+        for first_line, block in self.text.blocks():
             if first_line < self._first_row_line:
                 first_line, block = self._first_row_line, block.split(b"\n", self._first_row_line - first_line)[-1]
             line, pending = first_line - pending.count(b"\n"), pending + block
@@ -115,7 +109,7 @@ class CsvTable(HeadedTable):
             if pending:
                 line += rows.count(b"\n")
             if len(pending) >= MAX_LINE_BYTES:
-                raise self._text.row_too_long(line)
+                raise self.text.row_too_long(line)
         if pending:
             yield line, pending
 
@@ -318,8 +312,3 @@ def _end_outside_quotes(block: bytes) -> int:
         is_open ^= block.count(b'"', start, end) % 2 == 1
         end = start
     return end
-
-
-def _column_named(frame: pl.DataFrame, names: list[str], name: str) -> pl.Series:
-    """The frame's own names are numbers, because those of a header may be blank or repeated."""
-    return frame.to_series(names.index(name))

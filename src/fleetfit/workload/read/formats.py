@@ -4,8 +4,8 @@ import io
 import re
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, cached_property
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +13,26 @@ import polars as pl
 
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.limits import MAX_HELD_BYTES, MAX_SHEET_CELLS
+from fleetfit.scenario.objects import Frame
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.units import format_binary_size
 from fleetfit.workload.read.csv_table import MAX_TITLE_ROWS, CsvTable, check_header
-from fleetfit.workload.read.inputs import CHUNK_BYTES, Input, Text
+from fleetfit.workload.read.inputs import CHUNK_BYTES, Input, Text, library_errors
 from fleetfit.workload.read.json_table import JsonTable, is_json
-from fleetfit.workload.read.names import Names, paths_in
+from fleetfit.workload.read.names import Names
 from fleetfit.workload.read.table import (
     SAMPLE_ROWS,
     Batch,
-    ColumnBatch,
     EmptyFileError,
     HeadedTable,
     IsHeader,
     NumberTypes,
     OnBadRow,
-    Preview,
     series_of,
     text_of,
 )
 
+_FRAME = "the data frame"
 _BATCH_ROWS = 500_000
 # Nested cells become Python objects, which take far more memory.
 _NESTED_BATCH_ROWS = 50_000
@@ -41,14 +41,18 @@ _COLUMN_IN_SHEET = re.compile(rb"""r=["']([A-Za-z]{1,7})\d""")
 _ROW_IN_SHEET = re.compile(rb"""r=["'][A-Za-z]*(\d{1,12})""")
 
 
-def open_table(source: Input, settings: TraceReading, is_header: IsHeader) -> HeadedTable | JsonTable:
-    """Open a file in the format that its first bytes show."""
+def open_table(source: Input | Frame, settings: TraceReading, is_header: IsHeader) -> HeadedTable | JsonTable:
+    """Open a data frame of Polars or pandas, or a file in the format that its first bytes show."""
+    if isinstance(source, pl.DataFrame | pl.LazyFrame):
+        # A query may give its rows in another order each time, so it is run once.
+        return _polars_table(_FRAME, "Polars frame", "frame", lambda: source.lazy().collect().lazy())
+    if not isinstance(source, Input):
+        return _pandas_table(source)
     start = source.start()
     if start.startswith(b"PAR1"):
         content = Path(source.path).absolute() if source.is_plain_file else source.whole()
-        with _polars_errors(source.name, "Parquet file"):
-            scan = pl.scan_parquet(content, glob=False, hive_partitioning=False)
-            return _polars_table(source.name, "Parquet", "Parquet file", scan)
+        scan = partial(pl.scan_parquet, content, glob=False, hive_partitioning=False)
+        return _polars_table(source.name, "Parquet", "Parquet file", scan)
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         return _open_workbook(source, settings.sheet, is_header)
     text = Text(source, settings.encoding)
@@ -58,70 +62,54 @@ def open_table(source: Input, settings: TraceReading, is_header: IsHeader) -> He
     return JsonTable(text, head) if is_json(head) else CsvTable(text, is_header)
 
 
-def open_frame(name: str, frame: Any) -> HeadedTable:
-    """Open a data frame of Polars or pandas."""
-    if isinstance(frame, pl.DataFrame | pl.LazyFrame):
-        with _polars_errors(name, "frame"):
-            # A query may give its rows in another order each time, so it is run once.
-            return _polars_table(name, "Polars frame", "frame", frame.lazy().collect().lazy())
-    if frame.index.dtype.kind in "Mm" or any(level is not None for level in frame.index.names):
-        has_name = frame.index.names != [None]
-        frame = frame.reset_index(names=None if has_name else "timestamp", allow_duplicates=True)
-
-    def load(column: int, start: int, size: int) -> pl.Series:
-        return _from_pandas(frame.iloc[start : start + size, column])
-
-    return _FrameTable(name, "pandas frame", list(map(str, frame.columns)), range(1, len(frame) + 1), load)
-
-
+@dataclass
 class _FrameTable(HeadedTable):
     """A table of whole columns. `load` takes the index of a column, its first row and the number of rows."""
 
-    def __init__(
-        self,
-        name: str,
-        format_name: str,
-        columns: list[str],
-        row_numbers: range | pl.Series,
-        load: Callable[[int, int, int], pl.Series],
-        header_place: str | None = None,
-    ) -> None:
-        self.name, self.header_place, self.columns = name, header_place or name, columns
-        self._format_name, self._row_numbers, self._load = format_name, row_numbers, load
+    name: str
+    header_place: str
+    kind: str
+    columns: list[str]
+    row_numbers: range | pl.Series
+    load: Callable[[int, int, int], pl.Series]
 
-    @property
-    def format(self) -> str:
-        return self._format_name
+    def __post_init__(self) -> None:
+        self._names = Names(self.columns, self._batch(0, SAMPLE_ROWS).records())
 
-    def preview(self, batches: int = 1) -> Preview:
-        return Preview(self._names, {})
+    def names(self) -> Names:
+        return self._names
 
     def count_rows(self) -> int:
-        return len(self._row_numbers)
+        return len(self.row_numbers)
 
     def rows(self) -> Iterator[tuple[str, list[str]]]:
         batch = self._batch(0, self.count_rows())
-        columns = [text_of(batch.cells(name)).to_list() for name in self.columns]
+        columns = [text_of(batch.cells_at(index)).to_list() for index in range(len(self.columns))]
         return ((batch.place(row), list(cells)) for row, cells in enumerate(zip(*columns, strict=True)))
 
     def batches(self, on_bad_row: OnBadRow, number_types: NumberTypes | None = None) -> Iterator[Batch]:
         size = _BATCH_ROWS if len(self._names.paths) <= len(self.columns) else _NESTED_BATCH_ROWS
         return (self._batch(start, size) for start in range(0, self.count_rows(), size))
 
-    @cached_property
-    def _names(self) -> Names:
-        sample = self._batch(0, SAMPLE_ROWS).records()
-        return Names(self.columns, (path for record in sample for path in paths_in(record)))
-
     def _batch(self, start: int, size: int) -> Batch:
         size = min(size, self.count_rows() - start)
-        load = cache(lambda name: self._load(self.columns.index(name), start, size))
-        return ColumnBatch(self.columns, size, load, lambda row: f"{self.name}, row {self._row_numbers[start + row]}")
+        loaded = cache(lambda index: self.load(index, start, size))
+
+        def load(index: int) -> pl.Series | list[Any]:
+            cells = loaded(index)
+            return cells.to_list() if cells.dtype.is_nested() or cells.dtype == pl.Object else cells
+
+        return Batch(self.columns, size, load, lambda row: f"{self.name}, row {self.row_numbers[start + row]}")
 
 
-def _polars_table(name: str, format_name: str, noun: str, scan: pl.LazyFrame) -> _FrameTable:
+def _polars_table(name: str, kind: str, noun: str, open_scan: Callable[[], pl.LazyFrame]) -> _FrameTable:
+    errors = partial(library_errors, name, f"the {noun} is damaged or incomplete", "Make it again.")
+    with errors():
+        scan = open_scan()
+        rows, columns = scan.select(pl.len()).collect().item(), scan.collect_schema().names()
+
     def load(column: int, start: int, size: int) -> pl.Series:
-        with _polars_errors(name, noun):
+        with errors():
             cells = scan.select(pl.nth(column)).slice(start, size).collect().to_series()
             if len(cells) != size:
                 raise OSError("it has fewer rows than it states")
@@ -129,8 +117,18 @@ def _polars_table(name: str, format_name: str, noun: str, scan: pl.LazyFrame) ->
             return series_of([text and text.decode(errors="replace") for text in cells])
         return cells
 
-    rows = scan.select(pl.len()).collect().item()
-    return _FrameTable(name, format_name, scan.collect_schema().names(), range(1, rows + 1), load)
+    return _FrameTable(name, name, kind, columns, range(1, rows + 1), load)
+
+
+def _pandas_table(frame: Any) -> _FrameTable:
+    if frame.index.dtype.kind in "Mm" or any(level is not None for level in frame.index.names):
+        has_name = frame.index.names != [None]
+        frame = frame.reset_index(names=None if has_name else "timestamp", allow_duplicates=True)
+
+    def load(column: int, start: int, size: int) -> pl.Series:
+        return _from_pandas(frame.iloc[start : start + size, column])
+
+    return _FrameTable(_FRAME, _FRAME, "pandas frame", list(map(str, frame.columns)), range(1, len(frame) + 1), load)
 
 
 def _from_pandas(column: Any) -> pl.Series:
@@ -149,30 +147,20 @@ def _from_pandas(column: Any) -> pl.Series:
     return pl.Series(cells, dtype=pl.Object) if is_nested else series_of(cells)
 
 
-@contextmanager
-def _polars_errors(name: str, noun: str) -> Iterator[None]:
-    try:
-        yield
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
-        reason = str(error).partition("\n")[0][:120]
-        raise InputError(
-            f"cannot read {name}: the {noun} is damaged or incomplete ({reason}). Make it again."
-        ) from None
-
-
 def _open_workbook(source: Input, chosen: str | None, is_header: IsHeader) -> _FrameTable:
     """Open the chosen sheet, else the only one with a known header, else the first."""
     import fastexcel
 
-    content = source.whole()
-    with _workbook_errors(source.name):
+    content, fault = source.whole(), "the workbook is damaged, encrypted or in the old xls format"
+    errors = partial(library_errors, source.name, fault, "Save it as xlsx or CSV.")
+    with errors():
         _check_workbook_size(source.name, content)
         book = fastexcel.read_excel(content)
     if chosen is not None and chosen not in book.sheet_names:
         raise InputError(f"{source.name}: {unknown_name('sheet', chosen, book.sheet_names)}")
     sheets = {}
     for title in book.sheet_names if chosen is None else [chosen]:
-        with _workbook_errors(source.name):
+        with errors():
             cells = pl.DataFrame(book.load_sheet(title, header_row=None, skip_rows=0, dtypes="string"))
         if cells.width and cells.select(pl.any_horizontal(pl.all().str.strip_chars() != "").any()).item():
             name = f"{source.name}, sheet {title}" if len(book.sheet_names) > 1 else source.name
@@ -206,7 +194,7 @@ def _sheet_table(name: str, cells: pl.DataFrame, is_header: IsHeader) -> _FrameT
     def load(column: int, start: int, size: int) -> pl.Series:
         return rows.to_series(column).slice(start, size)
 
-    return _FrameTable(name, "xlsx", top[header], row_numbers[header + 1 :], load, header_place)
+    return _FrameTable(name, header_place, "xlsx", top[header], row_numbers[header + 1 :], load)
 
 
 def _check_workbook_size(name: str, content: bytes) -> None:
@@ -236,15 +224,3 @@ def _spanned_cells(archive: zipfile.ZipFile, member: str) -> int:
 
 def _column_number(letters: bytes) -> int:
     return sum((letter - ord("A") + 1) * 26**power for power, letter in enumerate(reversed(letters.upper())))
-
-
-@contextmanager
-def _workbook_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, MemoryError, KeyboardInterrupt):
-        raise
-    except BaseException:  # A panic of the library is no Exception.
-        raise InputError(
-            f"cannot read {name}: the workbook is damaged, encrypted or in the old xls format. Save it as xlsx or CSV."
-        ) from None

@@ -9,16 +9,18 @@ import os
 import stat
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
 from itertools import chain, dropwhile, islice, pairwise
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from fleetfit.errors import InputError
 from fleetfit.files import PATH_SEPARATOR
 from fleetfit.limits import MAX_EXPANSION, MAX_FILES, MAX_HELD_BYTES, MAX_LINE_BYTES, MAX_ROWS
+from fleetfit.scenario.objects import Frame, named_frame
 from fleetfit.text import encoding_of
 from fleetfit.units import format_binary_size
 
@@ -64,32 +66,23 @@ class Input:
             reason = getattr(error, "strerror", None) or error
             raise InputError(f"cannot read {self.name}: {reason}. Check the path and its permissions.") from None
         self.compression = next((name for mark, name in _COMPRESSIONS.items() if start.startswith(mark)), None)
-
-    @property
-    def is_plain_file(self) -> bool:
-        return self._piped is None and self.compression is None
+        self.is_plain_file = self._piped is None and self.compression is None
 
     def start(self) -> bytes:
         """Return the first bytes of the content."""
         return next(self.chunks(_PAGE_BYTES), b"")
 
     def whole(self) -> bytes:
-        return _joined(self.chunks(), self.name)
+        return _held(self.chunks(), self.name)
 
     def chunks(self, size: int | None = None) -> Iterator[bytes]:
         limit, total = max(MAX_HELD_BYTES, MAX_EXPANSION * self._stored_bytes), 0
-        try:
-            with self._open() as handle, self._decompressed(handle) as stream:
-                while total <= limit and (chunk := stream.read(size or CHUNK_BYTES)):
-                    total += len(chunk)
-                    yield chunk
-        except MemoryError:
-            raise
-        except Exception as error:  # Each decompressor has errors of its own.
-            raise InputError(
-                f"cannot read {self.name}: its {self.compression or 'stored'} data is damaged or cut short ({error}). "
-                "Copy the file again."
-            ) from None
+        fault = f"its {self.compression or 'stored'} data is damaged or cut short"
+        errors = library_errors(self.name, fault, "Copy the file again.")
+        with errors, self._open() as handle, self._decompressed(handle) as stream:
+            while total <= limit and (chunk := stream.read(size or CHUNK_BYTES)):
+                total += len(chunk)
+                yield chunk
         if total > limit:
             raise InputError(
                 f"{self.name} grows to over {format_binary_size(limit)} when decompressed, the limit for a file of "
@@ -199,14 +192,42 @@ class Text:
             return "utf-8"  # Decoding will then fail, and name the first line that is wrong.
 
 
-def list_paths(trace: str) -> list[str]:
-    """Return the files of a trace. Those of a folder come in order of name."""
+def open_sources(trace: str) -> list[Input | Frame]:
+    """Return the data frame that a trace's name stands for, or its files. Those of a folder come in order of name."""
+    if (frame := named_frame(trace)) is not None:
+        return [frame]
     paths = [file for path in trace.split(PATH_SEPARATOR) for file in _files_of(path)]
     seen: dict[str, int] = {}
     for number, path in enumerate(paths if len(paths) > 1 else ()):
         if seen.setdefault(os.path.realpath(path), number) != number:
             raise InputError(f"{path} is given twice, which would double its traffic. Give it once.")
-    return paths
+    return list(map(Input, paths))
+
+
+def and_more(first: str, count: int) -> str:
+    """Name so many files by the first of them."""
+    return first + (f" and {count - 1:,} more" if count > 1 else "")
+
+
+@contextmanager
+def library_errors(name: str, fault: str, remedy: str) -> Iterator[None]:
+    """Refuse a file that a library cannot read. Each library has errors of its own, and a panic is no Exception."""
+    try:
+        yield
+    except (InputError, MemoryError, KeyboardInterrupt, SystemExit, GeneratorExit):
+        raise
+    except BaseException as error:
+        reason = str(error).partition("\n")[0][:120]
+        raise InputError(f"cannot read {name}: {fault} ({reason}). {remedy}") from None
+
+
+def joined(chunks: Iterable[bytes], limit: int, too_long: InputError) -> bytes:
+    content = io.BytesIO()
+    for chunk in chunks:
+        if content.tell() + len(chunk) > limit:
+            raise too_long
+        content.write(chunk)
+    return content.getvalue()
 
 
 def count_bytes(content: bytes, byte: bytes) -> int:
@@ -239,7 +260,7 @@ def _piped_content(path: str) -> bytes | None:
     if path == _STANDARD_INPUT:
         if sys.stdin is None or sys.stdin.isatty():
             raise InputError("nothing is piped to standard input. Pipe a trace in, or give its path.")
-        return _read_standard_input(sys.stdin)
+        return _read_pipe(path, sys.stdin)
     status = Path(path).stat()
     if stat.S_ISREG(status.st_mode):
         return None
@@ -247,24 +268,16 @@ def _piped_content(path: str) -> bytes | None:
     return (_read_pipe if path.startswith(("/dev/", "/proc/")) else _read_pipe.__wrapped__)(path, status.st_ino)
 
 
-@lru_cache(maxsize=1)
-def _read_standard_input(stream: Any) -> bytes:
-    return _joined(iter(partial(stream.buffer.read, CHUNK_BYTES), b""), "standard input")
-
-
 @lru_cache(maxsize=16)
-def _read_pipe(path: str, _inode: int) -> bytes:
-    with Path(path).open("rb") as handle:
-        return _joined(iter(partial(handle.read, CHUNK_BYTES), b""), path)
+def _read_pipe(path: str, _identity: object) -> bytes:
+    is_standard = path == _STANDARD_INPUT
+    with nullcontext(sys.stdin.buffer) if is_standard else Path(path).open("rb") as handle:
+        return _held(iter(partial(handle.read, CHUNK_BYTES), b""), "standard input" if is_standard else path)
 
 
-def _joined(chunks: Iterable[bytes], name: str) -> bytes:
-    content = io.BytesIO()
-    for chunk in chunks:
-        if content.tell() + len(chunk) > MAX_HELD_BYTES:
-            raise InputError(
-                f"{name} has over {format_binary_size(MAX_HELD_BYTES)}, the limit for input that is read whole. "
-                "Save it as a CSV, JSON Lines or plain Parquet file, or give a part of it."
-            )
-        content.write(chunk)
-    return content.getvalue()
+def _held(chunks: Iterable[bytes], name: str) -> bytes:
+    too_long = InputError(
+        f"{name} has over {format_binary_size(MAX_HELD_BYTES)}, the limit for input that is read whole. "
+        "Save it as a CSV, JSON Lines or plain Parquet file, or give a part of it."
+    )
+    return joined(chunks, MAX_HELD_BYTES, too_long)

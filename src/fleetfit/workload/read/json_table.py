@@ -18,7 +18,7 @@ from fleetfit.errors import InputError
 from fleetfit.limits import MAX_JSON_BRACKETS, MAX_JSON_VALUE_BYTES, MAX_NESTING
 from fleetfit.units import format_binary_size
 from fleetfit.workload.read.inputs import Text
-from fleetfit.workload.read.names import LENIENT_DECODER, decode_json
+from fleetfit.workload.read.names import LENIENT_DECODER, Record, decode_json
 from fleetfit.workload.read.table import Batch, NumberTypes, OnBadRow, RecordBatch, Table
 
 # A batch is small enough that its objects stay in the processor's cache.
@@ -29,71 +29,57 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _TOO_DEEP = f"is nested over {MAX_NESTING} deep, the limit"
 _TOO_MANY = f"has over {MAX_JSON_BRACKETS:,} objects and arrays, the limit"
 
-# The line of each value, and the values. An item that shares its line with the one before has minus its number.
-_Values = tuple[list[int], list[Any]]
-
 
 class JsonTable(Table):
     """Each object of the file, or of a top-level array, is a row."""
 
+    text: Text
     has_varying_keys = True
     counts_after_rows = 100_000
 
     def __init__(self, text: Text, head: bytes) -> None:
-        self._text, self.name, self.header_place = text, text.name, text.name
+        self.text, self.name, self.header_place = text, text.name, text.name
         lines = [line.rstrip() for line in head.split(b"\n", 20)[:20] if line.strip()]
         # The first line may be cut, or longer than the head.
         self._is_lines = not head.startswith(b"[") and any(map(_is_object, lines[:2]))
-
-    @property
-    def format(self) -> str:
-        return self._text.format_name("JSON Lines" if self._is_lines else "JSON")
+        self.kind = "JSON Lines" if self._is_lines else "JSON"
 
     def count_rows(self) -> int:
         if self._is_lines:
-            return self._text.count_lines()
-        deque(self._text.chunks(), 0)  # Items cannot be counted quickly, but this meets the limit on decompression.
+            return self.text.count_lines()
+        deque(self.text.chunks(), 0)  # Items cannot be counted quickly, but this meets the limit on decompression.
         return 0
 
     def batches(self, on_bad_row: OnBadRow, number_types: NumberTypes | None = None) -> Iterator[Batch]:
-        for lines, values in self._line_values(on_bad_row) if self._is_lines else self._streamed_values():
-            if set(map(type, values)) != {dict}:
-                for line, value in zip(lines, values, strict=True):
-                    if not isinstance(value, dict):
-                        on_bad_row(self._error(line, "is not a JSON object"))
-                lines = [line for line, value in zip(lines, values, strict=True) if isinstance(value, dict)]
-                values = [value for value in values if isinstance(value, dict)]
-            if values:
-                yield RecordBatch(values, partial(self._place, lines))
+        # A row that shares its line with the one before is known by its number, negated.
+        lines, records, size, last_line = list[int](), list[Record](), 0, 0
+        values = self._line_values(on_bad_row) if self._is_lines else _Stream(self.text, LENIENT_DECODER).items()
+        for number, (line, value, length) in enumerate(values, start=1):
+            if not isinstance(value, dict):
+                on_bad_row(self._error(line if line > last_line else -number, "is not a JSON object"))
+            else:
+                lines.append(line if line > last_line else -number)
+                records.append(value)
+                size += length
+            last_line = line
+            if size > _BATCH_BYTES:
+                yield RecordBatch(records, partial(self._place, lines))
+                lines, records, size = [], [], 0
+        if records:
+            yield RecordBatch(records, partial(self._place, lines))
 
-    def _line_values(self, on_bad_row: OnBadRow) -> Iterator[_Values]:
-        for first_line, block in self._text.blocks(_BATCH_BYTES):
-            lines, values = [], []
+    def _line_values(self, on_bad_row: OnBadRow) -> Iterator[tuple[int, Any, int]]:
+        for first_line, block in self.text.blocks(_BATCH_BYTES):
             for line, text in enumerate(() if block.isspace() else block.split(b"\n"), first_line):
                 if not text or text.isspace():
                     continue
-                if len(text) > 2 * MAX_NESTING and (excess := _exceeded_limit(text)):
+                if (length := len(text)) > 2 * MAX_NESTING and (excess := _exceeded_limit(text)):
                     on_bad_row(self._error(line, excess))
                     continue
                 try:
-                    values.append(decode_json(text.removeprefix(b"\xef\xbb\xbf")))
-                    lines.append(line)
+                    yield line, decode_json(text.removeprefix(b"\xef\xbb\xbf")), length
                 except (ValueError, RecursionError) as error:
                     on_bad_row(self._error(line, f"is not a JSON object ({_reason(error)})"))
-            yield lines, values
-
-    def _streamed_values(self) -> Iterator[_Values]:
-        lines: list[int] = []
-        values: list[Any] = []
-        size = last_line = 0
-        for number, (line, value, length) in enumerate(_Stream(self._text, LENIENT_DECODER).items(), start=1):
-            lines.append(line if line > last_line else -number)
-            values.append(value)
-            size, last_line = size + length, line
-            if size > _BATCH_BYTES:
-                yield lines, values
-                lines, values, size = [], [], 0
-        yield lines, values
 
     def _place(self, lines: list[int], row: int) -> str:
         line = lines[row]

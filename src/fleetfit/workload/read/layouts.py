@@ -3,11 +3,17 @@
 To add a layout, add it to `LAYOUTS` at the end. The first whose marks are all in a table is used.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any, NamedTuple
 
+from msgspec import Struct, convert, field
+
+from fleetfit.workload.read.names import Record, as_object, decode_json
 from fleetfit.workload.read.table import Unpack
-from fleetfit.workload.read.unpack import otlp_spans, tracelab_round, weka_calls
+
+LENGTHS = ("prompt_tokens", "output_tokens")
 
 
 class Rule(NamedTuple):
@@ -283,6 +289,100 @@ _SPANS = Layout(
     uncounted="not_model_calls",
 )
 
+
+class _ScopeSpans(Struct):
+    spans: list[Record] | None = None
+
+
+class _ResourceSpans(Struct, rename="camel"):
+    resource: Record | None = None
+    scope_spans: list[_ScopeSpans] | None = None
+
+
+def _otlp_spans(export: Record) -> Iterator[Record]:
+    """Yield each span of an OTLP export, with its attributes and those of its resource as objects."""
+    for group in convert(export.get("resourceSpans") or [], list[_ResourceSpans]):
+        resource = as_object((group.resource or {}).get("attributes"))
+        for scope in group.scope_spans or ():
+            for span in scope.spans or ():
+                yield span | {"attributes": as_object(span.get("attributes")) or {}, "resource": resource}
+
+
+_ZERO = Decimal(0)
+
+
+class _WekaEntry(Struct):
+    """A call, or a sub-agent with entries of its own. Times are in seconds."""
+
+    t: Decimal
+    type: str | None = None
+    model: Any = None
+    prompt: Any = field(name="in", default=None)
+    out: Any = None
+    hash_ids: Any = None
+    api_time: Decimal | None = None
+    think_time: Decimal | None = None
+    duration_ms: Decimal | None = None
+    requests: "list[_WekaEntry] | None" = None
+
+
+class _WekaSession(Struct):
+    id: str | int
+    requests: list[_WekaEntry]
+    block_size: Any = None
+    hash_id_scope: str | None = None
+
+
+class _Parent(NamedTuple):
+    """A call that others may wait for, with its recorded times."""
+
+    call: int
+    start_s: Decimal
+    end_s: Decimal
+
+
+def _weka_calls(record: Record) -> list[Record]:
+    """Return the calls of an agent session of WEKA's kv-cache-tester, with those of the sub-agents within it."""
+    session = convert(record, _WekaSession, strict=False)
+    rows: list[Record] = []
+
+    def add_agent(entries: list[_WekaEntry], offset_s: Decimal, previous: list[_Parent]) -> list[_Parent]:
+        """Add an agent's calls, and return its last. Sub-agents run side by side, and its next call joins them."""
+        scopes = {"global": "", "local": f"{session.id}/"}
+        scope = scopes.get(session.hash_id_scope or "", f"{session.id}/{len(rows)}/{offset_s}")
+        branches: list[_Parent] = []
+        is_first = True
+        for entry in entries:
+            if entry.type == "subagent":
+                if entry.requests:
+                    branches += add_agent(entry.requests, _subagent_offset_s(entry, offset_s, previous), previous)
+                continue
+            start_s, parents = offset_s + entry.t, branches or previous
+            think_s = max(_ZERO, start_s - max(parent.end_s for parent in parents)) if parents else None
+            # A stated think time runs from the agent's own last call, so it includes the work of sub-agents.
+            if think_s is not None and entry.think_time is not None and not is_first:
+                think_s = max(_ZERO, min(think_s, entry.think_time) if branches else entry.think_time)
+            previous, branches, is_first = [_Parent(len(rows), start_s, start_s + (entry.api_time or 0))], [], False
+            names = " ".join(str(parent.call) for parent in parents)
+            call = {"t": start_s, "id": session.id, "call": len(rows), "parents": names, "think_time": think_s}
+            hashes = {"hash_ids": entry.hash_ids, "block_size": session.block_size, "hash_id_scope": scope}
+            rows.append({"in": entry.prompt, "out": entry.out, "model": entry.model} | call | hashes)
+        return branches or previous
+
+    add_agent(session.requests, _ZERO, [])
+    return rows
+
+
+def _subagent_offset_s(agent: _WekaEntry, outer_offset_s: Decimal, previous: list[_Parent]) -> Decimal:
+    """Return what to add to the times of a sub-agent's calls."""
+    first_s = (agent.requests or [agent])[0].t
+    if first_s > 0 and first_s >= agent.t - 1:
+        return outer_offset_s  # They are on the session's clock already.
+    # The published sessions stamp a sub-agent when it ends.
+    start_s = outer_offset_s + agent.t - (agent.duration_ms or _ZERO) / 1_000
+    return start_s if start_s >= max((call.start_s for call in previous), default=_ZERO) else outer_offset_s + agent.t
+
+
 _WEKA = Layout(
     "WEKA agent session",
     ("id", "requests", "block_size | hash_id_scope"),
@@ -300,8 +400,30 @@ _WEKA = Layout(
     time_unit="s",
     hash_block_tokens=64,
     is_one_workload=True,
-    unpack=weka_calls,
+    unpack=_weka_calls,
 )
+
+_TRACELAB_INPUTS = ("user_message", "agent_message", "system_message", "tool_result")
+_TRACELAB_OUTPUTS = ("reasoning", "text", "tool_call")
+
+
+class _TimingEvent(Struct):
+    event_type: str | None = None
+    timestamp: datetime | None = None
+
+
+def _tracelab_round(record: Record) -> Iterator[Record]:
+    """Yield a round of TraceLab, which is sent at its last input before any output and ends at its last output."""
+    listed = record.get("timing_events") or []
+    events = convert(decode_json(listed) if isinstance(listed, str) else listed, list[_TimingEvent])
+    times = [(event.event_type, at.replace(tzinfo=at.tzinfo or UTC)) for event in events if (at := event.timestamp)]
+    outputs = [at for kind, at in times if kind in _TRACELAB_OUTPUTS]
+    inputs = [at for kind, at in times if kind in _TRACELAB_INPUTS and at <= min(outputs, default=at)]
+    sent = max(inputs, default=min((at for _, at in times), default=None))
+    ended = max(outputs, default=sent)
+    timing = {"last_input": sent and sent.isoformat(), "last_output": ended and ended.isoformat()}
+    yield record | {"timing_events": timing}
+
 
 _TRACELAB = Layout(
     "TraceLab agent rounds",
@@ -317,37 +439,34 @@ _TRACELAB = Layout(
     is_utc=True,
     uncounted="no_token_counts",
     is_one_workload=True,
-    unpack=tracelab_round,
+    unpack=_tracelab_round,
 )
 
 
-def _plain(name: str, arrival: str, prompt: str, output: str, time_unit: str | None) -> Layout:
-    fields = {"arrival": arrival, "prompt_tokens": prompt, "output_tokens": output}
-    return Layout(name, (arrival, prompt, output), fields, time_unit)
+def _plain(name: str, arrival: str, prompt: str, output: str, unit: str | None, *marks: str, **more: str) -> Layout:
+    fields = {"arrival": arrival, "prompt_tokens": prompt, "output_tokens": output, **more}
+    return Layout(name, (arrival, prompt, output, *marks), fields, unit)
 
 
-def _extended(layout: Layout, *marks: str, **fields: str) -> Layout:
-    return layout._replace(marks=(*layout.marks, *marks), fields={**layout.fields, **fields})
-
-
-NATIVE = _extended(
-    _plain("native", "arrival_s", "prompt_tokens", "output_tokens", "s"),
-    **{name: name for name in ("prefix", "call", "parents", "think_s")},
+NATIVE = _plain(
+    "native", "arrival_s", *LENGTHS, "s", prefix="prefix", call="call", parents="parents", think_s="think_s"
 )
-_MOONCAKE = _plain("Mooncake", "timestamp", "input_length", "output_length", "ms")._replace(hash_block_tokens=512)
-_BAILIAN = _plain("Qwen Bailian", "timestamp", "input_length", "output_length", "s")._replace(hash_block_tokens=16)
+_HASHED = ("timestamp", "input_length", "output_length")
+_BAILIAN = _plain(
+    "Qwen Bailian", *_HASHED, "s", "chat_id", "parent_chat_id", session="chat_id", follows="parent_chat_id"
+)
 
 LAYOUTS = (
     NATIVE,
     _plain("Azure", "TIMESTAMP", "ContextTokens", "GeneratedTokens", None),
-    _extended(_BAILIAN, "chat_id", "parent_chat_id", session="chat_id", follows="parent_chat_id"),
-    _extended(_MOONCAKE, "hash_ids"),
-    _MOONCAKE._replace(has_whole_times=True),
+    _BAILIAN._replace(hash_block_tokens=16),
+    _plain("Mooncake", *_HASHED, "ms", "hash_ids")._replace(hash_block_tokens=512),
+    _plain("Mooncake", *_HASHED, "ms")._replace(hash_block_tokens=512, has_whole_times=True),
     _plain("BurstGPT", "Timestamp", "Request tokens", "Response tokens", "s"),
     _plain("Vidur", "arrived_at", "num_prefill_tokens", "num_decode_tokens", "s"),
     _WEKA,
     _TRACELAB,
-    _SPANS._replace(marks=("resourceSpans",), unpack=otlp_spans),
+    _SPANS._replace(marks=("resourceSpans",), unpack=_otlp_spans),
     _SPANS,
     _LITELLM,
     _LANGFUSE,

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -43,9 +44,10 @@ _PROSE = re.compile(r"(?:[^\W\d_][\W_]*){16}")
 class Names:
     """The columns of a table, and the paths into them that a sample of its rows has."""
 
-    def __init__(self, columns: Iterable[str], nested: Iterable[str] = ()) -> None:
-        self.columns, self._nested = list(columns), list(dict.fromkeys(nested))
-        self.paths = list(dict.fromkeys([*self.columns, *self._nested]))
+    def __init__(self, columns: Iterable[str], sample: Iterable[Record] = (), known_paths: Iterable[str] = ()) -> None:
+        self.columns = list(columns)
+        nested = (path for record in sample for path in _paths_in(record))
+        self.paths = list(dict.fromkeys(chain(self.columns, known_paths, nested)))
         self._by_key: dict[str, str] = {}
         self._by_ending: dict[str, str] = {}
         for path in sorted(self.paths, key=lambda path: path.count(".")):
@@ -55,12 +57,6 @@ class Names:
                 parts = key.split(".")
                 for start in range(1, min(len(parts), 2 * _MAX_DEPTH)):
                     self._by_ending.setdefault(".".join(parts[start:]), path)
-
-    def with_columns(self, columns: list[str]) -> "Names":
-        """Add the keys of later rows of JSON. If none is new, return this same object."""
-        known = set(self.columns)
-        new = [name for name in columns if name not in known]
-        return Names([*self.columns, *new], self._nested) if new else self
 
     def find(self, name: str, *, anywhere: bool = False) -> str | None:
         """Return the path that spells this name, or with `anywhere` the shallowest that ends in it."""
@@ -94,13 +90,13 @@ def column_key(name: str) -> str:
     return _IGNORED_IN_NAMES.sub("", name).casefold()
 
 
-def paths_in(record: Record, prefix: str = "", depth: int = 1) -> Iterator[str]:
+def _paths_in(record: Record, prefix: str = "", depth: int = 1) -> Iterator[str]:
     """Yield the record's keys, and the dotted paths into the objects within it."""
     for key, value in record.items():
         yield f"{prefix}{key}"
         is_content = key in _CONTENT_KEYS or (isinstance(value, str) and key in _CONTENT_KEYS_IF_TEXT)
         if depth < _MAX_DEPTH and not is_content and (inner := as_object(value)):
-            yield from paths_in(inner, f"{prefix}{key}.", depth + 1)
+            yield from _paths_in(inner, f"{prefix}{key}.", depth + 1)
 
 
 def value_at(value: Any, path: str) -> Any:

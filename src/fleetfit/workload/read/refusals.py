@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from fleetfit.errors import InputError
 from fleetfit.units import NS_PER_MS, NS_PER_S, format_ms, format_number
 from fleetfit.workload.read.cells import Column, mask
-from fleetfit.workload.read.columns import LENGTHS, FieldMap, Fields
-from fleetfit.workload.read.layouts import ANY_TABLE
+from fleetfit.workload.read.columns import FieldMap, Fields
+from fleetfit.workload.read.layouts import ANY_TABLE, LENGTHS
 from fleetfit.workload.read.table import Batch, Table, ignore, text_of
 from fleetfit.workload.read.times import Clock
 from fleetfit.workload.rounding import grid_step_ns
@@ -230,11 +230,11 @@ def rate_unit_s(path: str) -> int:
     return UNITS_S[unit[0]] if unit else 1
 
 
-def rows_beyond_text(fields: Fields, kept: Mask, *, is_allowed: bool) -> Mask:
+def rows_beyond_text(fields: Fields, *, is_allowed: bool) -> Mask:
     """Return the kept rows that have media or an adapter. Unless that `is_allowed`, refuse the first."""
-    found = np.zeros(len(kept), dtype=bool)
+    found = np.zeros(fields.batch.size, dtype=bool)
     for what, name, marked in _signs_beyond_text(fields):
-        if (rows := marked & kept).any() and not is_allowed:
+        if (rows := marked & fields.kept).any() and not is_allowed:
             raise InputError(
                 f"{fields.batch.place(int(rows.argmax()))}, column {name}: the request has {what}, "
                 "whose cost is not simulated, so a fleet planned for it may be too small. To take such requests as "

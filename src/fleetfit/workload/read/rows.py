@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,17 +14,15 @@ from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_SPAN_S
 from fleetfit.scenario.parsing import FIELDS, Filter, parse_filter
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.units import NS_PER_S
-from fleetfit.workload.read.cells import Column, Counts, Numbers, RowChecks, Tally, label_text, mask, normalized
-from fleetfit.workload.read.columns import LENGTHS, FieldMap, Fields, arrival_cells
-from fleetfit.workload.read.dates import Dates
-from fleetfit.workload.read.layouts import NATIVE
+from fleetfit.workload.read.cells import Column, Counts, Numbers, Tally, label_text, mask, normalized
+from fleetfit.workload.read.columns import Fields, arrival_cells, find_requests
+from fleetfit.workload.read.layouts import LENGTHS, NATIVE
+from fleetfit.workload.read.links import checked_hashes, checked_prefixes
 from fleetfit.workload.read.names import column_key
-from fleetfit.workload.read.prefixes import checked_hashes, checked_prefixes
-from fleetfit.workload.read.refusals import check_not_periods, rows_beyond_text
+from fleetfit.workload.read.refusals import check_not_periods, check_not_totals, rows_beyond_text
 from fleetfit.workload.read.table import NumberTypes, Table, ignore, text_of
 from fleetfit.workload.read.times import Times
-from fleetfit.workload.read.tokens import read_lengths
-from fleetfit.workload.trace import Mask
+from fleetfit.workload.trace import Integers, Mask
 from fleetfit.workload.write import unescape_formulas
 
 _MAX_PRIORITY = 10**9
@@ -34,6 +33,13 @@ _FAILED_STATUS = r".*(fail|error|timeout|cancel|abort).*|[45][0-9]{2}(\.0)?|2"
 # A message offers the values of only these fields, as any other column may hold prompts.
 _OFFERED_FIELDS = ("model", "tenant", "class")
 _MAX_OFFERED = 1_000
+# These fields tell how to read the lengths, and are not kept. A bare count is one without any of its parts.
+CHECKING_FIELDS = (
+    *("total_tokens", "reasoning_tokens", "cache_write_tokens"),
+    *(f"{kind}_{field}" for kind in ("bare", "tier") for field in LENGTHS),
+)
+# A model's parts are counted apart if they exceed their whole in more than this share of the rows that have them.
+_APART_SHARE = 0.1
 
 
 class Rows(NamedTuple):
@@ -48,15 +54,12 @@ class TableReader:
     """Reads one table, and remembers how, for the account that the user is given."""
 
     def __init__(
-        self,
-        table: Table,
-        field_map: FieldMap,
-        settings: TraceReading,
-        filters: "Filters",
-        tally: Tally,
-        *,
-        is_alone: bool,
+        self, table: Table, settings: TraceReading, filters: "Filters", tally: Tally, *, is_alone: bool
     ) -> None:
+        table, field_map = find_requests(table, settings)
+        if not settings.row_per_request:
+            check_not_totals(table, field_map)
+        field_map.check(table.header_place)
         if "arrival" not in field_map.sources and settings.arrival_rate is None:
             raise InputError(
                 f"{table.header_place}: no column arrival_s in {field_map.listed_names}. Name yours with "
@@ -69,9 +72,7 @@ class TableReader:
             )
         self.table, self.map, self._settings, self._filters, self._tally = table, field_map, settings, filters, tally
         self._numbers = Numbers(settings.decimal_mark, table.separator, self._scan_numbers)
-        day_matters = not is_alone or any((settings.since, settings.until, settings.time_zone))
-        dates = Dates(settings.date_order, self._scan_dates, day_matters=day_matters)
-        self.times = Times(settings, field_map.layout, self._numbers, dates)
+        self.times = Times(settings, field_map.layout, self._numbers, self._scan_dates, is_alone=is_alone)
         # Each field that was read, with each source that gave it a value.
         self.used: dict[tuple[str, str], None] = {}
         # What is remarkable about the requests that were kept, as counts of rows or of tokens.
@@ -84,8 +85,7 @@ class TableReader:
         types |= dict.fromkeys(self.map.paths(*LENGTHS), pl.Int32)
         for number, batch in enumerate(self.table.batches(self._tally.add_bad_row, types)):
             self.map = self.map.with_columns(batch.columns)
-            checks = RowChecks(batch, self._tally, may_hold_prompts=self.map.may_hold_prompts)
-            yield self._read(Fields(self.map, checks, self._numbers), is_first=number == 0)
+            yield self._read(Fields(batch, self.map, self._tally, self._numbers), is_first=number == 0)
 
     def has_exact_times(self) -> bool:
         """Return whether fleetfit wrote the table, as its nine decimals show. Its times must read back the same."""
@@ -97,8 +97,8 @@ class TableReader:
     def _read(self, fields: Fields, *, is_first: bool) -> Rows:
         for rule in self.map.layout.rules:
             if column := fields.text_of_source(self.map.find(rule.column)):
-                fields.checks.leave_out(rule.reason, column.matches(rule.pattern))
-        prompt, output, remarks = read_lengths(fields)
+                fields.leave_out(rule.reason, column.matches(rule.pattern))
+        prompt, output, remarks = _read_lengths(fields)
         _leave_out_unserved(fields, prompt, output)
         self._filters.apply(fields, self.table.header_place)
 
@@ -130,8 +130,8 @@ class TableReader:
         if "ended" in fields:
             numbers["ended"] = self.times.read_ns(fields.first("ended"))
 
-        kept = fields.checks.finish()
-        remarks["beyond_text"] = rows_beyond_text(fields, kept, is_allowed=self._settings.plain_text)
+        kept = fields.finish()
+        remarks["beyond_text"] = rows_beyond_text(fields, is_allowed=self._settings.plain_text)
         self.remarks.update({kind: int(counts[kept].sum()) for kind, counts in remarks.items()})
         self.used |= fields.used
         return Rows(kept, numbers, texts)
@@ -149,26 +149,125 @@ class TableReader:
                 yield from ((batch.cells(path), field in _COUNT_FIELDS) for path in self.map.paths(field))
 
     def _scan_dates(self) -> Iterator[pl.Series]:
-        return (text_of(arrival_cells(batch, self.map)) for batch in self.table.batches(ignore))
+        return (arrival_cells(batch, self.map) for batch in self.table.batches(ignore))
+
+
+class _Readings(NamedTuple):
+    """The ways to read the prompts of a batch, or its outputs."""
+
+    usual: Integers
+    # What else a total may hold, the likeliest first.
+    others: list[Integers]
+    # In these rows `usual` is right, and a total that differs has left a part out.
+    is_sure: Mask
+
+
+def _read_lengths(fields: Fields) -> tuple[Counts, Counts, dict[str, Mask | Integers]]:
+    """Return the prompts, the outputs, and for each remark a mark or a count of tokens for each row.
+
+    Some logs count cached and reasoning tokens within the prompt and the output, and others beside them, often under
+    the same names. A layout gives the usual reading, and a row's own counts may show another.
+    """
+    prompt, output = (fields.counts(field, 0, MAX_REQUEST_TOKENS) for field in LENGTHS)
+    # Providers that count cached tokens beside the prompt call them cache reads.
+    has_cache_reads = any("read" in path.lower() for path in fields.map.first_terms("cached_tokens"))
+    if not (has_cache_reads or any(field in fields for field in CHECKING_FIELDS)):
+        return prompt, output, {}
+    cached, written, reasoning, total = (
+        _counts(fields, field) for field in ("cached_tokens", "cache_write_tokens", "reasoning_tokens", "total_tokens")
+    )
+    sides = [
+        _readings(fields, "prompt_tokens", prompt, cached, written, may_be_apart=has_cache_reads),
+        _readings(fields, "output_tokens", output, reasoning, np.zeros_like(reasoning), may_be_apart=True),
+    ]
+    is_counted = ~prompt.blank & ~output.blank & (prompt.values >= 0) & (output.values >= 0)
+    lengths, differs = _fit_totals(sides, total, is_counted & (total > 0))
+    new_prompt, new_output = (
+        Counts(np.where(is_counted, values, old.values).astype(np.int32), old.blank)
+        for values, old in zip(lengths, (prompt, output), strict=True)
+    )
+    for field, counts in zip(LENGTHS, (new_prompt, new_output), strict=True):
+        fault = f"makes a sum of over {MAX_REQUEST_TOKENS:,}"
+        fields.first(field).flag(counts.values > MAX_REQUEST_TOKENS, fault, "Check the row's token counts.")
+    remarks: dict[str, Mask | Integers] = {
+        "parts_added": (new_prompt.values > prompt.values) | (new_output.values > output.values),
+        "parts_overlap": (new_prompt.values < prompt.values) | (new_output.values < output.values),
+        "other_total": differs,
+        "tokens_only_in_total": np.where(differs, np.maximum(total - lengths[0] - lengths[1], 0), 0),
+        "totalled_output_tokens": np.where(total > 0, lengths[1], 0),
+    }
+    return new_prompt, new_output, remarks
+
+
+def _counts(fields: Fields, field: str) -> Integers:
+    """Return a field's counts, with 0 where there is none."""
+    if field not in fields:
+        return np.zeros(fields.batch.size, dtype=np.int64)
+    return np.maximum(fields.counts(field, 0, 2 * MAX_REQUEST_TOKENS).values, 0).astype(np.int64)
+
+
+def _readings(
+    fields: Fields, field: str, counts: Counts, part: Integers, written: Integers, *, may_be_apart: bool
+) -> _Readings:
+    """`part` is the cached or the reasoning tokens. The tokens `written` to a cache may go with them or not."""
+    summed = counts.values.astype(np.int64)
+    if field in fields.map.chosen:
+        return _Readings(summed, [], np.ones(len(summed), dtype=bool))
+    if f"bare_{field}" in fields:
+        bare = _counts(fields, f"bare_{field}")
+    else:
+        bare = fields.counts(field, 0, MAX_REQUEST_TOKENS, is_summed=False).values.astype(np.int64)
+    # A tier says how tokens were billed, and so counts them again, unless they were taken out of the bare count.
+    usual = summed - np.minimum(_counts(fields, f"tier_{field}"), bare)
+    bare = np.where(bare > 0, bare, usual)
+    is_apart = _is_apart(fields, part, bare) & may_be_apart
+    usual = np.where(is_apart, np.maximum(usual, bare + part + written), usual)
+    others = [summed, bare, np.maximum(bare, usual - written), bare + part + written, bare + part]
+    return _Readings(usual, others, is_apart)
+
+
+def _is_apart(fields: Fields, part: Integers, whole: Integers) -> Mask:
+    """A part cannot be larger than what holds it. The providers in one log differ, so each model is judged alone."""
+    exceeds = part > whole
+    if not exceeds.any():
+        return exceeds
+    model = fields.text("model", is_reported=False)
+    rows = pl.DataFrame({"exceeds": exceeds, "has_part": part > 0, "model": model.text if model else ""})
+    is_usual = (pl.col("exceeds").sum() > _APART_SHARE * pl.col("has_part").sum()).over("model")
+    return rows.select(pl.col("exceeds") | (is_usual & pl.col("has_part"))).to_series().to_numpy()
+
+
+def _fit_totals(sides: list[_Readings], total: Integers, has_total: Mask) -> tuple[list[Integers], Mask]:
+    """Return the prompts and outputs that make each row's total, and the rows where no reading does."""
+    lengths = [side.usual.copy() for side in sides]
+    differs = has_total.copy()
+    for readings in product(*([side.usual, *side.others] for side in sides)):
+        if not differs.any():
+            break
+        fits = differs & (readings[0] + readings[1] == total)
+        for length, reading, side in zip(lengths, readings, sides, strict=True):
+            np.copyto(length, reading, where=fits & ~side.is_sure)
+        differs &= ~fits
+    return lengths, differs
 
 
 def _leave_out_unserved(fields: Fields, prompt: Counts, output: Counts) -> None:
     """Leave out calls that failed or have no token counts. Any other length of 0 makes a bad row."""
     if prompt.values.min() > 0 and output.values.min() > 0:
         return
-    checks, layout = fields.checks, fields.map.layout
+    layout = fields.map.layout
     failed = (output.values == 0) & ~output.blank
     if output.blank.any():
         if status := fields.text("status", is_reported=False):
             failed |= output.blank & status.matches(_FAILED_STATUS)
         if error := fields.text("error", is_reported=False):
             failed |= output.blank & ~error.blank & ~error.matches("false|0")
-    checks.leave_out("failed", failed)
+    fields.leave_out("failed", failed)
     if layout.uncounted:
-        checks.leave_out(layout.uncounted, prompt.blank & output.blank)
-        checks.leave_out("failed", output.blank)
+        fields.leave_out(layout.uncounted, prompt.blank & output.blank)
+        fields.leave_out("failed", output.blank)
     if layout is not NATIVE:
-        checks.leave_out("no_token_counts", (prompt.values == 0) & ~prompt.blank)
+        fields.leave_out("no_token_counts", (prompt.values == 0) & ~prompt.blank)
     for field, counts in zip(LENGTHS, (prompt, output), strict=True):
         fields.first(field).flag(counts.values == 0, "is not a length", "Give at least 1 token.")
 
@@ -177,10 +276,11 @@ def _cached_tokens(fields: Fields, prompt: Counts) -> Counts:
     def error(row: int) -> InputError:
         fault = f"is more than the prompt of {prompt.values[row]:,} tokens"
         remedy = "If the log counts them apart, add them: --column prompt_tokens=INPUT+CACHED."
-        return fields.column_of_row("cached_tokens", row).error(row, fault, remedy)
+        columns = [fields.column(path) for path in fields.map.first_terms("cached_tokens")]
+        return next((each for each in columns if not each.blank[row]), columns[0]).error(row, fault, remedy)
 
     cached = fields.counts("cached_tokens", 0, MAX_REQUEST_TOKENS)
-    fields.checks.flag((cached.values > prompt.values) & ~cached.blank, error)
+    fields.flag((cached.values > prompt.values) & ~cached.blank, error)
     return cached
 
 
@@ -214,7 +314,7 @@ class Filters:
             dropped = _among(text, [rule for rule in rules if not rule.keeps])
             if wanted := [rule for rule in rules if rule.keeps]:
                 dropped |= ~_among(text, wanted)
-            fields.checks.leave_out("filtered", mask(dropped))
+            fields.leave_out("filtered", mask(dropped))
 
     def check_all_matched(self, place: str) -> None:
         for rule in self._unmatched:
@@ -232,7 +332,11 @@ def _filtered_column(fields: Fields, name: str, place: str) -> Column:
     raise InputError(f"{place}: {unknown_name('column', name, fields.map.names.shown(), 'Check --filter.')}")
 
 
-def _among(text: pl.Series, rules: list[Filter]) -> pl.Series:
+def filter_values(rule: Filter) -> list[str]:
     """A filter's value is one text, or several between commas."""
-    values = [value for rule in rules for value in (rule.value, *map(str.strip, rule.value.split(",")))]
+    return list(dict.fromkeys([rule.value, *map(str.strip, rule.value.split(","))]))
+
+
+def _among(text: pl.Series, rules: list[Filter]) -> pl.Series:
+    values = [value for rule in rules for value in filter_values(rule)]
     return text.is_in(normalized(pl.Series(values, dtype=pl.String)).implode())

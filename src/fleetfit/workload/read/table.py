@@ -4,15 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import chain, islice
+from typing import Any
 
 import msgspec
 import polars as pl
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_ROWS
-from fleetfit.workload.read.names import Names, Record, as_object, paths_in, value_at
+from fleetfit.workload.read.inputs import Text
+from fleetfit.workload.read.names import Names, Record, as_object, value_at
 
 SAMPLE_ROWS = 200
 # Below this many seconds, a float holds every nanosecond with room to spare.
@@ -24,7 +25,7 @@ OnBadRow = Callable[[InputError], None]
 NumberTypes = dict[str, type[pl.DataType]]
 # It tells the names of a header from a title above it.
 IsHeader = Callable[[list[str]], bool]
-# It returns the rows that one record holds.
+# It returns the rows that one record holds, and raises `ValueError` for a record that is not of its form.
 Unpack = Callable[[Record], Iterable[Record]]
 
 
@@ -40,20 +41,15 @@ def refuse(error: InputError) -> None:
     raise error
 
 
-class Preview(NamedTuple):
-    """What the start of a table shows."""
-
-    names: Names
-    # The lists and objects of the first JSON record, which may be where the rows are.
-    nested: Record
-
-
 class Table(ABC):
     """The rows of one file, sheet or data frame. They can be read any number of times."""
 
     name: str
     # Where the header is, for messages.
     header_place: str
+    # The format without encoding and compression, such as "CSV".
+    kind: str
+    text: Text | None = None
     # Between the cells of a text table, whose numbers may be written in a local way.
     separator: str | None = None
     # Whether later rows may have columns that the first ones lack, as in JSON.
@@ -62,9 +58,8 @@ class Table(ABC):
     counts_after_rows = MAX_ROWS // 8
 
     @property
-    @abstractmethod
     def format(self) -> str:
-        """The format as users are told it, such as "CSV, gzip"."""
+        return self.text.format_name(self.kind) if self.text else self.kind
 
     @abstractmethod
     def batches(self, on_bad_row: OnBadRow, number_types: NumberTypes | None = None) -> Iterator["Batch"]:
@@ -74,17 +69,9 @@ class Table(ABC):
     def count_rows(self) -> int:
         """Count the rows quickly. The count is too low only where a record holds several requests."""
 
-    def preview(self, batches: int = 1) -> Preview:
-        columns: dict[str, None] = {}
-        paths: dict[str, None] = {}
-        nested = None
-        for batch in islice(self.batches(ignore), batches):
-            sample = batch.sample()
-            columns |= dict.fromkeys(batch.columns)
-            paths |= dict.fromkeys(path for record in sample for path in paths_in(record))
-            if nested is None:
-                nested = {key: value for key, value in sample[0].items() if isinstance(value, list | dict)}
-        return Preview(Names(columns, paths), nested or {})
+    def names(self) -> Names:
+        """Return what the start of the table shows."""
+        return names_in(islice(self.batches(ignore), 1))
 
 
 class HeadedTable(Table):
@@ -102,12 +89,8 @@ class UnpackedTable(Table):
 
     def __init__(self, packed: Table, unpack: Unpack) -> None:
         self._packed, self._unpack = packed, unpack
-        self.name, self.header_place = packed.name, packed.header_place
+        self.name, self.header_place, self.kind, self.text = packed.name, packed.header_place, packed.kind, packed.text
         self.counts_after_rows = packed.counts_after_rows
-
-    @property
-    def format(self) -> str:
-        return self._packed.format
 
     def count_rows(self) -> int:
         return self._packed.count_rows()
@@ -137,30 +120,39 @@ def _place_of_item(packed: "Batch", origins: list[tuple[int, int]], row: int) ->
     return packed.place(outer) + (f", item {item}" if item else "")
 
 
-class Batch(ABC):
-    """Consecutive rows of a table. `place` gives the file and line of a row; it may be slow, so it is for errors."""
+class Batch:
+    """Consecutive rows of a table, whose columns are loaded by their index, and only when they are asked for.
 
-    def __init__(self, columns: list[str], size: int, place: Callable[[int], str]) -> None:
-        self.columns, self.size, self.place = columns, size, place
+    `place` gives the file and line of a row. It may be slow, so it is for errors.
+    """
+
+    def __init__(
+        self, columns: list[str], size: int, load: Callable[[int], pl.Series | list[Any]], place: Callable[[int], str]
+    ) -> None:
+        self.columns, self.size, self._load, self.place = columns, size, load, place
         # A column of objects is decoded once, however many paths lead into it.
         self._objects: dict[str, list[Record | None]] = {}
 
+    def cells_at(self, index: int) -> pl.Series:
+        """Return a column in the file's own type if that is flat, and else as whole numbers or text."""
+        column = self._load(index)
+        return series_of(column) if isinstance(column, list) else column
+
     def cells(self, path: str) -> pl.Series:
-        """Return the values at a path, in the file's own type or as text, with null where a row has none."""
+        """Return the values at a path, with null where a row has none."""
         if path in self.columns:
-            column = self._column(path)
-            return series_of(column) if isinstance(column, list) else column
+            return self.cells_at(self.columns.index(path))
         root = max((name for name in self.columns if path.startswith(f"{name}.")), key=len, default=None)
         if root is None:
             return pl.repeat(None, self.size, dtype=pl.String, eager=True)
         if root not in self._objects:
-            self._objects[root] = [as_object(value) for value in self._column(root)]
+            self._objects[root] = [as_object(value) for value in self._load(self.columns.index(root))]
         rest = path[len(root) + 1 :]
         return series_of([value_at(value, rest) if value else None for value in self._objects[root]])
 
     def json_text(self, name: str) -> pl.Series | None:
         """Return a column's lists and objects as JSON and its other cells as null, or None if it has no such cell."""
-        column = self._column(name)
+        column = self._load(self.columns.index(name))
         if isinstance(column, list):
             texts = series_of([_as_json(value) for value in column])
             return texts if texts.count() else None
@@ -173,20 +165,22 @@ class Batch(ABC):
         """Return some rows that show which paths the batch has, starting with the first."""
         return self.records(SAMPLE_ROWS)
 
-    @abstractmethod
-    def records(self, limit: int | None = None) -> list[Record]: ...
-
-    @abstractmethod
-    def _column(self, name: str) -> pl.Series | list[Any]:
-        """Return the column as a series if its cells are all of one flat type, and else as Python values."""
+    def records(self, limit: int | None = None) -> list[Record]:
+        columns = (_python_values(self._load(index)[:limit]) for index in range(len(self.columns)))
+        return [dict(zip(self.columns, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 class RecordBatch(Batch):
     """Rows that are held as objects, each with keys of its own."""
 
     def __init__(self, records: list[Record], place: Callable[[int], str]) -> None:
-        columns = {key: None for keys in dict.fromkeys(map(tuple, records)) for key in keys}
-        super().__init__(list(columns), len(records), place)
+        keys = list(dict.fromkeys(chain.from_iterable(dict.fromkeys(map(tuple, records)))))
+
+        def load(index: int) -> list[Any]:
+            key = keys[index]
+            return [record.get(key) for record in records]
+
+        super().__init__(keys, len(records), load, place)
         self._records = records
 
     def sample(self) -> list[Record]:
@@ -197,31 +191,12 @@ class RecordBatch(Batch):
     def records(self, limit: int | None = None) -> list[Record]:
         return self._records[:limit]
 
-    def _column(self, name: str) -> list[Any]:
-        return [record.get(name) for record in self._records]
 
-
-class ColumnBatch(Batch):
-    """Rows that are held as columns, each of which is loaded only when it is asked for."""
-
-    def __init__(
-        self, columns: list[str], size: int, load: Callable[[str], pl.Series], place: Callable[[int], str]
-    ) -> None:
-        super().__init__(columns, size, place)
-        self._load = load
-
-    def records(self, limit: int | None = None) -> list[Record]:
-        columns = [self._load(name)[:limit] for name in self.columns]
-        # Dates go as text, because Python's hold less than those of Polars.
-        values = [
-            (cells.cast(pl.String, strict=False) if cells.dtype in (pl.Datetime, pl.Date) else cells).to_list()
-            for cells in columns
-        ]
-        return [dict(zip(self.columns, row, strict=True)) for row in zip(*values, strict=True)]
-
-    def _column(self, name: str) -> pl.Series | list[Any]:
-        cells = self._load(name)
-        return cells.to_list() if cells.dtype.is_nested() or cells.dtype == pl.Object else cells
+def names_in(batches: Iterable[Batch]) -> Names:
+    names = Names([])
+    for batch in batches:
+        names = Names(dict.fromkeys([*names.columns, *batch.columns]), batch.sample(), names.paths)
+    return names
 
 
 def series_of(values: Sequence[Any]) -> pl.Series:
@@ -240,6 +215,13 @@ def text_of(cells: pl.Series) -> pl.Series:
     if cells.dtype == pl.Duration:
         return cells.dt.to_string()
     return cells.cast(pl.String, strict=False).fill_null("").str.strip_chars()
+
+
+def _python_values(cells: pl.Series | list[Any]) -> list[Any]:
+    if isinstance(cells, list):
+        return cells
+    # Dates go as text, because Python's hold less than those of Polars.
+    return (cells.cast(pl.String, strict=False) if cells.dtype in (pl.Datetime, pl.Date) else cells).to_list()
 
 
 def _as_text(value: Any) -> str | None:
