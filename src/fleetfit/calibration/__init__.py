@@ -4,6 +4,6 @@ formats, live    a benchmark's file, or a running server, as `measurements`
 scenarios        the scenario that a measurement describes
 case             the two side by side, compared on figures such as mean TTFT
 validate         predicts each case, and gives `results`; `drift` judges each of its windows
-prove            has `send` put a trace on a running server, and judges it against the limits
-calibrate        runs the `checks`, and the `fit` with its `solver`, and gives a profile
+prove            puts a trace on a running server, and judges it against the limits
+calibrate        runs the `checks` and the `fit`, and gives a profile
 """

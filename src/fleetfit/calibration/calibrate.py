@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from statistics import NormalDist
 
@@ -11,16 +10,10 @@ import numpy as np
 from msgspec import structs
 
 from fleetfit.analysis.intervals import Floats
+from fleetfit.calibration import checks
 from fleetfit.calibration.case import Case, Figure, load_numbers, lockstep_warnings
-from fleetfit.calibration.checks import (
-    FAR_FACTOR,
-    PEAK_TOLERANCE,
-    POOR_FIT_PERCENT,
-    check_fit,
-    check_measurements,
-    check_one_deployment,
-)
-from fleetfit.calibration.fit import Fit, fit_profile
+from fleetfit.calibration.checks import FAR_FACTOR, PEAK_TOLERANCE, POOR_FIT_PERCENT
+from fleetfit.calibration.fit import Fit, Fitter
 from fleetfit.calibration.formats.prometheus import stretches_to_fit
 from fleetfit.calibration.measurements import Measurement, RequestRun
 from fleetfit.calibration.results import CalibrationResult, Comparison, scores
@@ -56,15 +49,19 @@ def calibrate_measurements(
     """`given` fills in what the measurements do not state. The fit starts from `constants`, or the built-in ones."""
     cases, notes = _cases(measurements, given)
     start = _starting_profile(cases, constants)
-    check_measurements(cases, start)
-    start, memory_notes = _with_enough_memory(cases, start)
+    checks.check_measurements(cases, start)
+    fleets = [case.resolve(start) for case in cases]
+    if memory_notes := [note for _, case_notes in fleets for note in case_notes]:
+        # If a case needs more than the default share of GPU memory, so does whoever uses the profile.
+        share = max(fleet.prefill_pool.server.gpu_memory_utilization or 0 for fleet, _ in fleets)
+        start = structs.replace(start, server=structs.replace(start.server, gpu_memory_utilization=share))
     fitted, others = _split_for_fit(cases)
     if len(fitted) < len(cases):
         notes.append(
             f"Of {len(cases):,} measurements, {len(fitted)} are fitted, from the lightest load to the heaviest. "
             f"The {len(others):,} at other loads are scored as left out."
         )
-    fit = fit_profile(fitted, start, progress)
+    fit = Fitter(fitted, start, progress).fit()
     left_out_ms, sensitivities = _left_out(fit, others, progress)
 
     scored = [*fitted, *others]
@@ -76,7 +73,7 @@ def calibrate_measurements(
         unpinned=tuple(name for name, coefficient in fit.coefficients.items() if not coefficient.pinned),
     )
     uncalibrated_ms = np.concatenate([case.predict(case.fleet_spec(start)) for case in scored])
-    check_fit(scored, profile, uncalibrated_ms, fit.fitted_ms, left_out_ms)
+    checks.check_fit(scored, profile, uncalibrated_ms, fit.fitted_ms, left_out_ms)
     if fit.inferred:
         # An inferred setting, such as more tokens per step, may itself leave too little memory.
         memory_notes += [note for case in scored for note in case.resolve(fit.profile)[1]]
@@ -104,7 +101,7 @@ def calibrate_measurements(
 
 def _cases(measurements: Sequence[Measurement], given: Scenario) -> tuple[list[Case], list[str]]:
     """Return a case for each measurement, and notes on what was assumed. An unknown model or GPU gets a stand-in."""
-    check_one_deployment(measurements)
+    checks.check_one_deployment(measurements)
     cases, notes = [], []
     for measurement in map(_shortened, stretches_to_fit(measurements)):
         try:
@@ -126,15 +123,8 @@ def _shortened(run: Measurement) -> Measurement:
         return run
     first = int(np.argmax(run.is_measured))
     end = first + _MAX_RUN_REQUESTS
-    rows = np.arange(max(0, first - _MARGIN_REQUESTS), min(len(run.trace), end + _MARGIN_REQUESTS))
     note = f"Of a long run, the first {_MAX_RUN_REQUESTS:,} measured requests are fitted. `validate` scores them all."
-    return replace(
-        run,
-        trace=run.trace.take(rows),
-        ttft_ms=np.where(rows < end, run.ttft_ms[rows], np.nan),
-        e2e_ms=np.where(rows < end, run.e2e_ms[rows], np.nan),
-        notes=(*run.notes, note),
-    )
+    return run.part(max(0, first - _MARGIN_REQUESTS), end + _MARGIN_REQUESTS, np.arange(len(run.trace)) < end, note)
 
 
 def _starting_profile(cases: Sequence[Case], constants: CostConstants | None) -> Profile:
@@ -168,15 +158,6 @@ def _absolute_if_path(name: str) -> str:
         if (path := Path(name)).is_file() or (path / "config.json").is_file():
             return str(path.resolve())
     return name
-
-
-def _with_enough_memory(cases: Sequence[Case], start: Profile) -> tuple[Profile, list[str]]:
-    """If a case needs more than the default share of GPU memory, so does whoever uses the profile."""
-    fleets = [case.resolve(start) for case in cases]
-    if notes := [note for _, case_notes in fleets for note in case_notes]:
-        share = max(fleet.prefill_pool.server.gpu_memory_utilization or 0 for fleet, _ in fleets)
-        start = structs.replace(start, server=structs.replace(start.server, gpu_memory_utilization=share))
-    return start, notes
 
 
 def _split_for_fit(cases: Sequence[Case]) -> tuple[list[Case], list[Case]]:

@@ -7,14 +7,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import structs
-from numpy.typing import NDArray
 
-from fleetfit.analysis.intervals import Floats
 from fleetfit.analysis.run_log import RunLog
 from fleetfit.calibration.measurements import LoadPoint, Measurement, RequestRun, statistic_of
 from fleetfit.calibration.results import METRICS, Comparison
@@ -30,6 +28,7 @@ from fleetfit.simulation.run import run_trace
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import MS_PER_S, NS_PER_MS, NS_PER_S
+from fleetfit.workload.trace import Floats, Integers
 
 # A summary does not say which lengths were drawn, so a short load is averaged over several random draws.
 _ENOUGH_REQUESTS, _MAX_DRAWS = 320, 6
@@ -63,12 +62,12 @@ class Figure:
     # Whether it stands for its metric at this point, which the mean does, or else the median.
     is_primary: bool
     # The requests that it covers, if it comes from a run.
-    rows: NDArray[np.int64] | None = None
+    rows: Integers | None = None
     # The figures of one period of a run share a queue, so they are left out of a fit together.
     period: int = 0
 
     @property
-    def requests(self) -> NDArray[np.int64] | slice:
+    def requests(self) -> Integers | slice:
         """An index that picks its requests from an array with one value per request."""
         return slice(None) if self.rows is None else self.rows
 
@@ -219,28 +218,20 @@ class Case:
 
     def repeats(self, other: "Case") -> bool:
         """Whether the two put the same load on the same fleet."""
-
-        def setting(case: Case) -> object:
-            workload = case.scenario.workload
-            return (
-                case.traffic.clients,
-                workload.arrival,
-                workload.burstiness,
-                case.scenario.fleet,
-                case.scenario.server,
-            )
-
-        def mixes(case: Case) -> object:
-            workload = case.scenario.workload
-            return None if workload.trace else (workload.prompt_tokens, workload.output_tokens, workload.classes)
-
-        def is_near(one: float | None, another: float | None) -> bool:
-            return math.isclose(one or 0, another or 0, rel_tol=_REPEAT_TOLERANCE)
-
-        if setting(self) != setting(other) or not is_near(self.traffic.rate_per_s, other.traffic.rate_per_s):
+        is_near = partial(math.isclose, rel_tol=_REPEAT_TOLERANCE)
+        if self._setup != other._setup or not is_near(self.traffic.rate_per_s or 0, other.traffic.rate_per_s or 0):
             return False
-        is_same_mix = mixes(self) is not None and mixes(self) == mixes(other)
-        return is_same_mix or all(map(is_near, self.mean_tokens, other.mean_tokens))
+        mixes = [
+            (workload.prompt_tokens, workload.output_tokens, workload.classes)
+            for workload in (self.scenario.workload, other.scenario.workload)
+            if not workload.trace
+        ]
+        return (len(mixes) == 2 and mixes[0] == mixes[1]) or all(map(is_near, self.mean_tokens, other.mean_tokens))
+
+    @property
+    def _setup(self) -> object:
+        workload = self.scenario.workload
+        return self.traffic.clients, workload.arrival, workload.burstiness, self.scenario.fleet, self.scenario.server
 
     @cached_property
     def _draws(self) -> list[Traffic]:
@@ -279,12 +270,8 @@ class Case:
         # In a closed loop, a wait at the start only shifts all that follows.
         for metric in latencies_ms.keys() & {"ttft", "e2e"}:
             latencies_ms[metric][: traffic.clients] += compile_s * MS_PER_S
-        values_ms = np.array(
-            [
-                statistic_of(latencies_ms[f.metric][measured if f.rows is None else f.rows], f.statistic)
-                for f in self.figures
-            ]
-        )
+        samples_ms = (latencies_ms[f.metric][measured if f.rows is None else f.rows] for f in self.figures)
+        values_ms = np.array([statistic_of(ms, f.statistic) for ms, f in zip(samples_ms, self.figures, strict=True)])
         if not (values_ms > 0).all():
             raise InputError("it gives a TPOT, which outputs of one token do not have. Correct output_tokens.")
         return values_ms
@@ -339,14 +326,15 @@ def _run_figures(run: RequestRun, first_row: int) -> list[Figure]:
 
 def _group_figures(run: RequestRun, first_row: int) -> list[Figure]:
     """Take means over requests of similar arrival time and prompt length, which is what tells the costs apart."""
-    rows = first_row + np.flatnonzero(run.is_measured[first_row:])
+    if not (rows := first_row + np.flatnonzero(run.is_measured[first_row:])).size:
+        return []
     groups = max(1, len(rows) // _GROUP_REQUESTS)
     bins = min(_MAX_LENGTH_BINS, max(1, groups // 4))
-    if run.period_ns and len(rows):
+    if run.period_ns:
         spanned = int(np.ptp(run.trace.arrival_ns[rows])) // run.period_ns
         groups, bins = max(1, min(groups, spanned // _GROUP_PERIODS, _MAX_METRICS_GROUPS)), 1
     figures = []
-    for period, together in enumerate(np.array_split(rows, min(_MAX_PERIODS, groups // bins)) if len(rows) else ()):
+    for period, together in enumerate(np.array_split(rows, min(_MAX_PERIODS, groups // bins))):
         start_s, end_s = run.trace.arrival_ns[together[[0, -1]]] / NS_PER_S
         by_length = together[np.argsort(run.trace.prompt_tokens[together], kind="stable")]
         for group in np.array_split(by_length, bins):
@@ -356,11 +344,8 @@ def _group_figures(run: RequestRun, first_row: int) -> list[Figure]:
     return figures
 
 
-def _figures(run: RequestRun, rows: NDArray[np.int64], point: str, statistic: str, period: int = 0) -> list[Figure]:
+def _figures(run: RequestRun, rows: Integers, point: str, statistic: str, period: int = 0) -> list[Figure]:
     """Return one statistic of each metric that was measured for these requests."""
-    gaps = run.trace.output_tokens[rows] - 1
-    ttft_ms, e2e_ms = run.ttft_ms[rows], run.e2e_ms[rows]
-    tpot_ms = np.where(gaps > 0, (e2e_ms - ttft_ms) / np.maximum(gaps, 1), np.nan)
     return [
         Figure(
             point=point,
@@ -371,6 +356,6 @@ def _figures(run: RequestRun, rows: NDArray[np.int64], point: str, statistic: st
             rows=rows[~np.isnan(values_ms)],
             period=period,
         )
-        for metric, values_ms in zip(METRICS, (ttft_ms, tpot_ms, e2e_ms), strict=True)
+        for metric, values_ms in run.by_metric_ms(rows).items()
         if (value_ms := statistic_of(values_ms, statistic)) > 0 and not (run.period_ns and metric == "e2e")
     ]

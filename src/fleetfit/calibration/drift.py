@@ -9,14 +9,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import cache
+from functools import cache, partial
 from itertools import combinations
-from typing import NamedTuple
 
 import numpy as np
 from msgspec import structs
 
-from fleetfit.analysis.intervals import Floats
 from fleetfit.calibration.case import Case
 from fleetfit.calibration.measurements import RequestRun
 from fleetfit.calibration.results import FLAGGED, Drift, Window, WindowFigure
@@ -30,6 +28,7 @@ from fleetfit.simulation.profiles import error_at
 from fleetfit.simulation.run import run_trace
 from fleetfit.units import NS_PER_MS, NS_PER_S, format_count
 from fleetfit.workload.metrics.periods import ROUGH_PACE
+from fleetfit.workload.trace import Floats, Integers
 
 # A window's noise comes from leaving out each of this many runs of consecutive requests. It needs one request in each.
 BLOCKS = 10
@@ -54,20 +53,10 @@ _MOST_NOISE, _SLOWEST_SHARE = 5, 0.01
 _UNANSWERED_SHARE = 0.25
 
 
-class _Sample(NamedTuple):
-    """One latency in one window. Each array has a sum for each block."""
-
-    requests: int
-    measured_ms: Floats
-    # The measured sum of all but the slowest few.
-    most_ms: float
-    # The argument is a factor on step time.
-    simulated_ms: Callable[[float], Floats]
-    error: ErrorRange
-
-
 def windows_of(case: Case, fleet: Fleet, window_ns: int, measurements: int) -> list[Window]:
     """Judge each window of a case, which is one of this many measurements that share the chance of a false alarm."""
+    from scipy.special import stdtrit
+
     run = case.measurement
     if not isinstance(run, RequestRun):
         raise InputError("it is a summary, with no times to cut into windows. Give single requests, or leave out --by.")
@@ -80,30 +69,22 @@ def windows_of(case: Case, fleet: Fleet, window_ns: int, measurements: int) -> l
     numbers, firsts = np.unique(trace.arrival_ns // window_ns, return_index=True)
     if len(numbers) > MAX_POINTS:
         raise InputError(f"--by makes {len(numbers):,} windows; the limit is {MAX_POINTS:,}. Lengthen it.")
-    gaps = np.where(trace.output_tokens > 1, trace.output_tokens - 1, np.nan)
-    measured_ms = {"ttft": run.ttft_ms, "tpot": (run.e2e_ms - run.ttft_ms) / gaps}
-    if np.isnan(run.ttft_ms).all():
-        measured_ms = {"e2e": run.e2e_ms}
+    metrics = ["e2e"] if np.isnan(run.ttft_ms).all() else ["ttft", "tpot"]
+    measured_ms = run.by_metric_ms()
     log = run_trace(case.traffic.drive(fleet.spec), trace)
 
     @cache
     def simulated_ms(factor: float) -> dict[str, Floats]:
         own = log if factor == 1 else run_trace(case.traffic.drive(at_speed(fleet.spec, factor)), trace)
-        return {metric: (own.latency_ns(metric) / NS_PER_MS).astype(np.float32) for metric in measured_ms}
+        return {metric: (own.latency_ns(metric) / NS_PER_MS).astype(np.float32) for metric in metrics}
 
-    def sample(metric: str, rows: np.ndarray, error: ModelError) -> _Sample:
-        starts = np.arange(BLOCKS) * len(rows) // BLOCKS
-        return _Sample(
-            len(rows),
-            np.add.reduceat(measured_ms[metric][rows], starts),
-            float(np.sort(measured_ms[metric][rows])[: -math.ceil(_SLOWEST_SHARE * len(rows))].sum()),
-            lambda factor: np.add.reduceat(simulated_ms(factor)[metric][rows], starts, dtype=np.float64),
-            _with_unseen_bursts(error, metric) if run.period_ns else error.of(metric),
-        )
+    def simulated_rows_ms(metric: str, rows: Integers, factor: float) -> Floats:
+        return simulated_ms(factor)[metric][rows]
 
     is_judged = _away_from_the_ends(log.arrival_ns, log.end_ns)
     is_judged[: first_measured(trace.arrival_ns, case.traffic)] = False
-    deviations = _deviations(measurements * len(numbers) * len(measured_ms))
+    # So many standard errors are allowed. The more figures are checked, the rarer each false alarm must be.
+    deviations = float(stdtrit(BLOCKS - 1, 1 - _FALSE_ALARMS / (measurements * len(numbers) * len(metrics))))
     if run.period_ns:
         # Metrics have a mean for each period, which hides the real noise of shorter blocks. It is like the simulated.
         deviations *= math.sqrt(2)
@@ -118,12 +99,12 @@ def windows_of(case: Case, fleet: Fleet, window_ns: int, measurements: int) -> l
         error = fleet.model_error or _NO_ERROR
         if fleet.profile and fleet.model_error:
             error = error_at(fleet.profile, error, log.reordered(rows))
-        usable = {metric: rows[is_judged[rows] & (values_ms[rows] > 0)] for metric, values_ms in measured_ms.items()}
-        figures = {
-            metric: _figure(sample(metric, own, error), deviations)
-            for metric, own in usable.items()
-            if len(own) >= BLOCKS
-        }
+        figures = {}
+        for metric in metrics:
+            if len(own := rows[is_judged[rows] & (measured_ms[metric][rows] > 0)]) >= BLOCKS:
+                ends = _with_unseen_bursts(error, metric) if run.period_ns else error.of(metric)
+                simulate = partial(simulated_rows_ms, metric, own)
+                figures[metric] = _figure(measured_ms[metric][own], simulate, ends, deviations)
         window = _window(run, number * window_ns / NS_PER_S, int(is_measured[rows].sum()), figures)
         if window.status == "slower" and windows and windows[-1].status == "slower":
             real, predicted = (
@@ -201,20 +182,22 @@ def _are_unanswered(due: np.ndarray, lacking: np.ndarray, deviations: float) -> 
     return np.asarray((lacking >= BLOCKS) & (lacking > allowed))
 
 
-def _deviations(figures: int) -> float:
-    """Return how many standard errors to allow. The more figures are checked, the rarer each false alarm must be."""
-    from scipy.special import stdtrit
+def _figure(
+    latencies_ms: Floats, simulate: Callable[[float], Floats], error: ErrorRange, deviations: float
+) -> WindowFigure:
+    """Judge one latency of a window's requests. `simulate` predicts them at a factor on step time.
 
-    return float(stdtrit(BLOCKS - 1, 1 - _FALSE_ALARMS / figures))
+    Each number here is a logarithm: of such a factor, or of the sum of the window's latencies.
+    """
+    requests = len(latencies_ms)
 
+    def by_block(values_ms: Floats) -> Floats:
+        return np.add.reduceat(values_ms, np.arange(BLOCKS) * requests // BLOCKS, dtype=np.float64)
 
-def _figure(sample: _Sample, deviations: float) -> WindowFigure:
-    """Everything here is a logarithm: of a factor on step time, or of the sum of the window's latencies."""
-    measured = math.log(sample.measured_ms.sum())
-    low = -math.hypot(math.log(sample.error.low), _DAILY_ERROR)
-    high = math.hypot(math.log(sample.error.high), _DAILY_ERROR)
-    curve = {0.0: math.log(sample.simulated_ms(1).sum())}
-    blocks = {0.0: sample.simulated_ms(1)}
+    measured_ms, blocks = by_block(latencies_ms), {0.0: by_block(simulate(1))}
+    measured, curve = math.log(measured_ms.sum()), {0.0: math.log(blocks[0].sum())}
+    low = -math.hypot(math.log(error.low), _DAILY_ERROR)
+    high = math.hypot(math.log(error.high), _DAILY_ERROR)
 
     def extend(sign: int, step: float, total: float) -> None:
         """Simulate further from 1 until both are passed. Chance must not make the curve turn back."""
@@ -223,7 +206,7 @@ def _figure(sample: _Sample, deviations: float) -> WindowFigure:
             if sign * last >= sign * step - 1e-9 and sign * curve[last] >= sign * total:
                 return
             knot = sign * math.log(factor)
-            blocks[knot] = sample.simulated_ms(factor**sign)
+            blocks[knot] = by_block(simulate(factor**sign))
             curve[knot], last = sign * max(sign * math.log(blocks[knot].sum()), sign * curve[last] + 1e-9), knot
 
     def total_at(step: float) -> float:
@@ -236,17 +219,18 @@ def _figure(sample: _Sample, deviations: float) -> WindowFigure:
     extend(1, high, measured)
     # The simulation had the same bursts and lengths, so only what it does not explain is noise.
     nearest_ms = blocks[min(curve, key=lambda knot: abs(curve[knot] - measured))]
-    without_each = np.log((sample.measured_ms.sum() - sample.measured_ms) / (nearest_ms.sum() - nearest_ms))
+    without_each = np.log((measured_ms.sum() - measured_ms) / (nearest_ms.sum() - nearest_ms))
     noise = deviations * math.sqrt((BLOCKS - 1) * without_each.var())
-    noise *= min(1.0, _BESIDE_A_SPELL * _share_beside_a_spell(np.log(sample.measured_ms / nearest_ms)))
+    noise *= min(1.0, _BESIDE_A_SPELL * _share_beside_a_spell(np.log(measured_ms / nearest_ms)))
     least = total_at(low) - noise
-    most = total_at(high) + min(noise, measured + math.log(_MOST_NOISE / sample.most_ms))
+    without_slowest_ms = np.sort(latencies_ms)[: -math.ceil(_SLOWEST_SHARE * requests)].sum()
+    most = total_at(high) + min(noise, measured + math.log(_MOST_NOISE / without_slowest_ms))
     extend(-1, low, least)
     extend(1, high, most)
     return WindowFigure(
-        measured_ms=math.exp(measured) / sample.requests,
-        predicted_ms=math.exp(curve[0]) / sample.requests,
-        range_ms=(math.exp(least) / sample.requests, math.exp(most) / sample.requests),
+        measured_ms=math.exp(measured) / requests,
+        predicted_ms=math.exp(curve[0]) / requests,
+        range_ms=(math.exp(least) / requests, math.exp(most) / requests),
         step_factor=factor_at(measured),
         step_factor_range=(
             factor_at(least) if least >= min(curve.values()) else None,

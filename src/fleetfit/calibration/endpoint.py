@@ -24,8 +24,9 @@ from yarl import URL
 
 from fleetfit.calibration.measurements import PromptTokens, RequestRow, Tokens
 from fleetfit.errors import InputError, unknown_name
+from fleetfit.limits import MAX_SPAN_S
 from fleetfit.text import quoted
-from fleetfit.units import NS_PER_MS, NS_PER_S
+from fleetfit.units import NS_PER_MS, NS_PER_S, format_count
 
 _CONNECT_TIMEOUT_S = 10
 _MAX_LINE_BYTES = 1 << 24
@@ -34,6 +35,12 @@ _EXHAUSTED_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
 # No server decodes this fast, so such tokens were held in a buffer and came together.
 _MIN_TOKEN_GAP_NS = 100_000
 _URL_REMEDY = "Give the server's address, as in http://HOST:8000."
+_REMEDIES = {
+    **dict.fromkeys(range(300, 400), "Redirects are not followed: give the final URL."),
+    **dict.fromkeys((401, 403), "Give a valid API key."),
+    404: "Check the URL and the name of the served model.",
+    429: "Measure a server with no other traffic, and past any rate limit.",
+}
 
 _Limit = Annotated[float, Meta(ge=0, le=1e19)]
 _T = TypeVar("_T")
@@ -120,6 +127,13 @@ class Completion:
         """Without `is_timed`, the row only adds load."""
         latencies_ms = ((time_ns - self.sent_ns) / NS_PER_MS for time_ns in (self.first_ns, self.last_ns) if is_timed)
         return RequestRow(self.sent_ns, self.prompt_tokens, max(1, self.output_tokens), *latencies_ms)
+
+
+def check_budget(max_seconds: float, max_requests: int, least_requests: int) -> None:
+    if not 1 <= max_seconds <= MAX_SPAN_S:
+        raise InputError(f"cannot send for {max_seconds:g} s. Allow from 1 s to ten years; minutes are typical.")
+    if max_requests < least_requests:
+        raise InputError(f"cannot send only {format_count(max_requests, 'request')}. Allow {least_requests} or more.")
 
 
 async def sleep_until(time_ns: int) -> None:
@@ -237,8 +251,9 @@ class Endpoint:
             # A redirect would take the key elsewhere. Nor does aiohttp use a proxy, unless it is told to.
             async with self._session.request(method, url, allow_redirects=False, **options) as response:
                 if not 200 <= (status := response.status) < 300:
+                    remedy = _REMEDIES.get(status, "See the server's log.")
                     raise StatusError(
-                        f"{url} answered {status} {self._excerpt(await response.read())}. {_remedy(status)}",
+                        f"{url} answered {status} {self._excerpt(await response.read())}. {remedy}",
                         status,
                         _retry_after_s(status, response.headers.get("Retry-After", "").strip()),
                     )
@@ -290,15 +305,3 @@ def _api_root(url: str) -> str:
         raise InputError("the URL has a user name, a query or a fragment. Remove it, and give any API key apart.")
     root = re.sub(r"(/v1(/models|/completions|/chat/completions)?)?/*$", "", parts.path, count=1)
     return str(parts.with_path(f"{root}/v1"))
-
-
-def _remedy(status: int) -> str:
-    if 300 <= status < 400:
-        return "Redirects are not followed: give the final URL."
-    if status in (401, 403):
-        return "Give a valid API key."
-    if status == 404:
-        return "Check the URL and the name of the served model."
-    if status == 429:
-        return "Measure a server with no other traffic, and past any rate limit."
-    return "See the server's log."

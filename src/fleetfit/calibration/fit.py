@@ -3,11 +3,14 @@
 The fit's parameters are logarithms. The first is of a factor on every time at once, since most of the roofline
 model's error is shared, and the rest are of each of the cost model's `FACTORS`. A residual is the logarithm of a
 figure's predicted value over its measured one.
+
+A simulation is costly to run and slightly noisy. So the slopes are measured once a round, and reused for several moves.
+SciPy solves the linear problem of each move. Given the simulation itself, it would measure them again after every one.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Any, cast
 
 import numpy as np
 from msgspec import structs
@@ -15,7 +18,6 @@ from msgspec import structs
 from fleetfit.analysis.intervals import Floats
 from fleetfit.calibration.case import Case, Figure, load_numbers
 from fleetfit.calibration.results import FittedCoefficient
-from fleetfit.calibration.solver import Objective, descend, measure_slopes, search_far
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
 from fleetfit.hardware import FACTORS, UNKNOWN, CostConstants, Profile
@@ -42,6 +44,14 @@ _SEARCH_REQUESTS, _MIN_SEARCH_REQUESTS_PER_CASE = 10_000, 250
 _FEW_CASES = 16
 # A coefficient is pinned down if its deviation falls below this share of the prior one, and below this size.
 _PINNED_SHARE, _PINNED_DEVIATION = 0.7, 0.25
+
+# Slopes are taken over a wide step, so that the simulation's small jumps do not swamp them.
+_SLOPE_STEP = 0.15
+# The linear problem is trusted this far from where it was set up.
+_MAX_MOVE = 1.0
+# A move that promises to lower the loss by less than this is not tried.
+_SETTLED_LOSS = 0.02
+_FAR_MOVES = (-2.0, 2.0, 4.0)
 
 # The settings that can be inferred, and how much each must lower the loss to be believed.
 _EVIDENCE_NEEDED = {"kv_tokens": 3.0, "max_num_batched_tokens": 3.0, "max_num_seqs": 4.0}
@@ -77,13 +87,67 @@ class Fit:
     sensitivities: Floats
 
 
-def fit_profile(cases: Sequence[Case], start: Profile, progress: Progress) -> Fit:
-    """Fit the constants of `start`, an uncalibrated profile, to the cases."""
-    return _Fitter(cases, start, progress).fit()
+@dataclass(frozen=True, kw_only=True)
+class _Objective:
+    """A Cauchy loss, under which a residual that nothing explains has little pull, and a normal prior about 0."""
+
+    # Each residual has a size that is put down to chance, and a weight. A weight of 0 leaves it out.
+    noise: Floats
+    weights: Floats
+    # Each parameter has a standard deviation before the fit, and bounds.
+    prior_deviations: Floats
+    lowest: Floats
+    highest: Floats
+
+    def noisier(self, factor: float) -> "_Objective":
+        return replace(self, noise=self.noise * factor)
+
+    def within_bounds(self, parameters: Floats) -> Floats:
+        return np.clip(parameters, self.lowest, self.highest)
+
+    def loss(self, residuals: Floats, parameters: Floats) -> float:
+        misfit = self.weights @ np.log1p((residuals / self.noise) ** 2)
+        return float(misfit + np.sum((parameters / self.prior_deviations) ** 2))
+
+    def solve_linear(self, residuals: Floats, slopes: Floats, parameters: Floats) -> tuple[Floats, float]:
+        """Return the best parameters nearby and their loss, supposing that the slopes hold."""
+        from scipy.optimize import least_squares
+
+        count, scaled = len(residuals), slopes / self.noise[:, None]
+        jacobian = np.vstack([scaled, np.diag(1 / self.prior_deviations)])
+        offset = np.concatenate([residuals / self.noise - scaled @ parameters, np.zeros(len(parameters))])
+
+        def loss_and_derivatives(squares: Floats) -> Floats:
+            rho = np.stack([squares, np.ones_like(squares), np.zeros_like(squares)])
+            # With no second derivative this is reweighted least squares, which stays stable far from the optimum.
+            rho[:2, :count] = self.weights * [np.log1p(squares[:count]), 1 / (1 + squares[:count])]
+            return rho
+
+        def scaled_residuals(trial: Floats, /) -> Floats:
+            return jacobian @ trial + offset
+
+        def constant_jacobian(_: Floats, /) -> Floats:
+            return jacobian.copy()  # SciPy rescales it in place.
+
+        solution = least_squares(
+            scaled_residuals,
+            parameters,
+            jac=constant_jacobian,
+            bounds=(np.maximum(self.lowest, parameters - _MAX_MOVE), np.minimum(self.highest, parameters + _MAX_MOVE)),
+            loss=cast(Any, loss_and_derivatives),
+            ftol=1e-4,
+        )
+        return solution.x, 2 * float(solution.cost)
+
+    def covariance(self, residuals: Floats, slopes: Floats) -> Floats:
+        """Return the covariance of the parameters after the fit."""
+        precision = self.weights / (self.noise**2 + residuals**2)
+        information = slopes.T @ (precision[:, None] * slopes) + np.diag(self.prior_deviations**-2.0)
+        return np.linalg.inv(information).astype(np.float64)
 
 
-class _Fitter:
-    """Holds the best parameters and settings so far, which each stage of `fit` improves."""
+class Fitter:
+    """Fits the constants of `start`, an uncalibrated profile. Each stage improves the best fit so far."""
 
     def __init__(self, cases: Sequence[Case], start: Profile, progress: Progress) -> None:
         self._cases, self._start, self._progress = cases, start, progress
@@ -112,7 +176,7 @@ class _Fitter:
         self._drop_unsupported_settings()
         residuals = self._run_in_full()
         return Fit(
-            profile=structs.replace(self._profile(self._inferred), constants=self._constants(self._parameters)),
+            profile=self._profile(self._inferred, self._parameters),
             coefficients=self._coefficients(residuals),
             inferred=self._inferred,
             fitted_ms=self._measured_ms * np.exp(residuals),
@@ -152,25 +216,56 @@ class _Fitter:
             return
         objective = self._widen_priors([True, *_IS_TIME])
         for _ in range(_FAR_SEARCH_ROUNDS):
-            self._parameters = search_far(objective, partial(self._residuals, self._inferred), self._parameters)
+            self._search_far(objective)
             self._improve(objective)
             self._infer_settings()
+
+    def _search_far(self, objective: _Objective) -> None:
+        """Try each parameter far from where it is, since a factor that is too small to matter has no slope to follow.
+
+        The shared parameter is moved to make up for each trial.
+        """
+        shared, *directions = np.eye(len(self._parameters))
+        for direction in directions:
+            trials = [self._parameters]
+            for size in _FAR_MOVES:
+                moved = objective.within_bounds(self._parameters + size * direction)
+                shift = np.median(self._residuals(self._inferred, moved))
+                trials.append(objective.within_bounds(moved - shift * shared))
+            self._parameters = min(trials, key=lambda trial: self._loss(objective, self._inferred, trial))
 
     def _is_near(self) -> bool:
         return bool(np.quantile(np.abs(self._residuals({}, self._parameters)), 0.8) < _NEAR_RESIDUAL)
 
-    def _widen_priors(self, chosen: Sequence[bool]) -> Objective:
+    def _widen_priors(self, chosen: Sequence[bool]) -> _Objective:
         """Let the chosen parameters go far, and return the objective for a first round with them."""
         deviations = np.where(chosen, _WIDE_DEVIATION, self._objective.prior_deviations)
         self._objective = replace(self._objective, prior_deviations=deviations)
         return self._objective.noisier(_NOISE_BY_ROUND[0])
 
-    def _improve(self, objective: Objective) -> None:
+    def _improve(self, objective: _Objective) -> None:
         """Do one round: measure the slopes, and descend along them."""
         self._run_in_full()
-        residuals_at = partial(self._residuals, self._inferred)
-        self._slopes = measure_slopes(residuals_at, self._parameters)
-        self._parameters = descend(objective, residuals_at, self._slopes, self._parameters, _MOVES_PER_ROUND)
+        here = self._residuals(self._inferred, self._parameters)
+        # They are taken backwards, so that a load near saturation is not pushed into it.
+        behind = self._parameters - _SLOPE_STEP * np.eye(len(self._parameters))
+        self._slopes = np.column_stack([here - self._residuals(self._inferred, each) for each in behind]) / _SLOPE_STEP
+        self._parameters = self._descend(objective, self._inferred, self._parameters, _MOVES_PER_ROUND)
+
+    def _descend(self, objective: _Objective, settings: _Settings, parameters: Floats, moves: int = 2) -> Floats:
+        """Follow the slopes for as long as the simulation itself shows a lower loss, and for at most these moves."""
+        for _ in range(moves):
+            residuals = self._residuals(settings, parameters)
+            loss = objective.loss(residuals, parameters)
+            target, promised_loss = objective.solve_linear(residuals, self._slopes, parameters)
+            if loss - promised_loss < _SETTLED_LOSS:
+                break
+            trials = [parameters + share * (target - parameters) for share in (1, 0.5, 0.2)]
+            better = next((trial for trial in trials if self._loss(objective, settings, trial) < loss), None)
+            if better is None:
+                break
+            parameters = better
+        return parameters
 
     def _try_distant_client(self) -> None:
         """Try a front end far slower than the prior allows, as a network or a gateway may add that to every TTFT."""
@@ -183,12 +278,12 @@ class _Fitter:
         is_front_end = [False, *(name == "front_end" for name in FACTORS)]
         objective = self._widen_priors(is_front_end)
         loss = objective.loss(residuals, self._parameters)
-        delay_ms = MS_PER_S * self._constants(self._parameters).front_end_s
+        delay_ms = MS_PER_S * self._profile({}, self._parameters).constants.front_end_s
         missing_ms = -self._measured_ms[quickest] * np.expm1(residuals[quickest])
         moved = self._parameters + np.array(is_front_end) * np.log1p(missing_ms / delay_ms)
         self._parameters = np.minimum(moved, objective.highest)
         self._improve(objective)
-        if objective.loss(self._residuals(self._inferred, self._parameters), self._parameters) >= loss:
+        if self._loss(objective, self._inferred, self._parameters) >= loss:
             self._objective, self._parameters, self._slopes = kept
 
     def _coefficients(self, residuals: Floats) -> dict[str, FittedCoefficient]:
@@ -230,8 +325,7 @@ class _Fitter:
             names.remove(name)
             self._inferred = best
             self._run_in_full()
-            residuals_at = partial(self._residuals, best)
-            self._parameters = descend(self._objective, residuals_at, self._slopes, self._parameters, 2)
+            self._parameters = self._descend(self._objective, best, self._parameters)
 
     def _candidates(self, name: str) -> list[int]:
         """Return the values of a setting that are worth trying."""
@@ -257,7 +351,7 @@ class _Fitter:
         whole = (int(size) // _KV_TOKENS_MULTIPLE * _KV_TOKENS_MULTIPLE for size in sizes)
         return [tokens for tokens in whole if tokens >= longest_tokens]
 
-    def _evaluate(self, settings: _Settings, objective: Objective) -> tuple[Floats, float]:
+    def _evaluate(self, settings: _Settings, objective: _Objective) -> tuple[Floats, float]:
         """Estimate the best parameters under these settings, and their loss plus the evidence that is needed."""
         try:
             residuals = self._residuals(settings, self._parameters)
@@ -268,7 +362,7 @@ class _Fitter:
         parameters, loss = objective.noisier(_CAUTION).solve_linear(residuals, self._slopes, self._parameters)
         return parameters, loss + sum(_EVIDENCE_NEEDED.get(name, 0) for name in settings)
 
-    def _is_supported(self, name: str, settings: _Settings, objective: Objective, within: float = np.inf) -> bool:
+    def _is_supported(self, name: str, settings: _Settings, objective: _Objective, within: float = np.inf) -> bool:
         """Whether the figures that a setting moves come nearer to the measured ones, and `within` this residual."""
         try:
             with_it = self._residuals(settings, self._parameters)
@@ -328,13 +422,16 @@ class _Fitter:
             objective = replace(self._objective, weights=self._objective.weights * (folds != fold))
             evaluated = [(*self._evaluate(settings, objective), settings) for settings in options]
             parameters, _, settings = min(evaluated, key=lambda option: option[1])
-            parameters = descend(objective, partial(self._residuals, settings), self._slopes, parameters, 2)
+            parameters = self._descend(objective, settings, parameters)
             for case, fleet, rows in zip(self._cases, self._fleets(settings, parameters), case_rows, strict=True):
                 if (is_left_out := folds[rows] == fold).any():
                     left_out_ms[rows[is_left_out]] = case.predict(fleet)[is_left_out]
         return left_out_ms
 
     # Simulation
+
+    def _loss(self, objective: _Objective, settings: _Settings, parameters: Floats) -> float:
+        return objective.loss(self._residuals(settings, parameters), parameters)
 
     def _residuals(self, settings: _Settings, parameters: Floats) -> Floats:
         """Estimate the residuals quickly, from loads that are cut short."""
@@ -353,14 +450,13 @@ class _Fitter:
         return residuals
 
     def _fleets(self, settings: _Settings, parameters: Floats) -> list[FleetSpec]:
-        profile = structs.replace(self._profile(settings), constants=self._constants(parameters))
+        profile = self._profile(settings, parameters)
         return [case.fleet_spec(profile) for case in self._cases]
 
-    def _profile(self, settings: _Settings) -> Profile:
-        return structs.replace(self._start, server=structs.replace(self._start.server, **settings))
-
-    def _constants(self, parameters: Floats) -> CostConstants:
-        return calibrated(self._start.constants, dict(zip(FACTORS, np.exp(_log_factors(parameters)), strict=True)))
+    def _profile(self, settings: _Settings, parameters: Floats) -> Profile:
+        start, factors = self._start, dict(zip(FACTORS, np.exp(_log_factors(parameters)), strict=True))
+        server = structs.replace(start.server, **settings)
+        return structs.replace(start, server=server, constants=calibrated(start.constants, factors))
 
 
 def _log_factors(parameters: Floats) -> Floats:
@@ -369,7 +465,7 @@ def _log_factors(parameters: Floats) -> Floats:
     return log_factors
 
 
-def _objective(cases: Sequence[Case], start: Profile, *, wide: bool) -> Objective:
+def _objective(cases: Sequence[Case], start: Profile, *, wide: bool) -> _Objective:
     """Say how far each figure is trusted, and how far each factor may stray. `wide` lets the times stray far."""
     shared, own = _SHARED_DEVIATION, np.array([coefficient.deviation for coefficient in FACTORS.values()])
     if wide:
@@ -381,7 +477,7 @@ def _objective(cases: Sequence[Case], start: Profile, *, wide: bool) -> Objectiv
     ]
     # A time's bounds are split evenly between the shared parameter and its own.
     lowest, highest = _log_bounds(start.constants)
-    return Objective(
+    return _Objective(
         noise=np.array(noise),
         weights=np.concatenate([_weights(case.figures) for case in cases]),
         prior_deviations=np.array([shared, *own]),

@@ -4,16 +4,17 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from fleetfit.calibration.endpoint import Completion, Endpoint, StatusError
+from fleetfit.calibration.endpoint import Completion, Endpoint, StatusError, check_budget
 from fleetfit.calibration.measurements import Benchmark, RequestRow, RequestRun
 from fleetfit.errors import InputError
-from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_SPAN_S
-from fleetfit.units import MS_PER_S, format_count
+from fleetfit.limits import MAX_REQUEST_TOKENS
+from fleetfit.simulation.target import Progress
+from fleetfit.units import MS_PER_S
 from fleetfit.workload import write_trace
 
 
@@ -42,7 +43,6 @@ STAGES = (
 )
 
 _MIN_STAGE_REQUESTS = 3
-_MIN_REQUESTS = _WARM_UP.requests + _MIN_STAGE_REQUESTS
 # Requests are sent for this share of a stage's time. The rest lets the last ones finish.
 _SENDING_SHARE = 0.6
 # This much of the budget is kept back for closing the connections.
@@ -56,6 +56,16 @@ _MIN_CONTEXT_TOKENS = 64
 # A busy server is asked again this many times in a row, after a wait between these bounds.
 _MAX_WAITS, _LEAST_WAIT_S, _MAX_WAIT_S = 8, 0.05, 60
 
+# Common words are one token each under most tokenizers, which keeps the length predictable.
+_VOCABULARY = """
+air answer apple area back bank bed bird black blue boat book box bread bridge call car cat chair city cloud cold
+corn day dog door dream earth east egg eye farm field fire fish floor food forest friend game garden glass gold
+green hand heart hill home horse house ice iron island key king lake land light line map market milk money moon
+morning music name night north number ocean page paper park plant rain red river road rock room salt sand school
+sea ship sky snow song south star stone story street summer sun table time town train tree water west wind winter
+"""
+WORDS = _VOCABULARY.split()
+
 
 def measure_server(
     url: str,
@@ -64,20 +74,16 @@ def measure_server(
     max_seconds: float,
     max_requests: int,
     api_key: str | None,
-    progress: Callable[[str], None],
+    progress: Progress,
 ) -> RequestRun:
     """Load the server at `url`, and time every request. Warm-up and failures count towards the budgets.
 
     After Ctrl-C or a failure, what was measured is still returned, and `tags["stopped"]` is `interrupted` or
     `failed`. If nothing was, the `KeyboardInterrupt` or `InputError` is raised.
     """
-    if not 1 <= max_seconds <= MAX_SPAN_S:
-        raise InputError(f"cannot measure for {max_seconds:g} s. Allow from 1 s to ten years; minutes are typical.")
-    if max_requests < _MIN_REQUESTS:
-        raise InputError(f"cannot measure with {format_count(max_requests, 'request')}. Allow {_MIN_REQUESTS} or more.")
-    deadline_s = time.monotonic() + max_seconds - _CLOSING_S
+    check_budget(max_seconds, max_requests, _WARM_UP.requests + _MIN_STAGE_REQUESTS)
     endpoint = Endpoint(url, api_key)
-    driver = _Driver(endpoint, deadline_s, max_requests, progress)
+    driver = _Driver(endpoint, max_seconds, max_requests, progress)
     tags = {"source": "live"}
     try:
         asyncio.run(driver.run(served_model))
@@ -101,20 +107,19 @@ def write_run(run: RequestRun, path: str | Path) -> None:
 class _Driver:
     """Runs the stages. What it has measured stays in its public fields, since Ctrl-C may end `run` at any point."""
 
-    def __init__(
-        self, endpoint: Endpoint, deadline_s: float, max_requests: int, progress: Callable[[str], None]
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, max_seconds: float, max_requests: int, progress: Progress) -> None:
         self.rows: list[RequestRow] = []
         self.failed = 0
         # Only the stages that ran to their end count towards this.
         self.most_clients = 1
         self.notes: list[str] = []
-        self._endpoint = endpoint
-        self._deadline_s = deadline_s
-        self._requests_left = max_requests
-        self._progress = progress
+        self._endpoint, self._progress = endpoint, progress
+        self._deadline_s, self._requests_left = time.monotonic() + max_seconds - _CLOSING_S, max_requests
         self._pace = Pace()
-        self._prompts = _PromptWriter()
+        # It has no seed, or a second measurement would find the prompts of the first in the prefix cache.
+        self._random = random.Random()
+        # The words of the prompts so far, and the tokens that the server counted in them.
+        self._words, self._tokens = 1, 1
         self._failure: InputError | None = None
         # No request is sent before `_resume_s`. `_waits` counts the waits since the last answer.
         self._resume_s, self._waits = 0.0, 0
@@ -209,10 +214,10 @@ class _Driver:
 
     async def _request(self, stage: Stage, prompt_tokens: int, output_tokens: int) -> bool:
         """Send one request and record it. Return False if the server was busy, and it is to be sent again."""
-        prompt = self._prompts.write(prompt_tokens)
+        words = self._random.choices(WORDS, k=max(1, round(prompt_tokens * self._words / self._tokens)))
         completion = Completion(prompt_tokens)
         try:
-            await self._endpoint.complete(prompt, output_tokens, completion)
+            await self._endpoint.complete(" ".join(words), output_tokens, completion)
         except InputError as error:
             if self._will_wait(error):
                 return False
@@ -224,7 +229,7 @@ class _Driver:
             self.rows.append(completion.row(is_timed=False))
             raise
         self._waits = 0
-        self._prompts.learn(prompt, completion.prompt_tokens)
+        self._words, self._tokens = self._words + len(words), self._tokens + completion.prompt_tokens
         row = completion.row(is_timed=not completion.came_at_once)
         if completion.output_tokens < output_tokens:
             self._note("Some outputs ended early in spite of ignore_eos. Their real lengths are used.")
@@ -317,35 +322,3 @@ def _drawn(bounds: tuple[int, int], most: int, position: float) -> int:
     high = min(bounds[1], most)
     low = bounds[0] if high == bounds[1] else min(bounds[0], high // 2)
     return round(low * math.pow(high / low, position % 1))
-
-
-# The text of the prompts
-
-# Common words are one token each under most tokenizers, which keeps the length predictable.
-_VOCABULARY = """
-air answer apple area back bank bed bird black blue boat book box bread bridge call car cat chair city cloud cold
-corn day dog door dream earth east egg eye farm field fire fish floor food forest friend game garden glass gold
-green hand heart hill home horse house ice iron island key king lake land light line map market milk money moon
-morning music name night north number ocean page paper park plant rain red river road rock room salt sand school
-sea ship sky snow song south star stone story street summer sun table time town train tree water west wind winter
-"""
-WORDS = _VOCABULARY.split()
-
-
-class _PromptWriter:
-    """Writes prompts of about a given length that share no prefix."""
-
-    def __init__(self) -> None:
-        # It has no seed, or a second measurement would find the prompts of the first in the prefix cache.
-        self._random = random.Random()
-        self._words_counted = 1
-        self._tokens_counted = 1
-
-    def write(self, tokens: int) -> str:
-        words = max(1, round(tokens * self._words_counted / self._tokens_counted))
-        return " ".join(self._random.choices(WORDS, k=words))
-
-    def learn(self, prompt: str, tokens: int) -> None:
-        """Take in the server's count of a prompt's tokens."""
-        self._words_counted += prompt.count(" ") + 1
-        self._tokens_counted += tokens

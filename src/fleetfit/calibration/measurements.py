@@ -17,7 +17,7 @@ from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_SPAN_S
 from fleetfit.scenario.keys import SETTINGS, find_setting
 from fleetfit.units import NS_PER_S, format_count, format_number
-from fleetfit.workload.trace import Floats, Mask, Trace
+from fleetfit.workload.trace import Floats, Integers, Mask, Trace
 
 PromptTokens = Annotated[int, Meta(ge=1, le=MAX_REQUEST_TOKENS)]
 Tokens = Annotated[int, Meta(ge=0, le=MAX_REQUEST_TOKENS)]
@@ -91,10 +91,10 @@ class RequestRun(_Stated):
         """Whether each request has either latency."""
         return ~(np.isnan(self.ttft_ms) & np.isnan(self.e2e_ms))
 
-    def by_metric_ms(self) -> dict[str, Floats]:
-        """Return each request's TTFT, TPOT and end-to-end time."""
-        gaps = np.where(self.trace.output_tokens > 1, self.trace.output_tokens - 1, np.nan)
-        return {"ttft": self.ttft_ms, "tpot": (self.e2e_ms - self.ttft_ms) / gaps, "e2e": self.e2e_ms}
+    def by_metric_ms(self, rows: Integers | slice = slice(None)) -> dict[str, Floats]:
+        """Return the TTFT, TPOT and end-to-end time of each of these requests."""
+        ttft_ms, e2e_ms, tokens = self.ttft_ms[rows], self.e2e_ms[rows], self.trace.output_tokens[rows]
+        return {"ttft": ttft_ms, "tpot": (e2e_ms - ttft_ms) / np.where(tokens > 1, tokens - 1, np.nan), "e2e": e2e_ms}
 
     def part(self, first: int, end: int, measured: Mask, note: str) -> "RequestRun":
         """Return these rows, of which only those that `measured` marks in the whole run keep their latencies."""

@@ -141,11 +141,11 @@ class ValidationResult(Struct, Result, frozen=True, kw_only=True):
     sent: Sent | None = None
     drift: Drift | None = None
     # The keys are names such as ttft.mean.
-    scores: dict[str, Score]
+    scores: dict[str, Score] = {}
     # It is empty unless a table has the column `group`. Measurements that name none are under the empty name.
     groups: dict[str, GroupScores] = {}
-    comparisons: tuple[Comparison, ...]
-    unpredicted: tuple[Unpredicted, ...]
+    comparisons: tuple[Comparison, ...] = ()
+    unpredicted: tuple[Unpredicted, ...] = ()
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
 

@@ -48,27 +48,23 @@ def scenario_of(
 ) -> tuple[Scenario, list[str]]:
     """Return the scenario, and notes on what was assumed. A model or GPU that cannot be found is left open."""
     flags = {key: value for key, value in flatten(given).items() if key != "workload.trace"}
-    stated, notes = _without_unknown_hardware(measurement.settings, flags)
-    stated |= _engine(measurement, flags, profile)
+    notes: list[str] = []
+    stated = _without_unknown_hardware(measurement.settings, flags, notes) | _engine(measurement, flags, profile)
     notes += [
         f"{find_setting(key).flag} {flags[key]} is not used where a file states its own."
         for key, value in stated.items()
         if not key.startswith("workload.") and not _agree(key, flags.get(key, value), value)
     ]
     if isinstance(measurement, RequestRun):
-        replicas, replica_notes = _replicas(measurement, flags)
-        stated |= {"workload.trace": measurement.origin} | replicas | {k: flags[k] for k in _RUN_KEYS if k in flags}
-        flags = {key: value for key, value in flags.items() if not key.startswith("workload.") or key in _RUN_KEYS}
-        notes += replica_notes
+        flags_of_runs = {key: flags[key] for key in _RUN_KEYS if key in flags}
+        stated |= {"workload.trace": measurement.origin} | _replicas(measurement, flags, notes) | flags_of_runs
+        flags = {key: value for key, value in flags.items() if not key.startswith("workload.")} | flags_of_runs
     elif any(key in stated for key in _LOAD_KEYS):
         flags = {key: value for key, value in flags.items() if key not in _LOAD_KEYS}
     settings = merge({key: Given(value, key) for key, value in layer.items()} for layer in (flags, stated))
     if isinstance(measurement, LoadPoint):
-        count, load_notes = _load_defaults(settings)
-        settings |= count
-        notes += load_notes
-    columns = _DeploymentColumns(measurement, settings)
-    return unflatten(columns.applied()), notes + columns.notes
+        settings |= _load_defaults(settings, notes)
+    return unflatten(_DeploymentColumns(measurement, settings, notes).applied()), notes
 
 
 def uncalibrated_scenario_of(measurement: Measurement, given: Scenario) -> tuple[Scenario, list[str]]:
@@ -89,9 +85,9 @@ def uncalibrated_scenario_of(measurement: Measurement, given: Scenario) -> tuple
     return scenario, notes
 
 
-def _without_unknown_hardware(stated: _Settings, flags: _Settings) -> tuple[_Settings, list[str]]:
+def _without_unknown_hardware(stated: _Settings, flags: _Settings, notes: list[str]) -> _Settings:
     """A file often has the name that a model was served under, which says nothing of its shape."""
-    known, notes = dict(stated), []
+    known = dict(stated)
     for key, is_known in (("hardware.model", _is_local_model), ("hardware.gpu", _is_known_gpu)):
         if key in known and known[key] != flags.get(key) and not is_known(known[key]):
             name, flag = known.pop(key), find_setting(key).flag
@@ -99,7 +95,7 @@ def _without_unknown_hardware(stated: _Settings, flags: _Settings) -> tuple[_Set
             if key == "hardware.model" and key not in flags and is_hub_id(name):
                 remedy = f"give {flag} {name} to fetch it from Hugging Face"
             notes.append(f"The file's {flag.removeprefix('--')} {name!r} is not in the catalogue or on disk: {remedy}.")
-    return known, notes
+    return known
 
 
 def _engine(measurement: Measurement, flags: _Settings, profile: Profile | None) -> _Settings:
@@ -117,25 +113,24 @@ def _engine(measurement: Measurement, flags: _Settings, profile: Profile | None)
         return {}
 
 
-def _replicas(run: RequestRun, flags: _Settings) -> tuple[_Settings, list[str]]:
+def _replicas(run: RequestRun, flags: _Settings, notes: list[str]) -> _Settings:
     """Take the number of replicas from a run's replica column, or several would be fitted as one fast one.
 
     Flags come first, because the column does not show whether the fleet was disaggregated.
     """
     if run.replicas is None or any(is_split(key, value) for key, value in flags.items()):
-        return {}, []
-    named = (
-        f"{'The metrics name' if run.period_ns else 'The replica column names'} {format_count(run.replicas, 'replica')}"
-    )
-    if given := flags.get("fleet.replicas"):
-        return {}, [] if given == run.replicas else [f"{named}, but --replicas {given} is used."]
-    if run.replicas == 1:
-        return {}, []
-    note = f"{named}, so that many are simulated. For a split fleet, give --prefill and --decode."
-    return {"fleet.replicas": run.replicas}, [note]
+        return {}
+    count, given = format_count(run.replicas, "replica"), flags.get("fleet.replicas")
+    named = f"{'The metrics name' if run.period_ns else 'The replica column names'} {count}"
+    if given and given != run.replicas:
+        notes.append(f"{named}, but --replicas {given} is used.")
+    if given or run.replicas == 1:
+        return {}
+    notes.append(f"{named}, so that many are simulated. For a split fleet, give --prefill and --decode.")
+    return {"fleet.replicas": run.replicas}
 
 
-def _load_defaults(settings: _Settings) -> tuple[_Settings, list[str]]:
+def _load_defaults(settings: _Settings, notes: list[str]) -> _Settings:
     """Refuse a load that lacks its lengths or its size, and give it a count if it has no end."""
     for key in ("workload.prompt_tokens", "workload.output_tokens"):
         if key not in settings and not any(name.startswith("workload.classes.") for name in settings):
@@ -144,13 +139,12 @@ def _load_defaults(settings: _Settings) -> tuple[_Settings, list[str]]:
     if not any(key in settings for key in _LOAD_KEYS):
         # A count alone would be simulated as one burst.
         raise InputError("the load is not stated. Give --concurrency or --rate, or add that column to a table.")
-    notes = []
     if "workload.rate" in settings and "workload.arrival" not in settings:
         notes.append("Arrivals are taken to be Poisson (--arrival).")
     if "workload.count" in settings or "workload.duration" in settings:
-        return {}, notes
+        return {}
     notes.append(f"With no count or duration, a load is taken to last {_DEFAULT_COUNT:,} requests or more.")
-    return {"workload.count": max(_DEFAULT_COUNT, 10 * settings.get("workload.concurrency", 0))}, notes
+    return {"workload.count": max(_DEFAULT_COUNT, 10 * settings.get("workload.concurrency", 0))}
 
 
 def _agree(key: str, flag: Any, stated: Any) -> bool:
@@ -206,12 +200,10 @@ _LEAVE_OUT = "Remove such rows, or select others with --filter."
 
 
 class _DeploymentColumns:
-    """Turns the deployment columns of one measurement into settings."""
+    """Turns the deployment columns of one measurement into settings, and adds a note of each assumption."""
 
-    def __init__(self, measurement: Measurement, settings: _Settings) -> None:
-        self._measurement, self._settings = measurement, dict(settings)
-        # What had to be assumed.
-        self.notes: list[str] = []
+    def __init__(self, measurement: Measurement, settings: _Settings, notes: list[str]) -> None:
+        self._measurement, self._settings, self._notes = measurement, settings, notes
         self._row = Record("the row", measurement.tags, "column ")
         self._model = _model(settings.get("hardware.model"))
         # The names of each pool's own columns start with one of these.
@@ -249,9 +241,8 @@ class _DeploymentColumns:
             if size == "dp" and count > 1 and not self._ranks_share_experts(column):
                 self._settings[replicas], count = count * self._settings.get(replicas, 1), 1
             if count != self._size(pool, size):
-                self._settings |= self._row.setting(
-                    column, f"fleet.{column}" if "_" in column else f"hardware.{size}", count
-                )
+                key = f"fleet.{column}" if "_" in column else f"hardware.{size}"
+                self._settings |= self._row.setting(column, key, count)
         return math.prod((self._settings.get(replicas, 1), *(self._size(pool, size) for size in PARALLEL_SIZES)))
 
     def _ranks_share_experts(self, column: str) -> bool:
@@ -292,7 +283,9 @@ class _DeploymentColumns:
         drafts = self._count("speculative_tokens", settings.get("server.draft_tokens", 0))
         if is_mtp and not drafts:
             drafts = 1
-            self.notes.append("Multi-token prediction with no speculative_tokens is taken to draft one token per step.")
+            self._notes.append(
+                "Multi-token prediction with no speculative_tokens is taken to draft one token per step."
+            )
         if not drafts:
             remedy = "Add a speculative_tokens column, or give --draft-tokens."
             raise self._refusal(stated[0], "the draft tokens per step are not stated", remedy)
@@ -307,7 +300,7 @@ class _DeploymentColumns:
             remedy = "Add a draft_acceptance column, or give --draft-acceptance."
             if not is_mtp:
                 raise self._refusal(stated[0], "the share of drafts accepted is not stated", remedy)
-            self.notes.append(f"Multi-token prediction is taken to have the default acceptance. {remedy}")
+            self._notes.append(f"Multi-token prediction is taken to have the default acceptance. {remedy}")
 
     def _apply_routing(self) -> None:
         has_choice = any(self._settings.get(f"fleet.{pool}", 1) > 1 for pool in ("replicas", "prefill", "decode"))
@@ -330,7 +323,7 @@ class _DeploymentColumns:
             settings |= self._row.setting("prompts_per_group", "workload.distinct_prompts", prompts)
         if (shared_tokens or prompts) and "sweep" in self._row and "workload.warm_cache" not in settings:
             settings["workload.warm_cache"] = True
-            self.notes.append(
+            self._notes.append(
                 "The loads of a sweep are taken to have run in turn on one server, so shared prefixes start cached. "
                 "If they did not, add a column warm_cache that says false."
             )

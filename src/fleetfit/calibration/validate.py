@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from fleetfit.calibration.case import Assumptions, Case, lockstep_warnings
@@ -30,9 +31,9 @@ class _Task(NamedTuple):
     scenario: Scenario
     assumptions: list[str]
     profile: Profile | None
-    title: str
     progress: Progress
     window_ns: int | None
+    number: int
     measurements: int
 
 
@@ -55,7 +56,23 @@ def validate_measurements(
     window_ns: int | None = None,
 ) -> ValidationResult:
     """Score `profile`, or else the roofline model. `given` fills in what the measurements do not state."""
-    outcomes = _predict_all(measurements, given, profile, progress, window_ns)
+    # Different tools may name one model differently, so only the rows of one file are compared.
+    models_by_file = defaultdict(set)
+    for measurement in measurements:
+        models_by_file[_file_of(measurement)].add(measurement.settings.get("hardware.model"))
+    tasks: list[_Task | Unpredicted] = []
+    for number, measurement in enumerate(measurements, start=1):
+        try:
+            scenario, notes = (
+                scenario_of(measurement, given, profile) if profile else uncalibrated_scenario_of(measurement, given)
+            )
+            if len(models_by_file[_file_of(measurement)] - {None}) > 1:
+                _check_own_model(measurement, scenario)
+            check_hardware_is_known(scenario, profile, notes)
+            tasks.append(_Task(measurement, scenario, notes, profile, progress, window_ns, number, len(measurements)))
+        except InputError as error:
+            tasks.append(Unpredicted(point=measurement.origin, reason=str(error)))
+    outcomes = run_each(_predict, tasks, "measurements")
     predictions = [outcome for outcome in outcomes if isinstance(outcome, _Prediction)]
     unpredicted = [outcome for outcome in outcomes if isinstance(outcome, Unpredicted)]
     # A check for drift must not pass on a part of its input.
@@ -92,49 +109,16 @@ def _groups(
         members[measurement.tags.get("group", "")].append(outcome)
     groups = {}
     for name in sorted(members) if any(members) else ():
-        predictions = [outcome for outcome in members[name] if isinstance(outcome, _Prediction)]
-        comparisons = (comparison for prediction in predictions for comparison in prediction.comparisons)
-        groups[name] = GroupScores(
-            measurements=len(members[name]), predicted=len(predictions), scores=scores(comparisons)
-        )
+        predicted = [outcome.comparisons for outcome in members[name] if isinstance(outcome, _Prediction)]
+        scored = scores(chain.from_iterable(predicted))
+        groups[name] = GroupScores(measurements=len(members[name]), predicted=len(predicted), scores=scored)
     return groups
 
 
-def _predict_all(
-    measurements: Sequence[Measurement],
-    given: Scenario,
-    profile: Profile | None,
-    progress: Progress,
-    window_ns: int | None,
-) -> list[_Prediction | Unpredicted]:
-    # Different tools may name one model differently, so only the rows of one file are compared.
-    models_by_file = defaultdict(set)
-    for measurement in measurements:
-        models_by_file[_file_of(measurement)].add(measurement.settings.get("hardware.model"))
-    tasks: dict[int, _Task] = {}
-    outcomes: dict[int, _Prediction | Unpredicted] = {}
-    for position, measurement in enumerate(measurements):
-        try:
-            scenario, assumptions = (
-                scenario_of(measurement, given, profile) if profile else uncalibrated_scenario_of(measurement, given)
-            )
-            if len(models_by_file[_file_of(measurement)] - {None}) > 1:
-                _check_own_model(measurement, scenario)
-            if profile is None and scenario.hardware.step_time is None:
-                check_hardware_is_known(scenario, assumptions)
-        except InputError as error:
-            outcomes[position] = Unpredicted(point=measurement.origin, reason=str(error))
-        else:
-            title = f"measurement {position + 1:,} of {len(measurements):,}"
-            tasks[position] = _Task(
-                measurement, scenario, assumptions, profile, title, progress, window_ns, len(measurements)
-            )
-    outcomes |= zip(tasks, run_each(_predict, tasks.values(), "measurements"), strict=True)
-    return [outcomes[position] for position in range(len(measurements))]
-
-
-def _predict(task: _Task) -> _Prediction | Unpredicted:
-    task.progress(task.title)
+def _predict(task: _Task | Unpredicted) -> _Prediction | Unpredicted:
+    if isinstance(task, Unpredicted):
+        return task
+    task.progress(f"measurement {task.number:,} of {task.measurements:,}")
     origin = task.measurement.origin
     try:
         case = Case(task.measurement, task.scenario)
@@ -171,10 +155,8 @@ def deployment_in_words(fleet: Fleet) -> str:
 
 def _comparisons(case: Case, fleet: FleetSpec, error: ModelError | None, assumed: Assumptions) -> list[Comparison]:
     """Compare each figure. Its range comes from running the fleet as fast and as slow as `error` allows."""
-    comparisons = []
-    for index, (figure, predicted_ms) in enumerate(
-        zip(case.figures, case.predict(fleet, assumed=assumed), strict=True)
-    ):
+    comparisons, predictions_ms = [], case.predict(fleet, assumed=assumed)
+    for index, (figure, predicted_ms) in enumerate(zip(case.figures, predictions_ms, strict=True)):
         range_ms = None
         if error and figure.is_primary and figure.metric != "e2e":
             factors = error.of(figure.metric)
@@ -203,11 +185,11 @@ def _check_own_model(measurement: Measurement, scenario: Scenario) -> None:
         )
 
 
-def check_hardware_is_known(scenario: Scenario, assumptions: list[str]) -> None:
+def check_hardware_is_known(scenario: Scenario, profile: Profile | None, assumptions: Sequence[str] = ()) -> None:
     """A default model or GPU would give a score that means nothing."""
     hardware = scenario.hardware
     for flag, value in (("model", hardware.model), ("gpu", hardware.gpu or scenario.fleet.decode_gpu)):
-        if value is None:
+        if value is None and profile is None and hardware.step_time is None:
             cause = "".join(f" {note}" for note in assumptions if f"--{flag}" in note)
             raise InputError(f"the {flag} is not known. Give --{flag}, or a --profile.{cause}")
 
