@@ -40,7 +40,7 @@ def pretend_numpy_is(version):
 
 
 def traces_held():
-    from fleetfit.execution.tasks import PINNED_TRACES
+    from fleetfit.execution.workers import PINNED_TRACES
 
     return len(PINNED_TRACES)
 

@@ -17,8 +17,8 @@ import pytest
 
 import fleetfit
 from execution.parallel_cases import COMMANDS, HARDWARE, Cases, text_of
-from fleetfit import InputError
-from fleetfit.execution import batch, run_each, spreading, tasks, workers
+from fleetfit import InputError, execution
+from fleetfit.execution import run_each, spreading, workers
 from fleetfit.simulation.simulator import Simulator
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="it sends POSIX signals")
@@ -33,14 +33,14 @@ def cases(tmp_path, monkeypatch):
 @pytest.fixture
 def eager(monkeypatch):
     """Arguments under which any work gets a pool, and this process dawdles until the worker has a task."""
-    monkeypatch.setattr(batch, "WORTH_A_POOL_S", 0)
+    monkeypatch.setattr(execution, "WORTH_A_POOL_S", 0)
     has_room = workers.LocalPool.has_room
 
-    def wait_for_the_start(pool, waiting):
+    def wait_for_the_start(pool, sent, waiting):
         if pool not in started:
-            wait_for(lambda: has_room(pool, waiting))
+            wait_for(lambda: has_room(pool, sent, waiting))
             started.add(pool)
-        return has_room(pool, waiting)
+        return has_room(pool, sent, waiting)
 
     started = set()
     monkeypatch.setattr(workers.LocalPool, "has_room", wait_for_the_start)
@@ -56,11 +56,14 @@ class Remote(Executor):
 
     def submit(self, function, order):
         self.sizes.append(len(pickle.dumps(order)))
-        order = self._before(replace(order, trace_files=dict.fromkeys(order.trace_files, "/not/here")))
-        future = Future()
+        order, future = self._before(order), Future()
         with self._monkeypatch.context() as patch:
-            patch.setattr(tasks, "PINNED_TRACES", {})
-            future.set_result(pickle.loads(pickle.dumps(function(order))))
+            patch.setattr(workers, "PINNED_TRACES", {})
+            patch.setattr(workers, "_map_trace_file", lambda _path: None)
+            try:
+                future.set_result(pickle.loads(pickle.dumps(function(order))))
+            except (InputError, workers.MissingTraceError) as error:
+                future.set_exception(pickle.loads(pickle.dumps(error)))
         return future
 
 
@@ -94,13 +97,13 @@ def test_threads_and_spawned_processes_give_it_too(cases):
         (cases.folder / "kill-one").touch()
         assert text_of(cases.witnessed(executor=processes)) == expected
     assert (cases.folder / "killed").exists()
-    assert not tasks.PINNED_TRACES
+    assert not workers.PINNED_TRACES
 
 
 def test_short_work_starts_no_worker_and_neither_does_one_job(cases, monkeypatch):
     monkeypatch.setattr(workers.LocalPool, "start", lambda *_: pytest.fail("a pool was started"))
     fleetfit.sweep(step_time="10ms", rate=5, count=20, output_tokens="2", vary="replicas=1..4", jobs=8)
-    monkeypatch.setattr(batch, "WORTH_A_POOL_S", 0)
+    monkeypatch.setattr(execution, "WORTH_A_POOL_S", 0)
     assert len(cases.witnessed(jobs=1).points) == 12
 
 

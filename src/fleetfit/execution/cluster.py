@@ -2,18 +2,16 @@
 
 import logging
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Executor, Future
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from distributed import Client, KilledWorker, WorkerPlugin
 
 from fleetfit.errors import InputError
-from fleetfit.execution.tasks import PINNED_TRACES, PackedTask, Reply
 from fleetfit.execution.versions import check_versions, versions
-from fleetfit.execution.workers import Replies, Workers
+from fleetfit.execution.workers import PINNED_TRACES, MissingTraceError, Reply, Workers
 from fleetfit.simulation.target import Progress
 from fleetfit.units import format_count
 from fleetfit.workload import Trace
@@ -26,15 +24,13 @@ _MAX_SENDINGS = 2
 
 
 class Cluster(Workers):
-    def __init__(self, client: Any, executor: Executor, progress: Progress) -> None:
-        super().__init__(executor)
-        self._client = client
-        # This closes the connection, if it was opened by `at` and not by the caller.
-        self._own = ExitStack()
+    def __init__(self, executor: Any, progress: Progress) -> None:
+        """`executor` is a Dask `Client`, or one's executor."""
+        self._client = client = getattr(executor, "_client", executor)
+        super().__init__(client.get_executor(pure=False) if executor is client else executor)
         self._address = client.scheduler.address
         self._threads: dict[str, int] = {}
         self._recount_s = 0.0
-        self._given_up: Counter[bytes] = Counter()
         progress(f"checking the cluster at {self._address}")
         with self._connected():
             check_versions(versions(), client.run_on_scheduler(_version_probe()), f"the scheduler at {self._address}")
@@ -47,8 +43,8 @@ class Cluster(Workers):
             own.enter_context(_quiet_dask())
             client = _connect(address)
             own.callback(client.close)
-            cluster = cls(client, client.get_executor(pure=False), progress)
-            cluster._own = own.pop_all()
+            cluster = cls(client, progress)
+            cluster._cleanup = own.pop_all()
         return cluster
 
     @property
@@ -57,13 +53,29 @@ class Cluster(Workers):
             return f"waiting for a `dask worker` to join {self._address}"
         return f"on {format_count(len(self._threads), 'Dask worker')}"
 
-    def has_room(self, waiting: int) -> bool:
-        return len(self._sent) < _TASKS_PER_THREAD * sum(self._threads.values())
+    def has_room(self, sent: int, waiting: int) -> bool:
+        return sent < _TASKS_PER_THREAD * sum(self._threads.values())
 
-    def replies(self, timeout_s: float) -> Replies:
+    def send(self, call: Callable[[], Any]) -> Future[Reply]:
+        with self._connected():
+            return super().send(call)
+
+    def wait(self, sent: Collection[Future[Reply]], timeout_s: float) -> set[Future[Reply]]:
         if time.monotonic() >= self._recount_s:
             self._count_workers()
-        return super().replies(timeout_s)
+        return super().wait(sent, timeout_s)
+
+    def read(self, future: Future[Reply], sendings: int) -> Reply | None:
+        error = CancelledError() if future.cancelled() else future.exception()
+        if not isinstance(error, KilledWorker | CancelledError | MissingTraceError):
+            return future.result() if error is None else (None, error)
+        self._recount_s = 0
+        if sendings < _MAX_SENDINGS:
+            return None
+        return None, InputError(
+            f"the cluster at {self._address} keeps losing one task. If its workers run out of memory, "
+            "raise `dask worker --memory-limit`."
+        )
 
     def _count_workers(self) -> None:
         """Workers may come and go at any time, and each new one must run the same code."""
@@ -74,34 +86,14 @@ class Cluster(Workers):
                     check_versions(versions(), found, f"the worker at {worker}")
         self._threads, self._recount_s = threads, time.monotonic() + _RECOUNT_S
 
-    def close(self) -> None:
-        with self._own:
-            for key in self._packer.traces if self._client.status == "running" else ():
-                with suppress(Exception):
-                    self._client.unregister_worker_plugin(_plugin_name(key))
-
     def _share(self, key: str, trace: Trace) -> None:
-        with self._connected():
-            self._client.register_plugin(_TracePlugin(key, trace), name=_plugin_name(key))
+        self._client.register_plugin(_TracePlugin(key, trace), name=(name := f"fleetfit-trace-{key}"))
+        self._cleanup.callback(self._unshare, name)
 
-    def _submit(self, position: int, task: PackedTask) -> Future[Reply]:
-        with self._connected():
-            return super()._submit(position, task)
-
-    def _read(self, future: Future[Reply], position: int, task: PackedTask) -> Replies:
-        error = CancelledError() if future.cancelled() else future.exception()
-        if error is None and not future.result().lacks_traces:
-            yield position, future.result()
-        elif error is not None and not isinstance(error, KilledWorker | CancelledError):
-            yield position, Reply(error=error)
-        else:
-            self._recount_s = 0
-            self._given_up[task.call] += 1
-            hopeless = InputError(
-                f"the cluster at {self._address} keeps losing one task. If its workers run out of memory, "
-                "raise `dask worker --memory-limit`."
-            )
-            yield position, Reply(error=hopeless) if self._given_up[task.call] >= _MAX_SENDINGS else None
+    def _unshare(self, name: str) -> None:
+        if self._client.status == "running":
+            with suppress(Exception):
+                self._client.unregister_worker_plugin(name)
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
@@ -140,10 +132,6 @@ def _connect(address: str) -> Any:
             f"cannot reach a Dask scheduler at {address!r} ({reason}). "
             "Give the address that `dask scheduler` prints, such as tcp://HOST:8786."
         ) from None
-
-
-def _plugin_name(key: str) -> str:
-    return f"fleetfit-trace-{key}"
 
 
 def _version_probe() -> Callable[[], dict[str, str]]:
