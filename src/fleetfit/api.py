@@ -26,7 +26,8 @@ from fleetfit.execution import spreading
 from fleetfit.execution.versions import named_in
 from fleetfit.files import FilePath, check_output_path
 from fleetfit.hardware import load_engine, load_gpu, load_model, read_profile, write_profile
-from fleetfit.scenario.loading import Source, check_daily_users, load_scenario
+from fleetfit.scenario.keys import unflatten
+from fleetfit.scenario.loading import Source, check_daily_users, load_scenario, load_settings
 from fleetfit.scenario.settings import FILE_SETTINGS, METRICS_SETTINGS, TABLE_SETTINGS, Scenario
 from fleetfit.scenario.variations import Loader, Variation, pick_compared, read_vary
 from fleetfit.simulation.replay import replay_scenario
@@ -317,7 +318,7 @@ def calibrate(
     from fleetfit.calibration.calibrate import calibrate_measurements
     from fleetfit.calibration.formats import paths_of, read_selected
 
-    given = _settings_given(example, config, settings)
+    given, _ = _settings_given(example, config, settings)
     if given.hardware.step_time or given.hardware.profile:
         raise InputError("calibrate finds the step costs itself. Leave out --step-time and --profile.")
     paths = paths_of(files)
@@ -394,7 +395,7 @@ def validate(
     # This is checked as `plan`'s period is, but a scenario file that has one does not ask for windows.
     window_ns = None if by is None else parse_duration_ns(str(load_scenario(settings={"by": by}).scaling.by))
     traffic: dict[str, object] = {} if url is None else {"trace": paths, "filter": conditions}
-    given = _settings_given(example, config, settings | {key: value for key, value in traffic.items() if value})
+    given, stated = _settings_given(example, config, settings | {key: each for key, each in traffic.items() if each})
     profile = None if given.hardware.profile is None else read_profile(given.hardware.profile)
     if url is None:
         if not paths:
@@ -409,7 +410,7 @@ def validate(
     with spreading(progress, jobs, executor, cluster) as progress:
         if url is None:
             measurements = read_selected(paths, conditions, given.workload)
-            result = validate_measurements(measurements, given, profile, progress, window_ns)
+            result = validate_measurements(measurements, given, profile, progress, window_ns, stated)
         else:
             from fleetfit.calibration.endpoint import Endpoint
             from fleetfit.calibration.prove import prove_server
@@ -557,9 +558,12 @@ def _finite_traffic(scenario: Scenario) -> Trace:
     return finite_trace(workload)
 
 
-def _settings_given(example: str | None, config: FilePath | None, settings: dict[str, object]) -> Scenario:
-    """Load the settings and check their names now, so that a misspelt one does not cost a whole measurement."""
-    given = load_scenario(example=example, config=config, settings=settings)
+def _settings_given(
+    example: str | None, config: FilePath | None, settings: dict[str, object]
+) -> tuple[Scenario, set[str]]:
+    """Return the scenario and the keys that were set. Names are checked now, so a misspelt one costs no measurement."""
+    stated = load_settings(None, example, config, settings, planning=False)
+    given = unflatten(stated)
     if given.fleet.gpus:
         raise InputError("--gpus is a question for `plan`. Say what was measured with --tp and --replicas.")
     if given.hardware.model:
@@ -568,7 +572,7 @@ def _settings_given(example: str | None, config: FilePath | None, settings: dict
         load_gpu(given.hardware.gpu)
     if given.server.engine:
         load_engine(given.server.engine)
-    return given
+    return given, set(stated)
 
 
 def _rows_path(requests: FilePath | None, output: FilePath | None) -> str | None:

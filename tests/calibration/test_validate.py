@@ -118,3 +118,11 @@ def test_only_a_blank_kv_format_is_guessed(tmp_path, gpu, taken):
     cells = {cell: closed_loop_ms(tmp_path, row | {"kv_cache_dtype": cell}) for cell in ("", "auto", "fp8")}
     assert cells[""] == cells[taken]
     assert closed_loop_ms(tmp_path, row) == cells["auto"] != cells["fp8"]
+
+
+def test_a_kv_format_that_is_given_as_auto_is_not_guessed(tmp_path):
+    blank = {"model": "llama-3.1-8b", "gpu": "b200", "dtype": "fp8", "kv_cache_dtype": ""}
+    (config := tmp_path / "auto.toml").write_text('[hardware]\nkv_cache_dtype = "auto"\n')
+    written = closed_loop_ms(tmp_path, blank | {"kv_cache_dtype": "auto"})
+    assert closed_loop_ms(tmp_path, blank, kv_cache_dtype="auto") == written != closed_loop_ms(tmp_path, blank)
+    assert closed_loop_ms(tmp_path, blank, config=config) == written

@@ -109,8 +109,8 @@ class LoadPoint(_Stated):
 
     # The keys are a metric (ttft, tpot, itl or e2e) and a statistic (mean, p50, p99.9, ...). Each value is above 0.
     latencies_ms: dict[tuple[str, str], float]
-    # Its table has a column for each of these settings, and leaves it blank: the source does not know.
-    unknown_settings: frozenset[str] = frozenset()
+    # Its table has the column kv_cache_dtype, and leaves it blank: the source does not know.
+    has_blank_kv_format: bool = False
 
 
 Measurement = RequestRun | LoadPoint

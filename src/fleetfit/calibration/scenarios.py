@@ -73,15 +73,15 @@ def uncalibrated_scenario_of(measurement: Measurement, given: Scenario) -> tuple
     Published recipes give FP8 and FP4 weights an FP8 cache on Blackwell, and FP8 weights one under TensorRT-LLM.
     """
     scenario, notes = scenario_of(measurement, given)
-    hardware, key = for_pool(scenario, "decode").hardware, "hardware.kv_cache_dtype"
-    is_open = isinstance(measurement, LoadPoint) and key in measurement.unknown_settings and key not in flatten(given)
+    hardware = for_pool(scenario, "decode").hardware
+    is_open = isinstance(measurement, LoadPoint) and measurement.has_blank_kv_format
     if not (is_open and hardware.gpu and hardware.model and hardware.step_time is None):
         return scenario, notes
     weights = FORMAT_ALIASES.get(hardware.quantization or "")
     is_trtllm = load_engine(scenario.server.engine or DEFAULT_ENGINE).is_trtllm
     if (weights == "fp8" and is_trtllm) or (weights in _NARROW_FLOATS and load_gpu(hardware.gpu).is_blackwell):
         note = "A blank kv_cache_dtype is taken to be fp8, as is usual for these weights on this GPU and engine."
-        return changed(scenario, {key: "fp8"}), [*notes, f"{note} If it was not, write auto."]
+        return changed(scenario, {"hardware.kv_cache_dtype": "fp8"}), [*notes, f"{note} If it was not, write auto."]
     return scenario, notes
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -54,8 +54,13 @@ def validate_measurements(
     profile: Profile | None,
     progress: Progress = no_progress,
     window_ns: int | None = None,
+    stated: Container[str] = (),
 ) -> ValidationResult:
-    """Score `profile`, or else the roofline model. `given` fills in what the measurements do not state."""
+    """Score `profile`, or else the roofline model. `given` fills in what the measurements do not state.
+
+    Nothing is guessed of the settings whose keys are in `stated`, even if `given` has their defaults.
+    """
+    may_guess = profile is None and "hardware.kv_cache_dtype" not in stated
     # Different tools may name one model differently, so only the rows of one file are compared.
     models_by_file = defaultdict(set)
     for measurement in measurements:
@@ -64,7 +69,7 @@ def validate_measurements(
     for number, measurement in enumerate(measurements, start=1):
         try:
             scenario, notes = (
-                scenario_of(measurement, given, profile) if profile else uncalibrated_scenario_of(measurement, given)
+                uncalibrated_scenario_of(measurement, given) if may_guess else scenario_of(measurement, given, profile)
             )
             if len(models_by_file[_file_of(measurement)] - {None}) > 1:
                 _check_own_model(measurement, scenario)

@@ -71,7 +71,16 @@ def load_scenario(
     settings: Mapping[str, object] | None = None,
     planning: bool = False,
 ) -> Scenario:
-    """Layers an example, a file, a scenario and `settings`, in that order. Any other `source` is the trace."""
+    return unflatten(load_settings(source, example, config, settings or {}, planning=planning))
+
+
+def load_settings(
+    source: Source, example: str | None, config: FilePath | None, settings: Mapping[str, object], *, planning: bool
+) -> dict[str, Any]:
+    """Layers an example, a file, a scenario and `settings`, in that order. Any other `source` is the trace.
+
+    Unlike a scenario, the result tells a setting that was given its default from one that was left open.
+    """
     layers: list[Layer] = []
     if example is not None:
         layers += _file_layers(example_path(example), planning=planning)
@@ -83,7 +92,7 @@ def load_scenario(
     if isinstance(source, Scenario):
         layers.append(read_layer(flatten(source), str, is_stored=True))
         source = None
-    layers.append(_flag_layer(source, dict(settings or {})))
+    layers.append(_flag_layer(source, dict(settings)))
     merged = merge(layers)
     if "workload.preset" in merged:
         presets = tomllib.loads(Path(__file__).with_name("presets.toml").read_text("utf-8"))
@@ -92,7 +101,7 @@ def load_scenario(
     users = [layer["workload.users"] for layer in layers if "workload.users" in layer]
     if "workload.users" in merged and users[-1].is_stored and _missing_think_time(unflatten(merged).workload):
         merged["workload.think_time"] = RECORDED_THINK_TIME
-    return unflatten(merged)
+    return merged
 
 
 def check_daily_users(workload: Workload) -> None:

@@ -173,9 +173,7 @@ def _point(row: Record, notes: list[str]) -> LoadPoint:
         tags={name: row.text(name) for name in filled if name in _TAGS or not _is_known(name)},
         notes=(*notes, *length_notes),
         latencies_ms=latencies_ms,
-        unknown_settings=frozenset(
-            key for name, key in _SETTING_KEYS.items() if name in row.values and name not in row
-        ),
+        has_blank_kv_format="kv_cache_dtype" in row.values and "kv_cache_dtype" not in row,
     )
 
 
