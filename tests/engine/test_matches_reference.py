@@ -5,6 +5,7 @@
 
 import os
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 from itertools import cycle, islice
 from operator import itemgetter
@@ -17,6 +18,7 @@ from reference import simulate
 from reference.columns import as_columns
 
 from engine.simulators import engine_columns
+from fleetfit.engine import UNLIMITED
 
 SEEDS = range(*map(int, os.environ.get("FLEETFIT_SEEDS", "0:1200").split(":")))
 ROLES = ("colocated", "prefill", "decode")
@@ -48,6 +50,24 @@ def test_engine_matches_reference_behind_long_queues():
             crowded_dps.append(first.dp)
         assert_same(engine_columns(spec, rows), expected)
     assert len(crowded_dps) >= 10 and max(crowded_dps) > 1
+
+
+def in_small_chunks(seed):
+    """The case with plain vLLM replicas, whose token budget is a small part of a prompt."""
+    spec, rows = random_case(seed)
+    budget = 2 + seed % 5
+    plain = {"scheduler": "fcfs", "quanta": (UNLIMITED,), "skip_join": False, "boost_ns": None, "draft": None}
+    plain |= {"swap": None, "swap_delay_ns": None, "prefill_first": False, "reserved_output_tokens": 0}
+    plain |= {"chunked_prefill": True, "token_budget": budget, "max_num_seqs": budget}
+    pools = (replace(pool, cost=replace(pool.cost, window_tokens=0), **plain) for pool in spec.pools)
+    return replace(spec, pools=tuple(pools)), rows
+
+
+def test_engine_matches_reference_where_it_jumps_over_chunks():
+    # The other seeds have ranks, stages or a hybrid model.
+    for seed in (seed for seed in SEEDS[: len(SEEDS) // 4] if seed % 3 and seed % 4 != 3):
+        case = in_small_chunks(seed)
+        assert_same(engine_columns(*case), as_columns(simulate(*case)))
 
 
 def assert_same(actual, expected):

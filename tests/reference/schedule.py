@@ -146,9 +146,9 @@ class Schedule:
         replica = self.replica
         if not self.spec.reserve_full_output or sequence.blocks:
             return False
-        holders = [other for other in replica.unfinished if other.blocks]
+        ended = [other for other in replica.deferred_frees if other.place is None]
+        holders = [other for other in (*replica.unfinished, *ended) if other.blocks]
         owed_blocks = sum(self.blocks_to_finish(other) - other.held_blocks for other in holders)
-        owed_blocks += sum(self.blocks_to_finish(s) - s.held_blocks for s in replica.deferred_frees if s.place is None)
         own_blocks = self.blocks_to_finish(sequence) - sum(bool(block.holders) for block in offer.hit)
         if owed_blocks + own_blocks <= self.memory.free_blocks:
             return False

@@ -217,7 +217,9 @@ def _new_scheduler(spec: PoolSpec, connector: KVConnector | None, gaps: BatchGap
         return NoEvictScheduler(spec, policy, preemption, running, NoEvictKVCacheManager(spec, running), connector)
     if spec.has_sglang_rules:
         return SGLangScheduler(spec, policy, preemption, running, KVCacheManager(spec, running), connector)
-    return Scheduler(spec, policy, preemption, running, KVCacheManager(spec, running), connector)
+    scheduler = Scheduler(spec, policy, preemption, running, KVCacheManager(spec, running), connector)
+    scheduler.foresees_chunks = not (policy.order.is_preemptive or policy.order.is_fair or preemption.swaps)
+    return scheduler
 
 
 def _new_policy(spec: PoolSpec) -> SchedulingPolicy:

@@ -59,6 +59,12 @@ class Replica:
         self.reported_waiting: i64 = 0
         self._reported_blocks: i64 = -1
 
+        # Under a sliding window, chunks do not grow longer by a constant.
+        is_linear = pool.cost.window_tokens == 0 and pool.draft is None
+        self._jumps_over_chunks = scheduler.foresees_chunks and is_linear and not self._is_scraped
+        # In a jump over chunks, the scheduler has been told of this many. In any other it is 0.
+        self._num_chunks_begun: i64 = 0
+
     def add_request(self, request: Request, now_ns: i64) -> None:
         request.replica = self.index
         request.status = RequestStatus.ARRIVED
@@ -130,7 +136,16 @@ class Replica:
         """Updates the requests at the end of the jump, and returns those that finished here."""
         self.is_busy = False
         self._busy_ns += self.jump.end_ns - self.jump.start_ns - self.scheduler.output.stall_ns
+        if self._num_chunks_begun > 0:
+            self.scheduler.repeat_chunk(self.jump.steps - self._num_chunks_begun)
+            self._num_chunks_begun = 0
         return self._update_requests(self.jump)
+
+    def catch_up_on_chunks(self, time_ns: i64) -> None:
+        """In a jump over chunks, has the prompt take the blocks of those that have begun by this time."""
+        if self._num_chunks_begun > 0 and (begun := self.jump.steps_to_reach(time_ns)) > self._num_chunks_begun:
+            self.scheduler.repeat_chunk(begun - self._num_chunks_begun)
+            self._num_chunks_begun = begun
 
     def _update_requests(self, jump: Jump) -> RequestList:
         finished = self.scheduler.update_from_output(jump, self._num_new_tokens(jump.steps))
@@ -149,14 +164,20 @@ class Replica:
 
     def _run(self, output: SchedulerOutput, now_ns: i64, overlaps_host: bool) -> None:
         """Starts the clock on a step, and on as many repeats of it as the scheduler would choose."""
-        steps = self._steps_unchanged(output)
+        steps, growth_ps = self._steps_unchanged(output), self._timer.growth_ps(output)
+        is_lone_chunk = output.num_prefill_tokens > 0 and output.requests.size == 1 and self.input_queue.size == 0
+        if is_lone_chunk and self._jumps_over_chunks and overlaps_host == self._async_scheduling:
+            steps = self.scheduler.chunks_unchanged()
+            if steps > 1:
+                self._num_chunks_begun = 1
+                growth_ps += self._timer.chunk_growth_ps(output)
         step_ps = self._timer.gpu_ps(output)
         floor_ps = self._timer.host_ps(output.batch_size + output.requests.size)
         if not overlaps_host:
             step_ps, floor_ps = step_ps + floor_ps, i64(0)
         if output.stall_ns > 0:
             step_ps = max(max(step_ps, floor_ps), i64(PS_PER_NS)) + output.stall_ns * PS_PER_NS
-        self.jump.begin(now_ns, step_ps, self._timer.growth_ps(output), floor_ps, steps)
+        self.jump.begin(now_ns, step_ps, growth_ps, floor_ps, steps)
         if (alarm_ns := self.scheduler.alarm_ns()) < self.jump.end_ns:
             self.jump.end_by(alarm_ns, 0)
         self.is_busy = True
@@ -225,6 +246,7 @@ class Replica:
         return self._busy_ns + (now_ns - self.jump.start_ns if self.is_busy else i64(0))
 
     def used_blocks(self, time_ns: i64) -> i64:
+        self.catch_up_on_chunks(time_ns)
         return self.scheduler.kv_cache.used_blocks(self._tokens_into_jump(time_ns))
 
     def reported_blocks(self, time_ns: i64) -> i64:
@@ -236,6 +258,7 @@ class Replica:
         tokens = kv_cache.hit_tokens(request)
         if tokens > 0 and (num_evictable := kv_cache.prefix_cache.num_evictable) > 0:
             # The jump under way may have overwritten part of the hit by now.
+            self.catch_up_on_chunks(now_ns)
             kv_cache.evict_overwritten(self._tokens_into_jump(now_ns))
             if kv_cache.prefix_cache.num_evictable < num_evictable:
                 return kv_cache.hit_tokens(request)
@@ -315,6 +338,7 @@ class ReplicaSet:
         if request.num_pinned_blocks > 0:
             source = self.items[request.source_replica]
             if source.generation == request.source_generation:
+                source.catch_up_on_chunks(now_ns)
                 source.unpin(request)
                 if source.num_requests() > 0:
                     self.wake(source, now_ns)

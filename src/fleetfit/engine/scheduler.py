@@ -61,6 +61,8 @@ class Scheduler:
         self.is_ahead = False
         # It may have a step to schedule at `idle_until_ns`, though nothing arrives.
         self.wakes_itself = preemption.swaps
+        # Nothing but the token budget and free blocks decides the chunks of a prompt, so `chunks_unchanged` can tell.
+        self.foresees_chunks = False
         # These three count from the replica's start.
         self._num_arrivals: i64 = 0
         self.num_admitted: i64 = 0
@@ -116,6 +118,29 @@ class Scheduler:
         if self.preemption.swaps:
             steps = self.preemption.steps_unchanged(self, steps)
         return self.policy.steps_unchanged(self, steps)
+
+    def chunks_unchanged(self) -> i64:
+        """Returns how many times in a row `schedule` would run this step's decode batch and a chunk like its only one.
+
+        Such a chunk uses up the token budget, so nobody else is admitted. The prompt's last chunk is left out.
+        """
+        request, chunk_tokens = self.output.requests.items[0], self.output.num_prefill_tokens
+        # Routers would see shared blocks being cached one chunk after another.
+        if request.num_computed_tokens < request.num_shared_tokens() or self.output.num_loaded_tokens > 0:
+            return 1
+        steps = min(1 + (request.num_uncomputed_tokens() - 1) // chunk_tokens, self.running.steps_until_one_finishes())
+        while steps > 1:
+            blocks = self.kv_cache.num_new_blocks(request, request.num_computed_tokens + (steps - 1) * chunk_tokens)
+            if self.kv_cache.steps_within(self.kv_cache.max_blocks - blocks, steps) == steps:
+                return steps
+            steps >>= 1
+        return 1
+
+    def repeat_chunk(self, times: i64) -> None:
+        """Gives the step's only listed request the tokens and blocks of this many more chunks."""
+        request = self.output.requests.items[0]
+        request.num_computed_tokens += times * self.output.num_prefill_tokens
+        self.kv_cache.allocate_slots(request, request.num_computed_tokens)
 
     def alarm_ns(self) -> i64:
         """Returns the next time at which the schedule changes without a step or an arrival causing it."""

@@ -160,6 +160,10 @@ class StepTimer:
         """Returns how much longer the GPU takes each time that the step's decode batch runs again."""
         return self._context_token_ps * step.batch_size + self._window_token_ps * step.batch_filling_windows
 
+    def chunk_growth_ps(self, step: SchedulerOutput) -> i64:
+        """Returns how much longer each equal chunk takes than the one before, whose tokens it attends to."""
+        return self._attention_pair_ps * step.num_prefill_tokens * step.num_prefill_tokens
+
     def host_ps(self, num_requests: i64) -> i64:
         return self._host_base_ps + self._host_sequence_ps * num_requests
 
@@ -209,8 +213,9 @@ class _Curve:
 class Jump:
     """The steps that a replica is running, or ran last. Step `k`, from 0, takes `first_ps + k * growth_ps`.
 
-    While a batch only decodes, each step is longer than the last by a constant, so the end of any number of steps has
-    a closed form. The engine jumps there, with the same result as if it had stepped. Any other step is a jump of one.
+    While a batch only decodes, or does so beside equal chunks of one prompt, each step is longer than the last by a
+    constant, so the end of any number of steps has a closed form. The engine jumps there, with the same result as if it
+    had stepped. Any other step is a jump of one.
     """
 
     def __init__(self) -> None:

@@ -111,6 +111,7 @@ def train() -> None:
         _run(_fleet(replace(pool, replicas=2), replace(pool, replicas=2)), plain)
     _run(_fleet(replace(_POOL, replicas=1, blocks=5_000)), plain)
     _run(_fleet(_CRAMPED), _traffic(_COMMON_REQUESTS // 4, 20))
+    _run(_fleet(replace(_POOL, token_budget=256)), _traffic(_COMMON_REQUESTS // 2, 20))
 
     plain = _traffic(_RARE_REQUESTS, 20)
     labelled = _labelled(plain)
