@@ -400,10 +400,11 @@ def open_layouts(scenario: Scenario, traffic: Traffic, only: Collection[Shape] |
     return layouts or maker.simplest_or_refusal()
 
 
-def with_other_routers(layout: Layout, scenario: Scenario, traffic: Traffic) -> Iterator[Layout]:
+def with_other_routers(fleet: SizedFleet, scenario: Scenario, traffic: Traffic) -> Iterator[Layout]:
     """Yield the variants that it takes for a plan to show both a cache-aware router and round-robin."""
-    own = layout.tuning.router
-    for router in ("kv-aware", "round-robin") if _routing_affects_hit_rate(scenario, traffic) else ():
+    layout, own = fleet.layout, fleet.layout.tuning.router
+    has_choice = any(pool.replicas * pool.dp > 1 for pool in fleet.spec.pools)
+    for router in ("kv-aware", "round-robin") if has_choice and _routing_affects_hit_rate(scenario, traffic) else ():
         if router != own and not (router in CACHE_AWARE_ROUTERS and own in CACHE_AWARE_ROUTERS):
             settings = layout.settings | {"fleet.router": router}
             resolved = resolve_fleet(changed(scenario, settings), traffic)

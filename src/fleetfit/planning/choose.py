@@ -106,7 +106,7 @@ def _cheapest_by_kind(
         may_win = to_beat
         if is_screened and is_rough and not kind[0].resolved.is_well_measured:
             room = max(sum(layout.replica_costs) for layout in kind)
-            may_win = min(to_beat, min([to_beat, *(each.cost for each in found)]) / _least_growth(kind[0]) + room)
+            may_win = min(to_beat, min([to_beat, *(each.cost for each in found)]) / least_growth(kind[0]) + room)
         if is_screened and may_win < max_cost:
             # A fleet that cannot win is only there to be shown, so the likeliest layouts will do.
             likeliest = sorted(kind, key=lambda layout: layout.estimated_cost or 0)[:_SHOWN_LAYOUTS]
@@ -126,7 +126,7 @@ def _cost_at_slow_end(fleet: SizedFleet, kind: Sequence[Layout], ranges: RangeSe
         return fleet.cost
     alike = [layout for layout in kind if layout.tuning == fleet.layout.tuning]
     if fleet.layout.is_screened and ranges.scales_with_speed:
-        growth = _least_growth(fleet.layout)
+        growth = least_growth(fleet.layout)
         alike = [each for each in alike if max(fleet.cost, growth * (fleet.cost - sum(each.replica_costs))) <= to_beat]
     slow = ranges.cheapest(alike, error, "slow", min(to_beat, FAR_COST_RATIO * fleet.cost))
     return max(slow.cost, fleet.cost) if slow else math.inf
@@ -172,7 +172,8 @@ def _slow_factor(layout: Layout) -> float:
     return error.tpot.high if error else 1
 
 
-def _least_growth(layout: Layout) -> float:
+def least_growth(layout: Layout) -> float:
+    """Return the least ratio by which a large fleet of this layout is likely to grow at its slow end."""
     return max(1, _LEAST_SCALING * _slow_factor(layout))
 
 

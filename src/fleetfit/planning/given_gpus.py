@@ -168,7 +168,7 @@ class _Filler:
         load = self._loads.highest(self._prober, fleet.spec, bound, _FIRST_TOLERANCE) or self._loads.least
         above = min(self._scenario.fleet.sample_above, _SAMPLED_ABOVE) / max(1, load)
         if slices_of(self._whole.at_load(load), fleet.spec):
-            self._prober, self._sizers = replace(self._prober, stands_in=True), {}
+            self._prober, self._sizers = replace(self._prober, stands_in=True, slices=True), {}
         elif sample := sample_of(self._whole, int(above)):
             self._prober, self._sizers = sample, {}
         return load

@@ -28,7 +28,7 @@ from fleetfit.planning.screen import Screen
 from fleetfit.planning.search import RangeSearch, Search
 from fleetfit.planning.shortlist import MANY_REPLICAS, Entry, Replays, Shortlist, as_replayed
 from fleetfit.planning.sizing import Sizer
-from fleetfit.planning.stand_in import headroom_on, matching_load, sample_of, slices_of
+from fleetfit.planning.stand_in import headroom_on, matching_load, sample_of, slices_of, slices_of_sample
 from fleetfit.scenario.keys import changed
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.finite import WORST_WINDOW_NS
@@ -45,6 +45,7 @@ _NEAR_COST_RATIO = 1.15
 # A stand-in may be wrong by a few percent, so rivals need only pass on it at this share of its load.
 _EASED_LOAD = 0.95
 _CHALLENGERS = 3
+_FEW_GPU_TYPES = 3
 # The interval of a large fleet's replay reaches about this far above its value.
 _INTERVAL_ROOM = 1.015
 # Other fleets are sized for this multiple of its load, and grow to at most the second multiple if they then miss.
@@ -184,7 +185,7 @@ class _WholePlanner(_Planner):
                 continue
             # A longer run may settle what an estimate could not.
             undecided = self._search.nearest_miss(layouts, fleet.cost if fleet else max_cost, "marginal")
-            if not (undecided and self._confirm(undecided)):
+            if undecided is None or self._replays.is_beaten(undecided) or not self._confirm(undecided):
                 return fleet
 
     def _confirm(self, fleet: SizedFleet) -> bool:
@@ -222,7 +223,7 @@ class _WholePlanner(_Planner):
 
     def _rerouted(self, best: SizedFleet) -> Iterator[Entry]:
         """Yield what the same hardware takes with other routers, or the same fleet if it then passes at no size."""
-        for layout in with_other_routers(best.layout, self._scenario, self._prober.traffic):
+        for layout in with_other_routers(best, self._scenario, self._prober.traffic):
             same_size, sizer = SizedFleet(layout, best.counts), Sizer.on(self._prober, self._scenario)
             while (found := sizer.rescaled(same_size, 1)) and not self._replays.passes(found):
                 sizer.trials.overrule(found.spec, self._sizer.trial(found))
@@ -264,7 +265,18 @@ class _StandInPlanner(_Planner):
         self._closer = Sizer.on(closer, self._scenario) if closer else None
         self._headrooms: dict[tuple[SizedFleet, bool], Headroom] = {}
         # At this multiple of its load, the stand-in is as hard as the whole.
-        self._load, self._first_sizer = 1.0, self._sizer
+        self._load = 1.0
+        # Most of many GPU types lose, so the first search and the losers' margins make do with slices.
+        has_many_types = len({layout.gpu_names for layout in self._layouts}) > _FEW_GPU_TYPES
+        self._rough = slices_of_sample(self._prober, self._layouts[0].resolved.spec) if has_many_types else None
+        if self._rough:
+            self._search_on(self._rough)
+            self._ranges = RangeSearch(self._scenario, self._rough)
+        self._first_sizer = self._sizer
+
+    def _search_on(self, prober: Simulator) -> None:
+        self._search = Search(Sizer.on(prober, self._scenario))
+        self._replays.switch_to(self._sizer)
 
     def _plan(self) -> PlanResult | None:
         """Return None if the stand-in leads to no fleet, since only the whole can show that there is none."""
@@ -305,7 +317,8 @@ class _StandInPlanner(_Planner):
         ranges = RangeSearch(self._scenario, self._sizer.simulator, self._whole if is_unlike else None)
         headrooms = {best: self._headroom(best, on_closer=is_estimated)}
         eligible = eligible_beside(best, self._layouts)
-        plan = Shortlist(self._question, self._replays, ranges, eligible, headrooms).plan(best, others)
+        rough = self._rough and self._rough.at_load(self._load)
+        plan = Shortlist(self._question, self._replays, ranges, eligible, headrooms, rough).plan(best, others)
         # Before the stand-in was matched to the whole, it may have passed cheaper fleets that cannot pass.
         earlier = [
             fleet.record(trial.verdict, trial.share_of_limit)
@@ -334,9 +347,8 @@ class _StandInPlanner(_Planner):
             return None
         on_stand_in = headroom_on(self._prober, best.spec)
         self._load = matching_load(on_stand_in, self._headroom(best, on_closer=bool(self._closer), guess=on_stand_in))
-        if self._load != 1:
-            self._search = Search(Sizer.on(self._prober.at_load(self._load), self._scenario))
-            self._replays.switch_to(self._sizer)
+        if self._load != 1 or self._rough:
+            self._search_on(self._prober.at_load(self._load))
         self._widen(choice, best)
         eased, own = Sizer.on(self._prober.at_load(_EASED_LOAD * self._load), self._scenario), best.layout
         # The router and the rest hardly interact, so other routers are tried on the leader's hardware alone.
@@ -432,7 +444,8 @@ class _StandInPlanner(_Planner):
     def _confirmed(self, fleet: SizedFleet) -> SizedFleet | None:
         """Size a fleet on the stand-in with a little to spare, so that one replay is likely to confirm it."""
         load, replicas = self._load * _SPARE_LOAD, max(fleet.counts)
-        if replicas < _SEVERAL_REPLICAS or fleet.layout.fixed or not 1 / _UNLIKE_RATIO < load < _UNLIKE_RATIO:
+        is_unlike = self._rough is not None or not 1 / _UNLIKE_RATIO < load < _UNLIKE_RATIO
+        if replicas < _SEVERAL_REPLICAS or fleet.layout.fixed or is_unlike:
             guess = Sizer.on(self._prober.at_load(load), self._scenario).rescaled(fleet, load)
         else:
             guess = fleet.with_largest_pool(round(replicas * load))
@@ -455,7 +468,7 @@ class _StandInPlanner(_Planner):
     def _around(self, best: SizedFleet) -> Iterator[Entry]:
         yield from ((fleet, "one-fewer") for fleet in best.with_one_fewer())
         # A slice cannot size another router's fleet, and the whole would take longer than the plan.
-        for layout in () if self._is_steady else with_other_routers(best.layout, self._scenario, self._whole.traffic):
+        for layout in () if self._is_steady else with_other_routers(best, self._scenario, self._whole.traffic):
             same_size = SizedFleet(layout, best.counts)
             guess = Sizer.on(self._sizer.simulator, self._scenario).rescaled(same_size, 1)
             yield (guess and self._grown(guess, self._replays.trial)) or same_size, "other-router"

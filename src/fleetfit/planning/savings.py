@@ -139,7 +139,7 @@ class _Trial:
         ladder = self._ladder(found.layout, self._cost)
         for fleet in ladder[ladder.index(found) :][:_MOST_REPLAYS]:
             scenario = changed(self._scenario, fleet.settings)
-            result = confirming_replay(scenario, self._whole).without_requests()
+            result = confirming_replay(scenario, self._whole, briefly=True).without_requests()
             if result.lasting_verdict() == "pass":
                 cost = result.cost_per_hour
                 return structs.replace(

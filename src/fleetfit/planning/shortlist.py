@@ -4,18 +4,21 @@ A search judges fleets by probes, which stop early or run on a sample. Whatever 
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from fleetfit.analysis.verdicts import LimitCheck, Verdict
 from fleetfit.deploy.launch import launch_commands
 from fleetfit.execution import run_each
 from fleetfit.hardware import ModelError
 from fleetfit.planning import explain
 from fleetfit.planning.bisect import Headroom, confirm_headroom, find_headroom, likely_headroom
 from fleetfit.planning.candidates import Layout, PlanQuestion, SizedFleet
+from fleetfit.planning.choose import least_growth
 from fleetfit.planning.results import BreakEven, Candidate, CandidateRole, Cause, Failover, PlanResult
 from fleetfit.planning.search import RangeSearch
 from fleetfit.planning.sizing import Sizer
@@ -29,13 +32,13 @@ from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.simulator import Simulator, Trial
 from fleetfit.simulation.steady_state import could_pass, first_sample_size
+from fleetfit.simulation.target import CLEAR_MISS
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import HOURS_PER_MONTH, NS_PER_S
 
-# A steady state is replayed for these many times its first sample in turn, while it looks like a pass but is not clear.
-_REPLAY_SAMPLES = (2, 8, 32)
-# Those of a large fleet go by smaller steps. Only a closed loop, which cannot fall behind, starts with the first.
-_LARGE_REPLAY_SAMPLES = (1.05, 2, 4.2, 8, 32)
+# While a steady state is undecided, it is replayed for up to this many times its first sample.
+# The second is for a fleet that is only there to be shown, and the third for a large one.
+_MOST_SAMPLES, _BRIEF_SAMPLES, _LARGE_SAMPLES = 32, 8, 8
 _MOST_REPLAYED_REQUESTS = 1_500_000
 # Bursty arrivals make rare, long spells of queueing, which a run of fewer samples than this may have been spared.
 _BURSTY_SAMPLES = 4
@@ -60,27 +63,48 @@ _T = TypeVar("_T")
 Entry = tuple[SizedFleet, CandidateRole]
 
 
-def confirming_replay(scenario: Scenario, simulator: Simulator, notes: Sequence[str] = ()) -> ReplayResult:
+def confirming_replay(
+    scenario: Scenario, simulator: Simulator, notes: Sequence[str] = (), *, briefly: bool = False
+) -> ReplayResult:
     """Replay a fleet, a steady state for no longer than its verdict needs. `as_replayed` repeats the run."""
     traffic = simulator.traffic
     if not traffic.steady:
         return replay_scenario(scenario, simulator, notes)
     spec = resolve_fleet(scenario, traffic).spec
     first = first_sample_size(spec, traffic)
-    most = min(traffic.workload.max_requests, max(_MOST_REPLAYED_REQUESTS, _REPLAY_SAMPLES[1] * first))
+    most = min((_BRIEF_SAMPLES if briefly else _MOST_SAMPLES) * first, traffic.workload.max_requests)
+    most = min(most, max(_MOST_REPLAYED_REQUESTS, _LARGE_SAMPLES * first))
+    # Only a closed loop, which cannot fall behind, is judged on one sample.
+    least = first if first > _LARGE_SAMPLE and traffic.closed_loop else 2 * first
     is_bursty = traffic.workload.arrival == "gamma" and (traffic.workload.burstiness or 0) < 1
-    lengths = _REPLAY_SAMPLES if first <= _LARGE_SAMPLE else _LARGE_REPLAY_SAMPLES[0 if traffic.closed_loop else 1 :]
-    # Lengths are rounded to two digits, as they are shown in the replay's flags.
-    for requests in dict.fromkeys(min(most, int(float(f"{samples * first:.2g}"))) for samples in lengths):
-        capped = changed(scenario, {"workload.max_requests": requests})
-        result = replay_scenario(capped, simulator.capped(requests), notes)
-        may_be_lucky = is_bursty and requests < _BURSTY_SAMPLES * first and result.verdict == "pass"
-        is_undecided = result.verdict == "marginal" and could_pass(result.limits, most / requests)
-        if is_undecided and max(pool.replicas for pool in spec.pools) >= MANY_REPLICAS and first > _LARGE_SAMPLE:
-            is_undecided = result.binding_check().share_of_limit < _NEAR_SHARE
-        if not (may_be_lucky or (is_undecided and not simulator.tips(spec))):
-            break
-    return result
+    has_many = first > _LARGE_SAMPLE and max(pool.replicas for pool in spec.pools) >= MANY_REPLICAS
+
+    def is_decided(verdict: Verdict | None, checks: Sequence[LimitCheck], requests: int) -> bool:
+        share = max((check.share_of_limit for check in checks), default=0)
+        if requests < least:
+            return verdict == "fail" and share > CLEAR_MISS
+        if verdict == "pass" and is_bursty and requests < _BURSTY_SAMPLES * first:
+            return briefly and share < 1 / CLEAR_MISS
+        if verdict != "marginal" or (has_many and share >= _NEAR_SHARE):
+            return True
+        return not could_pass(checks, most / requests) or simulator.tips(spec)
+
+    while True:
+        capped = simulator.capped(most).decided(
+            spec, least, lambda run, size: is_decided(run.verdict, run.checks, size)
+        )
+        requests = min(most, capped.traffic.workload.max_requests)
+        result = replay_scenario(changed(scenario, {"workload.max_requests": requests}), capped, notes)
+        # Another seed, or the run with more load or fewer replicas, may still be undecided.
+        is_own = traffic.workload.seeds == 1 and any(check.verdict != "pass" for check in result.all_checks())
+        if (
+            result.verdict != "marginal"
+            or is_own
+            or requests == most
+            or is_decided("marginal", result.limits, requests)
+        ):
+            return result
+        least = 4 * requests
 
 
 def as_replayed(scenario: Scenario, result: ReplayResult) -> Scenario:
@@ -104,7 +128,7 @@ class Replays:
 
     def of(self, fleet: SizedFleet) -> ReplayResult:
         if fleet not in self._results:
-            self._keep(fleet, confirming_replay(*self._task(fleet)))
+            self._keep(fleet, self._task(fleet)())
         return self._results[fleet]
 
     def passes(self, fleet: SizedFleet) -> bool:
@@ -121,9 +145,11 @@ class Replays:
 
     def with_requests(self, fleet: SizedFleet) -> ReplayResult:
         """Return the replay with its per-request log, running it again if that was dropped."""
-        if fleet in self._results and not self._results[fleet].has_requests():
-            del self._results[fleet]
-        return self.of(fleet)
+        if not (result := self.of(fleet)).has_requests():
+            question, requests = self._question, result.scenario.workload.max_requests
+            scenario = as_replayed(changed(question.scenario, fleet.settings), result)
+            result = replay_scenario(scenario, question.simulator.capped(requests), question.notes)
+        return result
 
     def run_side_by_side(self, fleets: Iterable[SizedFleet]) -> None:
         new = [fleet for fleet in dict.fromkeys(fleets) if fleet not in self._results]
@@ -144,9 +170,16 @@ class Replays:
         for fleet, result in self._results.items():
             sizer.overrule(fleet, result.lasting_verdict())
 
-    def _task(self, fleet: SizedFleet) -> tuple[Scenario, Simulator, Sequence[str]]:
+    def is_beaten(self, fleet: SizedFleet) -> bool:
+        """Whether a well measured fleet has passed that costs no more than this one is likely to compete at."""
+        cost = fleet.cost * (1 if fleet.layout.resolved.is_well_measured else least_growth(fleet.layout))
+        sure = (other for other in self._results if other != fleet and other.layout.resolved.is_well_measured)
+        return any(other.cost <= cost and self.passes(other) for other in sure)
+
+    def _task(self, fleet: SizedFleet) -> Callable[[], ReplayResult]:
         question = self._question
-        return changed(question.scenario, fleet.settings), question.simulator, question.notes
+        scenario = changed(question.scenario, fleet.settings)
+        return partial(confirming_replay, scenario, question.simulator, question.notes, briefly=self.is_beaten(fleet))
 
     def _keep(self, fleet: SizedFleet, result: ReplayResult) -> None:
         self._results[fleet] = result
@@ -162,8 +195,8 @@ def _sure_then_cheap(fleet: SizedFleet) -> tuple[bool, float]:
     return not fleet.layout.resolved.is_well_measured, fleet.cost
 
 
-def _replay_figures(task: tuple[Scenario, Simulator, Sequence[str]]) -> ReplayResult:
-    return confirming_replay(*task).without_requests()
+def _replay_figures(replay: Callable[[], ReplayResult]) -> ReplayResult:
+    return replay().without_requests()
 
 
 class _Margins(NamedTuple):
@@ -221,6 +254,8 @@ class Shortlist:
     eligible: Sequence[Layout]
     # The headrooms that the search has already found.
     headrooms: Mapping[SizedFleet, Headroom]
+    # If there is one, this quicker simulator finds the margins of the fleets on other GPU types.
+    rough: Simulator | None = None
 
     def plan(self, best: SizedFleet, others: Iterable[Entry]) -> PlanResult:
         question, sizer = self.question, self.replays.sizer
@@ -248,7 +283,14 @@ class Shortlist:
         # The best fleet's replay is taken first, as a later replay may make it drop its requests.
         whole = {fleet: self.replays.with_requests(fleet) for fleet, role in entries if role == "best"}
         self.replays.run_side_by_side(fleet for fleet, _ in entries)
-        margins = run_each(_MarginsTask.run, [self._margins_task(*entry) for entry in entries], "candidates")
+        tasks = [self._margins_task(*entry) for entry in entries]
+        if self.rough:
+            ranges, gpus = RangeSearch(self.question.scenario, self.rough), entries[0][0].layout.gpu_names
+            tasks = [
+                task if task.fleet.layout.gpu_names == gpus else replace(task, prober=self.rough, ranges=ranges)
+                for task in tasks
+            ]
+        margins = run_each(_MarginsTask.run, tasks, "candidates")
         return [
             self._candidate(fleet, role, whole.get(fleet) or self.replays.of(fleet), found)
             for (fleet, role), found in zip(entries, margins, strict=True)

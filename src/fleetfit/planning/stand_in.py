@@ -47,7 +47,16 @@ def slices_of(simulator: Simulator, spec: FleetSpec) -> Simulator | None:
     )
     if not traffic.steady or is_shared or first_sample_size(spec, traffic) <= _SLICED_ABOVE:
         return None
-    return replace(simulator.estimating(), stands_in=True)
+    return replace(simulator.estimating(), stands_in=True, slices=True)
+
+
+def slices_of_sample(sample: Simulator, spec: FleetSpec) -> Simulator | None:
+    """Return a simulator that runs a slice of each fleet on a part of this sample's rows, if they can stand alone."""
+    traffic, target = sample.traffic, sample.target
+    is_plain = target.has_plain_limits and not (target.window_ns or spec.gateway or traffic.clients)
+    if traffic.steady or traffic.has_calls or traffic.trace.prefixes is not None or not is_plain:
+        return None
+    return replace(sample, slices=True)
 
 
 def like_the_whole(plan: PlanResult, simulator: Simulator, spec: FleetSpec) -> Simulator | None:

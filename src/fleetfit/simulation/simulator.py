@@ -1,7 +1,7 @@
 """A `Simulator` holds one traffic and one SLO, and runs any fleet against them. Every command goes through it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import NamedTuple
@@ -17,7 +17,8 @@ from fleetfit.scenario.settings import Scenario, Workload
 from fleetfit.simulation.finite import cell_edges, first_measured, run_finite
 from fleetfit.simulation.fleet import with_replicas_lost
 from fleetfit.simulation.run import run_alone
-from fleetfit.simulation.steady_state import SteadyRun, sliced
+from fleetfit.simulation.slices import sliced
+from fleetfit.simulation.steady_state import SteadyRun
 from fleetfit.simulation.target import CLEAR_MISS, Outcome, Progress, Target, no_progress, read_target
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.workload import Trace
@@ -58,13 +59,17 @@ class Simulator:
     lasting: "Simulator | None" = None
     # If set, probes of a steady state are short runs, judged on their values. That suits a search, but no verdict.
     estimates: bool = False
-    # If set, this only stands in for a larger problem: it is a sample of a trace, or it runs a slice of each fleet.
+    # If set, this only stands in for a larger problem: it is a sample of a trace, or it `slices`.
     stands_in: bool = False
+    # If set, it runs a slice of each fleet.
+    slices: bool = False
     probe_requests: int = 80_000
     # This is cleared where a probe's values are wanted even if it cannot pass.
     gives_up: bool = True
     # The answers of `tips` so far. Copies share them, so that a probe and each longer replay need only one surge.
     _known_tips: dict[tuple[FleetSpec, str], bool] = field(default_factory=dict, compare=False, repr=False)
+    # The replay that `decided` has made, with its traffic and its fleet.
+    _replayed: tuple[Traffic, FleetSpec, Outcome] | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, scenario: Scenario, progress: Progress = no_progress, traffic: Traffic | None = None) -> "Simulator":
@@ -87,6 +92,12 @@ class Simulator:
         if not self.traffic.steady or requests >= workload.max_requests:
             return self
         return replace(self, traffic=self.traffic.varied(max_requests=requests))
+
+    def decided(self, spec: FleetSpec, least: int, is_decided: Callable[[Outcome, int], bool]) -> "Simulator":
+        """Replay a steady state until `is_decided`. Return a copy that is capped there, and need not run it again."""
+        outcome = SteadyRun(spec, self.traffic, self.target, self.progress).replay(is_decided)
+        capped = self.capped(outcome.sampled_requests if outcome.capped else max(least, outcome.sampled_requests))
+        return replace(capped, _replayed=(capped.traffic, spec, outcome))
 
     def estimating(self) -> "Simulator":
         return replace(self, estimates=True, lasting=self.lasting and self.lasting.estimating())
@@ -155,26 +166,27 @@ class Simulator:
 
     def run(self, spec: FleetSpec) -> Outcome:
         """Run in full, for figures as well as a verdict."""
+        if self._replayed and self._replayed[:2] == (self.traffic, spec):
+            return self._unless_it_tips(spec, self._replayed[2])
         if self.traffic.steady:
-            replayed = self._steady_run(spec).replay()
+            replayed = SteadyRun(*self._part(spec), self.target, self.progress).replay()
             return replayed if self.stands_in else self._unless_it_tips(spec, replayed)
-        outcome = run_finite(spec, self.traffic, self.target, self.progress)
+        outcome = run_finite(*self._part(spec), self.target, self.progress)
         assert outcome is not None
         return outcome
 
     def probe(self, spec: FleetSpec) -> Outcome | None:
         """Run only as far as the verdict needs. A miss by a wide margin gives None."""
         if not self.traffic.steady:
-            return run_finite(spec, self.traffic, self.target, self.progress, stop_early=True)
-        run = self._steady_run(spec)
+            return run_finite(*self._part(spec), self.target, self.progress, stop_early=True)
+        run = SteadyRun(*self._part(spec), self.target, self.progress)
         if self.estimates:
             return run.estimate(_PROBE_SAMPLES, is_rough=self.stands_in)
         outcome = run.probe(_PROBE_SAMPLES, self.probe_requests, gives_up=self.gives_up)
         return outcome and self._unless_it_tips(spec, outcome)
 
-    def _steady_run(self, spec: FleetSpec) -> SteadyRun:
-        spec, traffic = sliced(spec, self.traffic) if self.stands_in else (spec, self.traffic)
-        return SteadyRun(spec, traffic, self.target, self.progress)
+    def _part(self, spec: FleetSpec) -> tuple[FleetSpec, Traffic]:
+        return sliced(spec, self.traffic) if self.slices else (spec, self.traffic)
 
     def _unless_it_tips(self, spec: FleetSpec, outcome: Outcome) -> Outcome:
         tips = outcome.verdict == "pass" and bool(outcome.all_checks) and self.tips(spec)
@@ -199,8 +211,7 @@ class Simulator:
         """Return the outcome if no request ever met another, which no number of replicas can beat."""
         traffic = self.traffic
         trace, knows_warmup = traffic.trace, traffic.arrivals_known and not traffic.steady
-        is_plain = all(limit.class_name is None and (limit.percentile or 0) <= 99 for limit in self.target.limits)
-        if self.estimates and traffic.steady and is_plain:
+        if self.estimates and traffic.steady and self.target.has_plain_limits:
             trace = traffic.stream().take_about(_FLOOR_REQUESTS)
         if trace.prefixes is not None and not knows_warmup and (traffic.steady or traffic.warmup_ns):
             # The warm-up cannot be cut off here, so take it to have cached the first thing that each request shares.

@@ -1,7 +1,7 @@
 """Runs without an end: they sample until the answer is precise, or the backlog is seen to grow without bound."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -11,17 +11,16 @@ from fleetfit.analysis.intervals import Samples, interval, is_trustworthy, stati
 from fleetfit.analysis.run_log import Measurement, RunLog
 from fleetfit.analysis.stability import Backlog, added_wait_share, loses_its_cache
 from fleetfit.analysis.verdicts import LimitCheck
-from fleetfit.engine import FleetSpec, PoolSpec, StepCost
+from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
 from fleetfit.scenario.parsing import Limit
 from fleetfit.simulation.run import Run, growing_cells, typical_lifetimes
 from fleetfit.simulation.target import CLEAR_MISS, Outcome, Progress, Target
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import NS_PER_S
-from fleetfit.workload.generate import DEFAULT_BURSTINESS
 
 PRECISION = 0.02
-_MIN_REQUESTS = 10_000
+MIN_REQUESTS = 10_000
 _WARMUP_SHARE = 0.1
 _WARMUP_LIFETIMES = 3
 # A run lasts this many times a request's life alone, and half as many under load, so that blocks outlast one.
@@ -47,8 +46,6 @@ _ROUGH_PRECISION = 0.04
 _FAR_RATIO = 2.0
 # This is high, because a run that is unsure can go on, and the backlog is looked at after every doubling.
 _GROWTH_SIGNIFICANCE = 4.0
-# A slice of a fleet fills with about this many requests. Its prefill pool's speed may be this far from the real one.
-_SLICE_REQUESTS, _SLICE_SPEED_ERROR = 10_000, 0.1
 _WITHOUT_SLO = tuple(Limit(metric, 99.0, 0, counts_rejected=False) for metric in ("ttft", "tpot", "e2e"))
 
 
@@ -62,8 +59,11 @@ class SteadyRun:
         request_s, self._session_s = typical_lifetimes(spec, traffic.opening)
         self._first_requests = _first_sample_size(traffic, request_s, self._session_s)
 
-    def replay(self) -> Outcome:
-        """Run until the figures are precise, and then drain the fleet."""
+    def replay(self, is_decided: Callable[[Outcome, int], bool] | None = None) -> Outcome:
+        """Run until the figures are precise, and then drain the fleet.
+
+        After each doubling, `is_decided` sees the outcome and the length so far, and may end the run as a cap would.
+        """
         target, cap = self._target, self._traffic.workload.max_requests
         for wanted in _doublings(self._first_requests, cap):
             log, measurement = self._extend_to(wanted)
@@ -73,6 +73,9 @@ class SteadyRun:
             settled = measurement is not None and backlog.has_settled() and _is_long_enough(measurement, limits)
             enough = measurement is not None and _is_enough(measurement, target, settled, stop_when_clear=False)
             if diverged or enough:
+                break
+            so_far = is_decided and measurement and self._judge(measurement, diverged=False, settled=settled)
+            if is_decided and so_far and is_decided(so_far, wanted):
                 break
         run = self._run
         for _ in run.drain():
@@ -85,7 +88,8 @@ class SteadyRun:
         if measurement is None:
             warmup = self._traffic.workload.warmup
             raise InputError(f"--warmup {warmup} outlasts the run. Shorten it, or raise --max-requests.")
-        return replace(self._judge(measurement, diverged=diverged, settled=settled), capped=not (diverged or enough))
+        outcome = self._judge(measurement, diverged=diverged, settled=settled)
+        return replace(outcome, capped=not (diverged or enough), sampled_requests=wanted)
 
     def probe(self, most_samples: int, most_requests: int, *, gives_up: bool) -> Outcome | None:
         """Run until the verdict is clear, or return None for a plain overload.
@@ -194,35 +198,7 @@ def first_sample_size(spec: FleetSpec, traffic: Traffic) -> int:
 def _first_sample_size(traffic: Traffic, request_s: float, session_s: float) -> int:
     rate_per_s = traffic.rate_per_s or ((traffic.clients or 1) / session_s if session_s else 0.0)
     span_s = max(_MIN_LIFETIMES * request_s, _MIN_SESSION_LIFETIMES * session_s) + (traffic.warmup_ns or 0) / NS_PER_S
-    return _MIN_REQUESTS + round(rate_per_s * span_s * traffic.calls_per_session)
-
-
-def sliced(spec: FleetSpec, traffic: Traffic) -> tuple[FleetSpec, Traffic]:
-    """Return a few of a large fleet's replicas, and their share of its load.
-
-    They get every so many of its arrivals, which makes their load as even as that of the whole.
-    """
-    # A pool whose pace is the same at any load has no need to shrink.
-    *others, pool = [pool for pool in spec.pools if not _has_fixed_pace(pool)] or spec.pools
-    wanted = _SLICE_REQUESTS / max(1, first_sample_size(spec, traffic) - _MIN_REQUESTS)
-    for kept in range(max(math.ceil(wanted * pool.replicas), 1 if pool.role == "decode" else 2), pool.replicas):
-        share, small = kept / pool.replicas, {pool.role: replace(pool, replicas=kept)}
-        # The prefill pool's share is seldom a whole number, so its speed makes up for the rounding.
-        rounded = [(other, max(1, round(share * other.replicas))) for other in others]
-        factors = [count / (share * other.replicas) for other, count in rounded]
-        if all(abs(factor - 1) <= _SLICE_SPEED_ERROR for factor in factors):
-            for (other, count), factor in zip(rounded, factors, strict=True):
-                small[other.role] = replace(other.at_speed(factor), replicas=count)
-            workload, part = traffic.workload, traffic.scaled(share)
-            if not traffic.closed_loop and workload.arrival != "constant":
-                shape = (workload.burstiness or DEFAULT_BURSTINESS) if workload.arrival == "gamma" else 1
-                part = part.varied(arrival="gamma", burstiness=shape / share)
-            return replace(spec, pools=tuple(small.get(each.role, each) for each in spec.pools)), part
-    return spec, traffic
-
-
-def _has_fixed_pace(pool: PoolSpec) -> bool:
-    return pool == PoolSpec(role=pool.role, replicas=pool.replicas, cost=StepCost(base_ps=pool.cost.base_ps))
+    return MIN_REQUESTS + round(rate_per_s * span_s * traffic.calls_per_session)
 
 
 def could_pass(checks: Iterable[LimitCheck], growth: float) -> bool:

@@ -36,6 +36,11 @@ class Target:
     def limits_itl(self) -> bool:
         return any(limit.metric == "itl" for limit in self.limits)
 
+    @property
+    def has_plain_limits(self) -> bool:
+        """Whether a few thousand requests show every limit, as none is about a class or a very few of them."""
+        return all(limit.class_name is None and (limit.percentile or 0) <= 99 for limit in self.limits)
+
     def check(self, measurement: Measurement, *, steady: bool) -> tuple[LimitCheck, ...]:
         return tuple(check_limit(measurement, limit, steady=steady, window_ns=self.window_ns) for limit in self.limits)
 
@@ -63,6 +68,8 @@ class Outcome:
     ceiling: Verdict = "pass"
     # Sampling of a steady state hit its cap before it was precise.
     capped: bool = False
+    # A replay of a steady state asked for this many requests, so it is the same under such a cap.
+    sampled_requests: int = 0
     # A little more load makes the fleet lose its prefix cache and fall far behind.
     tips: bool = False
 
