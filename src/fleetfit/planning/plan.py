@@ -289,7 +289,12 @@ class _StandInPlanner(_Planner):
         choice = choose(list(one_router.values()), self._search.cheapest, self._ranges)
         if choice is None:
             return None
-        guess, _ = self._search.roomiest(choice.best, choice.eligible, self._scenario.slo.min_headroom)
+        guess = choice.best
+        if self._rough:
+            self._search_on(self._prober)
+            same_gpus = [layout for layout in choice.eligible if layout.gpu_names == guess.layout.gpu_names]
+            guess = self._search.cheapest(same_gpus) or guess
+        guess, _ = self._search.roomiest(guess, choice.eligible, self._scenario.slo.min_headroom)
         self._stage = "confirming"
         near = self._challenged(guess, choice)
         if near is None or (best := self._settled(near, self._replays.trial)) is None:
@@ -347,7 +352,7 @@ class _StandInPlanner(_Planner):
             return None
         on_stand_in = headroom_on(self._prober, best.spec)
         self._load = matching_load(on_stand_in, self._headroom(best, on_closer=bool(self._closer), guess=on_stand_in))
-        if self._load != 1 or self._rough:
+        if self._load != 1:
             self._search_on(self._prober.at_load(self._load))
         self._widen(choice, best)
         eased, own = Sizer.on(self._prober.at_load(_EASED_LOAD * self._load), self._scenario), best.layout

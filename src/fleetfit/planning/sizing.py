@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict
-from fleetfit.engine import FleetSpec, LinkSpec, PoolSpec, Role
+from fleetfit.engine import FleetSpec, LinkSpec, PoolSpec, Role, RouterSpec
 from fleetfit.planning.bisect import fewest_passing, last_passing
 from fleetfit.planning.bounds import fewest_replicas, may_shed, most_useful_replicas
 from fleetfit.planning.candidates import LEAST_SAVING, Layout, Shape, SizedFleet
@@ -59,23 +59,19 @@ class Trials:
         # Limits on TTFT must also hold with everything taking this many times as long.
         self.ttft_factor = ttft_factor
         self.loads = simulator.loads(min_headroom)
+        # Fleets that differ only in an idle router share one trial.
         self._known: dict[FleetSpec, Trial] = {}
-        # Fleets that differ only in an idle router share one simulation, though a replay may overrule just one.
-        self._simulated: dict[FleetSpec, Trial] = {}
         self._floors: dict[FleetSpec, Floor] = {}
         # How each pool did at each count, with the other pool taking no time.
         self.alone: dict[PoolSpec, dict[int, Trial]] = {}
 
     def of(self, spec: FleetSpec) -> Trial:
-        if spec not in self._known:
-            plain = without_idle_routers(spec)
-            if plain not in self._simulated:
-                self._simulated[plain] = judge(self.loads, spec)
-            self._known[spec] = self._simulated[plain]
-        return self._known[spec]
+        if (plain := without_idle_routers(spec)) not in self._known:
+            self._known[plain] = judge(self.loads, spec)
+        return self._known[plain]
 
     def overrule(self, spec: FleetSpec, trial: Trial) -> None:
-        self._known[spec] = trial
+        self._known[without_idle_routers(spec)] = trial
 
     def floor(self, spec: FleetSpec) -> Floor:
         if spec not in self._floors:
@@ -90,8 +86,8 @@ class Trials:
 def without_idle_routers(spec: FleetSpec) -> FleetSpec:
     """Return the same fleet, made equal to any that differs only in how it routes to a pool of one replica."""
     pools = (
-        replace(pool, router=DEFAULT_ROUTER)
-        if pool.replicas * pool.dp == 1 and pool.router in CACHE_FOLLOWING_ROUTERS
+        replace(pool, router=DEFAULT_ROUTER, routing=RouterSpec())
+        if pool.replicas * pool.dp == 1 and pool.router in (DEFAULT_ROUTER, *CACHE_FOLLOWING_ROUTERS)
         else pool
         for pool in spec.pools
     )
