@@ -126,3 +126,9 @@ def test_a_draft_costs_its_share_of_a_whole_lone_step_with_ranks_too():
     assert (pool.draft.step_ps + host_ps) / 1e9 == pytest.approx(
         fleetfit.replay(**lone, count=1).tpot_ms.mean, rel=0.01
     )
+
+
+@pytest.mark.parametrize(("choice", "is_noted"), [("router", True), ("scheduler", False)])
+def test_only_the_round_robin_scheduler_has_a_use_for_a_quantum(choice, is_noted):
+    result = fleetfit.replay(step_time="1ms", count=1, quantum=4, **{choice: "round-robin"})
+    assert any("no effect with the other settings: --quantum" in note for note in result.notes) == is_noted

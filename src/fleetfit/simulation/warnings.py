@@ -18,27 +18,6 @@ from fleetfit.simulation.user_policies import user_policy_notes
 from fleetfit.units import NS_PER_MS, format_count, format_ms
 from fleetfit.workload import Trace
 
-# Settings that matter only with one scheduler, router, preemption mode, kind of pool or feature.
-_NEEDS = {
-    "quantum": "round-robin",
-    **dict.fromkeys(("mlfq_quanta", "mlfq_skip_join", "mlfq_boost"), "mlfq"),
-    **dict.fromkeys(("swap_space", "swap_watermark"), "swap"),
-    "swap_link": "host link",
-    "kv_overlap_weight": "kv-aware",
-    "llm_d_weights": "llm-d",
-    "router_refresh": "polling",
-    **dict.fromkeys(("draft_acceptance", "draft_cost"), "drafts"),
-    "tenant_burst": "buckets",
-    "retry_backoff": "retries",
-    "retries": "failing",
-    **dict.fromkeys(("autoscale_period", "cooldown", "min_replicas", "max_replicas"), "tracking"),
-    "replace_failed": "failures",
-    "cold_start": "scaling",
-    "system_prompts": "system prompt",
-    "warm_cache": "warming",
-    "swap_delay": "fixed-delay",
-    "kv_transfer": "decode",
-}
 _TIGHT_KV_SHARE = 0.12
 _BURST_RATIO = 1.25
 # A log with this many requests is no hand-made example, and with this share in flight at its end it filled no fleet.
@@ -133,27 +112,34 @@ def long_run_warning(long_run: Trial, workload: Workload) -> str:
 
 
 def _unused_flags(scenario: Scenario, fleet: Fleet) -> list[str]:
-    in_use = {
-        choice for pool in fleet.pools for choice in (pool.role, pool.server.scheduler, pool.server.preemption_mode)
+    """Lists the settings that were given without the scheduler, router or feature that alone reads them."""
+    workload, pools = scenario.workload, fleet.spec.pools
+    schedulers, routers = {pool.scheduler for pool in pools}, {pool.router for pool in pools}
+    scalings = [pool.scaling for pool in pools if pool.scaling]
+    kinds: list[Workload | RequestClass] = [workload, *workload.classes.values()]
+    matters = {
+        ("quantum",): "round-robin" in schedulers,
+        ("mlfq_quanta", "mlfq_skip_join", "mlfq_boost"): "mlfq" in schedulers,
+        ("swap_space", "swap_watermark"): any(pool.swap for pool in pools),
+        ("swap_link",): any(pool.swap or pool.host_cache for pool in pools),
+        ("kv_overlap_weight",): "kv-aware" in routers,
+        ("llm_d_weights",): routers & {"llm-d", "llm-d-approximate"},
+        ("router_refresh",): routers - {"round-robin", "random", "shared-queue"},
+        ("draft_acceptance", "draft_cost"): any(pool.draft for pool in pools),
+        ("tenant_burst",): scenario.admission.tenant_rate,
+        ("retry_backoff",): workload.retries,
+        ("retries",): fleet.spec.gateway or workload.timeout,
+        ("autoscale_period", "cooldown", "min_replicas", "max_replicas"): any(rules.tracking for rules in scalings),
+        ("replace_failed",): scenario.scaling.fail,
+        ("cold_start",): scenario.scaling.by or scalings,
+        ("system_prompts",): any(kind.system_prompt_tokens for kind in kinds),
+        ("warm_cache",): any(kind.system_prompt_tokens or kind.distinct_prompts for kind in kinds),
+        ("swap_delay",): any(pool.swap_delay_ns is not None for pool in pools),
+        ("kv_transfer",): fleet.is_disaggregated,
     }
-    in_use |= {pool.spec.router.removesuffix("-approximate") for pool in fleet.pools}
-    kinds: list[Workload | RequestClass] = [scenario.workload, *scenario.workload.classes.values()]
-    features = {
-        "host link": any(pool.spec.swap or pool.spec.host_cache for pool in fleet.pools),
-        "polling": any(pool.spec.router not in ("round-robin", "random", "shared-queue") for pool in fleet.pools),
-        "drafts": any(pool.spec.draft for pool in fleet.pools),
-        "tracking": any(pool.scaling and pool.scaling.tracking for pool in fleet.spec.pools),
-        "failures": scenario.scaling.fail,
-        "scaling": scenario.scaling.by or any(pool.scaling for pool in fleet.spec.pools),
-        "system prompt": any(kind.system_prompt_tokens for kind in kinds),
-        "warming": any(kind.system_prompt_tokens or kind.distinct_prompts for kind in kinds),
-        "buckets": scenario.admission.tenant_rate,
-        "retries": scenario.workload.retries,
-        "failing": fleet.spec.gateway or scenario.workload.timeout,
-    }
-    in_use |= {name for name, is_on in features.items() if is_on}
     given = {key.rpartition(".")[2] for key in flatten(scenario)}
-    return [f"--{name.replace('_', '-')}" for name, needs in _NEEDS.items() if name in given and needs not in in_use]
+    unused = [name for names, is_read in matters.items() if not is_read for name in names]
+    return [f"--{name.replace('_', '-')}" for name in unused if name in given]
 
 
 def replay_notes(scenario: Scenario, fleet: Fleet, trace: Trace) -> Iterator[str]:
