@@ -79,7 +79,8 @@ def engine_columns(spec, rows):
     columns["input_row"] = list(range(len(log))) if trace.calls is None else log.trace.input_row.tolist()
     columns["status"] = [STATUS_NAMES[code] for code in columns["status"]]
     columns["reason"] = [REASON_NAMES[code] for code in columns["reason"]]
-    return columns | {name: list(getattr(log, name)) for name in POOL_TOTALS}
+    columns["paid_ns"] = [log.replica_time_ns(pool, 0) for pool in range(len(spec.pools))]
+    return columns | {name: list(getattr(log, name)) for name in POOL_TOTALS if name != "paid_ns"}
 
 
 def reference_columns(spec, requests):

@@ -82,10 +82,10 @@ class RunLog:
         classes = self.trace.labels.get("class")
         return () if classes is None else classes.names
 
-    @property
-    def paid_ns(self) -> tuple[int, ...]:
-        """For each pool, the time of all its replicas from 0 until `clock_ns`."""
-        return tuple(self.replica_time_ns(pool, 0) for pool in range(len(self.replica_counts)))
+    def in_class(self, class_name: str | None, rows: slice = slice(None)) -> NDArray[np.bool_]:
+        if class_name is None:
+            return np.ones(len(self.status[rows]), np.bool_)
+        return np.equal(self.trace.labels["class"].codes[rows], self.class_names.index(class_name))
 
     def reordered(self, rows: NDArray[np.int64]) -> "RunLog":
         """Put the requests in this order. Token gaps do not move, so they are right only for the whole run."""
@@ -146,14 +146,8 @@ class Measurement:
     def rejected(self) -> NDArray[np.bool_]:
         return np.equal(self.log.status[self.rows], REJECTED)
 
-    @property
-    def _has_rejected(self) -> bool:
-        return bool(np.count_nonzero(self.log.status[self.rows] == REJECTED))
-
     def in_class(self, class_name: str | None) -> NDArray[np.bool_]:
-        if class_name is None:
-            return np.ones(len(self.arrival_ns), np.bool_)
-        return np.equal(self.log.trace.labels["class"].codes[self.rows], self.log.class_names.index(class_name))
+        return self.log.in_class(class_name, self.rows)
 
     def samples(
         self, metric: str, class_name: str | None = None, *, with_rejected: bool = False, keep: bool = True
@@ -162,7 +156,7 @@ class Measurement:
 
         With `keep` they are kept for the next call, which takes 16 bytes per request.
         """
-        key = (metric, class_name, with_rejected and (metric == SESSION or self._has_rejected))
+        key = (metric, class_name, with_rejected and (metric == SESSION or bool(self.rejected.any())))
         samples = self._samples.get(key)
         if samples is None:
             samples = self._gap_samples(*key[1:]) if metric == "itl" else RequestSamples(self._values(*key), self.edges)

@@ -83,9 +83,7 @@ class TenantFigures(Struct, frozen=True, kw_only=True):
 
 def request_figures(measurement: Measurement, class_name: str | None = None) -> RequestFigures:
     log = measurement.log
-    status = log.status
-    if class_name is not None:
-        status = status[log.trace.labels["class"].codes == log.class_names.index(class_name)]
+    status = log.status if class_name is None else log.status[log.in_class(class_name)]
     rejected = int(np.count_nonzero(status == REJECTED))
     counts = RequestCounts(
         offered=len(status),
@@ -103,11 +101,8 @@ def session_figures(measurement: Measurement) -> SessionFigures | None:
         return None
     times_ns, is_first = measurement.log.session_times
     times_ns = times_ns[measurement.rows][is_first[measurement.rows]]
-    return SessionFigures(
-        measured=len(times_ns),
-        broken=int(np.isinf(times_ns).sum()),
-        time_ms=latency(measurement.samples(SESSION)),
-    )
+    broken = int(np.isinf(times_ns).sum())
+    return SessionFigures(measured=len(times_ns), broken=broken, time_ms=latency(measurement.samples(SESSION)))
 
 
 def rejections(measurement: Measurement) -> dict[str, int]:
@@ -167,7 +162,7 @@ def _latency(measurement: Measurement, metric: str, class_name: str | None) -> L
     if samples.count and not _served_at_first_attempt(measurement).all():
         # An attempt that was given up leaves its gaps in the histogram alone.
         longest_ns = max(longest_ns, quantile(samples, 1))
-    return latency(samples, longest_ns / NS_PER_MS or None)
+    return latency(samples, longest_ns / NS_PER_MS)
 
 
 def _served_at_first_attempt(measurement: Measurement) -> NDArray[np.bool_]:
@@ -179,20 +174,11 @@ def latency(samples: Samples, most_ms: float | None = None) -> Latency:
     mean_ns = statistic(samples, None)
     if mean_ns is None:
         return Latency()
-    p50, p90, p95, p99, most = (quantile(samples, share) / NS_PER_MS for share in (0.5, 0.9, 0.95, 0.99, 1))
-    if most_ms is not None:
-        most = most_ms
-        p50, p90, p95, p99 = (min(value, most) for value in (p50, p90, p95, p99))
+    most_ms = most_ms or quantile(samples, 1) / NS_PER_MS
+    p50, p90, p95, p99 = (min(quantile(samples, share) / NS_PER_MS, most_ms) for share in (0.5, 0.9, 0.95, 0.99))
     bounds_ns = interval(samples, 99)
-    return Latency(
-        mean=mean_ns / NS_PER_MS,
-        p50=p50,
-        p90=p90,
-        p95=p95,
-        p99=p99,
-        max=most,
-        p99_interval=bounds_ns and (bounds_ns[0] / NS_PER_MS, bounds_ns[1] / NS_PER_MS),
-    )
+    bounds_ms = bounds_ns and (bounds_ns[0] / NS_PER_MS, bounds_ns[1] / NS_PER_MS)
+    return Latency(mean=mean_ns / NS_PER_MS, p50=p50, p90=p90, p95=p95, p99=p99, max=most_ms, p99_interval=bounds_ms)
 
 
 def tenant_figures(
@@ -254,9 +240,8 @@ def _service(measurement: Measurement, tenants: int) -> tuple[Floats, Floats]:
     if not ended.any():
         ended = log.end_ns > start_ns
     asked = (log.arrival_ns <= stop_ns) & ((log.arrival_ns >= start_ns) | (log.end_ns > start_ns))
-    tokens = log.trace.prompt_tokens + _OUTPUT_PRICE * np.where(
-        log.served, log.generated_tokens, log.trace.output_tokens
-    )
+    output_tokens = np.where(log.served, log.generated_tokens, log.trace.output_tokens)
+    tokens = log.trace.prompt_tokens + _OUTPUT_PRICE * output_tokens
     codes = log.trace.labels["tenant"].codes
     given, wanted = (np.bincount(codes, tokens * rows, tenants).astype(np.float64) for rows in (ended, asked))
     return given, wanted

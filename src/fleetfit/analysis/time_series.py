@@ -159,9 +159,8 @@ class _Reader:
         self._skipped = min(max(0, -first_ns // recorded_ns), BUCKETS - 1)
         self.start_ns, self.end_ns = first_ns + self._skipped * recorded_ns, int(timeline.now_ns) - warming_ns
         self._count = max(1, -(-(self.end_ns - self.start_ns) // self.bucket_ns))
-        self._lengths_ns = np.clip(
-            self.end_ns - self.start_ns - np.arange(self._count) * self.bucket_ns, 1, self.bucket_ns
-        )
+        starts_ns = self.start_ns + np.arange(self._count) * self.bucket_ns
+        self._lengths_ns = np.clip(self.end_ns - starts_ns, 1, self.bucket_ns)
 
     def level(self, series: int, *, gauges: int | Floats = 1, unit: int = 1) -> Level:
         mean = self._joined(np.add, self._buckets.sums(series)) / self._lengths_ns / gauges

@@ -26,9 +26,8 @@ from fleetfit.report.blocks import (
 )
 from fleetfit.report.charts import Axis, Chart, TimeAxis, to_the_end
 from fleetfit.scenario.parsing import METRICS
-from fleetfit.simulation.billing import ScalingFigures
 from fleetfit.simulation.recording import Recording
-from fleetfit.simulation.results import ReplayResult
+from fleetfit.simulation.results import ReplayResult, ScalingFigures
 from fleetfit.units import NS_PER_S, format_bytes, format_count, format_number
 
 # The most classes or tenants that the terminal shows, and that the page does.

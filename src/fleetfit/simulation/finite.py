@@ -70,14 +70,18 @@ def _run(
         for _ in chain(_feed_until_closed(run, traffic), run.drain()):
             progress(f"{run.ended:,} requests")
         return run.log()
-    trace = traffic.trace
-    early_stop = None
+    trace, allowances = traffic.trace, []
     if stop_on is not None and traffic.arrivals_known:
-        early_stop = _EarlyStop(stop_on, trace, first_measured(trace.arrival_ns, traffic))
+        start = first_measured(trace.arrival_ns, traffic)
+        # ITL and sessions are not figures of one request.
+        limits = [limit for limit in stop_on.limits if limit.metric not in ("itl", SESSION)]
+        allowances = [_Allowance(limit, trace, start, stop_on.window_ns) for limit in limits]
     for ended_rows in chain(run.feed(trace), run.drain()):
         progress(f"{run.ended / len(trace):.0%} of {len(trace):,} requests")
-        if early_stop and early_stop.is_doomed(run.log(with_gaps=False), ended_rows):
-            return None
+        if allowances:
+            log = run.log(with_gaps=False)
+            if any(allowance.spend(log, ended_rows) for allowance in allowances):
+                return None
     return run.log()
 
 
@@ -103,9 +107,7 @@ def edges_at(arrival_ns: NDArray[np.int64], traffic: Traffic, target: Target) ->
     start = first_measured(arrival_ns, traffic)
     edges = [block_edges(arrival_ns[start:])]
     if target.limits_itl:
-        edges += [
-            window_edges(arrival_ns[start:], span_ns) for span_ns in (target.window_ns, WORST_WINDOW_NS) if span_ns
-        ]
+        edges += [window_edges(arrival_ns[start:], ns) for ns in (target.window_ns, WORST_WINDOW_NS) if ns]
     return np.array(sorted({0, *(start + np.concatenate(edges)).tolist()}), np.int64)
 
 
@@ -130,9 +132,7 @@ class _Allowance:
         if limit.class_name is not None:
             classes = trace.labels["class"]
             self._counts &= classes.codes == classes.names.index(limit.class_name)
-        self._edges = start + (
-            window_edges(trace.arrival_ns[start:], window_ns) if window_ns else np.zeros(1, np.int64)
-        )
+        self._edges = start + window_edges(trace.arrival_ns[start:], window_ns) if window_ns else np.array([start])
         requests = np.add.reduceat(self._counts, self._edges, dtype=np.int64)
         if limit.percentile is None:
             self._left = requests * self._threshold_ns
@@ -152,14 +152,3 @@ class _Allowance:
         windows = np.searchsorted(self._edges, rows[spending], side="right") - 1
         np.subtract.at(self._left, windows, latency_ns[spending] if is_mean else 1)
         return bool(self._left[windows].min() < 0)
-
-
-class _EarlyStop:
-    """Notices when a run can no longer come near its SLO. It ignores ITL and sessions, which are not per request."""
-
-    def __init__(self, target: Target, trace: Trace, start: int) -> None:
-        limits = [limit for limit in target.limits if limit.metric not in ("itl", SESSION)]
-        self._allowances = [_Allowance(limit, trace, start, target.window_ns) for limit in limits]
-
-    def is_doomed(self, log: RunLog, ended_rows: NDArray[np.int64]) -> bool:
-        return any(allowance.spend(log, ended_rows) for allowance in self._allowances)

@@ -76,12 +76,12 @@ class Fleet:
     @property
     def prefill_pool(self) -> Pool:
         """The pool that computes prompts, which may be the colocated one."""
-        return next(pool for pool in self.pools if pool.role != "decode")
+        return self.pools[0]
 
     @property
     def decode_pool(self) -> Pool:
         """The pool that generates output, which may be the colocated one."""
-        return next(pool for pool in self.pools if pool.role != "prefill")
+        return self.pools[-1]
 
     @property
     def gpus(self) -> int:
@@ -153,13 +153,6 @@ class Fleet:
     def _evidence(self) -> list[Evidence]:
         """A search asks for it at every comparison of two layouts."""
         return [evidence_for(pool.deployment, self.traits) for pool in self.pools if pool.deployment]
-
-    def engine_warnings(self) -> list[str]:
-        newer = {pool.engine.name: known for pool in self.pools if (known := pool.engine.stand_in_release)}
-        return [
-            f"{name} is newer than this fleetfit knows, and is taken to behave as {known} does."
-            for name, known in newer.items()
-        ]
 
     def profile_warnings(self, traffic: Trace | RunLog) -> list[str]:
         """Says where the profile fitted poorly, or is used beyond what it measured. Only a log shows batch sizes."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import structs
 
-from fleetfit.engine import (
+from fleetfit.engine.spec import (
     UNLIMITED,
     DraftSpec,
     GatewaySpec,
@@ -139,8 +139,7 @@ def _with_preemption_mode(pool: Pool, token_bytes: int | None) -> Pool:
         return _with_rules(pool, swap_delay_ns=parse_duration_ns(server.swap_delay))
     if server.preemption_mode != "swap":
         return _with_settings(pool, preemption_mode="recompute")
-    if token_bytes is None:
-        raise InputError("--preemption-mode swap needs the size of a token's KV. Give --model or --kv-bytes-per-token.")
+    token_bytes = known_token_bytes(token_bytes, "--preemption-mode swap")
     space, link, watermark = server.swap_space or "64GiB", _host_link(pool), server.swap_watermark or 0.9
     swap = SwapSpec(
         host_blocks=min(parsing.parse_swap_space(space) // (token_bytes * spec.block_size), UNLIMITED),
@@ -155,14 +154,19 @@ def _with_host_cache(pool: Pool, token_bytes: int | None) -> Pool:
     size = pool.server.kv_offloading_size
     if size is None:
         return pool
-    if token_bytes is None:
-        raise InputError("--kv-offloading-size needs the size of a token's KV. Give --model or --kv-bytes-per-token.")
+    token_bytes = known_token_bytes(token_bytes, "--kv-offloading-size")
     block_bytes = pool.parallelism.gpus * token_bytes * pool.spec.block_size
     host_cache = HostCacheSpec(
         blocks=min(parsing.parse_swap_space(size) // block_bytes, UNLIMITED),
         token_ps=round(token_bytes * PS_PER_S / parsing.parse_host_link(_host_link(pool))),
     )
     return _with_rules(pool, host_cache=host_cache)
+
+
+def known_token_bytes(token_bytes: int | None, flag: str) -> int:
+    if token_bytes is None:
+        raise InputError(f"{flag} needs the size of a token's KV. Give --model or --kv-bytes-per-token.")
+    return token_bytes
 
 
 def _host_link(pool: Pool) -> str:

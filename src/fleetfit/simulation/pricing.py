@@ -1,18 +1,18 @@
-"""What a fleet's GPUs cost, and how many are to be had."""
+"""What GPUs cost, how many are to be had, and the cheapest way to pay for them."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from fleetfit.errors import DoesNotFitError, InputError, unknown_name
 from fleetfit.hardware import Gpu, load_gpu
 from fleetfit.hardware.gpus import USUAL_NODE_GPUS
 from fleetfit.scenario.prices import ApiPrices, Offer, read_prices
 from fleetfit.scenario.settings import Scenario
-from fleetfit.units import format_count
+from fleetfit.units import HOURS_PER_MONTH, format_count
 
 
 class Tariff(NamedTuple):
@@ -54,6 +54,20 @@ class Tariff(NamedTuple):
         return nodes_by_free_gpus.total() * self.unit_gpus
 
 
+class Purchase(Struct, frozen=True, kw_only=True):
+    """What to buy of one GPU type, if the month is like the run."""
+
+    gpu: str | None
+    peak_gpus: int
+    reserved_gpus: int
+    on_demand_gpu_hours_per_month: float
+    cost_per_month: float | None
+    # These are for one GPU for an hour. They are indicative if they are the catalogue's.
+    on_demand_price: float | None = None
+    reserved_price: float | None = None
+    is_indicative: bool = False
+
+
 def listed_offers(scenario: Scenario) -> list[Offer]:
     """Returns the price file's offers in the scenario's region, under the catalogue's names for their GPUs."""
     path, region = scenario.cost.prices, scenario.cost.region
@@ -68,13 +82,12 @@ def listed_offers(scenario: Scenario) -> list[Offer]:
     for (gpu, where), count in Counter((offer.gpu, offer.region) for offer in offers).items():
         if count > 1:
             raise InputError(f"{path} has {count} offers of {gpu}{f' in {where}' if where else ''}. Keep one.")
-    regions = region_names(offers)
-    if region is not None and not regions:
-        raise InputError(f"{path} names no region. Leave out --region, or add region to its offers.")
-    if region is not None and region not in regions:
-        raise InputError(f"--region: {unknown_name('region', region, regions)}")
     if region is None:
         return offers
+    if not (regions := region_names(offers)):
+        raise InputError(f"{path} names no region. Leave out --region, or add region to its offers.")
+    if region not in regions:
+        raise InputError(f"--region: {unknown_name('region', region, regions)}")
     # A region's own offer comes before one that names none.
     return list({offer.gpu: offer for own in (None, region) for offer in offers if offer.region == own}.values())
 
@@ -92,8 +105,11 @@ def tariff_of(scenario: Scenario, gpu: Gpu | None, replica_gpus: int) -> Tariff:
         on_demand, reserved = offer.on_demand, reserved or offer.reserved
     elif is_indicative and gpu is not None:
         on_demand = gpu.price_per_hour or None
-    node_gpus = cost.gpus_per_node or (offer and offer.gpus_per_node) or (gpu.node_gpus if gpu else USUAL_NODE_GPUS)
-    if not nodes_can_hold(replica_gpus, node_gpus, gpu):
+    usual_gpus = gpu.node_gpus if gpu else USUAL_NODE_GPUS
+    node_gpus = cost.gpus_per_node or (offer and offer.gpus_per_node) or usual_gpus
+    # Step costs and launch commands span only nodes of the GPU's usual size. Those of a rack may come in groups.
+    is_part_of_rack = gpu and gpu.rack_gpus and node_gpus % usual_gpus == 0
+    if replica_gpus > node_gpus and node_gpus != usual_gpus and not is_part_of_rack:
         raise DoesNotFitError(
             f"a replica of {replica_gpus} GPUs is more than the {format_count(node_gpus, 'GPU')} of a node. "
             "Lower --tp, --dp or --pp, or raise --gpus-per-node."
@@ -107,13 +123,6 @@ def tariff_of(scenario: Scenario, gpu: Gpu | None, replica_gpus: int) -> Tariff:
         unit_gpus=node_gpus if cost.whole_nodes else 1,
         is_indicative=is_indicative,
     )
-
-
-def nodes_can_hold(replica_gpus: int, node_gpus: int, gpu: Gpu | None) -> bool:
-    """Step costs and launch commands span only nodes of the GPU's usual size. Those of a rack may come in groups."""
-    usual_gpus = gpu.node_gpus if gpu else USUAL_NODE_GPUS
-    is_part_of_rack = bool(gpu and gpu.rack_gpus) and node_gpus % usual_gpus == 0
-    return replica_gpus <= node_gpus or node_gpus == usual_gpus or is_part_of_rack
 
 
 def _offer(scenario: Scenario, gpu: Gpu | None) -> Offer | None:
@@ -140,3 +149,45 @@ def api_prices(scenario: Scenario) -> ApiPrices | None:
     if len(prices) == 1:
         raise InputError("an API has two prices. Give both --api-prompt-price and --api-output-price.")
     return ApiPrices(**prices) if prices else None
+
+
+def cheapest_mix(tariff: Tariff, time_at_gpus: Mapping[int, float]) -> Purchase:
+    """Return the cheapest mix of reserved and on-demand GPUs, given the time for which each count is in use."""
+    reserved = worth_reserving(time_at_gpus, tariff.on_demand, tariff.reserved)
+    on_demand = _mean_above(time_at_gpus, reserved)
+    cost_per_hour = reserved * (tariff.reserved or 0) + on_demand * (tariff.on_demand or 0)
+    return Purchase(
+        gpu=tariff.gpu or None,
+        peak_gpus=max(time_at_gpus),
+        reserved_gpus=reserved,
+        on_demand_gpu_hours_per_month=round(on_demand * HOURS_PER_MONTH, 2),
+        cost_per_month=round(cost_per_hour * HOURS_PER_MONTH, 2) or None,
+        on_demand_price=tariff.on_demand,
+        reserved_price=tariff.reserved,
+        is_indicative=tariff.is_indicative,
+    )
+
+
+def worth_reserving(
+    time_at_count: Mapping[int, float], on_demand_rate: float | None, reserved_rate: float | None
+) -> int:
+    """Return how many GPUs or nodes to reserve, given the time for which each count is in use.
+
+    One is worth reserving if it is in use for a larger share of the time than its rate is of the on-demand rate.
+    """
+    if reserved_rate is None:
+        return 0
+    if on_demand_rate is None:
+        return max(time_at_count)
+    return min(
+        [0, *sorted(time_at_count)],
+        key=lambda count: round(count * reserved_rate + _mean_above(time_at_count, count) * on_demand_rate, 9),
+    )
+
+
+def _mean_above(time_at_count: Mapping[int, float], reserved: int) -> float:
+    return sum(max(0, count - reserved) * time for count, time in time_at_count.items()) / sum(time_at_count.values())
+
+
+def monthly_bill(bought: Sequence[Purchase]) -> float | None:
+    return round(sum(purchase.cost_per_month or 0 for purchase in bought), 2) or None

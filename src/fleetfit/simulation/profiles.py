@@ -337,11 +337,8 @@ def error_at(profile: Profile, error: ModelError, log: RunLog) -> ModelError:
 def error_of_lengths(error: ModelError, trace: Trace) -> ModelError:
     """Returns the error with no profile, which widens in the same way beyond the lengths of public measurements."""
     lengths = trace.prompt_tokens.astype(np.int64) + trace.output_tokens
-    return (
-        _grown(error, _LESSER_WEIGHT * _doublings_beyond(lengths, (1, _LONGEST_MEASURED_TOKENS)))
-        if len(trace)
-        else error
-    )
+    doublings = _doublings_beyond(lengths, (1, _LONGEST_MEASURED_TOKENS)) if len(trace) else 0
+    return _grown(error, _LESSER_WEIGHT * doublings)
 
 
 def _grown(error: ModelError, doublings: float) -> ModelError:
@@ -377,5 +374,4 @@ def _present(log: RunLog, since_ns: NDArray[np.int64]) -> NDArray[np.float64]:
     begun = np.searchsorted(np.sort(since_ns), since_ns, side="right")
     ended = np.searchsorted(np.sort(end_ns), since_ns, side="left")
     replicas = int(np.count_nonzero(np.bincount(log.replica[served])))
-    present: NDArray[np.float64] = np.maximum((begun - ended) / max(replicas, 1), 1.0)
-    return present
+    return np.asarray(np.maximum((begun - ended) / max(replicas, 1), 1.0))

@@ -1,8 +1,10 @@
 """The `replay` command: runs one fleet on one traffic, and gathers the figures of all its seeds into one result."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace as replace_fields
+from itertools import pairwise
 from statistics import fmean, stdev
 from typing import Any
 
@@ -13,32 +15,32 @@ from fleetfit.analysis import summary
 from fleetfit.analysis.intervals import student_t
 from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.summary import Latency, tenant_figures
-from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, WorstWindow, worst_verdict, worst_window
-from fleetfit.engine import Role
+from fleetfit.analysis.verdicts import (
+    LimitCheck,
+    RejectionCheck,
+    Verdict,
+    WorstWindow,
+    missed_windows,
+    worst_verdict,
+    worst_window,
+)
 from fleetfit.hardware import ModelError
 from fleetfit.scenario.loading import DEFAULT_MODEL_NOTE
 from fleetfit.scenario.parsing import Limit
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.billing import (
-    ScalingFigures,
-    gpu_hours,
-    monthly_bill,
-    scaling_figures,
-    scaling_warnings,
-    steady_purchases,
-)
 from fleetfit.simulation.finite import WORST_WINDOW_NS
-from fleetfit.simulation.fleet import Fleet, in_stock_vllm, with_replicas_lost
+from fleetfit.simulation.fleet import Fleet, Pool, in_stock_vllm, with_replicas_lost
 from fleetfit.simulation.policies import tenant_weights
+from fleetfit.simulation.pricing import Purchase, Tariff, cheapest_mix, monthly_bill
 from fleetfit.simulation.profiles import error_at, error_of_lengths
 from fleetfit.simulation.queueing import prefill_queue
 from fleetfit.simulation.resolve import kv_bytes_per_token, resolve_fleet
-from fleetfit.simulation.results import PoolFigures, ReplayResult, SwapFigures
+from fleetfit.simulation.results import PoolFigures, ReplayResult, ReplicaCount, ScalingFigures, SwapFigures
 from fleetfit.simulation.simulator import Simulator, Trial, judge
 from fleetfit.simulation.target import Outcome
 from fleetfit.simulation.traffic import Traffic
-from fleetfit.simulation.warnings import long_run_warning, replay_notes, replay_warnings
-from fleetfit.units import HOURS_PER_MONTH, format_count
+from fleetfit.simulation.warnings import long_run_warning, replay_notes, replay_warnings, scaling_warnings
+from fleetfit.units import HOURS_PER_MONTH, NS_PER_S, format_count
 
 _WITHOUT_SLO = (Limit("ttft", 99.0, 0), Limit("tpot", 99.0, 0))
 
@@ -60,8 +62,6 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
     measurement, log, limits = outcome.measurement, outcome.measurement.log, simulator.target.limits
     figures = summary.request_figures(measurement)
     warnings = list(replay_warnings(fleet, outcome, simulator.traffic, figures.requests))
-
-    warnings += fleet.engine_warnings() + fleet.profile_warnings(log)
     reading = simulator.traffic.sample.reading
     if reading and reading.models and any(DEFAULT_MODEL_NOTE in note for note in notes):
         logged = max(reading.models, key=reading.models.__getitem__)
@@ -79,8 +79,10 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
     long_run = _long_run(fleet, simulator) if verdict else None
     if long_run and long_run.verdict != verdict:
         warnings.append(long_run_warning(long_run, scenario.workload))
-    scaling = scaling_figures(fleet, outcome, simulator)
-    warnings += scaling_warnings(fleet, log, scaling)
+    scaling = _scaling(fleet, outcome, simulator)
+    paid = fleet.paid_gpus(pool.gpus for pool in fleet.pools)
+    steady_purchases = tuple(cheapest_mix(tariff, {gpus: 1}) for tariff, gpus in paid.items())
+    warnings += scaling_warnings(fleet, log, scaling.purchases if scaling else steady_purchases)
     # Losing a replica for a while makes a fixed fleet no cheaper.
     resizes = any(pool.scaling and (pool.scaling.schedule or pool.scaling.tracking) for pool in fleet.spec.pools)
     bill = monthly_bill(scaling.purchases) if scaling and resizes else None
@@ -91,7 +93,7 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         steady_state=outcome.steady,
         stable=outcome.stable,
         preemptions=int(log.preemptions.sum()),
-        swap=_swap(fleet, outcome),
+        swap=_swap(fleet, log),
         prefix_hit_rate=summary.prefix_hit_rate(measurement),
         rejections=summary.rejections(measurement),
         retries=int(log.attempts.sum(dtype=int)) - len(log),
@@ -102,18 +104,18 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         kv_tokens=fleet.decode_pool.server.kv_tokens,
         throughput=summary.throughput(measurement, limits, steady=outcome.steady),
         slo_attainment=summary.attainment(measurement, limits),
-        pools=_pools(fleet, outcome),
+        pools={pool.role: _pool(pool, position, log) for position, pool in enumerate(fleet.pools)},
         classes={name: summary.request_figures(measurement, name) for name in log.class_names},
         queueing=prefill_queue(fleet.spec, simulator.traffic, measurement),
         limits=outcome.checks,
         worst_five_minutes=worst_five_minutes(outcome, limits),
         verdict=verdict,
         long_run_verdict=long_run and long_run.verdict,
-        gpu_hours=gpu_hours(fleet, log, simulator.traffic),
+        gpu_hours=_gpu_hours(fleet, log, simulator.traffic),
         active_share=_active_share(log, simulator.traffic),
         scaling=scaling,
         cost_per_hour=bill / HOURS_PER_MONTH if bill else fleet.cost_per_hour,
-        purchases=scaling.purchases if scaling and resizes else steady_purchases(fleet),
+        purchases=scaling.purchases if scaling and resizes else steady_purchases,
         calibrated=fleet.calibrated,
         model_error=_model_error(fleet, log),
         reading=reading,
@@ -161,39 +163,87 @@ def _long_run(fleet: Fleet, simulator: Simulator) -> Trial | None:
     return judge(lasting.loads(fleet.scenario.slo.min_headroom), fleet.spec)
 
 
-def _pools(fleet: Fleet, outcome: Outcome) -> dict[Role, PoolFigures]:
-    log = outcome.measurement.log
-    paid_ns = [log.replica_time_ns(position, int(log.arrival_ns[0])) for position in range(len(fleet.pools))]
-    return {
-        pool.role: PoolFigures(
-            gpu=pool.gpu.name if pool.gpu else None,
-            tp=pool.parallelism.tp,
-            dp=pool.parallelism.dp,
-            pp=pool.parallelism.pp,
-            ep=pool.parallelism.ep,
-            replicas=pool.spec.replicas,
-            gpus=pool.gpus,
-            utilization=busy_ns / elapsed_ns if elapsed_ns else None,
-            kv_tokens=pool.server.kv_tokens,
-            scheduler=str(pool.server.scheduler),
-            # A swapping rule that never came into play changes nothing.
-            stock_vllm=in_stock_vllm(pool.server if swapped else replace(pool.server, preemption_mode="recompute")),
-        )
-        for pool, elapsed_ns, busy_ns, swapped in zip(
-            fleet.pools, paid_ns, log.busy_ns, log.swapped_out_tokens, strict=True
-        )
-    }
-
-
-def _swap(fleet: Fleet, outcome: Outcome) -> SwapFigures:
-    log, token_bytes = outcome.measurement.log, kv_bytes_per_token(fleet.scenario, fleet.model)
-    tokens_out, tokens_in = sum(log.swapped_out_tokens), sum(log.swapped_in_tokens)
-    known = token_bytes is not None or tokens_out == 0
-    return SwapFigures(
-        tokens_out=tokens_out,
-        tokens_in=tokens_in,
-        bytes=(tokens_out + tokens_in) * (token_bytes or 0) if known else None,
+def _pool(pool: Pool, position: int, log: RunLog) -> PoolFigures:
+    paid_ns = log.replica_time_ns(position, int(log.arrival_ns[0]))
+    # A swapping rule that never came into play changes nothing.
+    server = pool.server if log.swapped_out_tokens[position] else replace(pool.server, preemption_mode="recompute")
+    return PoolFigures(
+        gpu=pool.gpu.name if pool.gpu else None,
+        tp=pool.parallelism.tp,
+        dp=pool.parallelism.dp,
+        pp=pool.parallelism.pp,
+        ep=pool.parallelism.ep,
+        replicas=pool.spec.replicas,
+        gpus=pool.gpus,
+        utilization=log.busy_ns[position] / paid_ns if paid_ns else None,
+        kv_tokens=server.kv_tokens,
+        scheduler=str(server.scheduler),
+        stock_vllm=in_stock_vllm(server),
     )
+
+
+def _scaling(fleet: Fleet, outcome: Outcome, simulator: Simulator) -> ScalingFigures | None:
+    if all(pool.scaling is None for pool in fleet.spec.pools):
+        return None
+    target, measurement, log = simulator.target, outcome.measurement, outcome.measurement.log
+    window_ns = target.window_ns or WORST_WINDOW_NS
+    replicas: dict[str, tuple[ReplicaCount, ...]] = {
+        pool.role: tuple(ReplicaCount(time_s=ns / NS_PER_S, paid=paid, serving=serving) for ns, paid, serving in counts)
+        for pool, counts in zip(fleet.pools, _replica_counts(fleet, log), strict=True)
+    }
+    return ScalingFigures(
+        replicas=replicas,
+        windows=len(measurement.window_rows(window_ns)),
+        missed_windows=missed_windows(measurement, target.limits, target.max_rejected, window_ns),
+        purchases=_purchases(fleet, log, simulator.traffic.span_ns),
+    )
+
+
+def _purchases(fleet: Fleet, log: RunLog, span_ns: tuple[int, int] | None) -> tuple[Purchase, ...]:
+    """Price the GPUs over this span, or else over that of the arrivals."""
+    first_ns, last_ns = int(log.arrival_ns[0]), int(log.arrival_ns[-1])
+    times_ns: dict[Tariff, Counter[int]] = {tariff: Counter() for tariff in fleet.tariffs}
+    for gpus, length_ns in _paid_spans(fleet, log, *span_ns or (first_ns, max(last_ns, first_ns + 1))):
+        for tariff, count in fleet.paid_gpus(gpus).items():
+            times_ns[tariff][count] += length_ns
+    return tuple(cheapest_mix(tariff, times) for tariff, times in times_ns.items())
+
+
+def _gpu_hours(fleet: Fleet, log: RunLog, traffic: Traffic) -> float:
+    start_ns, end_ns = traffic.span_ns or (int(log.arrival_ns[0]), 0)
+    spans = _paid_spans(fleet, log, start_ns, max(end_ns, log.clock_ns))
+    return sum(sum(gpus) * length_ns for gpus, length_ns in spans) / (3_600 * NS_PER_S)
+
+
+def _paid_spans(fleet: Fleet, log: RunLog, start_ns: int, end_ns: int) -> Iterator[tuple[tuple[int, ...], int]]:
+    """Yield the GPUs of each pool, and how long they are paid for, with cold starts and drains."""
+    changes = sorted(
+        (time_ns, position, paid)
+        for position, counts in enumerate(_replica_counts(fleet, log))
+        for time_ns, paid, _ in counts
+    )
+    gpus = [0] * len(fleet.pools)
+    for (time_ns, position, paid), (next_ns, _, _) in pairwise([*changes, (end_ns, 0, 0)]):
+        gpus[position] = paid * fleet.pools[position].parallelism.gpus
+        if (span_ns := min(next_ns, end_ns) - max(time_ns, start_ns)) > 0:
+            yield tuple(gpus), span_ns
+
+
+def _replica_counts(fleet: Fleet, log: RunLog) -> list[list[tuple[int, int, int]]]:
+    """Return each pool's changes of size: those of the log, and then any scheduled after the last request ended."""
+    counts = [list(changes) for changes in log.replica_counts]
+    for changes, pool in zip(counts, fleet.spec.pools, strict=True):
+        for time_ns, replicas in pool.scaling.schedule if pool.scaling else ():
+            if time_ns > log.clock_ns:
+                changes.append((time_ns, replicas, min(replicas, changes[-1][1])))
+    return counts
+
+
+def _swap(fleet: Fleet, log: RunLog) -> SwapFigures:
+    token_bytes = kv_bytes_per_token(fleet.scenario, fleet.model)
+    tokens_out, tokens_in = sum(log.swapped_out_tokens), sum(log.swapped_in_tokens)
+    copied_bytes = None if token_bytes is None and tokens_out else (tokens_out + tokens_in) * (token_bytes or 0)
+    return SwapFigures(tokens_out=tokens_out, tokens_in=tokens_in, bytes=copied_bytes)
 
 
 def worst_five_minutes(outcome: Outcome, limits: Sequence[Limit]) -> dict[str, WorstWindow]:

@@ -42,7 +42,7 @@ from fleetfit.scenario.parsing import parse_link, parse_step_time
 from fleetfit.scenario.settings import DEFAULT_ENGINE, DEFAULT_GPU, DEFAULT_ROUTER, Scenario, Server
 from fleetfit.simulation import profiles
 from fleetfit.simulation.fleet import Fleet, Pool
-from fleetfit.simulation.policies import gateway_spec, retry_spec, with_policies
+from fleetfit.simulation.policies import gateway_spec, known_token_bytes, retry_spec, with_policies
 from fleetfit.simulation.pricing import tariff_of
 from fleetfit.simulation.traffic import Traffic, for_the_long_run
 from fleetfit.units import PS_PER_S, parse_duration_ns
@@ -137,11 +137,11 @@ class _Resolver:
                 f"an {UNKNOWN} model or GPU has no step costs. Name it, or give the --profile that measured it."
             )
         resolved = _with_resolved_settings(scenario, pools)
-        spec = FleetSpec(pools=tuple(pool.spec for pool in pools), front_end=self._front_end(pools[0]))
-        spec = dataclasses.replace(
-            spec,
-            transfer=_kv_link(resolved, model, *pools) if spec.is_disaggregated else LinkSpec(),
-            gateway=gateway_spec(scenario.admission, spec.prefill_pool, self._traffic),
+        spec = FleetSpec(
+            pools=tuple(pool.spec for pool in pools),
+            front_end=self._front_end(pools[0]),
+            transfer=_kv_link(resolved, model, *pools) if len(pools) > 1 else LinkSpec(),
+            gateway=gateway_spec(scenario.admission, pools[0].spec, self._traffic),
             retry=retry_spec(scenario.workload),
         )
         tariffs = tuple(tariff_of(scenario, pool.gpu, pool.parallelism.gpus) for pool in pools)
@@ -449,9 +449,7 @@ def _kv_link(resolved: Scenario, model: Model | None, prefill: Pool, decode: Poo
     speed = parse_link(text)
     if speed.bytes_per_s is None:
         return LinkSpec(latency_ns=speed.latency_ns)
-    token_bytes = kv_bytes_per_token(resolved, model)
-    if token_bytes is None:
-        raise InputError(f"--kv-transfer {text} needs the size of a token's KV. Give --model or --kv-bytes-per-token.")
+    token_bytes = known_token_bytes(kv_bytes_per_token(resolved, model), f"--kv-transfer {text}")
     byte_ps, dtype = PS_PER_S / speed.bytes_per_s, resolved.hardware.kv_cache_dtype
     if model is None:
         return LinkSpec(latency_ns=speed.latency_ns, token_ps=round(token_bytes * byte_ps))
@@ -485,7 +483,7 @@ def _with_resolved_settings(scenario: Scenario, pools: tuple[Pool, ...]) -> Scen
     """Writes every default back into the scenario, so that a stored result asks the same question again."""
     workload = scenario.workload
     shared: dict[str, Any] = {"fleet.layout": "colocated"}
-    if any(pool.role != "colocated" for pool in pools):
+    if len(pools) > 1:
         link = scenario.fleet.kv_transfer or _link_between(*pools)
         shared = {"fleet.layout": "split", "fleet.kv_transfer": link}
     if workload.trace is None:

@@ -12,15 +12,15 @@ from msgspec import Struct, structs
 from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.summary import Latency, RequestCounts, RequestFigures, SessionFigures, TenantFigures, Throughput
 from fleetfit.analysis.traffic import TrafficProfile
-from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict, WorstWindow, worst_verdict
+from fleetfit.analysis.verdicts import LimitCheck, MissedWindow, RejectionCheck, Verdict, WorstWindow, worst_verdict
 from fleetfit.engine import REASON_NAMES, STATUS_NAMES, Role
 from fleetfit.errors import InputError
 from fleetfit.files import check_output_path
 from fleetfit.hardware import ModelError, Parallelism
 from fleetfit.scenario.parsing import METRICS
 from fleetfit.scenario.settings import FORMAT, Scenario
-from fleetfit.simulation.billing import Purchase, ScalingFigures
 from fleetfit.simulation.fleet import StockVllm
+from fleetfit.simulation.pricing import Purchase
 from fleetfit.simulation.queueing import PrefillQueue
 from fleetfit.units import NS_PER_MS
 from fleetfit.workload import Labels, Trace, write_trace
@@ -142,6 +142,23 @@ class SwapFigures(Struct, frozen=True, kw_only=True):
     tokens_out: int
     tokens_in: int
     bytes: int | None
+
+
+class ReplicaCount(Struct, frozen=True, kw_only=True):
+    """A pool's size from this time on the trace's clock. Replicas that are starting or draining are paid for too."""
+
+    time_s: float
+    paid: int
+    serving: int
+
+
+class ScalingFigures(Struct, frozen=True, kw_only=True):
+    """How a fleet that changes size fared. Windows are those of the SLO, or five minutes."""
+
+    replicas: dict[str, tuple[ReplicaCount, ...]]
+    windows: int
+    missed_windows: tuple[MissedWindow, ...]
+    purchases: tuple[Purchase, ...]
 
 
 class ReplayResult(Struct, Result, frozen=True, kw_only=True):

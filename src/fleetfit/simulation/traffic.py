@@ -81,7 +81,7 @@ class Traffic:
         if workload.hourly_rates is None or workload.rate is None:
             return self.varied(**WITHOUT_END)
         rates = np.array(parse_hourly_rates(workload.hourly_rates))
-        hour_ns = 3_600 * NS_PER_S / workload.time_scale
+        hour_ns = _HOUR_NS / workload.time_scale
         start_ns, end_ns = span_ns or (0, int(self.trace.arrival_ns[-1]) + 1)
         peak = rates[np.arange(int(start_ns // hour_ns), math.ceil(end_ns / hour_ns)) % len(rates)].max()
         rate = float(peak * workload.rate / rates.mean())

@@ -1,21 +1,23 @@
 """What a replay warns of, and what it notes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from fleetfit.analysis import summary
+from fleetfit.analysis.run_log import RunLog
 from fleetfit.scenario.keys import flatten
-from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS
+from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS, format_time
 from fleetfit.scenario.settings import RequestClass, Scenario, Workload
 from fleetfit.simulation.fleet import Fleet, Pool, in_stock_vllm
+from fleetfit.simulation.pricing import Purchase
 from fleetfit.simulation.simulator import SURGE, Trial
 from fleetfit.simulation.steady_state import PRECISION
 from fleetfit.simulation.target import Outcome
 from fleetfit.simulation.traffic import SESSIONS_A_USER, Traffic
 from fleetfit.simulation.user_policies import user_policy_notes
-from fleetfit.units import NS_PER_MS, format_count, format_ms
+from fleetfit.units import NS_PER_MS, NS_PER_S, format_count, format_ms
 from fleetfit.workload import Trace
 
 _TIGHT_KV_SHARE = 0.12
@@ -74,6 +76,10 @@ def replay_warnings(fleet: Fleet, outcome: Outcome, traffic: Traffic, counts: su
             f"Sampling stopped at {counts.offered:,} requests, before the intervals were within "
             f"{PRECISION:.0%}. --max-requests raises that cap."
         )
+    for name, known in {pool.engine.name: pool.engine.stand_in_release for pool in fleet.pools}.items():
+        if known:
+            yield f"{name} is newer than this fleetfit knows, and is taken to behave as {known} does."
+    yield from fleet.profile_warnings(outcome.measurement.log)
 
 
 def _short_run_warnings(outcome: Outcome, traffic: Traffic) -> Iterator[str]:
@@ -83,8 +89,8 @@ def _short_run_warnings(outcome: Outcome, traffic: Traffic) -> Iterator[str]:
     if outcome.steady or traffic.workload.one_off:
         return
     if traffic.closed_loop and measurement.rows.start < clients < len(log):
-        ttft_ns = log.latency_ns("ttft")
         if log.served[clients:].any():
+            ttft_ns = log.latency_ns("ttft")
             whole_ns, later_ns = (np.nanpercentile(ttft_ns[start:], 99) for start in (measurement.rows.start, clients))
             if whole_ns > _BURST_RATIO * later_ns:
                 yield (
@@ -109,6 +115,29 @@ def long_run_warning(long_run: Trial, workload: Workload) -> str:
         how = "the fleet falls far behind" if share == math.inf else f"it misses a limit by {share - 1:.0%}"
     load = "the busiest hour's rate" if workload.hourly_rates else "this load"
     return f"The long run differs: if {load} goes on, {how}. `plan` sizes for that."
+
+
+def scaling_warnings(fleet: Fleet, log: RunLog, bought: Sequence[Purchase]) -> Iterator[str]:
+    for tariff, purchase in zip(dict.fromkeys(fleet.tariffs), bought, strict=True):
+        if tariff.quota is not None and purchase.peak_gpus > tariff.quota:
+            yield f"This takes {purchase.peak_gpus:,} x {tariff.gpu}, over the quota of {tariff.quota:,}."
+    for pool, counts in zip(fleet.pools, log.replica_counts, strict=True):
+        if (rules := pool.spec.scaling) is None:
+            continue
+        if rules.tracking and max(paid for _, paid, _ in counts) == rules.max_replicas > rules.tracking.min_replicas:
+            yield f"The {pool.role} pool reached --max-replicas {rules.max_replicas:,}."
+        if len(rules.schedule) > 1 and rules.schedule[-1][0] < log.arrival_ns[0]:
+            yield f"The whole schedule of the {pool.role} pool is before the first arrival, on the trace's clock."
+        for time_ns, replica in rules.failures:
+            if time_ns > log.clock_ns:
+                yield f"Replica {replica} was to fail at {format_time(time_ns)}, after the run had ended."
+            elif time_ns < (first_ns := int(log.arrival_ns[0])):
+                yield (
+                    f"Replica {replica} fails at {format_time(time_ns)} on the trace's clock, "
+                    f"before the first arrival at {first_ns / NS_PER_S:,.0f} s."
+                )
+            elif all(changed_ns != time_ns for changed_ns, _, _ in counts):
+                yield f"Replica {replica} was to fail at {format_time(time_ns)}, but was not running then."
 
 
 def _unused_flags(scenario: Scenario, fleet: Fleet) -> list[str]:
@@ -167,13 +196,12 @@ def replay_notes(scenario: Scenario, fleet: Fleet, trace: Trace) -> Iterator[str
 
 
 def _policy_notes(fleet: Fleet, trace: Trace) -> Iterator[str]:
-    if any(
-        pool.spec.scheduler == "earliest-deadline" and len(set(pool.spec.deadlines_ns)) == 1 for pool in fleet.pools
-    ):
+    pools, workload = fleet.spec.pools, fleet.scenario.workload
+    in_use = {name for pool in pools for name in (pool.scheduler, pool.router)}
+    if any(pool.scheduler == "earliest-deadline" and len(set(pool.deadlines_ns)) == 1 for pool in pools):
         yield "All requests have the same time allowed, so earliest-deadline is fcfs. Give classes their own --slo."
-    if any(pool.spec.scheduler == "priority" for pool in fleet.pools) and trace.priority is None:
+    if "priority" in in_use and trace.priority is None:
         yield "This traffic has no priorities, so the priority scheduler is fcfs."
-    in_use = {name for pool in fleet.pools for name in (pool.spec.scheduler, pool.spec.router)}
     for name, label, fallback in (
         ("fair", "tenant", "fcfs"),
         ("program-las", "session", "fcfs"),
@@ -183,9 +211,9 @@ def _policy_notes(fleet: Fleet, trace: Trace) -> Iterator[str]:
             yield f"This traffic has no {label}s, so {name} is {fallback}."
     if fleet.scenario.admission.shed_share and trace.priority is None:
         yield "This traffic has no priorities, so --shed-share has no effect."
-    if fleet.scenario.workload.fan_out and trace.calls is None:
+    if workload.fan_out and trace.calls is None:
         yield "--fan-out has no effect without --turns."
-    if fleet.scenario.workload.think_time and trace.calls is None and not fleet.scenario.workload.trace:
+    if workload.think_time and trace.calls is None and not workload.trace:
         yield "--think-time has no effect without --turns or --users."
 
 

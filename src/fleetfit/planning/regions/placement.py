@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from fleetfit.analysis.intervals import Floats
 from fleetfit.scenario.prices import Offer
-from fleetfit.simulation.billing import worth_reserving
+from fleetfit.simulation.pricing import worth_reserving
 from fleetfit.simulation.target import Progress, no_progress
 from fleetfit.units import HOURS_PER_MONTH
 
