@@ -9,9 +9,9 @@ import pytest
 from engine.simulators import as_trace
 from random_fleets import random_case
 
-from fleetfit.analysis.time_series import stretches_ns, time_series
 from fleetfit.engine import FleetSpec, PoolSpec, StepCost
 from fleetfit.engine.spec import LinkSpec, RetrySpec
+from fleetfit.simulation.recording import stretches_ns, time_series
 from fleetfit.simulation.run import run_trace
 
 MS = 1_000_000

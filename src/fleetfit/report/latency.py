@@ -4,12 +4,11 @@ import math
 from collections.abc import Sequence
 
 from fleetfit.analysis.run_log import Measurement
-from fleetfit.analysis.time_series import PHASES, Breakdown, tail
 from fleetfit.report import phrases
 from fleetfit.report.blocks import Blocks, Card, Columns, Section, Table
 from fleetfit.report.charts import Chart, LatencyAxis, NamedAxis, StackedBar, TimeAxis, series_style, to_the_end
 from fleetfit.scenario.parsing import METRICS, SESSION, parse_limit
-from fleetfit.simulation.recording import Recording
+from fleetfit.simulation.recording import PHASES, Breakdown, Recording, tail
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import NS_PER_MS, format_ms
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from fleetfit.analysis.time_series import SATURATED_SHARE, PoolSeries, TimeSeries
 from fleetfit.report import phrases
 from fleetfit.report.blocks import Block, Section
 from fleetfit.report.charts import (
@@ -24,6 +23,7 @@ from fleetfit.report.charts import (
     TrackGroup,
     to_the_end,
 )
+from fleetfit.simulation.recording import SATURATED_SHARE, PoolSeries, TimeSeries
 from fleetfit.units import format_count, format_ms
 
 # The title and the colour of each queue, but for MLFQ's levels.
