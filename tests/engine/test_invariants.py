@@ -24,6 +24,7 @@ def test_a_run_in_tiny_pieces_is_the_same_and_frees_everything(first_seed):
         assert (run.engine.clients.in_flight, run.ended) == (0, len(pieces)), seed
         # An attempt that was given up leaves its gaps behind, and may still be running at the end.
         if spec.retry.timeout_ns is None and not any(pool.scaling and pool.scaling.failures for pool in spec.pools):
-            assert run.engine.held_blocks() == 0, seed
+            ranks = [rank for pool in run.engine.pools for replica in pool.own_replicas() for rank in replica.ranks()]
+            assert not any(rank.scheduler.kv_cache.used_blocks(0) for rank in ranks), seed
             if not any(pool.draft for pool in spec.pools):
                 assert pieces.gaps.counts.sum() == (pieces.generated_tokens[pieces.served] - 1).sum(), seed

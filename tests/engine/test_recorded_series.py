@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from engine.simulators import MS, as_trace, fleet, pool
-from fleetfit.engine import LinkSpec, ScalingSpec
+from fleetfit.engine import LinkSpec
+from fleetfit.engine.spec import ScalingSpec
 from fleetfit.simulation.run import run_trace
 
 

@@ -5,7 +5,7 @@ from reference import Row
 
 import fleetfit
 from engine.simulators import MS, check_timeline, fleet, ms, on_both_simulators, pool
-from fleetfit.engine import HybridSpec
+from fleetfit.engine.spec import HybridSpec
 
 
 def hybrid(rules=None, **settings):

@@ -6,9 +6,9 @@ follow vLLM's V1 engine in its words. The other modules are what the core calls,
 - `request`, `spec` and `heaps` are the data that all of them share.
 - `clients`, `gateway`, `pool` and `routers` take a request to a replica. `autoscaler` adds and removes replicas.
 - `kv_cache` and `kv_transfer` hold and move the KV.
-- `sglang`, `tensorrt_llm`, `hybrid` (with `block_pool`) and `user_scheduler` are other schedulers.
+- `servers`, `hybrid` (with `block_pool`) and `user_scheduler` are other schedulers.
 - `data_parallel` and `pipeline` are replicas with several ranks or stages.
-- `queue_order`, `preemptive`, `fairness` and `swapping` are the policies that a scheduler is given.
+- `queue_order`, `policies` and `swapping` are what a scheduler is given.
 - `metrics` and `timeline` record what happened.
 
 mypyc compiles all but `spec` and `training`; docs/contributing.md has the rules that this imposes.
@@ -17,23 +17,7 @@ mypyc compiles all but `spec` and `training`; docs/contributing.md has the rules
 from fleetfit.engine import loop
 from fleetfit.engine.loop import Engine
 from fleetfit.engine.request import REASON_NAMES, STATUS_NAMES
-from fleetfit.engine.spec import (
-    UNLIMITED,
-    DraftSpec,
-    FleetSpec,
-    GatewaySpec,
-    HostCacheSpec,
-    HybridSpec,
-    LinkSpec,
-    PoolSpec,
-    RetrySpec,
-    Role,
-    RouterSpec,
-    ScalingSpec,
-    StepCost,
-    SwapSpec,
-    TrackingSpec,
-)
+from fleetfit.engine.spec import UNLIMITED, FleetSpec, LinkSpec, PoolSpec, Role, StepCost
 
 COMPILED = not str(loop.__file__).endswith(".py")
 
@@ -42,19 +26,10 @@ __all__ = [
     "REASON_NAMES",
     "STATUS_NAMES",
     "UNLIMITED",
-    "DraftSpec",
     "Engine",
     "FleetSpec",
-    "GatewaySpec",
-    "HostCacheSpec",
-    "HybridSpec",
     "LinkSpec",
     "PoolSpec",
-    "RetrySpec",
     "Role",
-    "RouterSpec",
-    "ScalingSpec",
     "StepCost",
-    "SwapSpec",
-    "TrackingSpec",
 ]

@@ -40,9 +40,6 @@ class Autoscaler:
         for scaler in self._scalers:
             scaler.retire_drained(now_ns)
 
-    def history(self, pool: ReplicaPool) -> list[tuple[int, int, int]]:
-        return [entry for scaler in self._scalers if scaler.pool is pool for entry in scaler.history]
-
 
 @final
 class _PoolScaler:
@@ -58,8 +55,6 @@ class _PoolScaler:
         self._schedule = list(reversed(spec.schedule))
         self._failures = list(reversed(spec.failures))
         self._tracking = None if spec.tracking is None else _TargetTracking(spec.tracking, pool)
-        # This has (time, replicas paid for, replicas serving) for the start and for each change.
-        self.history = [(0, replicas, replicas)]
 
     def next_event_ns(self) -> int:
         times_ns = [NEVER if self._tracking is None else int(self._tracking.next_ns), *self._ready_ns.values()]
@@ -119,7 +114,8 @@ class _PoolScaler:
             self._set_state(min(self._draining), _SERVING, now_ns)
 
     def _set_state(self, index: int, state: int, now_ns: i64) -> None:
-        paid = self.history[-1][1] + (self._states[index] == _OFF) - (state == _OFF)
+        history = self.pool.replica_counts
+        paid = history[-1][1] + (self._states[index] == _OFF) - (state == _OFF)
         self._states[index] = state
         self._ready_ns.pop(index, None)
         self._draining.discard(index)
@@ -131,9 +127,9 @@ class _PoolScaler:
             self.pool.set_serving(index, state == _SERVING)
             if state == _DRAINING:
                 self._draining.add(index)
-        if self.history[-1][0] == now_ns:
-            self.history.pop()
-        self.history.append((now_ns, paid, len(self.pool.endpoints.serving)))
+        if history[-1][0] == now_ns:
+            history.pop()
+        history.append((now_ns, paid, len(self.pool.endpoints.serving)))
 
 
 @final

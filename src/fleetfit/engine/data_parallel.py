@@ -14,9 +14,9 @@ from fleetfit.engine.metrics import LongestSteps
 from fleetfit.engine.replica import Replica
 from fleetfit.engine.request import Request
 from fleetfit.engine.scheduler import Scheduler
+from fleetfit.engine.servers import PrefillBalancer
 from fleetfit.engine.spec import PoolSpec
 from fleetfit.engine.step_time import MAX_GROWTH_PS, MAX_JUMP_STEPS, Jump, SchedulerOutput, StepTimer
-from fleetfit.engine.tensorrt_llm import PrefillBalancer
 
 # vLLM's balancer counts a queued request more as the cache fills beyond half: up to four times in all.
 _PENALTY_FROM_THOUSANDTHS: Final = 500
@@ -59,9 +59,7 @@ class DataParallelReplica(Replica):
         if not self._is_told_rank:
             request.dp_rank = self._balance(now_ns)
         self._ranks[request.dp_rank].add_request(request, now_ns)
-        self.load += 1
-        if not request.is_prefilled():
-            self._count_prefill(request, 1)
+        self._count_load(request, 1)
         self._expect_input(request.dp_rank, now_ns)
 
     def deliver(self, request: Request, now_ns: i64) -> None:
@@ -70,9 +68,7 @@ class DataParallelReplica(Replica):
 
     def abort_request(self, request: Request) -> None:
         self._ranks[request.dp_rank].abort_request(request)
-        self.load -= 1
-        if not request.is_prefilled():
-            self._count_prefill(request, -1)
+        self._count_load(request, -1)
         self._due_step[request.dp_rank] = 0
 
     def unpin(self, request: Request) -> None:

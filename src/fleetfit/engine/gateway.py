@@ -8,19 +8,7 @@ from fleetfit.engine.clients import Attempts, Clients
 from fleetfit.engine.heaps import NEVER, RequestHeap
 from fleetfit.engine.metrics import Records
 from fleetfit.engine.pool import ReplicaPool
-from fleetfit.engine.request import (
-    PREDICTED_LATE,
-    QUEUE_FULL,
-    RATE_LIMITED,
-    REFUSED_BY_POLICY,
-    REJECTED,
-    TIMED_OUT,
-    TOO_LONG,
-    TRUNCATED,
-    Request,
-    RequestFacts,
-    RequestStatus,
-)
+from fleetfit.engine.request import REJECTED, TRUNCATED, Reason, Request, RequestFacts, RequestStatus
 from fleetfit.engine.routers import Endpoints
 from fleetfit.engine.spec import PS_PER_NS, FleetSpec, GatewaySpec, LinkSpec, RetrySpec
 from fleetfit.engine.step_time import SchedulerOutput
@@ -66,7 +54,7 @@ class Gateway:
         while self._attempts is not None and self._attempts.next_timeout_ns() == now_ns:
             request = self._attempts.pop_timed_out()
             self._abort(request, now_ns)
-            self._retry_or_reject(request, TIMED_OUT, now_ns)
+            self._retry_or_reject(request, Reason.TIMED_OUT, now_ns)
         while self._front_end.next_ready_ns == now_ns:
             self._admit(self._front_end.pop(), now_ns)
         while self._attempts is not None and self._attempts.next_retry_ns() == now_ns:
@@ -105,7 +93,7 @@ class Gateway:
     def _accept(self, request: Request, now_ns: i64) -> None:
         is_too_long = request.num_final_tokens > self._max_model_len
         if request.num_prompt_tokens > self._max_prompt_tokens or (is_too_long and not self._truncate_output):
-            self._reject(request, TOO_LONG, now_ns)
+            self._reject(request, Reason.TOO_LONG, now_ns)
             return
         if is_too_long:
             request.outcome = TRUNCATED
@@ -265,22 +253,22 @@ class _AdmissionControl:
     def _reason_to_reject(self, request: Request, now_ns: i64) -> i64:
         share = self._shares_thousandths[min(max(int(request.priority), 0), len(self._shares_thousandths) - 1)]
         if _is_reached(self._num_requests, self._max_requests, self._decode, share):
-            return QUEUE_FULL
+            return Reason.QUEUE_FULL
         if _is_reached(self._unanswered_tokens, self._max_unanswered_tokens, self._prefill, share):
-            return QUEUE_FULL
+            return Reason.QUEUE_FULL
         max_ttft_ns = self._max_ttft_ns
         if max_ttft_ns is not None and 1000 * self._predict_ttft_ns(request, now_ns) > share * max_ttft_ns:
-            return PREDICTED_LATE
+            return Reason.PREDICTED_LATE
         if self._earn_token_ps:
             owed_ns = self._bucket_full_ns[request.tenant] - int(now_ns)
             price_ns = self._earning_ns(request.tenant, request.num_prompt_tokens)
             if owed_ns > 0 and owed_ns + price_ns > self._spec.burst_ns:
-                return RATE_LIMITED
+                return Reason.RATE_LIMITED
         if self._user_policy is not None:
             replicas, ttft_ns = len(self._prefill.serving), self._predict_ttft_ns(request, now_ns)
             backlog = (now_ns, self._num_requests, self._num_unanswered, self._unanswered_tokens, replicas, ttft_ns)
             if not self._user_policy.admit(request.facts(), backlog):
-                return REFUSED_BY_POLICY
+                return Reason.REFUSED_BY_POLICY
         return 0
 
     def _predict_ttft_ns(self, request: Request, now_ns: i64) -> int:

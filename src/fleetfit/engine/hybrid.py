@@ -14,10 +14,9 @@ from fleetfit.engine.block_pool import FULL_ATTENTION, NULL_BLOCK, BlockHash, Bl
 from fleetfit.engine.decode_batch import DecodeBatch
 from fleetfit.engine.heaps import NEVER, RequestList
 from fleetfit.engine.kv_cache import KVCacheManager
-from fleetfit.engine.kv_transfer import KVConnector
 from fleetfit.engine.metrics import BatchGaps, GapHistograms
 from fleetfit.engine.request import Request
-from fleetfit.engine.scheduler import Preemption, Scheduler, SchedulingPolicy
+from fleetfit.engine.scheduler import Parts, Scheduler
 from fleetfit.engine.spec import UNLIMITED, HybridSpec, PoolSpec
 from fleetfit.engine.step_time import SchedulerOutput
 
@@ -32,16 +31,8 @@ class HybridScheduler(Scheduler):
     A chunk may stop short of the token budget, so several prefills can be under way at once.
     """
 
-    def __init__(
-        self,
-        pool: PoolSpec,
-        policy: SchedulingPolicy,
-        preemption: Preemption,
-        running: DecodeBatch,
-        kv_cache: "HybridKVCacheManager",
-        connector: KVConnector | None,
-    ) -> None:
-        super().__init__(pool, policy, preemption, running, kv_cache, connector)
+    def __init__(self, pool: PoolSpec, parts: Parts, kv_cache: "HybridKVCacheManager") -> None:
+        super().__init__(pool, parts, kv_cache)
         self._hybrid_cache: Final = kv_cache
         # The blocks of these running requests may change in the step being scheduled.
         self._changing: Final = RequestList()
@@ -84,20 +75,20 @@ class HybridScheduler(Scheduler):
             self._changing.insert_in_queue_order(prefills.items[slot])
 
     def _schedule_decode(self, request: Request, now_ns: i64) -> None:
-        table, num_new_tokens = self._hybrid_cache.table(request), self.kv_cache.tokens_per_decode
+        table, num_new_tokens = self._hybrid_cache.tables[request], self.kv_cache.tokens_per_decode
         computed = self.running.num_tokens_of(request) - 1
         if num_new_tokens == 1 and computed > request.num_computed_tokens:
-            table.note_step_from(computed - 1)
+            table.tokens_before_step = computed - 1
         if self._allocate_or_preempt(request, table, computed, computed + num_new_tokens, now_ns):
             steps = max(request.blocks_change_at - computed, i64(1))
             self._steps_until_blocks_change = min(self._steps_until_blocks_change, steps)
 
     def _schedule_next_chunk(self, request: Request, now_ns: i64) -> None:
-        table, computed = self._hybrid_cache.table(request), request.num_computed_tokens
+        table, computed = self._hybrid_cache.tables[request], request.num_computed_tokens
         num_new_tokens = min(request.num_uncomputed_tokens(), self.token_budget())
         num_new_tokens = self._hybrid_cache.align_chunk(request, computed, num_new_tokens, table.junction)
         if num_new_tokens == 0:
-            table.note_step_from(computed)
+            table.tokens_before_step = computed
         elif self._allocate_or_preempt(request, table, computed, computed + num_new_tokens, now_ns):
             self._add_to_step(request, num_new_tokens, 0, now_ns)
 
@@ -115,7 +106,7 @@ class HybridScheduler(Scheduler):
 
     def _schedule_resident(self, request: Request, now_ns: i64) -> None:
         kv_cache, computed = self._hybrid_cache, request.num_computed_tokens
-        table = kv_cache.table(request)
+        table = kv_cache.tables[request]
         kv_cache.remove_skipped_blocks(request, table, computed)
         kv_cache.allocate_for_step(request, table, computed, computed + 1)
         self._add_to_step(request, 1, 0, now_ns)
@@ -188,9 +179,6 @@ class _BlockTable:
         # It had computed this many tokens before the step that is on the GPU while the next one is scheduled.
         self.tokens_before_step = computed_tokens
 
-    def note_step_from(self, computed_tokens: i64) -> None:
-        self.tokens_before_step = computed_tokens
-
 
 @final
 class HybridKVCacheManager(KVCacheManager):
@@ -226,19 +214,16 @@ class HybridKVCacheManager(KVCacheManager):
         block_pool = BlockPool(pool.block_size, 1 + hybrid.groups)
         self._pool: Final = block_pool
         self._conversations: Final = ConversationStates(block_pool, 1 + hybrid.groups, pool.blocks)
-        self._tables: Final[dict[Request, _BlockTable]] = {}
+        self.tables: Final[dict[Request, _BlockTable]] = {}
         # This numbers the calls of `schedule`.
         self._step: i64 = 1
         # The step being scheduled saves states within its chunks in these blocks, which belong to no request's table.
         self._checkpoints: Final[list[int]] = []
         self._checkpoint_table = vec[i64]()
 
-    def table(self, request: Request) -> _BlockTable:
-        return self._tables[request]
-
     def can_allocate(self, request: Request, blocks: i64) -> bool:
         """vLLM's check at start-up leaves out a few states that a long prompt needs, so a lone request may overdraw."""
-        return self.num_held_blocks + blocks <= self.max_blocks or len(self._tables) == request.num_blocks
+        return self.num_held_blocks + blocks <= self.max_blocks or len(self.tables) == request.num_blocks
 
     def join_batch(self, request: Request) -> None:
         request.blocks_change_at = 0
@@ -320,7 +305,7 @@ class HybridKVCacheManager(KVCacheManager):
 
     def start(self, request: Request, hit: _HybridHit, num_tokens: i64) -> _BlockTable:
         """Gives a request the blocks of its hit, and new blocks for any further tokens that it need not compute."""
-        table = self._tables[request] = _BlockTable(hit.blocks, hit.junction, num_tokens)
+        table = self.tables[request] = _BlockTable(hit.blocks, hit.junction, num_tokens)
         request.num_blocks = 1
         table.first_local = self._first_needed(num_tokens)
         table.num_positions = self._positions_for(num_tokens)
@@ -373,7 +358,7 @@ class HybridKVCacheManager(KVCacheManager):
                 self._cache_checkpoint(request, table)
             self._cache_full_blocks(request, table, end, self._step)
         request.blocks_change_at = self._next_change(table, table.tokens_before_step if self._frees_late else start)
-        table.note_step_from(start)
+        table.tokens_before_step = start
 
     def finish_scheduling(self) -> None:
         self._step += 1
@@ -448,11 +433,11 @@ class HybridKVCacheManager(KVCacheManager):
     # Freeing
 
     def pin(self, request: Request) -> None:
-        self._free_passed(request, self._tables[request], request.num_prompt_tokens)
+        self._free_passed(request, self.tables[request], request.num_prompt_tokens)
         super().pin(request)
 
     def _free(self, request: Request, blocks: i64, cached_blocks: i64, computed_tokens: i64, may_return: bool) -> None:
-        table = self._tables.pop(request)
+        table = self.tables.pop(request)
         self._cache_full_blocks(request, table, computed_tokens, 0)
         position = self._decode_state_position(request, computed_tokens)
         if position >= 0 and self._local_block(table, position) == _UNCACHED:

@@ -74,17 +74,6 @@ class Engine:
                 raise OverflowError("the run would last for decades")
             self.now_ns = next_ns
 
-    def replica_counts(self, pool: ReplicaPool) -> list[tuple[int, int, int]]:
-        """Returns (time, replicas paid for, replicas serving) for the start and for each change."""
-        if self._autoscaler is None or pool.spec.scaling is None:
-            return [(0, pool.spec.replicas, pool.spec.replicas)]
-        return self._autoscaler.history(pool)
-
-    def held_blocks(self) -> int:
-        """Returns the blocks in use. Once the run has finished, only aborted requests can hold any."""
-        ranks = [rank for replica in self._replicas.items for rank in replica.ranks()]
-        return sum([int(rank.scheduler.kv_cache.used_blocks(0)) for rank in ranks])
-
     def _next_event_ns(self) -> i64:
         next_ns = min(self._replicas.calendar.min_key, self._gateway.next_event_ns())
         if self._connector is not None:

@@ -6,24 +6,22 @@ from mypy_extensions import i64
 
 from fleetfit.engine.data_parallel import DataParallelReplica
 from fleetfit.engine.decode_batch import DecodeBatch
-from fleetfit.engine.fairness import FairPolicy, FairQueue
 from fleetfit.engine.heaps import NEVER
 from fleetfit.engine.hybrid import HybridKVCacheManager, HybridScheduler
 from fleetfit.engine.kv_cache import KVCacheManager
 from fleetfit.engine.kv_transfer import KVConnector
 from fleetfit.engine.metrics import BatchGaps, GapHistograms
 from fleetfit.engine.pipeline import PipelinedReplica
-from fleetfit.engine.preemptive import PreemptivePolicy
+from fleetfit.engine.policies import FairPolicy, FairQueue, PreemptivePolicy
 from fleetfit.engine.queue_order import QUEUE_ORDERS, FCFSRequestQueue, RequestQueue
 from fleetfit.engine.replica import Replica, ReplicaSet
 from fleetfit.engine.request import Request, RequestStatus
 from fleetfit.engine.routers import ROUTERS, Endpoints
-from fleetfit.engine.scheduler import Preemption, Scheduler, SchedulingPolicy
-from fleetfit.engine.sglang import SGLangScheduler
+from fleetfit.engine.scheduler import Parts, Preemption, Scheduler, SchedulingPolicy
+from fleetfit.engine.servers import NoEvictScheduler, SGLangScheduler
 from fleetfit.engine.spec import PoolSpec
 from fleetfit.engine.step_time import Jump, StepTimer
 from fleetfit.engine.swapping import FixedDelaySwap, HostSwap
-from fleetfit.engine.tensorrt_llm import NoEvictKVCacheManager, NoEvictScheduler
 from fleetfit.engine.timeline import Timeline
 from fleetfit.engine.user_scheduler import UserScheduler
 
@@ -47,8 +45,7 @@ class ReplicaPool:
             Endpoints(spec, replicas, endpoints.first_index, are_ranks=True) if spec.routes_to_ranks else endpoints
         )
         router = ROUTERS[spec.router](spec, targets)
-        is_fair = router.keeps_a_queue and endpoints.at(0).scheduler.policy.order.is_fair
-        tenants = FairQueue(spec.token_prices) if is_fair else None
+        tenants = FairQueue(spec.token_prices) if router.keeps_a_queue and spec.scheduler == "fair" else None
 
         self.spec: Final = spec
         self.endpoints: Final = endpoints
@@ -70,10 +67,8 @@ class ReplicaPool:
         self._next_poll_ns: i64 = 0 if self.polls else NEVER
         self._observes_before_pick = not self.polls and (router.observes_before_pick or spec.routes_to_ranks)
         self._observes_changes = not (self.polls or self._observes_before_pick or router.is_blind)
-        # These totals are those of the replicas that have been turned off or have failed.
-        self._past_busy_ns = 0
-        self._past_swapped_out_tokens = 0
-        self._past_swapped_in_tokens = 0
+        # This has (time, replicas paid for, replicas serving) for the start and for each change.
+        self.replica_counts = [(0, spec.replicas, spec.replicas)]
 
     def add_request(self, request: Request) -> None:
         request.status = RequestStatus.AT_ROUTER
@@ -163,10 +158,8 @@ class ReplicaPool:
             if self._connector is not None:
                 self._connector.cancel(request)
             self._replicas.unpin(request, now_ns)
-        self._past_busy_ns += int(old.busy_ns(now_ns))
-        self._past_swapped_out_tokens += int(old.scheduler.preemption.swapped_out_tokens)
-        self._past_swapped_in_tokens += int(old.scheduler.preemption.swapped_in_tokens)
         new = _new_replica(old.index, old.generation + 1, self.spec, self._connector, self._gaps, self._timer)
+        new.inherit_totals(old, now_ns)
         self._replicas.replace(new)
         self.set_serving(index, False)
         for target in self._targets.indexes_of(index):
@@ -178,17 +171,15 @@ class ReplicaPool:
     # Totals
 
     def busy_ns(self, now_ns: i64) -> int:
-        return self._past_busy_ns + sum([int(replica.busy_ns(now_ns)) for replica in self._own_replicas()])
+        return sum([int(replica.busy_ns(now_ns)) for replica in self.own_replicas()])
 
     def swapped_out_tokens(self) -> int:
-        tokens = [int(replica.scheduler.preemption.swapped_out_tokens) for replica in self._own_replicas()]
-        return self._past_swapped_out_tokens + sum(tokens)
+        return sum([int(replica.scheduler.preemption.swapped_out_tokens) for replica in self.own_replicas()])
 
     def swapped_in_tokens(self) -> int:
-        tokens = [int(replica.scheduler.preemption.swapped_in_tokens) for replica in self._own_replicas()]
-        return self._past_swapped_in_tokens + sum(tokens)
+        return sum([int(replica.scheduler.preemption.swapped_in_tokens) for replica in self.own_replicas()])
 
-    def _own_replicas(self) -> list[Replica]:
+    def own_replicas(self) -> list[Replica]:
         return [self.endpoints.at(index) for index in range(self.endpoints.size)]
 
 
@@ -210,15 +201,16 @@ def _new_scheduler(spec: PoolSpec, connector: KVConnector | None, gaps: BatchGap
     running = DecodeBatch(spec.block_size, spec.cost.window_tokens, gaps, records_gaps=spec.dp == spec.pp == 1)
     if spec.forms_batch and spec.scheduler == "user":
         return UserScheduler(spec, preemption, running, connector)
-    policy, hybrid = _new_policy(spec), spec.paged_hybrid
-    if hybrid is not None and not (policy.order.is_preemptive or policy.order.is_fair):
-        return HybridScheduler(spec, policy, preemption, running, HybridKVCacheManager(spec, hybrid), connector)
+    parts, hybrid = Parts(_new_policy(spec), preemption, running, connector), spec.paged_hybrid
+    reorders = parts.policy.is_preemptive or spec.scheduler == "fair"
+    if hybrid is not None and not reorders:
+        return HybridScheduler(spec, parts, HybridKVCacheManager(spec, hybrid))
     if spec.reserve_full_output:
-        return NoEvictScheduler(spec, policy, preemption, running, NoEvictKVCacheManager(spec, running), connector)
+        return NoEvictScheduler(spec, parts)
     if spec.has_sglang_rules:
-        return SGLangScheduler(spec, policy, preemption, running, KVCacheManager(spec, running), connector)
-    scheduler = Scheduler(spec, policy, preemption, running, KVCacheManager(spec, running), connector)
-    scheduler.foresees_chunks = not (policy.order.is_preemptive or policy.order.is_fair or preemption.swaps)
+        return SGLangScheduler(spec, parts)
+    scheduler = Scheduler(spec, parts, KVCacheManager(spec, running))
+    scheduler.foresees_chunks = not (reorders or preemption.swaps)
     return scheduler
 
 
@@ -226,7 +218,7 @@ def _new_policy(spec: PoolSpec) -> SchedulingPolicy:
     order = QUEUE_ORDERS[spec.scheduler](spec)
     if order.is_preemptive:
         return PreemptivePolicy(order, spec.boost_ns)
-    if order.is_fair:
+    if spec.scheduler == "fair":
         return FairPolicy(order, FairQueue(spec.token_prices))
     return SchedulingPolicy(order, FCFSRequestQueue() if spec.scheduler == "fcfs" else RequestQueue())
 

@@ -23,10 +23,8 @@ class QueueOrder:
     """
 
     def __init__(self, pool: PoolSpec) -> None:
-        # A running request may be paused for one that is ahead of it. See `preemptive.py`.
+        # A running request may be paused for one that is ahead of it. See `policies.py`.
         self.is_preemptive = False
-        # Waiting requests are taken tenant by tenant. See `fairness.py`.
-        self.is_fair = False
         # The rank follows the work that is left, and so falls by `rank_per_decode` with each output token.
         self.ranks_by_work_left = False
         self.rank_per_decode: i64 = 0
@@ -72,12 +70,6 @@ class _ProgramLeastAttained(QueueOrder):
 
     def rank(self, request: Request) -> i64:
         return request.attained_ns
-
-
-class _Fair(QueueOrder):
-    def __init__(self, pool: PoolSpec) -> None:
-        super().__init__(pool)
-        self.is_fair = True
 
 
 class _MultiLevelFeedback(QueueOrder):
@@ -167,7 +159,7 @@ QUEUE_ORDERS: Final[dict[str, Callable[[PoolSpec], QueueOrder]]] = {
     "shortest-prompt": _ShortestPrompt,
     "earliest-deadline": _EarliestDeadline,
     "program-las": _ProgramLeastAttained,
-    "fair": _Fair,
+    "fair": QueueOrder,
     "round-robin": _MultiLevelFeedback,
     "mlfq": _MultiLevelFeedback,
     "oracle-shortest-remaining": _OracleShortestRemaining,

@@ -65,14 +65,18 @@ class Replica:
         # In a jump over chunks, the scheduler has been told of this many. In any other it is 0.
         self._num_chunks_begun: i64 = 0
 
+    def inherit_totals(self, old: "Replica", now_ns: i64) -> None:
+        """Counts on from where the last replica with this index left off."""
+        self._busy_ns = old.busy_ns(now_ns)
+        self.scheduler.preemption.swapped_out_tokens = old.scheduler.preemption.swapped_out_tokens
+        self.scheduler.preemption.swapped_in_tokens = old.scheduler.preemption.swapped_in_tokens
+
     def add_request(self, request: Request, now_ns: i64) -> None:
         request.replica = self.index
         request.status = RequestStatus.ARRIVED
         request.is_admitted = False
         self._num_received += 1
-        self.load += 1
-        if not request.is_prefilled():
-            self._count_prefill(request, 1)
+        self._count_load(request, 1)
         self.deliver(request, now_ns)
 
     def deliver(self, request: Request, now_ns: i64) -> None:
@@ -85,11 +89,9 @@ class Replica:
 
     def abort_request(self, request: Request) -> None:
         """The request leaves the load at once, and the replica when the scheduler can drop it."""
-        self.load -= 1
+        self._count_load(request, -1)
         if not request.is_admitted:
             self._num_aborted_unadmitted += 1
-        if not request.is_prefilled():
-            self._count_prefill(request, -1)
         self.scheduler.abort_request(request)
 
     def unpin(self, request: Request) -> None:
@@ -214,6 +216,11 @@ class Replica:
                 self._count_prefill(request, -1)
                 request.source_replica = self.index
                 request.source_generation = self.generation
+
+    def _count_load(self, request: Request, change: i64) -> None:
+        self.load += change
+        if not request.is_prefilled():
+            self._count_prefill(request, change)
 
     def _count_prefill(self, request: Request, change: i64) -> None:
         self.unprefilled_tokens += change * request.num_prompt_tokens

@@ -11,18 +11,23 @@ COMPLETED: Final = 0
 TRUNCATED: Final = 1
 REJECTED: Final = 2
 
-# Why a request was rejected. A request's `reason` is a position in these names.
 REASON_NAMES: Final = ("", "too-long", "queue-full", "predicted-late", "rate-limited", "policy", "timed-out")
-TOO_LONG: Final = 1
-QUEUE_FULL: Final = 2
-PREDICTED_LATE: Final = 3
-RATE_LIMITED: Final = 4
-REFUSED_BY_POLICY: Final = 5
-TIMED_OUT: Final = 6
 
 # What a user's policy may know of a request, which does not include its output length:
 # index, arrival_ns, num_prompt_tokens, priority, class_index, tenant, session, attained_ns, attempt.
 RequestFacts = tuple[int, int, int, int, int, int, int, int, int]
+
+
+@final
+class Reason:
+    """Why a request was rejected, as a position in `REASON_NAMES`."""
+
+    TOO_LONG: Final = 1
+    QUEUE_FULL: Final = 2
+    PREDICTED_LATE: Final = 3
+    RATE_LIMITED: Final = 4
+    REFUSED_BY_POLICY: Final = 5
+    TIMED_OUT: Final = 6
 
 
 @final
@@ -217,3 +222,8 @@ class Request:
         if 2 * run >= len(self.prefix_runs):
             return max_blocks
         return min(self.prefix_runs[2 * run + 1] // block_size, max_blocks)
+
+
+def queue_position(request: Request) -> tuple[int, int]:
+    """A key for sorting, in the order of `Request.precedes`."""
+    return request.rank, request.arrival_order

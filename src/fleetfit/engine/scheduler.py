@@ -1,11 +1,11 @@
 """vLLM's V1 scheduler: continuous batching with chunked prefill, under a token budget and a paged KV cache.
 
-Another server's scheduler is a subclass, such as the one in `sglang.py`. Any of them is given a `SchedulingPolicy`,
+Another server's scheduler is a subclass, such as those in `servers.py`. Any of them is given a `SchedulingPolicy`,
 which says who goes first, and a `Preemption`, which says what becomes of a request that loses its blocks.
 docs/simulator.md states the rules.
 """
 
-from typing import Final
+from typing import Final, NamedTuple
 
 from mypy_extensions import i64
 
@@ -14,7 +14,7 @@ from fleetfit.engine.heaps import NEVER, RequestHeap, RequestList
 from fleetfit.engine.kv_cache import CacheHit, KVCacheManager
 from fleetfit.engine.kv_transfer import KVConnector
 from fleetfit.engine.queue_order import QueueOrder, RequestQueue
-from fleetfit.engine.request import Request, RequestStatus
+from fleetfit.engine.request import Request, RequestStatus, queue_position
 from fleetfit.engine.spec import PoolSpec
 from fleetfit.engine.step_time import Jump, SchedulerOutput
 
@@ -26,15 +26,8 @@ class Scheduler:
     `update_from_output`. The public methods under "Moving requests" and "Admission" are for policies and preemptions.
     """
 
-    def __init__(
-        self,
-        pool: PoolSpec,
-        policy: "SchedulingPolicy",
-        preemption: "Preemption",
-        running: DecodeBatch,
-        kv_cache: KVCacheManager,
-        connector: KVConnector | None,
-    ) -> None:
+    def __init__(self, pool: PoolSpec, parts: "Parts", kv_cache: KVCacheManager) -> None:
+        policy, preemption, running, connector = parts
         self.policy: Final = policy
         self.preemption: Final = preemption
         self.kv_cache: Final = kv_cache
@@ -97,7 +90,7 @@ class Scheduler:
         self._has_freed_since_schedule = False
         if self.preemption.swaps or self._has_aborted:
             self.preemption.finish_swaps(self, now_ns)
-            self._drop_aborted()
+            self.drop_aborted()
             self.preemption.swap_out_overflow(self, now_ns)
         self._schedule_running(now_ns)
         if self.num_queued() > 0:
@@ -107,7 +100,7 @@ class Scheduler:
                 self._schedule_queued(now_ns)
         self.running.add_to_step(self.output)
         if self.preemption.swaps:
-            self.output.stall_for(self.preemption.stall_ns(self, now_ns))
+            self.output.stall_ns = self.preemption.stall_ns(self, now_ns)
         return self.output
 
     def steps_unchanged(self) -> i64:
@@ -195,10 +188,10 @@ class Scheduler:
         self.admit(request, hit, num_new_tokens, now_ns)
         return True
 
-    def _drop_aborted(self) -> None:
+    def drop_aborted(self) -> None:
         if not self._has_aborted:
             return
-        for request in sorted(self.aborted, key=lambda request: (request.rank, request.arrival_order)):
+        for request in sorted(self.aborted, key=queue_position):
             is_in_flight = request.status == RequestStatus.RUNNING and not self.running.requests.contains(request)
             if request.is_queued() or (request.is_running() and not is_in_flight):
                 self.remove(request)
@@ -217,10 +210,13 @@ class Scheduler:
     def num_queued(self) -> i64:
         return self.resident.size + self.waiting.size
 
-    def has_slot(self) -> bool:
-        """Returns whether one more request in the step would be within `max_num_seqs`."""
+    def free_slots(self) -> i64:
+        """Returns how many more requests the step can take within `max_num_seqs`."""
         num_running = self.running.size + self.running_prefills.size + self.output.requests.size
-        return num_running + self.num_in_flight + self._num_deferred_slots < self._max_num_seqs
+        return self._max_num_seqs - num_running - self.num_in_flight - self._num_deferred_slots
+
+    def has_slot(self) -> bool:
+        return self.free_slots() > 0
 
     def token_budget(self) -> i64:
         """Returns how many more tokens the step can take."""
@@ -233,12 +229,15 @@ class Scheduler:
         if request.has_remote_kv():
             if request.num_host_blocks > 0 and not self.preemption.can_swap_in():
                 return -1
-            end = request.num_tokens
         elif end < request.num_tokens and not self._chunked_prefill:
             return -1
+        return self._blocks_to_reach(request, hit, end)
+
+    def _blocks_to_reach(self, request: Request, hit: CacheHit, end: i64) -> i64:
         if request.num_blocks > 0:
             return self.kv_cache.num_new_blocks(request, end)
-        return self.kv_cache.blocks_for(request.num_tokens if self.reserves_full_prompt else end) - hit.blocks_in_use
+        is_whole = self.reserves_full_prompt or request.has_remote_kv()
+        return self.kv_cache.blocks_for(request.num_tokens if is_whole else end) - hit.blocks_in_use
 
     def admit(self, request: Request, hit: CacheHit, num_new_tokens: i64, now_ns: i64) -> None:
         """Gives a queued request its cache hit and these tokens. If its KV is remote, starts to fetch that instead."""
@@ -381,7 +380,7 @@ class Scheduler:
     def preempt(self, request: Request, now_ns: i64) -> None:
         """Takes the blocks of a running or resident request, because another needs them."""
         self.preemption.preempt(self, request, now_ns)
-        self.output.note_preemption()
+        self.output.has_preempted = True
 
     def requeue_to_recompute(self, request: Request, now_ns: i64) -> None:
         """Frees the blocks of a request that has been removed. It waits again, to prefill its prompt and output."""
@@ -448,7 +447,7 @@ class Scheduler:
 class SchedulingPolicy:
     """Who goes first. This one is vLLM's: it orders the queue, and a request runs until it ends or memory runs out.
 
-    `preemptive.py` and `fairness.py` have the policies whose order changes as requests are served.
+    `policies.py` has the policies whose order changes as requests are served.
     """
 
     def __init__(self, order: QueueOrder, queue: RequestQueue) -> None:
@@ -530,3 +529,12 @@ class Preemption:
     def steps_unchanged(self, scheduler: Scheduler, max_steps: i64) -> i64:
         """Returns how many decode steps can run before their growth would set off a swap."""
         return max_steps
+
+
+class Parts(NamedTuple):
+    """What any scheduler is put together from, besides its KV cache."""
+
+    policy: SchedulingPolicy
+    preemption: Preemption
+    running: DecodeBatch
+    connector: KVConnector | None

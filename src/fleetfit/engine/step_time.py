@@ -79,12 +79,6 @@ class SchedulerOutput:
         self.batch_filling_windows = num_filling
         self.steps_until_window_fills = steps_until_one_fills
 
-    def note_preemption(self) -> None:
-        self.has_preempted = True
-
-    def stall_for(self, stall_ns: i64) -> None:
-        self.stall_ns = stall_ns
-
     def clear(self) -> None:
         """Starts a new step. The batch's sums and the stall are left, since they are set anew for each step."""
         self.has_preempted = False

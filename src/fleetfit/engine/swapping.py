@@ -67,7 +67,7 @@ class HostSwap(Preemption):
             if victim is None or victim.num_blocks > self._free_host_blocks:
                 return
             self.preempt(scheduler, victim, now_ns)
-            scheduler.output.note_preemption()
+            scheduler.output.has_preempted = True
             kv_cache.evict_for_step()
 
     def can_swap_in(self) -> bool:

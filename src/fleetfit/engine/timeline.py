@@ -61,8 +61,7 @@ class Timeline:
     def observe(self, replica: Replica, now_ns: i64) -> None:
         """The replica has been given a request, has scheduled a step, or is about to finish one."""
         if self._bucket_end_ns == 0:
-            self.buckets.start_at(now_ns)
-            self.now_ns = now_ns
+            self.buckets.start_ns = self.now_ns = now_ns
         self._advance_to(now_ns)
         track, jump = self._replicas[replica.index], replica.jump
         if not replica.is_busy:
@@ -84,7 +83,6 @@ class Timeline:
 
     def observe_replacement(self, replica: Replica, now_ns: i64) -> None:
         """This empty replica has taken the place of one that was turned off or has failed."""
-        self._replicas[replica.index].restart_swap_counts()
         self._pinning.pop(replica.index, None)
         self.observe(replica, now_ns)
 
@@ -193,9 +191,6 @@ class _ReplicaTrack:
         self._swapped_out_tokens = preemption.swapped_out_tokens
         self._swapped_in_tokens = preemption.swapped_in_tokens
 
-    def restart_swap_counts(self) -> None:
-        self._swapped_out_tokens = self._swapped_in_tokens = 0
-
     def _set_state(self, state: i64, num_requests: i64, buckets: "Buckets", now_ns: i64) -> None:
         if num_requests != self._states[state]:
             gauge = self._pool.states[state]
@@ -271,9 +266,6 @@ class Buckets:
     def peaks(self, series: i64) -> list[float]:
         """Returns, for each bucket, the highest value of any one gauge."""
         return list(self._peaks[series])
-
-    def start_at(self, now_ns: i64) -> None:
-        self.start_ns = now_ns
 
     def extend_to(self, now_ns: i64) -> i64:
         """Lengthens the buckets until they cover this time, as the methods below need. Returns its bucket's end."""

@@ -9,8 +9,8 @@ from fleetfit.engine.heaps import NEVER, RequestList
 from fleetfit.engine.kv_cache import CacheHit, KVCacheManager
 from fleetfit.engine.kv_transfer import KVConnector
 from fleetfit.engine.queue_order import RequestQueue, UserOrder
-from fleetfit.engine.request import Request, RequestStatus
-from fleetfit.engine.scheduler import Preemption, Scheduler, SchedulingPolicy
+from fleetfit.engine.request import Request, RequestStatus, queue_position
+from fleetfit.engine.scheduler import Parts, Preemption, Scheduler, SchedulingPolicy
 from fleetfit.engine.spec import PS_PER_NS, PoolSpec
 from fleetfit.engine.step_time import Jump, SchedulerOutput, StepTimer
 
@@ -34,11 +34,11 @@ class UserScheduler(Scheduler):
 
     def __init__(self, pool: PoolSpec, preemption: Preemption, running: DecodeBatch, connector: KVConnector | None):
         order, queue = UserOrder(pool), _ListedQueue()
-        kv_cache = KVCacheManager(pool, running)
-        super().__init__(pool, SchedulingPolicy(order, queue), preemption, running, kv_cache, connector)
+        parts = Parts(SchedulingPolicy(order, queue), preemption, running, connector)
+        super().__init__(pool, parts, KVCacheManager(pool, running))
         self.wakes_itself = True
-        self._former: Final[_BatchFormer] = order.policy
-        self._only_on_change = self._former.only_on_change
+        self.former: Final[_BatchFormer] = order.policy
+        self._only_on_change = self.former.only_on_change
         self._queue: Final = queue
         # This has what the policy is shown of each request that is here.
         self.views: Final = queue.views
@@ -57,7 +57,7 @@ class UserScheduler(Scheduler):
         self.preemption.finish_swaps(self, now_ns)
         if self._has_aborted:
             aborted = self.aborted
-            self._drop_aborted()
+            self.drop_aborted()
             for request in aborted:
                 if request.status == RequestStatus.FINISHED:
                     self.views.pop(request, None)
@@ -66,13 +66,13 @@ class UserScheduler(Scheduler):
             if len(self.views) > 0:
                 self._num_fruitless_calls += 1
                 self.is_choosing = True
-                self._former.schedule(self)
+                self.former.schedule(self)
                 self.is_choosing = False
             self._has_changed = self.output.requests.size > 0 or self.output.has_preempted
             self._seen_counts = self._counts()
         self.kv_cache.evict_for_step()
         self.running.add_to_step(self.output)
-        self.output.stall_for(self.preemption.stall_ns(self, now_ns))
+        self.output.stall_ns = self.preemption.stall_ns(self, now_ns)
         return self.output
 
     def steps_unchanged(self) -> i64:
@@ -94,9 +94,6 @@ class UserScheduler(Scheduler):
             del self.views[finished.items[slot]]
         return finished
 
-    def new_view(self, request: Request) -> object:
-        return self._former.view(self, request)
-
     def _is_due(self) -> bool:
         return self._has_changed or not self._only_on_change or self._counts() != self._seen_counts
 
@@ -113,12 +110,8 @@ class UserScheduler(Scheduler):
         return self.views_in_order(self.resident.to_list()) + self._queue.ordered_views
 
     def views_in_order(self, requests: list[Request]) -> list[Any]:
-        requests.sort(key=_queue_position)
+        requests.sort(key=queue_position)
         return [self.views[request] for request in requests]
-
-    def free_slots(self) -> i64:
-        num_running = self.running.size + self.running_prefills.size + self.output.requests.size
-        return self._max_num_seqs - num_running - self._num_deferred_slots
 
     def free_blocks(self) -> i64:
         """Returns the blocks that are left once the decode batch has its own, and the swaps under way have ended."""
@@ -139,10 +132,7 @@ class UserScheduler(Scheduler):
     def blocks_needed(self, request: Request, max_tokens: i64) -> i64:
         hit = self.find_hit(request)
         end = request.num_computed_tokens + hit.tokens + self._num_tokens(request, hit, max_tokens)
-        if request.num_blocks > 0:
-            return self.kv_cache.num_new_blocks(request, end)
-        is_whole = self.reserves_full_prompt or request.has_remote_kv()
-        return self.kv_cache.blocks_for(request.num_tokens if is_whole else end) - hit.blocks_in_use
+        return self._blocks_to_reach(request, hit, end)
 
     def broken_rule(self, request: Request, max_tokens: i64) -> str:
         """Returns the name of the rule that scheduling a queued or prefilling request would break, or an empty text."""
@@ -193,7 +183,7 @@ class UserScheduler(Scheduler):
 
     def preempt_to_recompute(self, request: Request) -> None:
         Preemption().preempt(self, request, self.now_ns)
-        self.output.note_preemption()
+        self.output.has_preempted = True
 
     def rule_broken_by_step(self) -> str:
         """Returns the name of the rule that the step breaks as a whole, or an empty text."""
@@ -216,10 +206,6 @@ class UserScheduler(Scheduler):
         return min(request.num_uncomputed_tokens() - hit.tokens, limit)
 
 
-def _queue_position(request: Request) -> tuple[int, int]:
-    return request.rank, request.arrival_order
-
-
 @final
 class _ListedQueue(RequestQueue):
     """Keeps its requests' views in order, so that no call has to sort them. Its heap stays empty."""
@@ -233,7 +219,7 @@ class _ListedQueue(RequestQueue):
 
     def add_new(self, request: Request) -> None:
         assert self.scheduler is not None
-        self.views[request] = self.scheduler.new_view(request)
+        self.views[request] = self.scheduler.former.view(self.scheduler, request)
         self.add(request)
 
     def add(self, request: Request) -> None:

@@ -16,7 +16,8 @@ from typing import Any
 from msgspec import Struct
 
 from fleetfit.analysis.intervals import statistic
-from fleetfit.engine import UNLIMITED, FleetSpec, RetrySpec
+from fleetfit.engine import UNLIMITED, FleetSpec
+from fleetfit.engine.spec import RetrySpec
 from fleetfit.execution import run_each
 from fleetfit.planning.bisect import highest_passing_load
 from fleetfit.planning.given_gpus import answer_plan

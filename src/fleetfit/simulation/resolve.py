@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 from msgspec.structs import asdict, replace
 
-from fleetfit.engine import UNLIMITED, FleetSpec, HybridSpec, LinkSpec, PoolSpec, Role, StepCost
+from fleetfit.engine import UNLIMITED, FleetSpec, LinkSpec, PoolSpec, Role, StepCost
+from fleetfit.engine.spec import HybridSpec
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import (
     UNKNOWN,

@@ -116,7 +116,7 @@ class Run:
         }
         log = RunLog(
             trace=self._sent_trace(),
-            replica_counts=tuple(self.engine.replica_counts(pool) for pool in pools),
+            replica_counts=tuple(list(pool.replica_counts) for pool in pools),
             gaps=_gap_log(self.engine.gaps if with_gaps else GapHistograms(), cell_edges, self._classes),
             busy_ns=tuple(pool.busy_ns(self.engine.now_ns) for pool in pools),
             swapped_out_tokens=tuple(pool.swapped_out_tokens() for pool in pools),
