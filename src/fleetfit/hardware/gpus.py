@@ -148,7 +148,7 @@ def _read_gpu_file(path: str) -> Gpu:
             raise InputError(f"{file.place(key)} is {value!r}. Set it to {expected}.")
     if missing := [key for key, field in known.items() if field.default is MISSING and key not in row]:
         raise InputError(f"{path} lacks {', '.join(missing)}. docs/hardware.md has an example.")
-    gpu = Gpu(**{"name": path, "description": Path(path).stem} | row)
+    gpu = Gpu(name=path, description=row.pop("description", Path(path).stem), **row)
     if gpu.domain_gpus % gpu.node_gpus:
         raise InputError(f"{path}: rack_gpus is {gpu.rack_gpus}. Set it to a multiple of node_gpus, {gpu.node_gpus}.")
     return gpu

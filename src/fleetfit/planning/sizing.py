@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict
-from fleetfit.engine import FleetSpec, LinkSpec, PoolSpec, Role, RouterSpec
+from fleetfit.engine.spec import FleetSpec, LinkSpec, PoolSpec, Role, RouterSpec
 from fleetfit.planning.bisect import fewest_passing, last_passing
 from fleetfit.planning.bounds import fewest_replicas, may_shed, most_useful_replicas
 from fleetfit.planning.candidates import LEAST_SAVING, Layout, Shape, SizedFleet
