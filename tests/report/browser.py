@@ -7,16 +7,18 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+# The headless shell comes first: the others draw their own tabs and toolbar too, which doubles the time of a test.
+BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 HOSTILE = "</script><img src=x onerror=alert(1)>"
 UNITS_MS = {"ms": 1, "s": 1e3, "min": 6e4, "h": 3.6e6}
 
 
 @pytest.fixture(scope="module")
 def page():
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    path = next(filter(None, map(shutil.which, BROWSERS)), None)
     if path is None:
         assert not os.environ.get("FLEETFIT_REQUIRE_BROWSER"), "CI needs Chromium"
-        pytest.skip("Chromium is not installed; on Debian, `apt-get install chromium`")
+        pytest.skip("Chromium is not installed; on Debian, `apt-get install chromium-headless-shell`")
     with sync_playwright() as playwright:
         opened = playwright.chromium.launch(executable_path=path).new_page()
         # On a busy machine, drawing a dozen charts can outlast Playwright's 30 seconds.
