@@ -11,7 +11,7 @@ import numpy as np
 from annotate_tables import annotate
 
 from fleetfit import InputError
-from fleetfit.analysis.intervals import Floats
+from fleetfit.analysis.run_log import Floats
 from fleetfit.calibration.case import Case, ConstantsFor, load_figures
 from fleetfit.calibration.formats import read_measurements
 from fleetfit.calibration.measurements import LoadPoint

@@ -13,7 +13,7 @@ import numpy as np
 from accuracy_data import Row
 
 from fleetfit import InputError
-from fleetfit.analysis.intervals import Floats
+from fleetfit.analysis.run_log import Floats
 from fleetfit.calibration.calibrate import calibrate_measurements
 from fleetfit.calibration.case import ConstantsFor
 from fleetfit.calibration.formats import read_measurements

@@ -21,7 +21,7 @@ from scipy import sparse
 from scipy.linalg import cho_factor, cho_solve
 from step_sketch import Sketch, Steps, sketch
 
-from fleetfit.analysis.intervals import Floats
+from fleetfit.analysis.run_log import Floats
 from fleetfit.calibration.case import ConstantsFor
 from fleetfit.hardware import CostConstants, Deployment, EngineDefaults, Gpu, front_end_delay, step_cost
 from fleetfit.hardware.constants import GROUPS, factor_tables, with_factors, within_peaks

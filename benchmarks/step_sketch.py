@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fleetfit.analysis.intervals import Floats
-from fleetfit.analysis.run_log import RunLog
+from fleetfit.analysis.run_log import Floats, RunLog
 from fleetfit.engine import FleetSpec, PoolSpec, StepCost
 
 

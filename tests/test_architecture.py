@@ -7,12 +7,13 @@ from paths import ROOT
 import fleetfit
 
 SOURCE = ROOT / "src" / "fleetfit"
-LEAVES = ["errors", "limits", "text", "units", "files", "policy"]
+LEAVES = ["errors", "limits", "text", "units", "files"]
 LAYERS = [
     *LEAVES,
     "scenario",
     "workload",
     "engine",
+    "policy",
     "hardware",
     "analysis",
     "simulation",

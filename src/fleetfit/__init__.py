@@ -11,10 +11,9 @@ if TYPE_CHECKING:
     from fleetfit.planning.regions.results import RegionsResult
     from fleetfit.planning.results import PerModelResult, PlanResult
     from fleetfit.planning.sweep import SweepResult
-    from fleetfit.policy import BacklogView, ReplicaView, RequestView
+    from fleetfit.policy import BacklogView, LiveRequest, ReplicaView, RequestView, Step
     from fleetfit.scenario.settings import Scenario
     from fleetfit.simulation.results import InspectResult, ReplayResult
-    from fleetfit.simulation.step import LiveRequest, Step
 
 __all__ = [
     "BacklogView",
@@ -46,8 +45,7 @@ __all__ = [
 
 # Names load on first use, because importing NumPy is most of a short run.
 _HOMES = {
-    **dict.fromkeys(("BacklogView", "ReplicaView", "RequestView"), "policy"),
-    **dict.fromkeys(("LiveRequest", "Step"), "simulation.step"),
+    **dict.fromkeys(("BacklogView", "ReplicaView", "RequestView", "LiveRequest", "Step"), "policy"),
     "CalibrationResult": "calibration.results",
     "CompareResult": "planning.compare",
     "InputError": "errors",

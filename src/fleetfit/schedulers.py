@@ -7,7 +7,7 @@ from bisect import bisect_right
 from functools import partial
 from random import Random
 
-from fleetfit.simulation.step import LiveRequest, Step
+from fleetfit.policy import LiveRequest, Step
 
 
 class FCFS:

@@ -13,9 +13,9 @@ from random_fleets import random_case
 
 import fleetfit
 from fleetfit.engine import UNLIMITED
+from fleetfit.policy import UserPolicy
 from fleetfit.scenario.objects import policy_name
 from fleetfit.schedulers import FCFS, Andes, Sarathi, ShortestPredicted
-from fleetfit.simulation.user_policies import UserPolicy
 
 SEEDS = range(*map(int, os.environ.get("FLEETFIT_SEEDS", "0:200").split(":")))
 TICKS = {"step_time": "10ms", "block_size": 1}

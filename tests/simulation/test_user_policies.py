@@ -5,10 +5,10 @@ import pytest
 from paths import ROOT
 
 import fleetfit
+from fleetfit.policy import user_policy_notes
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.traffic import Traffic
-from fleetfit.simulation.user_policies import user_policy_notes
 
 PAGE = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
 BUSY = {"example": "agents-h100", "count": 300, "kv_tokens": 60_000}

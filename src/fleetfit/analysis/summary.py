@@ -6,8 +6,17 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from fleetfit.analysis.intervals import Floats, RequestSamples, Samples, interval, quantile, statistic
-from fleetfit.analysis.run_log import REJECTED, TRUNCATED, Measurement
+from fleetfit.analysis.run_log import (
+    REJECTED,
+    TRUNCATED,
+    Floats,
+    Measurement,
+    RequestSamples,
+    Samples,
+    interval,
+    quantile,
+    statistic,
+)
 from fleetfit.analysis.verdicts import within_limits
 from fleetfit.engine import REASON_NAMES
 from fleetfit.scenario.parsing import METRICS, SESSION, Limit

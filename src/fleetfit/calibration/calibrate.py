@@ -9,7 +9,7 @@ from statistics import NormalDist
 import numpy as np
 from msgspec import structs
 
-from fleetfit.analysis.intervals import Floats
+from fleetfit.analysis.run_log import Floats
 from fleetfit.calibration import checks
 from fleetfit.calibration.case import Case, Figure, load_numbers, lockstep_warnings
 from fleetfit.calibration.checks import FAR_FACTOR, PEAK_TOLERANCE, POOR_FIT_PERCENT

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fleetfit.analysis.intervals import Floats
+from fleetfit.analysis.run_log import Floats
 from fleetfit.analysis.traffic import reusable_tokens
 from fleetfit.calibration.case import Case, Figure
 from fleetfit.calibration.measurements import PARALLELISM_COLUMNS, Measurement, RequestRun, statistic_of

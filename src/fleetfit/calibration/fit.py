@@ -15,7 +15,7 @@ from typing import Any, cast
 import numpy as np
 from msgspec import structs
 
-from fleetfit.analysis.intervals import Floats
+from fleetfit.analysis.run_log import Floats
 from fleetfit.calibration.case import Case, Figure, load_numbers
 from fleetfit.calibration.results import FittedCoefficient
 from fleetfit.engine import FleetSpec

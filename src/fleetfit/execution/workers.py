@@ -39,12 +39,12 @@ from fleetfit.execution.versions import (
     policies_in,
     versions,
 )
+from fleetfit.policy import UserPolicy
 from fleetfit.scenario.objects import PackedPolicies, pack_policies
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import no_progress
 from fleetfit.simulation.traffic import Traffic
-from fleetfit.simulation.user_policies import UserPolicy
 from fleetfit.workload import Trace
 
 # A task's answer, or else its error.

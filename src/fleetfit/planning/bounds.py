@@ -5,8 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from fleetfit.analysis.intervals import Floats
-from fleetfit.analysis.run_log import RunLog
+from fleetfit.analysis.run_log import Floats, RunLog
 from fleetfit.analysis.traffic import reusable_tokens
 from fleetfit.engine import FleetSpec, PoolSpec
 from fleetfit.simulation.finite import first_measured

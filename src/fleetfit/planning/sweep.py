@@ -15,7 +15,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from fleetfit.analysis.intervals import statistic
+from fleetfit.analysis.run_log import statistic
 from fleetfit.engine import UNLIMITED, FleetSpec
 from fleetfit.engine.spec import RetrySpec
 from fleetfit.execution import run_each

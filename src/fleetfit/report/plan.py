@@ -34,7 +34,7 @@ from fleetfit.report.blocks import (
     on_page,
 )
 from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS
-from fleetfit.simulation.pricing import Purchase
+from fleetfit.simulation.fleet import Purchase
 from fleetfit.simulation.recording import Recording
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import format_count, format_number

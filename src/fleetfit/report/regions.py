@@ -35,7 +35,7 @@ from fleetfit.report.blocks import (
 )
 from fleetfit.report.charts import Axis, Chart, NamedAxis, series_style, to_the_end
 from fleetfit.report.sections import Judged
-from fleetfit.simulation.pricing import Purchase
+from fleetfit.simulation.fleet import Purchase
 from fleetfit.units import HOURS_PER_MONTH, format_count, format_ms, format_number
 
 _MAX_BARS = 24

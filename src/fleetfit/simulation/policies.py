@@ -26,12 +26,11 @@ from fleetfit.errors import DoesNotFitError, InputError, unknown_name
 from fleetfit.hardware.deployment import uses_mtp
 from fleetfit.hardware.roofline import mtp_draft_share
 from fleetfit.limits import MAX_REPLICAS
+from fleetfit.policy import ClassLimits, load_user_policy
 from fleetfit.scenario import parsing
 from fleetfit.scenario.settings import Admission, Scaling, Scenario, Workload
 from fleetfit.simulation.fleet import Pool
-from fleetfit.simulation.step import ClassLimits
 from fleetfit.simulation.traffic import Traffic
-from fleetfit.simulation.user_policies import load_user_policy
 from fleetfit.units import PS_PER_S, format_count, parse_duration_ns
 from fleetfit.workload.streams import Stream, random_stream
 
@@ -100,7 +99,7 @@ def _with_scheduler(pool: Pool, scenario: Scenario, traffic: Traffic) -> Pool:
             boost_ns=_optional_ns(server.mlfq_boost),
         )
     if name not in parsing.SCHEDULERS:
-        policy = replace(load_user_policy(name, "rank", traffic), class_limits=_class_limits(scenario, traffic))
+        policy = replace(load_user_policy(name, "rank", traffic.sample), class_limits=_class_limits(scenario, traffic))
         return _with_rules(pool, scheduler="user", user_scheduler=policy, forms_batch=policy.forms_batch)
     return pool
 
@@ -181,7 +180,9 @@ def _with_router(pool: Pool, scenario: Scenario, traffic: Traffic) -> Pool:
     fleet, name = scenario.fleet, pool.router
     routing = RouterSpec(refresh_ns=_optional_ns(fleet.router_refresh), seed=1 + scenario.workload.seed % (2**31 - 2))
     if name not in parsing.ROUTERS:
-        return _with_rules(pool, router="user", routing=routing, user_router=load_user_policy(name, "pick", traffic))
+        return _with_rules(
+            pool, router="user", routing=routing, user_router=load_user_policy(name, "pick", traffic.sample)
+        )
     if name == "kv-aware":
         routing = replace(routing, overlap_weight_thousandths=round(1000 * fleet.kv_overlap_weight))
     elif name in ("llm-d", "llm-d-approximate"):
@@ -347,7 +348,7 @@ def gateway_spec(admission: Admission, prefill_pool: PoolSpec, traffic: Traffic)
         max_unanswered_tokens=admission.max_num_queued_tokens,
         max_ttft_ns=_optional_ns(admission.admit_ttft),
         earn_token_ps=() if rate is None else tuple(round(PS_PER_S / (rate * weight)) for weight in weights),
-        user_policy=None if admission.policy is None else load_user_policy(admission.policy, "admit", traffic),
+        user_policy=None if admission.policy is None else load_user_policy(admission.policy, "admit", traffic.sample),
     )
     if admission.shed_share is not None and not (spec.max_requests or spec.max_unanswered_tokens or spec.max_ttft_ns):
         raise InputError("--shed-share needs a limit to take a share of. Add --max-num-queued-reqs or --admit-ttft.")

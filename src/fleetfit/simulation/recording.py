@@ -14,8 +14,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from fleetfit.analysis.intervals import Floats, quantile
-from fleetfit.analysis.run_log import Measurement, RunLog
+from fleetfit.analysis.run_log import Floats, Measurement, RunLog, quantile
 from fleetfit.analysis.verdicts import WorstWindow
 from fleetfit.engine import UNLIMITED, PoolSpec
 from fleetfit.engine.timeline import BUCKETS, DELAY_COLUMNS, FIRST_QUEUE, MOVING, RUNNING, PoolTrack, Timeline

@@ -19,8 +19,7 @@ from fleetfit.files import check_output_path
 from fleetfit.hardware import ModelError, Parallelism
 from fleetfit.scenario.parsing import METRICS
 from fleetfit.scenario.settings import FORMAT, Scenario
-from fleetfit.simulation.fleet import StockVllm
-from fleetfit.simulation.pricing import Purchase
+from fleetfit.simulation.fleet import Purchase, StockVllm
 from fleetfit.simulation.queueing import PrefillQueue
 from fleetfit.units import NS_PER_MS
 from fleetfit.workload import Labels, Trace, write_trace

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from fleetfit.analysis.intervals import Floats
+from fleetfit.analysis.run_log import Floats
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import DoesNotFitError, InputError

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import structs
 
-from fleetfit.analysis.intervals import Floats
+from fleetfit.analysis.run_log import Floats
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.execution import run_each
 from fleetfit.files import FilePath

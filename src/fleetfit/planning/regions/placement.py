@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetfit.analysis.intervals import Floats
+from fleetfit.analysis.run_log import Floats
 from fleetfit.scenario.prices import Offer
-from fleetfit.simulation.pricing import worth_reserving
+from fleetfit.simulation.fleet import worth_reserving
 from fleetfit.simulation.target import Progress, no_progress
 from fleetfit.units import HOURS_PER_MONTH
 

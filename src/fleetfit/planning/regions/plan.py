@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
-from fleetfit.analysis.intervals import Floats
+from fleetfit.analysis.run_log import Floats
 from fleetfit.analysis.verdicts import Verdict, worst_verdict
 from fleetfit.deploy.launch import launch_commands, rank_routing_warnings
 from fleetfit.execution import run_each
