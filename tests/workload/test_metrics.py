@@ -354,6 +354,15 @@ def test_a_dashboard_by_model_and_pod(read):
         read(text.replace("500", "1.2 K", 1))
 
 
+def test_a_dashboard_is_chosen_from_as_a_log_is(read, saved):
+    text = "time,rps,avg_input_tokens,avg_output_tokens\n"
+    text += "".join(f"2025-03-01 10:0{at},1,500,50\n" for at in range(4))
+    assert len(read(text, since="2025-03-01T10:01")) == 180
+    with pytest.raises(InputError, match="has a time zone, and the log has none"):
+        read(text, since="2025-03-01T11:01+01:00")
+    assert len(read_trace([saved("", "empty.csv"), saved(text)])) == 240
+
+
 # Plans
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +46,12 @@ class TrafficGenerator:
 
     def __init__(self, workload: Workload) -> None:
         classes = list(workload.classes.values()) or [RequestClass()]
-        shares = _class_mix(classes)
+        if len(classes) > MAX_CLASSES:
+            raise InputError(f"workload.classes has {len(classes):,} classes. Use at most {MAX_CLASSES:,}.")
+        if (total := sum(kind.share for kind in classes)) <= 0:
+            raise InputError("the shares of workload.classes add up to 0. Give at least one a share above 0.")
+        # The classes are drawn as a mix of their indexes.
+        shares = [LengthRange(index, index, kind.share / total) for index, kind in enumerate(classes)]
         prompts = _prompt_mixes(workload, classes)
         outputs = [
             parse_lengths(kind.output_tokens or workload.output_tokens or DEFAULT_OUTPUT_TOKENS) for kind in classes
@@ -130,16 +136,6 @@ class TrafficGenerator:
         return replace(trace, labels=trace.labels | {"session": names}, calls=sessions.draw_calls(turns, classes))
 
 
-def _class_mix(classes: list[RequestClass]) -> _Mix:
-    """Return the classes as a mix of their indexes."""
-    if len(classes) > MAX_CLASSES:
-        raise InputError(f"workload.classes has {len(classes):,} classes. Use at most {MAX_CLASSES:,}.")
-    total = sum(kind.share for kind in classes)
-    if total <= 0:
-        raise InputError("the shares of workload.classes add up to 0. Give at least one a share above 0.")
-    return [LengthRange(index, index, kind.share / total) for index, kind in enumerate(classes)]
-
-
 def _prompt_mixes(workload: Workload, classes: list[RequestClass]) -> Sequence[_Mix]:
     mixes = [parse_lengths(kind.prompt_tokens or workload.prompt_tokens or DEFAULT_PROMPT_TOKENS) for kind in classes]
     if workload.long_fraction is None:
@@ -187,7 +183,7 @@ class ArrivalClock:
         self._elapsed_gaps = float(times[-1])
         times *= self._mean_gap_ns
         if self._relative_hourly_rates is not None:
-            times = _at_hourly_rates(times / self._hour_ns, self._relative_hourly_rates) * self._hour_ns
+            times = self._at_hourly_rates(times, self._relative_hourly_rates)
         return times.round(out=times)
 
     def _unit_gaps(self, count: int) -> Floats:
@@ -197,15 +193,14 @@ class ArrivalClock:
             return self._random.gamma(self._gamma_shape, 1 / self._gamma_shape, count)
         return -np.log(1 - self._random.random(count))
 
-
-def _at_hourly_rates(steady_hours: Floats, rates: Floats) -> Floats:
-    """Return when these repeating rates, whose mean is 1, bring as many arrivals as a steady rate has by then."""
-    cycles, within = np.divmod(steady_hours, len(rates))
-    busy = np.flatnonzero(rates)
-    before = (np.cumsum(rates) - rates)[busy]
-    slot = np.searchsorted(before, within, side="right") - 1
-    hours: Floats = cycles * len(rates) + busy[slot] + (within - before[slot]) / rates[busy[slot]]
-    return hours
+    def _at_hourly_rates(self, steady_ns: Floats, rates: Floats) -> Floats:
+        """Return when these repeating rates, whose mean is 1, bring as many arrivals as a steady rate has by then."""
+        cycles, within = np.divmod(steady_ns / self._hour_ns, len(rates))
+        busy = np.flatnonzero(rates)
+        before = (np.cumsum(rates) - rates)[busy]
+        slot = np.searchsorted(before, within, side="right") - 1
+        hours: Floats = cycles * len(rates) + busy[slot] + (within - before[slot]) / rates[busy[slot]]
+        return hours * self._hour_ns
 
 
 class _MixSampler:
@@ -216,15 +211,12 @@ class _MixSampler:
 
     def __init__(self, mixes: Sequence[_Mix], seed: int, stream: Stream) -> None:
         self._random = random_stream(seed, stream)
-        parts: list[LengthRange] = []
-        starts: list[int] = []
+        parts, starts = list[LengthRange](), list[int]()
         for index, mix in enumerate(mixes):
-            share_before = 0.0
-            for part in mix:
-                if part.share > 0:
-                    parts.append(part)
-                    starts.append(index * _RESOLUTION + min(round(share_before * _RESOLUTION), _RESOLUTION))
-                    share_before += part.share
+            used = [part for part in mix if part.share > 0]
+            shares_before = accumulate((part.share for part in used[:-1]), initial=0.0)
+            starts += (index * _RESOLUTION + min(round(share * _RESOLUTION), _RESOLUTION) for share in shares_before)
+            parts += used
         self._starts = np.array(starts, dtype=np.int64)
         self._lows = np.array([part.low for part in parts], dtype=np.int32)
         sizes = np.array([part.high - part.low + 1 for part in parts])

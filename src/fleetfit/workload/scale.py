@@ -5,9 +5,9 @@ A layer's draws depend on the seed and its number alone, so a larger scale conta
 brings new conversations but the same system prompts, so the copies share only those.
 """
 
-import weakref
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -15,9 +15,9 @@ from fleetfit.errors import InputError
 from fleetfit.limits import MAX_REQUESTS, MAX_SPAN_S
 from fleetfit.scenario.settings import Workload
 from fleetfit.units import NS_PER_S, format_count, parse_duration_ns
-from fleetfit.workload.bursts import Stretches, steady_stretches, stretches_across_sessions
 from fleetfit.workload.sessions import session_codes
 from fleetfit.workload.streams import Stream, random_stream
+from fleetfit.workload.timing import Stretches, steady_stretches, stretches_across_sessions
 from fleetfit.workload.trace import Integers, Labels, Mask, Ragged, Trace, arrival_order
 
 # A lone session shows no rate of starts, so its copies start within this time.
@@ -28,6 +28,8 @@ _FEWEST_CONVERSATIONS = 3
 # less than this share of the trace.
 _SURELY_CONVERSATIONS = 32
 _LASTING_SHARE_OF_TRACE = 0.25
+# A plan scales one trace dozens of times, so its sessions are kept for as long as it lives.
+_SESSIONS_OF: "WeakKeyDictionary[Trace, _Sessions]" = WeakKeyDictionary()
 
 
 def scale_trace(trace: Trace, workload: Workload) -> Trace:
@@ -59,7 +61,7 @@ def scaled_count(count: int, load_scale: float) -> int:
 def _scale_load(trace: Trace, workload: Workload) -> Trace:
     scale = workload.load_scale
     whole_layers, remainder = divmod(scaled_count(len(trace), scale), len(trace))
-    sessions = _sessions_of(trace)
+    sessions = _SESSIONS_OF[trace] = _SESSIONS_OF.get(trace) or _Sessions(trace)
     units = "requests" if sessions.are_requests else "whole sessions"
     layers = [np.arange(len(trace))] * whole_layers
     if remainder:
@@ -92,9 +94,12 @@ def _stack(trace: Trace, layers: list[Integers], sessions: "_Sessions", workload
     rows = np.concatenate(layers)[order]
     # Copies are in no file, so the result has no input order.
     stacked = replace(replace(trace, prefixes=None, input_row=None).take(rows), arrival_ns=arrival_ns[order])
-    if sessions.prefixes is not None:
-        copies = np.repeat(np.arange(len(layers)), [len(layer) for layer in layers])[order]
-        stacked = replace(stacked, prefixes=sessions.prefixes.copied(rows, copies))
+    if sessions.split is not None:
+        originals, is_system_prompt = sessions.split
+        prefixes, copies = originals.take(rows), np.repeat(np.arange(len(layers)), list(map(len, layers)))[order]
+        runs = prefixes.values[:, 0]
+        runs += np.where(is_system_prompt[runs], 0, copies[prefixes.rows] * len(is_system_prompt))
+        stacked = replace(stacked, prefixes=prefixes)
     if sessions.labels is None:
         return stacked
     renamed = _renamed_sessions(sessions.labels, layers)
@@ -138,14 +143,14 @@ class _Sessions:
         # A reference to the trace itself would keep it in the cache for ever.
         self._trace = replace(trace)
         self.labels = trace.labels.get("session")
-        self.prefixes = None if trace.prefixes is None else _split_prefixes(trace, trace.prefixes)
+        self.split = None if trace.prefixes is None else _split_prefixes(trace, trace.prefixes)
         # This is the session of each row, or None if every request stands alone.
         self._session_of_row: Integers | None = None
         self._start_ns = self._end_ns = trace.arrival_ns
         self._first_ns, self._last_ns = int(trace.arrival_ns[0]), int(trace.arrival_ns[-1])
         keys = session_codes(trace)
-        if keys is None and self.prefixes is not None:
-            keys = self.prefixes.conversations()
+        if keys is None and self.split is not None:
+            keys = _conversations(*self.split)
         if keys is not None and keys.max() >= 0:
             keys = np.where(keys < 0, -1 - np.arange(len(keys)), keys)
             _, first_rows, self._session_of_row = np.unique(keys, return_index=True, return_inverse=True)
@@ -214,48 +219,21 @@ class _Sessions:
         return back_ns, forth_ns
 
 
-# A plan scales one trace dozens of times, so its sessions are cached by its id for as long as it lives.
-_SESSIONS_OF: dict[int, _Sessions] = {}
-
-
-def _sessions_of(trace: Trace) -> _Sessions:
-    if id(trace) not in _SESSIONS_OF:
-        _SESSIONS_OF[id(trace)] = _Sessions(trace)
-        weakref.finalize(trace, _SESSIONS_OF.pop, id(trace), None)
-    return _SESSIONS_OF[id(trace)]
-
-
 def _drawn_ns(low_ns: Integers, high_ns: Integers, random: "np.random.Generator") -> Integers:
     return low_ns + (random.random(len(low_ns)) * (high_ns - low_ns)).astype(np.int64)
 
 
-@dataclass(frozen=True)
-class _SplitPrefixes:
-    """A trace's prefixes, with runs numbered from 0. Each run is a system prompt, or else one conversation's."""
-
-    prefixes: Ragged
-    # This has a value for each run.
-    is_system_prompt: Mask
-
-    def conversations(self) -> Integers:
-        """Return each request's first run that is no system prompt, or -1."""
-        keys = np.full(len(self.prefixes.lengths), -1)
-        runs = self.prefixes.values[:, 0]
-        own = np.flatnonzero(~self.is_system_prompt[runs])
-        rows, first = np.unique(self.prefixes.rows[own], return_index=True)
-        keys[rows] = runs[own[first]]
-        return keys
-
-    def copied(self, rows: Integers, copies: Integers) -> Ragged:
-        """Return the prefixes of these rows, each in its copy of the trace. Copies share only system prompts."""
-        taken = self.prefixes.take(rows)
-        runs = taken.values[:, 0]
-        runs += np.where(self.is_system_prompt[runs], 0, copies[taken.rows] * len(self.is_system_prompt))
-        return taken
+def _conversations(prefixes: Ragged, is_system_prompt: Mask) -> Integers:
+    """Return each request's first run that is no system prompt, or -1."""
+    keys, runs = np.full(len(prefixes.lengths), -1), prefixes.values[:, 0]
+    own = np.flatnonzero(~is_system_prompt[runs])
+    rows, first = np.unique(prefixes.rows[own], return_index=True)
+    keys[rows] = runs[own[first]]
+    return keys
 
 
-def _split_prefixes(trace: Trace, prefixes: Ragged) -> _SplitPrefixes:
-    """Tell the prefixes that many conversations share from those of one conversation."""
+def _split_prefixes(trace: Trace, prefixes: Ragged) -> tuple[Ragged, Mask]:
+    """Return the prefixes with runs numbered from 0, and whether each run is a system prompt or one conversation's."""
     rows, ends = prefixes.rows, prefixes.values[:, 1]
     runs = np.unique(prefixes.values[:, 0], return_inverse=True)[1]
     common_ends = _common_ends(trace, rows, runs, ends)
@@ -272,7 +250,7 @@ def _split_prefixes(trace: Trace, prefixes: Ragged) -> _SplitPrefixes:
     pairs = halves[used]
     numbers, pairs[:, 0] = np.unique(pairs[:, 0], return_inverse=True)
     lengths = np.bincount(np.repeat(rows, used.sum(axis=1)), minlength=len(trace))
-    return _SplitPrefixes(Ragged.of_lengths(lengths, pairs), numbers % 2 == 0)
+    return Ragged.of_lengths(lengths, pairs), numbers % 2 == 0
 
 
 def _common_ends(trace: Trace, rows: Integers, runs: Integers, ends: Integers) -> Integers:

@@ -23,21 +23,15 @@ def session_codes(trace: Trace) -> Integers | None:
     return codes
 
 
+def _first_rows(trace: Trace) -> Integers:
+    """Return the row at which each request's session starts."""
+    _, first_rows, session = np.unique(trace.labels["session"].codes, return_index=True, return_inverse=True)
+    return first_rows[session]
+
+
 def session_starts_ns(trace: Trace) -> Integers:
     """Return when each request's session starts if calls wait for one another, and else when it arrives."""
-    if trace.calls is None:
-        return trace.arrival_ns
-    _, first_rows, session = np.unique(trace.labels["session"].codes, return_index=True, return_inverse=True)
-    return trace.arrival_ns[first_rows][session]
-
-
-def _previous_in_session(codes: Integers) -> Integers:
-    """Return the row before each one in its session, or -1."""
-    order = np.argsort(codes, kind="stable")
-    previous = np.full(len(codes), -1)
-    follows = (codes[order[1:]] == codes[order[:-1]]) & (codes[order[1:]] >= 0)
-    previous[order[1:][follows]] = order[:-1][follows]
-    return previous
+    return trace.arrival_ns if trace.calls is None else trace.arrival_ns[_first_rows(trace)]
 
 
 def parent_rows(trace: Trace, calls: Calls) -> Ragged:
@@ -54,8 +48,7 @@ def parent_rows(trace: Trace, calls: Calls) -> Ragged:
 
 def session_by_session(trace: Trace, calls: Calls) -> Trace:
     """Put each session's calls together, with the sessions in order of their start. `input_row` keeps the old order."""
-    _, first_rows, session = np.unique(trace.labels["session"].codes, return_index=True, return_inverse=True)
-    order = np.lexsort((calls.number, first_rows[session]))
+    order = np.lexsort((calls.number, _first_rows(trace)))
     if (order == np.arange(len(order))).all():
         return trace
     grouped = trace.take(order)
@@ -93,7 +86,7 @@ def with_calls(trace: Trace, workload: Workload) -> Trace:
     calls = trace.calls
     if calls is None:
         trace = with_own_sessions(trace)
-        previous = _previous_in_session(trace.labels["session"].codes.astype(np.int64))
+        previous = _predecessors(trace)
         parents = Ragged.of_lengths((previous >= 0).astype(np.int64), previous[previous >= 0])
         calls = Calls(number=np.arange(len(trace), dtype=np.int32), think_ns=np.zeros_like(think_ns), parents=parents)
     if workload.users is None:
@@ -151,12 +144,15 @@ def _prefix_sources(trace: Trace) -> list[str]:
 
 def _predecessors(trace: Trace) -> Integers:
     """Return the row of the request that each one continues, or -1."""
+    previous = np.full(len(trace), -1)
     if trace.calls is None:
         codes = session_codes(trace)
         assert codes is not None
-        return _previous_in_session(codes)
+        order = np.argsort(codes, kind="stable")
+        follows = (codes[order[1:]] == codes[order[:-1]]) & (codes[order[1:]] >= 0)
+        previous[order[1:][follows]] = order[:-1][follows]
+        return previous
     parents = parent_rows(trace, trace.calls)
-    previous = np.full(len(trace), -1)
     np.maximum.at(previous, parents.rows, parents.values)
     return np.where(previous < np.arange(len(trace)), previous, -1)
 

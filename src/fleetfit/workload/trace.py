@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -28,7 +30,7 @@ LEFT_OUT = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Trace:
     """Requests in order of arrival. Those that arrive together keep their input order."""
 
@@ -103,11 +105,6 @@ class Ragged:
     def of_lengths(cls, lengths: NDArray[np.integer], values: Integers) -> "Ragged":
         return cls(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]), values)
 
-    @classmethod
-    def joined(cls, columns: Sequence["Ragged"]) -> "Ragged":
-        lengths = np.concatenate([column.lengths for column in columns])
-        return cls.of_lengths(lengths, np.concatenate([column.values for column in columns]))
-
     @property
     def lengths(self) -> Integers:
         return np.diff(self.offsets)
@@ -128,7 +125,7 @@ class Ragged:
         return Ragged.of_lengths(lengths, self.values[positions])
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Calls:
     """How the requests of each session wait for one another. The trace's `session` labels say which belong together.
 
@@ -141,14 +138,6 @@ class Calls:
     think_ns: Integers
     # The numbers of each call's parents. One that is not in the trace is not waited for.
     parents: Ragged
-
-    @classmethod
-    def joined(cls, columns: Sequence["Calls"]) -> "Calls":
-        return cls(
-            number=np.concatenate([column.number for column in columns]),
-            think_ns=np.concatenate([column.think_ns for column in columns]),
-            parents=Ragged.joined([column.parents for column in columns]),
-        )
 
     def take(self, rows: slice | Integers) -> "Calls":
         return Calls(number=self.number[rows], think_ns=self.think_ns[rows], parents=self.parents.take(rows))
@@ -187,22 +176,26 @@ def concatenate(traces: Sequence[Trace]) -> Trace:
     first = traces[0]
     if len(traces) == 1:
         return first
-    priorities = [trace.priority for trace in traces if trace.priority is not None]
-    prefixes = [trace.prefixes for trace in traces if trace.prefixes is not None]
-    cached = [trace.cached_tokens for trace in traces if trace.cached_tokens is not None]
-    calls = [trace.calls for trace in traces if trace.calls is not None]
+
+    def joined(path: str) -> NDArray[Any]:
+        return np.concatenate([attrgetter(path)(trace) for trace in traces])
+
+    def ragged(path: str) -> Ragged:
+        return Ragged.of_lengths(joined(f"{path}.lengths"), joined(f"{path}.values"))
+
+    calls = first.calls and Calls(joined("calls.number"), joined("calls.think_ns"), ragged("calls.parents"))
     return Trace(
-        arrival_ns=np.concatenate([trace.arrival_ns for trace in traces]),
-        prompt_tokens=np.concatenate([trace.prompt_tokens for trace in traces]),
-        output_tokens=np.concatenate([trace.output_tokens for trace in traces]),
-        priority=np.concatenate(priorities) if priorities else None,
+        arrival_ns=joined("arrival_ns"),
+        prompt_tokens=joined("prompt_tokens"),
+        output_tokens=joined("output_tokens"),
+        priority=None if first.priority is None else joined("priority"),
         labels={
             name: Labels(np.concatenate([trace.labels[name].codes for trace in traces]), column.names)
             for name, column in traces[-1].labels.items()
         },
-        prefixes=Ragged.joined(prefixes) if prefixes else None,
-        cached_tokens=np.concatenate(cached) if cached else None,
-        calls=Calls.joined(calls) if calls else None,
+        prefixes=ragged("prefixes") if all(trace.prefixes for trace in traces) else None,
+        cached_tokens=None if first.cached_tokens is None else joined("cached_tokens"),
+        calls=calls,
         notes=first.notes,
     )
 

@@ -23,7 +23,6 @@ _FORMULA = r"('*[=+\-@\t\r])"
 
 # Further columns, each aligned with the rows of the trace.
 _Extra = Mapping[str, NDArray[Any] | Labels] | None
-_AsText = Callable[["pl.Series"], "pl.Series"]
 
 
 def write_trace(trace: Trace, path: str | Path, extra: _Extra = None) -> None:
@@ -53,7 +52,7 @@ def as_frame(trace: Trace, extra: _Extra = None) -> "pl.DataFrame":
     return frame.with_columns(pl.col(name) / NS_PER_S for name in _TIMES if name in frame)
 
 
-def _frame(trace: Trace, extra: _Extra, as_text: _AsText) -> "pl.DataFrame":
+def _frame(trace: Trace, extra: _Extra, as_text: Callable[["pl.Series"], "pl.Series"]) -> "pl.DataFrame":
     """Return the native columns in input order. The times are still in nanoseconds."""
     import polars as pl
 
@@ -74,8 +73,16 @@ def _frame(trace: Trace, extra: _Extra, as_text: _AsText) -> "pl.DataFrame":
         present = parent_rows(trace, trace.calls)
         parents = _listed(Ragged(present.offsets, trace.calls.number[present.values].astype(np.int64)))
         columns |= {"call": trace.calls.number, "parents": parents, "think_s": trace.calls.think_ns}
-    columns.update(extra or {})
-    frame = pl.DataFrame({name: _series(column, as_text) for name, column in columns.items()})
+
+    def series(column: NDArray[Any] | Labels | pl.Series) -> pl.Series:
+        if isinstance(column, Labels):
+            return as_text(pl.Series([name or None for name in column.names], dtype=pl.String)).gather(column.codes)
+        cells = pl.Series(column)
+        if cells.dtype.is_float():
+            return cells.fill_nan(None).round(9)
+        return as_text(cells) if cells.dtype == pl.String else cells
+
+    frame = pl.DataFrame({name: series(column) for name, column in (columns | dict(extra or {})).items()})
     return frame if trace.input_row is None else frame[np.argsort(trace.input_row, kind="stable")]
 
 
@@ -88,22 +95,6 @@ def _listed(column: Ragged) -> "pl.Series":
     joined = items.group_by("row", maintain_order=True).agg(pl.col("text").str.join(" "))
     cells = pl.repeat(None, len(column.lengths), dtype=pl.String, eager=True)
     return cells.scatter(joined["row"], joined["text"]) if joined.height else cells
-
-
-def _series(column: "NDArray[Any] | Labels | pl.Series", as_text: _AsText) -> "pl.Series":
-    import polars as pl
-
-    if isinstance(column, Labels):
-        names = pl.Series([name or None for name in column.names], dtype=pl.String)
-        return as_text(names).gather(column.codes)
-    series = pl.Series(column)
-    if series.dtype.is_float():
-        return series.fill_nan(None).round(9)
-    return as_text(series) if series.dtype == pl.String else series
-
-
-if TYPE_CHECKING:
-    import polars as pl
 
 
 def escape_formulas(labels: "pl.Series") -> "pl.Series":

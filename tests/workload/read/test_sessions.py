@@ -169,3 +169,8 @@ def test_a_file_without_waits_keeps_its_times_beside_one_with(tmp_path):
     (tmp_path / "a").write_text(f"{CALLS}0,1,1,a,0,,0\n")
     (tmp_path / "b").write_text(f"{HEADER},session\n2,1,1,b\n5,1,1,b\n")
     assert waits(read_trace(tmp_path)) == [(0, [], 0), (0, [], 0), (1, [], 3)]
+
+
+@pytest.mark.parametrize("blank", ["NULL", "\\N", "-"])
+def test_a_databases_blank_is_no_parent(read, blank):
+    assert waits(read(f"{CALLS}0,1,1,a,0,{blank},0\n1,1,1,a,1,0,2\n")) == [(0, [], 0), (1, [0], 2)]

@@ -17,7 +17,10 @@ import zstandard
 import fleetfit
 from fleetfit.errors import InputError
 from fleetfit.scenario.loading import load_scenario
+from fleetfit.scenario.settings import TraceReading
 from fleetfit.workload import read_trace
+from fleetfit.workload.read.formats import open_table
+from fleetfit.workload.read.inputs import Input
 from workload.read.log_files import HEADER, S, json_lines, parquet, rows, table, texts, workbook
 
 START = datetime(2024, 5, 12, 23, 30, tzinfo=UTC)
@@ -213,6 +216,13 @@ def test_a_workbook_names_its_sheets_and_rows(read):
         read(content)
     with pytest.raises(InputError, match="sheet June, row 6, column prompt_tokens: 'x'"):
         read(content, sheet="June")
+
+
+def test_the_rows_of_a_sheet_keep_columns_of_one_name_apart(tmp_path):
+    """GuideLLM's table repeats the names of its first row."""
+    (tmp_path / "book").write_bytes(workbook([{"ttft": "mean", "ttft ": "p99"}]))
+    sheet = open_table(Input(str(tmp_path / "book")), TraceReading(), lambda names: "ttft" in names)
+    assert [cells[-2:] for _, cells in sheet.rows()] == [["mean", "p99"]]
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress])

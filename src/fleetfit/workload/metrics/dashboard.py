@@ -19,7 +19,7 @@ from fleetfit.workload.read.layouts import ANY_TABLE
 from fleetfit.workload.read.refusals import RATE, UNITS_S, letters, rate_unit_s
 from fleetfit.workload.read.table import Table, refuse, text_of
 from fleetfit.workload.read.times import Clock, Times
-from fleetfit.workload.rounding import grid_step_ns
+from fleetfit.workload.timing import grid_step_ns
 from fleetfit.workload.trace import Floats
 
 # These match a column's name as `letters` spells it. A percentile, a total or a latency is not a mean length.

@@ -25,6 +25,7 @@ from fleetfit.workload.read.formats import open_table
 from fleetfit.workload.read.inputs import Input, Text, and_more, open_sources
 from fleetfit.workload.read.logs import read_logs, several_models_note
 from fleetfit.workload.read.refusals import NotRequestsError
+from fleetfit.workload.read.table import EmptyFileError
 from fleetfit.workload.read.times import Clock
 from fleetfit.workload.trace import Reading, Trace
 
@@ -104,11 +105,13 @@ def _from_dashboard(sources: Sequence[Input | Frame], settings: TraceReading, wh
         try:
             tables.append(open_table(source, settings, is_dashboard_header))
             columns = tables[-1].names().columns
+        except EmptyFileError:
+            continue
         except InputError:
             return None
         if settings.row_per_request or (is_trace_header(columns, settings) and not isinstance(why, NotRequestsError)):
             return None
-    periods = read_dashboard(tables, settings)
+    periods = read_dashboard(tables, settings) if tables else None
     return None if periods is None else _chosen(periods, tables[0].name, settings)
 
 

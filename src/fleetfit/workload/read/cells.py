@@ -1,6 +1,6 @@
 """The cells of a batch as text, numbers and labels, and the count of the rows that are bad or left out."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -38,7 +38,7 @@ _MARK_SAMPLE_CELLS = 10_000
 
 @dataclass
 class Tally:
-    """Counts the rows of all files that do not become requests."""
+    """What became of the rows of all files, for the account that the user is given."""
 
     skips_bad_rows: bool = False
     # This follows the error of a bad row.
@@ -47,6 +47,10 @@ class Tally:
     first_fault: str = ""
     # The keys are those of `LEFT_OUT`.
     left_out: Counter[str] = field(default_factory=Counter)
+    # What is remarkable about the requests that were kept, as counts of rows or of tokens.
+    remarks: Counter[str] = field(default_factory=Counter)
+    # For each field that was read: the columns that gave it a value, in order.
+    used: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
 
     def add_bad_rows(self, rows: int, first_error: Callable[[], InputError]) -> None:
         """Count bad rows if they are skipped, and else raise. The error is made late, as finding a line is slow."""
@@ -72,13 +76,13 @@ class RowChecks:
     """Decides which rows of one batch are kept. A fault counts only in a row that no rule leaves out."""
 
     def __init__(self, batch: Batch, tally: Tally, *, may_hold_prompts: bool) -> None:
-        self.batch, self._tally, self.may_hold_prompts = batch, tally, may_hold_prompts
+        self.batch, self.tally, self.may_hold_prompts = batch, tally, may_hold_prompts
         self.kept: Mask = np.ones(batch.size, dtype=bool)
         self._faults: list[tuple[Mask, Callable[[int], InputError]]] = []
 
     def leave_out(self, reason: str, rows: Mask) -> None:
         if count := int(np.count_nonzero(rows & self.kept)):
-            self._tally.left_out[reason] += count
+            self.tally.left_out[reason] += count
             self.kept &= ~rows
 
     def flag(self, rows: Mask, error_of_row: Callable[[int], InputError]) -> None:
@@ -91,7 +95,7 @@ class RowChecks:
         if faults:
             earliest, error_of_row = min(faults, key=lambda fault: fault[0].argmax())
             bad = np.logical_or.reduce([rows for rows, _ in faults])
-            self._tally.add_bad_rows(int(np.count_nonzero(bad)), lambda: error_of_row(int(earliest.argmax())))
+            self.tally.add_bad_rows(int(np.count_nonzero(bad)), lambda: error_of_row(int(earliest.argmax())))
             self.kept &= ~bad
         return self.kept
 
@@ -116,6 +120,9 @@ class Column:
     def matches(self, pattern: str) -> Mask:
         """Return the rows whose whole cell matches, in any letter case."""
         return mask(self.text.str.contains(f"(?is)^(?:{pattern})$"))
+
+    def other_than(self, pattern: str) -> Mask:
+        return ~self.blank & ~self.matches(pattern)
 
     def flag(self, rows: Mask, fault: str, remedy: str) -> None:
         """Mark rows as bad. `fault` goes on from the cell's value, as "is not a time" does."""

@@ -195,11 +195,12 @@ def _look_within(table: Table, settings: TraceReading) -> tuple[Table, FieldMap]
     # The lengths of a lone record may be the totals of the rows within it, or those of the first of them.
     if is_request and not (first and sum(batch.size for batch in islice(table.batches(ignore), 2)) == 1):
         return table, outer
-    by_key = [_rows_by_key] if is_request and _has_rows_by_key(first, outer) else []
+    # The record may have an object for each id or, as pandas writes it, for each row number.
+    by_key: list[Unpack] = [dict.values] if is_request and _has_rows_by_key(first, outer) else []
     for unpack in islice(chain(by_key, _possible_unpackings(first)), _MAX_UNPACKINGS):
         unpacked = UnpackedTable(table, unpack)
         inner = FieldMap(unpacked.names(), settings)
-        is_finer = not is_request or unpack is _rows_by_key or "arrival" in inner.sources
+        is_finer = not is_request or unpack in by_key or "arrival" in inner.sources
         if (inner.has_lengths and is_finer) or inner.layout.unpack:
             return unpacked, inner
     return table, outer if is_request else FieldMap(
@@ -226,11 +227,6 @@ def _possible_unpackings(record: Record) -> Iterator[Unpack]:
     if isinstance(record.get("columns"), list) and isinstance(record.get("data"), list):
         yield _rows_of_pandas_split
     yield _rows_of_columns
-
-
-def _rows_by_key(record: Record) -> list[Record]:
-    """The record has an object for each id or, as pandas writes it, for each row number."""
-    return list(record.values())
 
 
 def _is_rows(value: Any) -> bool:
@@ -269,8 +265,6 @@ class Fields(RowChecks):
     def __init__(self, batch: Batch, field_map: FieldMap, tally: Tally, numbers: Numbers) -> None:
         super().__init__(batch, tally, may_hold_prompts=field_map.may_hold_prompts)
         self.map, self._numbers = field_map, numbers
-        # Each field that was read, with each source that had a value, for the account that the user is given.
-        self.used: dict[tuple[str, str], None] = {}
         self._columns: dict[str, Column] = {}
 
     def __contains__(self, field: str) -> bool:
@@ -287,21 +281,28 @@ class Fields(RowChecks):
 
     def arrival(self) -> Column:
         paths = self.map.sources["arrival"][0]
-        self.used["arrival", " + ".join(paths)] = None
+        self.tally.used["arrival"][" + ".join(paths)] = None
         return Column("+".join(paths), arrival_cells(self.batch, self.map), self)
 
     def text(self, field: str, *, is_reported: bool = True) -> Column | None:
         """Return a field as one column, or None if the table lacks it."""
-        columns = [self.column(path) for path in self.map.first_terms(field)]
+        source = self.map.sources.get(field, ())
         if field == "model" and self.map.is_model_in_doubt:
-            columns = [column for column in columns if not (column.blank | column.matches(NOT_A_MODEL)).all()]
-        if is_reported:
-            names = {paths[0]: " + ".join(paths) for paths in self.map.sources.get(field, ())}
-            self.used |= {(field, names[column.name]): None for column in columns if not column.blank.all()}
-        return self._coalesced(columns)
+            source = tuple(paths for paths in source if self.column(paths[0]).other_than(NOT_A_MODEL).any())
+        for paths in source if is_reported else ():
+            if not self.column(paths[0]).blank.all():
+                self.tally.used[field][" + ".join(paths)] = None
+        return self.text_of_source(source)
 
     def text_of_source(self, source: Source) -> Column | None:
-        return self._coalesced([self.column(paths[0]) for paths in source])
+        """Each row takes the first alternative in which it is not blank."""
+        columns = [self.column(paths[0]) for paths in source]
+        if len(columns) < 2:
+            return columns[0] if columns else None
+        cells = columns[-1].text
+        for column in reversed(columns[:-1]):
+            cells = cells.zip_with(pl.Series(column.blank), column.text)
+        return Column(columns[0].name, cells, self)
 
     def counts(self, field: str, low: int, high: int, *, is_summed: bool = True) -> Counts:
         """Read a field as whole numbers. Unless `is_summed`, a sum gives only its first term."""
@@ -317,7 +318,7 @@ class Fields(RowChecks):
     def _sum(self, field: str, paths: tuple[str, ...], low: int, high: int) -> Counts:
         terms = {path: self._numbers.counts(self.column(path), low, high) for path in paths}
         if filled := [path for path, term in terms.items() if not term.blank.all()]:
-            self.used[field, " + ".join(filled)] = None
+            self.tally.used[field][" + ".join(filled)] = None
         if len(terms) == 1:
             return terms[paths[0]]
         values = np.array([term.values for term in terms.values()], dtype=np.int64)
@@ -325,15 +326,6 @@ class Fields(RowChecks):
         self.column(paths[0]).flag(total > high, f"makes a sum of over {high:,}", "Check the columns that are added.")
         total[(values < low).any(axis=0) | (total > high)] = low - 1
         return Counts(total.astype(np.int32), np.logical_and.reduce([term.blank for term in terms.values()]))
-
-    def _coalesced(self, columns: list[Column]) -> Column | None:
-        """Each row takes the first of these columns in which it is not blank."""
-        if len(columns) < 2:
-            return columns[0] if columns else None
-        cells = columns[-1].text
-        for column in reversed(columns[:-1]):
-            cells = cells.zip_with(pl.Series(column.blank), column.text)
-        return Column(columns[0].name, cells, self)
 
 
 def arrival_cells(batch: Batch, field_map: FieldMap) -> pl.Series:

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -29,8 +29,8 @@ from fleetfit.workload.read.links import CALL_COLUMNS, Prefixes, link_calls
 from fleetfit.workload.read.rows import CHECKING_FIELDS, Filters, Rows, TableReader
 from fleetfit.workload.read.table import EmptyFileError, Table, ignore
 from fleetfit.workload.read.times import Clock
-from fleetfit.workload.rounding import count_waves, rounding_steps_ns
 from fleetfit.workload.sessions import with_own_sessions
+from fleetfit.workload.timing import count_waves, rounding_steps_ns
 from fleetfit.workload.trace import LEFT_OUT, Integers, Labels, Reading, Trace, arrival_order, busiest_stretch
 
 _LABELS = ("model", "class", "tenant", "session", "follows")
@@ -87,11 +87,6 @@ class _Logs:
                 self._read(TableReader(table, settings, self.filters, self.tally, is_alone=len(sources) == 1))
         if not self.readers:
             raise InputError(f"all {len(sources):,} files are empty. Give a trace with at least one request.")
-        self.remarks = sum((reader.remarks for reader in self.readers), Counter())
-        # For each field that was read: the columns that gave it a value in any file.
-        self.used: dict[str, list[str]] = {}
-        for field, source in dict.fromkeys(pair for reader in self.readers for pair in reader.used):
-            self.used.setdefault(field, []).append(source)
         self._check()
 
     @property
@@ -195,13 +190,16 @@ class _Logs:
                 raise InputError(f"{self.name} has a header but no requests. Give a trace with at least one.")
             return
         self.filters.check_all_matched(self.name)
-        chosen, unfound = self.readers[0].map.chosen, self.remarks["tokens_only_in_total"]
+        chosen, unfound = self.readers[0].map.chosen, self.tally.remarks["tokens_only_in_total"]
         for field, source in chosen.items():
-            if source and field not in self.used:
+            if source and field not in self.tally.used:
                 raise InputError(f"{self.name}: no row has a value in {source}. Check --column {field}={source}.")
-        if unfound > _UNFOUND_SHARE * self.remarks["totalled_output_tokens"] and chosen.keys().isdisjoint(LENGTHS):
+        if unfound > _UNFOUND_SHARE * self.tally.remarks["totalled_output_tokens"] and chosen.keys().isdisjoint(
+            LENGTHS
+        ):
+            column, *_ = self.tally.used["total_tokens"]
             raise InputError(
-                f"{self.name}, column {self.used['total_tokens'][0]}: the totals hold {unfound:,} tokens more than "
+                f"{self.name}, column {column}: the totals hold {unfound:,} tokens more than "
                 "the prompts and outputs. If the log counts some apart, add them: --column output_tokens=A+B, or "
                 "prompt_tokens=A+B. To go on without them, name the output's column alone: --column output_tokens=A."
             )
@@ -320,7 +318,7 @@ class _Assembler:
         if not (descents := np.count_nonzero(time_ns[1:] < time_ns[:-1])):
             return
         self._notes.append("Rows were sorted by arrival time.")
-        source = next((source for field, source in self._logs.readers[0].used if field == "arrival"), "")
+        source = next(iter(self._logs.tally.used["arrival"]), "")
         # In a column of durations, about half of the steps go down.
         is_shuffled = len(time_ns) / 4 < descents < len(time_ns) * 3 / 4
         if is_shuffled and self._clock is Clock.RELATIVE and "arriv" not in source.lower():
@@ -460,7 +458,7 @@ class _Assembler:
         """Yield a note for each thing that was assumed while the rows were read."""
         logs = self._logs
         for kind, note in _REMARK_NOTES.items():
-            if count := logs.remarks[kind]:
+            if count := logs.tally.remarks[kind]:
                 yield note.format(rows=format_count(count, "row"), requests=format_count(count, "request"))
         without_rules = (reader.map for reader in logs.readers if not reader.map.layout.rules)
         for column in _distinct(paths[0] for field_map in without_rules for paths in field_map.find("cache_hit")):
@@ -514,7 +512,7 @@ def _first_turns(turns: list[str], previous: dict[str, str]) -> list[str]:
 
 def _reading(logs: _Logs, requests: int, start: str | None, models: dict[str, int], spread_ns: int) -> Reading:
     readers, tally = logs.readers, logs.tally
-    sources = {"arrival": list[str]()} | logs.used
+    sources = {"arrival": dict[str, None]()} | tally.used
     units = {"arrival": "; ".join(_distinct(reader.times.description for reader in readers if reader.times.clock))}
     if sizes := logs.prefixes.block_sizes:
         units["hash_ids"] = f"blocks of {' or '.join(map(str, sizes))} tokens"

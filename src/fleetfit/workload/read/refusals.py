@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from fleetfit.errors import InputError
 from fleetfit.units import NS_PER_MS, NS_PER_S, format_ms, format_number
-from fleetfit.workload.read.cells import Column, mask
+from fleetfit.workload.read.cells import mask
 from fleetfit.workload.read.columns import FieldMap, Fields
 from fleetfit.workload.read.layouts import ANY_TABLE, LENGTHS
 from fleetfit.workload.read.table import Batch, Table, ignore, text_of
 from fleetfit.workload.read.times import Clock
-from fleetfit.workload.rounding import grid_step_ns
+from fleetfit.workload.timing import grid_step_ns
 from fleetfit.workload.trace import Integers, Mask
 
 # These patterns match a column's name as `letters` spells it.
@@ -251,16 +251,12 @@ def _signs_beyond_text(fields: Fields) -> Iterator[tuple[str, str, Mask]]:
     for name in fields.batch.columns:
         key = re.sub(r"[\W_]+", "_", name.rpartition(".")[2].lower()).strip("_")
         if re.fullmatch(f"{_MEDIA_COUNT}|{_MEDIA_SOURCE}", key) and not re.search("container|docker|k8s", name):
-            yield media, name, _other_than(fields.column(name), f"{_NOTHING}|{_CONTAINER_IMAGE}")
+            yield media, name, fields.column(name).other_than(f"{_NOTHING}|{_CONTAINER_IMAGE}")
         elif re.fullmatch(_ADAPTER, key):
-            yield adapter, name, _other_than(fields.column(name), _NOTHING)
+            yield adapter, name, fields.column(name).other_than(_NOTHING)
         elif re.fullmatch(_KIND, key):
             yield media, name, fields.column(name).matches(rf"(?:.*\W)?{_MEDIA_KIND}(?:\W.*)?")
         elif name not in read and (text := fields.batch.json_text(name)) is not None:
             yield media, name, mask(text.str.contains(f"(?i){_MEDIA_IN_JSON}"))
             if (adapters := text.str.count_matches(f"(?i){_ADAPTER_IN_JSON}")).sum():
                 yield adapter, name, mask(adapters > text.str.count_matches(f"(?i){_NO_ADAPTER_IN_JSON}"))
-
-
-def _other_than(column: Column, pattern: str) -> Mask:
-    return ~column.blank & ~column.matches(pattern)

@@ -1,6 +1,5 @@
 """Turns each batch of a table into checked columns of requests, and decides which rows are load."""
 
-from collections import Counter
 from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple
@@ -51,7 +50,7 @@ class Rows(NamedTuple):
 
 
 class TableReader:
-    """Reads one table, and remembers how, for the account that the user is given."""
+    """Finds the requests of a table, or refuses it, and then gives their rows batch by batch."""
 
     def __init__(
         self, table: Table, settings: TraceReading, filters: "Filters", tally: Tally, *, is_alone: bool
@@ -73,10 +72,6 @@ class TableReader:
         self.table, self.map, self._settings, self._filters, self._tally = table, field_map, settings, filters, tally
         self._numbers = Numbers(settings.decimal_mark, table.separator, self._scan_numbers)
         self.times = Times(settings, field_map.layout, self._numbers, self._scan_dates, is_alone=is_alone)
-        # Each field that was read, with each source that gave it a value.
-        self.used: dict[tuple[str, str], None] = {}
-        # What is remarkable about the requests that were kept, as counts of rows or of tokens.
-        self.remarks: Counter[str] = Counter()
 
     def __iter__(self) -> Iterator[Rows]:
         types: NumberTypes = {}
@@ -124,6 +119,7 @@ class TableReader:
             texts["prefix"] = checked_prefixes(prefix, prompt.values + output.values)
 
         if (parents := fields.text("parents")) and (session := fields.text("session")):
+            texts["parents"] = parents.text.set(pl.Series(parents.blank), "")
             parents.flag(~parents.blank & mask(label_text(session.text) == ""), "needs a session", "Give the row one.")
         if think := fields.text("think_s"):
             numbers["think_ns"] = self._think_ns(think)
@@ -132,8 +128,7 @@ class TableReader:
 
         kept = fields.finish()
         remarks["beyond_text"] = rows_beyond_text(fields, is_allowed=self._settings.plain_text)
-        self.remarks.update({kind: int(counts[kept].sum()) for kind, counts in remarks.items()})
-        self.used |= fields.used
+        self._tally.remarks.update({kind: int(counts[kept].sum()) for kind, counts in remarks.items()})
         return Rows(kept, numbers, texts)
 
     def _think_ns(self, think: Column) -> NDArray[np.int64]:
@@ -261,7 +256,7 @@ def _leave_out_unserved(fields: Fields, prompt: Counts, output: Counts) -> None:
         if status := fields.text("status", is_reported=False):
             failed |= output.blank & status.matches(_FAILED_STATUS)
         if error := fields.text("error", is_reported=False):
-            failed |= output.blank & ~error.blank & ~error.matches("false|0")
+            failed |= output.blank & error.other_than("false|0")
     fields.leave_out("failed", failed)
     if layout.uncounted:
         fields.leave_out(layout.uncounted, prompt.blank & output.blank)
