@@ -18,7 +18,7 @@ from fleetfit.errors import InputError
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.workload import read_trace
 from fleetfit.workload.metrics import prometheus
-from fleetfit.workload.metrics.periods import roughened
+from fleetfit.workload.periods import roughened
 
 SPAN = {"since": "2025-03-01T09:55Z", "until": "2025-03-01T10:25Z"}
 

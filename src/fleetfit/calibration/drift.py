@@ -27,7 +27,7 @@ from fleetfit.simulation.fleet import Fleet, at_speed
 from fleetfit.simulation.profiles import error_at
 from fleetfit.simulation.run import run_trace
 from fleetfit.units import NS_PER_MS, NS_PER_S, format_count
-from fleetfit.workload.metrics.periods import ROUGH_PACE
+from fleetfit.workload.periods import ROUGH_PACE
 from fleetfit.workload.trace import Floats, Integers
 
 # A window's noise comes from leaving out each of this many runs of consecutive requests. It needs one request in each.

@@ -32,7 +32,7 @@ from fleetfit.scenario.settings import Admission, Scaling, Scenario, Workload
 from fleetfit.simulation.fleet import Pool
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import PS_PER_S, format_count, parse_duration_ns
-from fleetfit.workload.streams import Stream, random_stream
+from fleetfit.workload.trace import Stream, random_stream
 
 # This is later than any real deadline, and still safe to add to a timestamp.
 _NO_DEADLINE_NS = 1 << 59

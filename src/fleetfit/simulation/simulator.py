@@ -22,7 +22,7 @@ from fleetfit.simulation.steady_state import SteadyRun
 from fleetfit.simulation.target import CLEAR_MISS, Outcome, Progress, Target, no_progress, read_target
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.workload import Trace
-from fleetfit.workload.metrics.periods import roughened
+from fleetfit.workload.periods import roughened
 
 # A steady-state probe gives up, as marginal, after this many times its first sample, or `probe_requests` if more.
 _PROBE_SAMPLES = 4

@@ -25,7 +25,7 @@ from fleetfit.workload.sessions import (
     with_calls,
     with_reuse,
 )
-from fleetfit.workload.streams import Stream, random_stream
+from fleetfit.workload.trace import Stream, random_stream
 
 _SAMPLE_REQUESTS, _OPENING_REQUESTS = 20_000, 1_000
 # With fewer, the run is mostly users who have yet to start or have already finished.

@@ -32,7 +32,7 @@ _ARRIVALS_PER_CHUNK = 16_384
 def read_trace(source: TraceSource, settings: TraceReading | None = None) -> Trace:
     """Read a log or metrics. A log's row is a request, is counted in `Trace.reading`, or raises `InputError`."""
     # The reader imports Polars, which synthetic traffic does not need.
-    from fleetfit.workload.metrics.read import read_traffic
+    from fleetfit.workload.metrics import read_traffic
 
     return read_traffic(trace_name(source), settings or TraceReading())
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from operator import attrgetter
 from typing import Any
 
@@ -223,3 +224,29 @@ def arrival_order(arrival_ns: Integers) -> Integers:
     keys.sort()
     keys &= (1 << row_bits) - 1
     return keys
+
+
+class Stream(IntEnum):
+    """Independent random streams from one seed, so that changing one source leaves the others as they were."""
+
+    # Renumbering these changes every seeded result.
+    ARRIVALS = 0
+    CLASSES = 1
+    PROMPTS = 2
+    OUTPUTS = 3
+    THINNING = 4
+    DISPLACEMENT = 5
+    TURNS = 6
+    THINK_TIMES = 7
+    SYSTEM_PROMPTS = 8
+    ROUTING = 9
+    SHARED_ORDER = 10
+    SHARED_LENGTHS = 11
+
+
+def random_stream(seed: int, stream: Stream, copy: int = 0) -> "np.random.Generator":
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(stream), copy)))
+
+
+def uniform_ns(low_ns: Integers | int, high_ns: Integers | int, unit_draws: Floats) -> Integers:
+    return low_ns + (unit_draws * (high_ns - low_ns)).astype(np.int64)

@@ -210,14 +210,14 @@ def sparse_workbook():
 @pytest.mark.parametrize(
     ("limit", "content", "message"),
     [
-        ("logs.MAX_ROWS", HEADER + "\n0, 1, 1" * 1_001, "over 1,000 rows"),
+        ("read.MAX_ROWS", HEADER + "\n0, 1, 1" * 1_001, "over 1,000 rows"),
         ("inputs.MAX_LINES", HEADER + "\n" * 1_001, "lines, the limit"),
         ("inputs.MAX_LINE_BYTES", f"{HEADER}\n0,1,1\n0,1,{'1' * 2_000}", "line 3: the row is over"),
-        ("csv_table.MAX_LINE_BYTES", f'{HEADER}\n0,1,"1' + "\n0,1,1" * 500, "line 2: the row is over"),
-        ("json_table.MAX_JSON_VALUE_BYTES", '[{"a": "' + "x" * 2_000, "one JSON value is over"),
-        ("json_table.MAX_JSON_BRACKETS", json.dumps({"a": [[]] * 2_000}), "objects and arrays, the limit"),
+        ("read.csv_table.MAX_LINE_BYTES", f'{HEADER}\n0,1,"1' + "\n0,1,1" * 500, "line 2: the row is over"),
+        ("read.json_table.MAX_JSON_VALUE_BYTES", '[{"a": "' + "x" * 2_000, "one JSON value is over"),
+        ("read.json_table.MAX_JSON_BRACKETS", json.dumps({"a": [[]] * 2_000}), "objects and arrays, the limit"),
         ("inputs.MAX_HELD_BYTES", zstandard.compress(HEADER.encode() + b"\n" * 500_000), "when decompressed"),
-        ("formats.MAX_HELD_BYTES", workbook(RECORDS), "unpacks to over"),
+        ("read.formats.MAX_HELD_BYTES", workbook(RECORDS), "unpacks to over"),
         (None, sparse_workbook(), "spans over 25,000,000 cells"),
         (None, json_lines(RECORDS) + '{"a":' * 101 + "1" + "}" * 101, "line 6: the row is nested over 100 deep"),
         (None, "[" * 100_000, "nested over 100 deep"),
@@ -226,9 +226,9 @@ def sparse_workbook():
     ids=lambda value: value if isinstance(value, str) and len(value) < 50 else "",
 )
 def test_limits(read, monkeypatch, limit, content, message):
-    monkeypatch.setattr("fleetfit.workload.read.inputs.CHUNK_BYTES", 256)
+    monkeypatch.setattr("fleetfit.workload.inputs.CHUNK_BYTES", 256)
     if limit:
-        monkeypatch.setattr(f"fleetfit.workload.read.{limit}", 1_000)
+        monkeypatch.setattr(f"fleetfit.workload.{limit}", 1_000)
     with pytest.raises(InputError, match=message):
         read(content)
 

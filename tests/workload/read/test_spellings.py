@@ -19,8 +19,8 @@ from fleetfit.errors import InputError
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.workload import read_trace
+from fleetfit.workload.inputs import Input
 from fleetfit.workload.read.formats import open_table
-from fleetfit.workload.read.inputs import Input
 from workload.read.log_files import HEADER, S, json_lines, parquet, rows, table, texts, workbook
 
 START = datetime(2024, 5, 12, 23, 30, tzinfo=UTC)
@@ -173,7 +173,7 @@ def test_any_spelling_gives_the_clean_result(read, seed, monkeypatch):
     """In blocks so small that rows, quotes and characters are cut by their ends."""
     rng = random.Random(seed)
     for _ in range(10):
-        monkeypatch.setattr("fleetfit.workload.read.inputs.CHUNK_BYTES", rng.choice([701, 1 << 20]))
+        monkeypatch.setattr("fleetfit.workload.inputs.CHUNK_BYTES", rng.choice([701, 1 << 20]))
         requests = random_requests(rng)
         assert_is(read(spelt_at_random(requests, rng)), requests)
 
@@ -201,7 +201,7 @@ def test_an_ambiguous_reading_names_the_flag_that_settles_it(read, header, cells
 
 
 def test_a_late_row_settles_an_early_one(read, monkeypatch):
-    monkeypatch.setattr("fleetfit.workload.read.inputs.CHUNK_BYTES", 64)
+    monkeypatch.setattr("fleetfit.workload.inputs.CHUNK_BYTES", 64)
     trace = read("date,time,isl,osl\n" + "11/02/2024,10:00,1,1\n" * 20 + "13/02/2024,10:00,1,1\n")
     assert (trace.arrival_ns[-1], trace.reading.start) == (2 * 86_400 * S, "2024-02-11 10:00:00")
 

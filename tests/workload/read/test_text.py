@@ -11,7 +11,7 @@ MANY_ROWS = "0,1,1,a\n" * 40_000
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("fleetfit.workload.read.inputs.CHUNK_BYTES", 64)
+    monkeypatch.setattr("fleetfit.workload.inputs.CHUNK_BYTES", 64)
 
 
 @pytest.mark.parametrize(("encoding", "shown"), [("utf-8", "CSV"), ("cp1252", "CSV, Windows-1252")])

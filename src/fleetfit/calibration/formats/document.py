@@ -23,10 +23,9 @@ from fleetfit.limits import MAX_MEASUREMENT_BYTES, MAX_REQUESTS
 from fleetfit.scenario.keys import SETTINGS
 from fleetfit.scenario.parsing import MARK_FAULT, MARK_REMEDY, MARKS, decimal_mark_of, plain_number
 from fleetfit.scenario.settings import TraceReading
-from fleetfit.text import quoted
+from fleetfit.text import column_key, may_show, quoted
 from fleetfit.units import format_binary_size
-from fleetfit.workload.read.inputs import Input, Text
-from fleetfit.workload.read.names import column_key, may_show
+from fleetfit.workload.inputs import Input, Text
 
 if TYPE_CHECKING:
     from fleetfit.workload.read.table import HeadedTable

@@ -16,7 +16,7 @@ from fleetfit.calibration.measurements import Measurement, RequestRun
 from fleetfit.errors import InputError
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.units import MS_PER_S, NS_PER_MS, NS_PER_S, format_count, format_ms
-from fleetfit.workload.metrics.periods import Periods, ratio
+from fleetfit.workload.periods import Periods, ratio
 from fleetfit.workload.trace import Floats
 
 # A run starts empty and ends with nothing arriving, so its ends are only load, for this many requests' lifetimes.
@@ -31,7 +31,7 @@ _NOTES = (
 
 def read_metrics(name: str, settings: TraceReading) -> list[RequestRun] | None:
     """Return None if the source is not metrics."""
-    from fleetfit.workload.metrics.read import read_counters, trace_of
+    from fleetfit.workload.metrics import read_counters, trace_of
 
     if (periods := read_counters(name, settings)) is None:
         return None

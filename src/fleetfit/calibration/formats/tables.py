@@ -22,9 +22,9 @@ from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_SPAN_S
 from fleetfit.scenario.keys import NAMED_SETTINGS, POOL_SECTIONS, SETTINGS
 from fleetfit.scenario.parsing import plain_number
 from fleetfit.scenario.settings import FILE_SETTINGS, TABLE_SETTINGS, TraceReading
+from fleetfit.text import column_key
 from fleetfit.units import MS_PER_S, format_count
 from fleetfit.workload import read_trace
-from fleetfit.workload.read.names import column_key
 
 # A table of requests is a trace with `ttft_ms` and `e2e_ms`, as --requests writes it.
 

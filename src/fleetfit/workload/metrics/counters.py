@@ -18,7 +18,7 @@ from fleetfit.limits import MAX_PERIODS, MAX_SAMPLES
 from fleetfit.scenario.parsing import Filter, parse_filter
 from fleetfit.text import quoted
 from fleetfit.units import NS_PER_MS, format_count, format_ms
-from fleetfit.workload.metrics.periods import Periods, ratio
+from fleetfit.workload.periods import Periods, ratio
 from fleetfit.workload.read.rows import filter_values
 from fleetfit.workload.read.times import Clock
 from fleetfit.workload.trace import Floats, Integers, Mask

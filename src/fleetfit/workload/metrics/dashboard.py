@@ -13,7 +13,7 @@ from fleetfit.scenario.parsing import parse_column, parse_filter
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.units import NS_PER_S, format_count
 from fleetfit.workload.metrics.counters import check_filters, is_selected
-from fleetfit.workload.metrics.periods import Periods
+from fleetfit.workload.periods import Periods
 from fleetfit.workload.read.cells import Column, Numbers, RowChecks, Tally, label_text
 from fleetfit.workload.read.layouts import ANY_TABLE
 from fleetfit.workload.read.refusals import RATE, UNITS_S, letters, rate_unit_s

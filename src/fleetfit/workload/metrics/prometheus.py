@@ -18,8 +18,8 @@ from fleetfit.limits import MAX_ANSWER_BYTES
 from fleetfit.scenario.parsing import Filter
 from fleetfit.text import printable, quoted
 from fleetfit.units import format_binary_size
+from fleetfit.workload.inputs import CHUNK_BYTES, Text, joined
 from fleetfit.workload.metrics.counters import METRIC_NAMES, Counters, Labels, Series
-from fleetfit.workload.read.inputs import CHUNK_BYTES, Text, joined
 from fleetfit.workload.read.rows import filter_values
 
 if TYPE_CHECKING:

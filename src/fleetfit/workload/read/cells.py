@@ -22,9 +22,8 @@ from fleetfit.scenario.parsing import (
     WITH_POINT,
     decimal_mark_of,
 )
-from fleetfit.text import quoted
+from fleetfit.text import may_show, quoted
 from fleetfit.units import format_count
-from fleetfit.workload.read.names import may_show
 from fleetfit.workload.read.table import MAX_EXACT_FLOAT_S, Batch, text_of
 from fleetfit.workload.trace import LEFT_OUT, Mask
 from fleetfit.workload.write import unescape_formulas

@@ -12,7 +12,7 @@ import polars as pl
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.scenario.parsing import FIELDS, parse_column
 from fleetfit.scenario.settings import TraceReading
-from fleetfit.text import quoted
+from fleetfit.text import column_key, quoted
 from fleetfit.workload.read.cells import Column, Counts, Numbers, RowChecks, Tally
 from fleetfit.workload.read.layouts import (
     ANY_TABLE,
@@ -25,10 +25,11 @@ from fleetfit.workload.read.layouts import (
     OPTIONAL_FIELDS,
     Layout,
 )
-from fleetfit.workload.read.names import Names, Record, column_key, value_at
 from fleetfit.workload.read.table import (
     Batch,
     EmptyFileError,
+    Names,
+    Record,
     Table,
     Unpack,
     UnpackedTable,
@@ -36,6 +37,7 @@ from fleetfit.workload.read.table import (
     names_in,
     refuse,
     text_of,
+    value_at,
 )
 
 # A field's source is a list of alternatives, of which a row uses the first that it has. Each is the paths to add up.

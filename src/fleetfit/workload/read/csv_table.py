@@ -19,16 +19,16 @@ import polars as pl
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_COLUMNS, MAX_LINE_BYTES
-from fleetfit.text import quoted
+from fleetfit.text import is_value, quoted
 from fleetfit.units import format_count
-from fleetfit.workload.read.inputs import SAMPLE_BYTES, Text, count_bytes
-from fleetfit.workload.read.names import Names, is_value
+from fleetfit.workload.inputs import SAMPLE_BYTES, Text, count_bytes
 from fleetfit.workload.read.table import (
     MAX_EXACT_FLOAT_S,
     SAMPLE_ROWS,
     Batch,
     HeadedTable,
     IsHeader,
+    Names,
     NumberTypes,
     OnBadRow,
     ignore,

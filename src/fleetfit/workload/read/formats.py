@@ -16,16 +16,16 @@ from fleetfit.limits import MAX_HELD_BYTES, MAX_SHEET_CELLS
 from fleetfit.scenario.objects import Frame
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.units import format_binary_size
+from fleetfit.workload.inputs import CHUNK_BYTES, Input, Text, library_errors
 from fleetfit.workload.read.csv_table import MAX_TITLE_ROWS, CsvTable, check_header
-from fleetfit.workload.read.inputs import CHUNK_BYTES, Input, Text, library_errors
 from fleetfit.workload.read.json_table import JsonTable, is_json
-from fleetfit.workload.read.names import Names
 from fleetfit.workload.read.table import (
     SAMPLE_ROWS,
     Batch,
     EmptyFileError,
     HeadedTable,
     IsHeader,
+    Names,
     NumberTypes,
     OnBadRow,
     series_of,

@@ -17,9 +17,17 @@ import numpy as np
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_JSON_BRACKETS, MAX_JSON_VALUE_BYTES, MAX_NESTING
 from fleetfit.units import format_binary_size
-from fleetfit.workload.read.inputs import Text
-from fleetfit.workload.read.names import LENIENT_DECODER, Record, decode_json
-from fleetfit.workload.read.table import Batch, NumberTypes, OnBadRow, RecordBatch, Table
+from fleetfit.workload.inputs import Text
+from fleetfit.workload.read.table import (
+    LENIENT_DECODER,
+    Batch,
+    NumberTypes,
+    OnBadRow,
+    Record,
+    RecordBatch,
+    Table,
+    decode_json,
+)
 
 # A batch is small enough that its objects stay in the processor's cache.
 _BATCH_BYTES = 1 << 20

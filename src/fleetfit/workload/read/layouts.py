@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, convert, field
 
-from fleetfit.workload.read.names import Record, as_object, decode_json
-from fleetfit.workload.read.table import Unpack
+from fleetfit.workload.read.table import Record, Unpack, as_object, decode_json
 
 LENGTHS = ("prompt_tokens", "output_tokens")
 

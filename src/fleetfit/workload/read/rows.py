@@ -12,12 +12,12 @@ from fleetfit.errors import InputError, unknown_name
 from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_SPAN_S
 from fleetfit.scenario.parsing import FIELDS, Filter, parse_filter
 from fleetfit.scenario.settings import TraceReading
+from fleetfit.text import column_key
 from fleetfit.units import NS_PER_S
 from fleetfit.workload.read.cells import Column, Counts, Numbers, Tally, label_text, mask, normalized
 from fleetfit.workload.read.columns import Fields, arrival_cells, find_requests
 from fleetfit.workload.read.layouts import LENGTHS, NATIVE
 from fleetfit.workload.read.links import checked_hashes, checked_prefixes
-from fleetfit.workload.read.names import column_key
 from fleetfit.workload.read.refusals import check_not_periods, check_not_totals, rows_beyond_text
 from fleetfit.workload.read.table import NumberTypes, Table, ignore, text_of
 from fleetfit.workload.read.times import Times
