@@ -8,8 +8,8 @@ import pytest
 import fleetfit
 from calibration.helpers import BY_HAND, H100, error, write_table
 from fleetfit import InputError, calibrate, validate
-from fleetfit.report.calibrate import report as calibration_report
 from fleetfit.report.terminal import show
+from fleetfit.report.validate import calibration as calibration_report
 from fleetfit.report.validate import report as validation_report
 
 TRUTH = {

@@ -5,28 +5,7 @@ import re
 
 import pytest
 
-from fleetfit.report.blocks import (
-    Alert,
-    Assumptions,
-    Badge,
-    Card,
-    Column,
-    Command,
-    Context,
-    Fact,
-    Facts,
-    Folded,
-    Headline,
-    Lead,
-    Line,
-    Note,
-    PageOnly,
-    Section,
-    Span,
-    Table,
-    Term,
-    left,
-)
+from fleetfit.report import ui
 from fleetfit.report.html import page
 from fleetfit.report.phrases import percent_cell
 from fleetfit.report.terminal import show
@@ -46,7 +25,7 @@ def both(capsys):
 
     def render(*blocks):
         show(blocks)
-        markup = page("Test", [Headline("Title"), *blocks], Section("End", "End", []))
+        markup = page("Test", [ui.Headline("Title"), *blocks], ui.Section("End", "End", []))
         return capsys.readouterr().out, " ".join(words_of(markup).split())
 
     return render
@@ -55,16 +34,16 @@ def both(capsys):
 @pytest.mark.parametrize(
     "block",
     [
-        *(kind(MARKUP) for kind in (Line, Lead, Context, Alert, Note)),
-        Line((Span(MARKUP, "bad", strong=True), ".")),
-        Line(Badge("pass", MARKUP)),
-        Assumptions([MARKUP]),
-        Fact(MARKUP, "1", "2"),
-        Fact("Label", MARKUP, "2"),
-        Fact("Label", "1", MARKUP),
-        Command("Start", MARKUP),
-        Table([Span(MARKUP)], [["cell"]]),
-        Section("Name", "Title", [Folded([Card(Table(["a", "b"], [["cell", MARKUP]]))], summary="More")]),
+        *(kind(MARKUP) for kind in (ui.Line, ui.Lead, ui.Context, ui.Alert, ui.Note)),
+        ui.Line((ui.Span(MARKUP, "bad", strong=True), ".")),
+        ui.Line(ui.Badge("pass", MARKUP)),
+        ui.Assumptions([MARKUP]),
+        ui.Fact(MARKUP, "1", "2"),
+        ui.Fact("Label", MARKUP, "2"),
+        ui.Fact("Label", "1", MARKUP),
+        ui.Command("Start", MARKUP),
+        ui.Table([ui.Span(MARKUP)], [["cell"]]),
+        ui.Section("Name", "Title", [ui.Folded([ui.Card(ui.Table(["a", "b"], [["cell", MARKUP]]))], summary="More")]),
     ],
     ids=lambda block: type(block).__name__,
 )
@@ -74,7 +53,7 @@ def test_a_block_shows_in_both_and_its_text_stays_text(both, block):
 
 
 def test_control_characters_are_spelled_out(both):
-    assert all("a\\x1b[2Jb" in text for text in both(Line("a\x1b[2Jb")))
+    assert all("a\\x1b[2Jb" in text for text in both(ui.Line("a\x1b[2Jb")))
 
 
 def test_the_terminal_never_runs_what_only_the_page_shows(capsys):
@@ -82,26 +61,26 @@ def test_the_terminal_never_runs_what_only_the_page_shows(capsys):
 
     def costly():
         runs.append("ran")
-        yield Line("costly")
+        yield ui.Line("costly")
 
-    blocks = [Headline("Title"), PageOnly(costly())]
+    blocks = [ui.Headline("Title"), ui.PageOnly(costly())]
     show(blocks)
     assert (capsys.readouterr().out, runs) == ("Title\n", [])
-    assert "costly" in words_of(page("Test", blocks, Section("End", "End", [])))
+    assert "costly" in words_of(page("Test", blocks, ui.Section("End", "End", [])))
 
 
 def test_facts_are_a_line_in_the_terminal_and_tiles_on_the_page(both):
-    cost = Fact("Cost a month", "$730", "$1 an hour", line="{detail}, {figure} a month")
-    printed, shown = both(Facts([cost, Fact("Requests", "5", "completed")], "; "))
+    cost = ui.Fact("Cost a month", "$730", "$1 an hour", line="{detail}, {figure} a month")
+    printed, shown = both(ui.Facts([cost, ui.Fact("Requests", "5", "completed")], "; "))
     assert printed == "$1 an hour, $730 a month; Requests: 5 completed\n"
     assert "Cost a month $730 $1 an hour Requests 5 completed" in shown
 
 
 def test_a_table_in_each_medium(both):
-    header = [left("name"), "unused", Column("extra", page_only=True), Term("p50", "median")]
+    header = [ui.left("name"), "unused", ui.Column("extra", page_only=True), ui.Term("p50", "median")]
     rows = [["a", "-", "x", "1"], ["long", "", "y", "22,000"], ["cut", "-", "z", "3"]]
     printed, shown = both(
-        Line("Before"), Table(header, rows, terminal_rows=2, when_cut="There is more."), Line("After")
+        ui.Line("Before"), ui.Table(header, rows, terminal_rows=2, when_cut="There is more."), ui.Line("After")
     )
     assert printed == "Before\n\nname     p50\na          1\nlong  22,000\nThere is more.\n\nAfter\n"
     assert "Name Extra Median a x 1 long y 22,000 cut z 3" in shown

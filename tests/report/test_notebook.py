@@ -12,7 +12,7 @@ import pytest
 from paths import ROOT
 
 import fleetfit
-from fleetfit.report.notebook import report_of
+from fleetfit.report import report_of
 from fleetfit.schedulers import FCFS, Sarathi
 from fleetfit.simulation.results import Result
 

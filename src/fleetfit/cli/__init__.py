@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
-from importlib import import_module
 from typing import Any
 
 import fleetfit
@@ -91,10 +90,10 @@ def _print(result: Any, arguments: argparse.Namespace) -> None:
         for note in result.notes:
             tell(note)
     else:
+        from fleetfit.report import report_of
         from fleetfit.report.terminal import show
 
-        name = "per_model" if getattr(arguments, "per_model", False) else arguments.command
-        report = import_module(f"fleetfit.report.{name}").report
+        report = report_of(type(result))
         with _writing_output():
             show(report(result, ticks=arguments.ticks) if "ticks" in arguments else report(result))
     if arguments.command == "plan" and getattr(result, "best", True) is None:

@@ -1,4 +1,7 @@
-"""A fleet as containers, whatever runs them: their images, commands and folders, and what no container can give."""
+"""A fleet as containers: their images, commands and folders, and what no container can give.
+
+Docker Compose runs them as they are, on one machine. kubernetes.py puts them in pods.
+"""
 
 import json
 import os
@@ -13,7 +16,6 @@ from fleetfit.deploy.server import NODE_IP, NODE_RANK, PROXY_PORT, Command, Unqu
 from fleetfit.deploy.sglang import SglangLaunch
 from fleetfit.deploy.vllm import NNODES_SINCE, VllmLaunch
 from fleetfit.errors import InputError
-from fleetfit.scenario.keys import SETTINGS, flatten
 from fleetfit.scenario.parsing import CACHE_FOLLOWING_ROUTERS, parse_swap_space
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.fleet import Fleet, in_stock_vllm
@@ -32,6 +34,8 @@ _PROXY_ROUTERS = ("least-loaded", "round-robin", "random")
 # The names of Kubernetes' objects are made from the fleet's, and some may have only 45 characters.
 _NAME_CHARACTERS = 24
 _SHARED_GIB = 16
+_HEALTH = f"import urllib.request; urllib.request.urlopen('http://127.0.0.1:{PORT}/health')"
+_FIND_ADDRESS = "read -r NODE_IP _ < <(hostname -i)"
 
 
 class Manifest(NamedTuple):
@@ -57,24 +61,12 @@ class PoolContainers:
         offloaded = self.pool.server.kv_offloading_size if self.pool.server.enable_prefix_caching else None
         self.host_cache_gib = -(-parse_swap_space(offloaded) // (self.nodes * GIB)) if offloaded else 0
         self.shared_gib = _SHARED_GIB + self.host_cache_gib
-
-    @property
-    def picks_ranks(self) -> bool:
-        return self.pool.parallelism.dp > 1 and self.pool.router in CACHE_FOLLOWING_ROUTERS
-
-    @property
-    def router(self) -> str | None:
-        """The simulated router, or None if it had no choice to make."""
-        return self.pool.router if self.most_replicas > 1 or self.picks_ranks else None
-
-    @property
-    def spans_rack(self) -> bool:
-        """Whether NVLink joins the nodes of a replica."""
-        return self.nodes > 1 and self.gpu.rack_gpus is not None
-
-    @property
-    def release(self) -> str:
-        return SGLANG_RELEASE if self.engine.is_sglang else ".".join(map(str, self.engine.release))
+        self.picks_ranks = self.pool.parallelism.dp > 1 and self.pool.router in CACHE_FOLLOWING_ROUTERS
+        # The simulated router is None if it had no choice to make.
+        self.router = self.pool.router if self.most_replicas > 1 or self.picks_ranks else None
+        # In a rack, NVLink joins the nodes of a replica.
+        self.spans_rack = self.nodes > 1 and self.gpu.rack_gpus is not None
+        self.release = SGLANG_RELEASE if self.engine.is_sglang else ".".join(map(str, self.engine.release))
 
     @property
     def image(self) -> str:
@@ -102,7 +94,8 @@ class FleetContainers:
         launches = [each for each in pool_launches(scenario, fleet) if isinstance(each, VllmLaunch | SglangLaunch)]
         if not launches:
             raise InputError("manifests start vLLM or SGLang. Give one as --engine, and no --step-time.")
-        self.fleet, model = fleet, launches[0].model
+        self.fleet, self.scenario, self.is_disaggregated = fleet, fleet.scenario, fleet.is_disaggregated
+        model = launches[0].model
         self.name = label(model.name)
         # The host's folders of weights, by their place in a container.
         self.folders: dict[str, str] = {}
@@ -121,9 +114,8 @@ class FleetContainers:
         """Returns each pool's router, which must be one of those that the platform named `lacking` offers."""
         routers = [pool.router or "least-loaded" for pool in self.pools]
         if missing := [router for router in routers if router not in offered]:
-            raise InputError(
-                f"{lacking} does not route as {missing[0]} does. Its --router can be {', '.join(offered)}."
-            )
+            choice = ", ".join(offered)
+            raise InputError(f"{lacking} does not route as {missing[0]} does. Its --router can be {choice}.")
         return routers
 
     @property
@@ -134,21 +126,16 @@ class FleetContainers:
         """
         if self.engine.is_sglang:
             return "lmsysorg/sgl-model-gateway:v0.3.2"
-        return f"vllm/vllm-router:v0.1.{17 if self.fleet.is_disaggregated else 16}"
-
-    @property
-    def proxy_tokenises_everywhere(self) -> bool:
-        is_by_load = any(each.router == "least-loaded" for each in self.pools)
-        return is_by_load and self.fleet.is_disaggregated and not self.engine.is_sglang
+        return f"vllm/vllm-router:v0.1.{17 if self.is_disaggregated else 16}"
 
     def proxy(self, *servers: object) -> Command | None:
         """Returns the server's own router, given the words that find the replicas. A lone replica needs none."""
         launch = self.pools[0].launch
         self.routers(_PROXY_ROUTERS, f"{launch.title}'s router")
         routers = [each.router or "round-robin" for each in self.pools]
-        if not (self.fleet.is_disaggregated or self.pools[0].router):
+        if not (self.is_disaggregated or self.pools[0].router):
             return None
-        command = Command(*(launch.proxy if self.fleet.is_disaggregated else launch.proxy[:-1]), *servers)
+        command = Command(*(launch.proxy if self.is_disaggregated else launch.proxy[:-1]), *servers)
         # Only clients retry in the simulation.
         return launch.with_routing(command.add("--host", "0.0.0.0"), routers).add("--disable-retries")
 
@@ -156,12 +143,6 @@ class FleetContainers:
         """For a program that takes a model's name apart, or hands it to a shell."""
         if not re.fullmatch(r"[\w./-]+", self.model_id + (self._draft_id or ""), re.ASCII):
             raise InputError(f"{reader} may misread this model's name. Use letters, digits, '.', '_', '/' and '-'.")
-
-    @property
-    def gateway_flags(self) -> list[str]:
-        """The simulated rules of admission that the servers are not told."""
-        flags = [SETTINGS[key].flag for key in flatten(Scenario(admission=self.fleet.scenario.admission))]
-        return [flag for flag in flags if flag not in self.pools[0].command().flags]
 
     def comments(self) -> Iterator[str]:
         yield f"Clients name the model {json.dumps(self.model_id)}. No request is authenticated."
@@ -180,14 +161,13 @@ class FleetContainers:
 
     def _check(self, each: PoolContainers) -> None:
         launch, server = each.launch, each.pool.server
-        takes_own_step = server.separate_first_token and each.pool.role != "decode"
-        if takes_own_step or not launch.has_policies(server, in_stock_vllm(server)):
+        if not launch.is_stock(server, launch.role, in_stock_vllm(server)):
             raise InputError(f"stock {launch.title} has no such scheduler or swapping. Plan with its own.")
         if each.engine.is_sglang:
             return
         if each.gpu.is_amd and not each.engine.is_at_least("0.14"):
             raise InputError("vLLM's images for AMD begin at 0.14. Give a later --engine.")
-        if (each.nodes > 1 or self.fleet.is_disaggregated) and not each.engine.is_at_least(NNODES_SINCE):
+        if (each.nodes > 1 or self.is_disaggregated) and not each.engine.is_at_least(NNODES_SINCE):
             raise InputError(f"containers join each other from vLLM {NNODES_SINCE}. Give a later --engine.")
 
 
@@ -212,3 +192,64 @@ def label(name: str) -> str:
 
 def literal(value: object) -> str:
     return str(value).replace("$", "$$")
+
+
+def compose_manifests(fleet: FleetContainers) -> dict[str, Manifest]:
+    if any(each.schedule or each.tracking for each in fleet.pools):
+        raise InputError("it cannot change a fleet's size.")
+    machine_gpus = min(fleet.fleet.tariffs[0].node_gpus, fleet.pools[0].gpu.node_gpus)
+    if fleet.fleet.gpus > machine_gpus or len({each.gpu for each in fleet.pools}) > 1:
+        raise InputError("the fleet takes more than one machine.")
+    if fleet.engine.is_sglang and fleet.is_disaggregated:
+        raise InputError("SGLang would move KV between these containers over TCP, far slower than simulated.")
+    services: dict[str, Document] = {}
+    servers = [] if fleet.is_disaggregated else ["--worker-urls"]
+    first_gpu = 0
+    for each in fleet.pools:
+        for number in range(1, each.replicas + 1):
+            services[f"{each.part}-{number}"] = _service(fleet, each, first_gpu)
+            servers += [*[f"--{each.part}"] * fleet.is_disaggregated, f"http://{each.part}-{number}:{PORT}"]
+            first_gpu += each.node_gpus
+    if proxy := fleet.proxy(*servers):
+        services["router"] = {
+            "image": fleet.proxy_image,
+            "entrypoint": invocation(proxy)[0],
+            "depends_on": {name: {"condition": "service_healthy"} for name in services},
+            "restart": "unless-stopped",
+        }
+    services["router" if proxy else "server-1"]["ports"] = [f"127.0.0.1:{PORT}:{PORT}"]
+    comments = [
+        f"Start it with `docker compose up`, and call http://127.0.0.1:{PORT}.",
+        *fleet.comments(),
+        "For a gated model, set HF_TOKEN in your shell.",
+    ]
+    return {"compose.yaml": Manifest(comments, [{"name": fleet.name, "services": services, "volumes": {"cache": {}}}])}
+
+
+def _service(fleet: FleetContainers, each: PoolContainers, first_gpu: int) -> Document:
+    """Each container is given all GPUs and uses its own, since KV moves directly only between GPUs that it can open."""
+    gpus = ",".join(map(str, range(first_gpu, first_gpu + each.node_gpus)))
+    command = each.command().add("HIP_VISIBLE_DEVICES" if each.gpu.is_amd else "CUDA_VISIBLE_DEVICES", gpus)
+    words, environment = invocation(command, _FIND_ADDRESS)
+    folders = [
+        {"type": "bind", "source": literal(path), "target": place, "read_only": True}
+        for place, path in fleet.folders.items()
+    ]
+    service: Document = {
+        "image": each.image,
+        "entrypoint": words,
+        "environment": {"HF_TOKEN": None, **environment},
+        "volumes": [f"cache:{CACHE_FOLDER}", *folders],
+        "healthcheck": {"test": ["CMD", "python3", "-c", _HEALTH], "interval": "10s", "start_period": f"{START_S}s"},
+        "stop_grace_period": f"{DRAIN_S}s",
+        "restart": "unless-stopped",
+    }
+    if each.gpu.is_amd:
+        service |= {"devices": ["/dev/kfd", "/dev/dri"], "group_add": ["video"]}
+    else:
+        devices = [{"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}]
+        service["deploy"] = {"resources": {"reservations": {"devices": devices}}}
+    if fleet.is_disaggregated:
+        # Processes share a GPU's memory only if they share these too.
+        return service | {"ipc": "host", "pid": "host"}
+    return service | {"shm_size": f"{each.shared_gib}g"}

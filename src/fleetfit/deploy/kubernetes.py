@@ -1,24 +1,21 @@
-"""Kubernetes' objects for a fleet: Deployments or LeaderWorkerSets, a router and a Service.
+"""Kubernetes' objects for a fleet: Deployments or LeaderWorkerSets, a router, a Service, and what resizes a pool.
 
-They are written for Kubernetes 1.34, LeaderWorkerSet 0.10 and NVIDIA's DRA driver 0.4.
+They are written for Kubernetes 1.34, LeaderWorkerSet 0.10, KEDA 2.20 and NVIDIA's DRA driver 0.4.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from itertools import pairwise
+from typing import NamedTuple
 
-from fleetfit.deploy.containers import (
-    CACHE_FOLDER,
-    DRAIN_S,
-    PORT,
-    START_S,
-    Document,
-    FleetContainers,
-    Manifest,
-    PoolContainers,
-    invocation,
-    label,
-)
+from fleetfit.deploy import containers
+from fleetfit.deploy.containers import DRAIN_S, PORT, START_S, Document, FleetContainers, Manifest, PoolContainers
 from fleetfit.deploy.server import Command
 from fleetfit.errors import InputError
+from fleetfit.simulation.traffic import Traffic
+from fleetfit.units import NS_PER_S
+
+_Flags = Sequence[tuple[str, object]]
 
 # Every pod of a pool has the first label, and those that take requests the second. Its value is the pool's name.
 POOL_LABEL, SERVES_LABEL = "fleetfit/pool", "fleetfit/serves"
@@ -33,52 +30,67 @@ _RDMA = "rdma/ib"
 _LEAVING_S = 10
 _HOST_GIB_PER_GPU = 8
 _WAIT_FOR_LEADER = 'until getent hosts "$HEAD_IP"; do sleep 2; done'
+DYNAMO_API = "nvidia.com/v1beta1"
+_KUBECTL_IMAGE = "registry.k8s.io/kubectl:v1.34.1"
+_MINUTE_NS = 60 * NS_PER_S
+_DAY_MINUTES, _WEEK_MINUTES = 1_440, 10_080
+# Traffic that is at most this much shorter or longer than a day or a week is taken for one.
+_SLACK_MINUTES = 60
+# The horizontal autoscaler's period belongs to the whole cluster. Its cool-down is a default.
+_PERIOD_S, _COOLDOWN_S = 15, 300
+# Each server's gauges of the requests that wait, of those that run, and of its cache.
+_GAUGES = {
+    "vllm": ("num_requests_waiting", "num_requests_running", "kv_cache_usage_perc"),
+    "sglang": ("num_queue_reqs", "num_running_reqs", "token_usage"),
+}
 
 
 def kubernetes_manifests(fleet: FleetContainers) -> dict[str, Manifest]:
-    selectors = [
-        word
-        for each in fleet.pools
-        for word in (
-            "--selector" if each.part == "server" else f"--{each.part}-selector",
-            f"{SERVES_LABEL}={each.name}",
-        )
-    ]
+    selectors = []
+    for each in fleet.pools:
+        flag = f"--{each.part}-selector" if fleet.is_disaggregated else "--selector"
+        selectors += [flag, f"{SERVES_LABEL}={each.name}"]
     name = f"{fleet.name}-router"
-    documents = [*compute_domains(fleet), *(workload(fleet, each) for each in fleet.pools)]
+    documents = [workload(fleet, each) for each in fleet.pools]
     if proxy := fleet.proxy("--service-discovery", *selectors):
-        documents += [*account(name, [rule("", ["pods"], ["get", "list", "watch"])]), _router(name, fleet, proxy)]
+        documents += [*_account(name, [_rule("", ["pods"], ["get", "list", "watch"])]), _router(name, fleet, proxy)]
     selector = {SERVES_LABEL: name if proxy else fleet.pools[0].name}
     ports = [{"name": "http", "port": PORT, "targetPort": PORT}]
     documents.append(resource("v1", "Service", fleet.name, spec={"selector": selector, "ports": ports}))
-    comments = [f"Start it with `kubectl apply -f .`, and call http://{fleet.name}:{PORT}.", *cluster_needs(fleet)]
-    return {"fleet.yaml": Manifest(comments, documents)}
+    usage = f"Start it with `kubectl apply -f .`, and call http://{fleet.name}:{PORT}."
+    return {"fleet.yaml": on_cluster(fleet, [usage], documents)}
 
 
-def cluster_needs(fleet: FleetContainers, joiner: str = "LeaderWorkerSet") -> Iterator[str]:
-    """`joiner` is what the cluster needs for a replica of several nodes."""
-    yield from fleet.comments()
-    yield "For a gated model: `kubectl create secret generic hf-token --from-literal=HF_TOKEN=...`."
+def on_cluster(
+    fleet: FleetContainers, usage: list[str], documents: list[Document], joiner: str = "LeaderWorkerSet"
+) -> Manifest:
+    """Adds what the cluster needs to a platform's own objects. A replica of several nodes needs `joiner`."""
+    notes = [*usage, *fleet.comments()]
+    notes.append("For a gated model: `kubectl create secret generic hf-token --from-literal=HF_TOKEN=...`.")
     for name in dict.fromkeys(map(_gpu_name, fleet.pools)):
-        yield f"Label each node of this GPU type: `kubectl label node NODE {_GPU_LABEL}={name}`."
+        notes.append(f"Label each node of this GPU type: `kubectl label node NODE {_GPU_LABEL}={name}`.")
     if any(each.nodes > 1 for each in fleet.pools):
-        yield f"The cluster needs {joiner}."
+        notes.append(f"The cluster needs {joiner}.")
     if any(each.spans_rack for each in fleet.pools):
-        yield "It needs NVIDIA's DRA driver, and room for all of a replica in the rack where its first pod starts."
+        notes += ["It needs NVIDIA's DRA driver, and room for all of a replica in the rack where its first pod starts."]
+        # The GPUs of different nodes share memory over NVLink only within such a domain.
+        spec = {"numNodes": 0, "channel": {"resourceClaimTemplate": {"name": f"{fleet.name}-nvlink"}}}
+        documents = [resource("resource.nvidia.com/v1beta1", "ComputeDomain", fleet.name, spec=spec), *documents]
     if any(_needs_rdma(fleet, each) for each in fleet.pools):
-        link = f", and KV was taken to move at {fleet.fleet.scenario.fleet.kv_transfer}" * fleet.fleet.is_disaggregated
-        yield f"Pods need RDMA on a private network{link}. Change {_RDMA} to what gives them each GPU's port."
+        link = f", and KV was taken to move at {fleet.scenario.fleet.kv_transfer}" * fleet.is_disaggregated
+        notes += [f"Pods need RDMA on a private network{link}. Change {_RDMA} to what gives them each GPU's port."]
+    return Manifest(notes, documents)
 
 
 def resource(version: str, kind: str, name: str, **fields: object) -> Document:
     return {"apiVersion": version, "kind": kind, "metadata": {"name": name}, **fields}
 
 
-def rule(group: str, resources: list[str], verbs: list[str]) -> Document:
-    return {"apiGroups": [group], "resources": resources, "verbs": verbs}
+def _rule(group: str, resources: list[str], verbs: list[str], **limits: object) -> Document:
+    return {"apiGroups": [group], "resources": resources, "verbs": verbs, **limits}
 
 
-def account(name: str, rules: list[Document]) -> list[Document]:
+def _account(name: str, rules: list[Document]) -> list[Document]:
     """Returns a service account that may do only this, in its own namespace."""
     group, subjects = "rbac.authorization.k8s.io", [{"kind": "ServiceAccount", "name": name}]
     role = {"apiGroup": group, "kind": "Role", "name": name}
@@ -89,37 +101,16 @@ def account(name: str, rules: list[Document]) -> list[Document]:
     ]
 
 
-def compute_domains(fleet: FleetContainers) -> list[Document]:
-    """The GPUs of different nodes share memory over NVLink only within such a domain."""
-    spec = {"numNodes": 0, "channel": {"resourceClaimTemplate": {"name": f"{fleet.name}-nvlink"}}}
-    domain = resource("resource.nvidia.com/v1beta1", "ComputeDomain", fleet.name, spec=spec)
-    return [domain] if any(each.spans_rack for each in fleet.pools) else []
-
-
-def workload(
-    fleet: FleetContainers,
-    each: PoolContainers,
-    flags: Sequence[tuple[str, object]] = (),
-    adapt: Callable[[Document], None] = lambda _: None,
-) -> Document:
-    """Returns a pool's Deployment or LeaderWorkerSet. A platform may add `flags`, and `adapt` the pod that serves."""
-
-    def template(*, is_leader: bool) -> Document:
-        command = each.command(is_leader=is_leader)
-        for flag, value in flags:
-            command.add(flag, value)
-        pod = _server_pod(fleet, each, command, is_leader=is_leader)
-        if is_leader:
-            adapt(pod)
-        return pod
-
+def workload(fleet: FleetContainers, each: PoolContainers, flags: _Flags = ()) -> Document:
+    """Returns a pool's Deployment or LeaderWorkerSet, whose servers have these further flags."""
+    leader = _server_pod(fleet, each, flags, is_leader=True)
     if each.nodes == 1:
-        return _deployment(each.name, each.replicas, template(is_leader=True), max_surge=0)
+        return _deployment(each.name, each.replicas, leader, max_surge=0)
     group = {
         "size": each.nodes,
         "restartPolicy": "RecreateGroupOnPodRestart",
-        "leaderTemplate": template(is_leader=True),
-        "workerTemplate": template(is_leader=False),
+        "leaderTemplate": leader,
+        "workerTemplate": _server_pod(fleet, each, flags, is_leader=False),
     }
     spec = {"replicas": each.replicas, "startupPolicy": "LeaderCreated", "leaderWorkerTemplate": group}
     return resource("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", each.name, spec=spec)
@@ -127,10 +118,10 @@ def workload(
 
 def pod_with_weights(fleet: FleetContainers, image: str, command: Command, *preparation: str) -> Document:
     """Returns the template of a pod that can download a model, or has its folder."""
-    words, environment = invocation(command, *preparation)
+    words, environment = containers.invocation(command, *preparation)
     variables = [HF_TOKEN, *({"name": name, "value": value} for name, value in environment.items())]
     volumes, mounts = weight_volumes(fleet)
-    mounts.append({"name": "cache", "mountPath": CACHE_FOLDER})
+    mounts.append({"name": "cache", "mountPath": containers.CACHE_FOLDER})
     volumes.append({"name": "cache", "emptyDir": {}})
     container = {"name": "main", "image": image, "command": words, "env": variables, "volumeMounts": mounts}
     # Links would set VLLM_PORT, among others, if the namespace has a Service of that name.
@@ -172,13 +163,16 @@ def pod_with_gpus(fleet: FleetContainers, each: PoolContainers, pod: Document, *
     return {"metadata": {"labels": {POOL_LABEL: each.name}}, "spec": spec}
 
 
-def _server_pod(fleet: FleetContainers, each: PoolContainers, command: Command, *, is_leader: bool) -> Document:
+def _server_pod(fleet: FleetContainers, each: PoolContainers, flags: _Flags, *, is_leader: bool) -> Document:
+    command = each.command(is_leader=is_leader)
+    for flag, value in flags:
+        command.add(flag, value)
     pod = pod_with_weights(fleet, each.image, command, *[_WAIT_FOR_LEADER] * (not is_leader))
     pod = pod_with_gpus(fleet, each, pod, "leaderworkerset.sigs.k8s.io/group-key")
     spec, (container,) = pod["spec"], pod["spec"]["containers"]
     spec["volumes"].append({"name": "shm", "emptyDir": {"medium": "Memory"}})
     container["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
-    if each.nodes > 1 or fleet.fleet.is_disaggregated:
+    if each.nodes > 1 or fleet.is_disaggregated:
         container["env"].append(_own_field("NODE_IP", "status.podIP"))
     if each.nodes > 1:
         # The leader binds to its address, so it cannot wait for its own name to be published.
@@ -202,7 +196,7 @@ def _server_pod(fleet: FleetContainers, each: PoolContainers, command: Command, 
 
 def _router(name: str, fleet: FleetContainers, proxy: Command) -> Document:
     """There is one, since two would each see only a part of the load."""
-    words, _ = invocation(proxy.add("--service-discovery-port", PORT))
+    words, _ = containers.invocation(proxy.add("--service-discovery-port", PORT))
     container = {
         "name": "router",
         "image": fleet.proxy_image,
@@ -233,8 +227,130 @@ def _own_field(name: str, path: str) -> Document:
 
 
 def _needs_rdma(fleet: FleetContainers, each: PoolContainers) -> bool:
-    return fleet.fleet.is_disaggregated or (each.nodes > 1 and not each.spans_rack)
+    return fleet.is_disaggregated or (each.nodes > 1 and not each.spans_rack)
 
 
 def _gpu_name(each: PoolContainers) -> str:
-    return label(each.gpu.name.removesuffix(".toml"))
+    return containers.label(each.gpu.name.removesuffix(".toml"))
+
+
+class Calendar(NamedTuple):
+    """Where a trace's clock lies in the day or the week over which its schedule repeats."""
+
+    # Time 0 of the trace is this long after the start of a Sunday.
+    offset_ns: int
+    end_ns: int
+    # This is 0 if the traffic does not show a whole day.
+    cycle_minutes: int
+    is_utc: bool
+
+    @classmethod
+    def of(cls, traffic: Traffic) -> "Calendar":
+        """Traffic without dates begins at the start of a Monday."""
+        workload, reading = traffic.workload, traffic.trace.reading
+        stated = (reading and reading.start) or "2024-01-01"
+        start = datetime.fromisoformat(stated.removesuffix(" UTC"))
+        sunday = datetime(start.year, start.month, start.day) - timedelta(days=start.isoweekday() % 7)
+        end_ns = traffic.span_ns[1] if traffic.span_ns else int(traffic.trace.arrival_ns[-1]) + 1
+        cycles = [cycle for cycle in (_DAY_MINUTES, _WEEK_MINUTES) if end_ns >= (cycle - _SLACK_MINUTES) * _MINUTE_NS]
+        keeps_time = workload.time_scale == 1 and workload.busiest is None
+        offset_ns = round((start - sunday).total_seconds() * NS_PER_S)
+        return cls(offset_ns, end_ns, max(cycles, default=0) * keeps_time, stated.endswith(" UTC"))
+
+    @property
+    def warning(self) -> str | None:
+        """Says how the manifests' schedule differs from the simulated one."""
+        if not self.cycle_minutes:
+            return "A schedule is written only for a whole day or more, in real time. The manifests keep its peak size."
+        if self.end_ns > (self.cycle_minutes + _SLACK_MINUTES) * _MINUTE_NS:
+            cycle = "day" if self.cycle_minutes == _DAY_MINUTES else "week"
+            return f"The manifests repeat each {cycle} with the schedule's largest size for each time, so cost more."
+        return None
+
+    def orders(self, first: int, schedule: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+        """Yields each minute of the cycle at which the size changes, and the size, never below the simulated one."""
+        sizes = [0] * self.cycle_minutes
+        steps = [(0, first), *(order for order in schedule if order[0] < self.end_ns)]
+        for (from_ns, size), (until_ns, _) in pairwise([*steps, (self.end_ns, 0)]):
+            start_ns, end_ns = self.offset_ns + from_ns, self.offset_ns + until_ns
+            for minute in range(start_ns // _MINUTE_NS, -(-end_ns // _MINUTE_NS)):
+                sizes[minute % len(sizes)] = max(size, sizes[minute % len(sizes)])
+        sizes = [size or max(first, steps[-1][1]) for size in sizes]
+        return ((minute, size) for minute, size in enumerate(sizes) if size != sizes[minute - 1])
+
+
+def scaling_manifests(fleet: FleetContainers, objects: Sequence[Document], traffic: Traffic) -> dict[str, Manifest]:
+    """A schedule takes CronJobs, since KEDA's cron trigger would ignore a change of up to 10%."""
+    comments, documents = [], []
+    named = {each["metadata"]["name"]: each for each in objects}
+    for each in fleet.pools:
+        # The object that holds a pool's size has its name. Dynamo's operator makes that one, where a pool asks for it.
+        target = named.get(each.name) or {"apiVersion": DYNAMO_API, "kind": "DynamoGraphDeploymentScalingAdapter"}
+        if each.tracking:
+            comments.append("This needs KEDA, and a Prometheus that scrapes the servers and labels each by `pod`.")
+            documents.append(_scaled_object(each, target))
+        elif each.schedule and (calendar := Calendar.of(traffic)).cycle_minutes:
+            comments.append("A pool starts at its largest size, and each job orders replicas a cold start ahead.")
+            if not calendar.is_utc:
+                comments.append("Set timeZone to that of the traffic. Without dates, it begins on a Monday at 00:00.")
+            documents += _cron_jobs(each, target, calendar)
+    manifest = Manifest(["Apply it with fleet.yaml.", *dict.fromkeys(comments)], documents)
+    return {"scaling.yaml": manifest} if documents else {}
+
+
+def _cron_jobs(each: PoolContainers, target: Document, calendar: Calendar) -> Iterator[Document]:
+    group, plural, name = target["apiVersion"].partition("/")[0], f"{target['kind'].lower()}s", each.name
+    if orders := list(calendar.orders(each.pool.spec.replicas, each.schedule)):
+        allowed = {plural: ["get"], f"{plural}/scale": ["get", "patch"]}
+        rules = [_rule(group, [what], verbs, resourceNames=[name]) for what, verbs in allowed.items()]
+        yield from _account(f"{name}-scaler", rules)
+    for minutes, size in orders:
+        day, (hour, minute) = minutes // _DAY_MINUTES, divmod(minutes % _DAY_MINUTES, 60)
+        words = ["scale", f"{plural}.{group}/{name}", f"--replicas={size}"]
+        container = {"name": "scale", "image": _KUBECTL_IMAGE, "args": words}
+        pod = {"serviceAccountName": f"{name}-scaler", "restartPolicy": "OnFailure", "containers": [container]}
+        is_weekly = calendar.cycle_minutes == _WEEK_MINUTES
+        spec = {
+            "schedule": f"{minute} {hour} * * {day if is_weekly else '*'}",
+            "timeZone": "Etc/UTC" if calendar.is_utc else "YOUR-TIME-ZONE",
+            "jobTemplate": {"spec": {"template": {"spec": pod}}},
+        }
+        yield resource("batch/v1", "CronJob", f"{name}-{f'{day}-' * is_weekly}{hour:02}{minute:02}", spec=spec)
+
+
+def _scaled_object(each: PoolContainers, target: Document) -> Document:
+    tracking, kind = each.tracking, each.engine.kind
+    assert tracking is not None
+    if tracking.period_ns != _PERIOD_S * NS_PER_S:
+        raise InputError(f"Kubernetes' autoscaler looks every {_PERIOD_S}s. Leave out --autoscale-period.")
+    if each.engine.is_sglang and each.pool.role != "colocated":
+        raise InputError("SGLang's disaggregated pools count their queues in another way. Use a schedule.")
+    if tracking.metric == "kv-use" and not each.engine.is_at_least("0.9.2"):
+        raise InputError("vLLM has this gauge of its cache from 0.9.2. Give a later --engine.")
+    waiting, running, cache = _GAUGES[kind]
+    gauges = {"queue": [waiting], "concurrency": [waiting, running], "kv-use": [cache]}[tracking.metric]
+    query = " + ".join(
+        f'sum(max by (pod, engine, dp_rank) ({kind}:{gauge}{{pod=~"{each.name}-.*"}}))' for gauge in gauges
+    )
+    # Each rank reports the use of its own cache.
+    ranks = each.pool.parallelism.dp if tracking.metric == "kv-use" else 1
+    trigger = {
+        "serverAddress": "http://YOUR-PROMETHEUS:9090",
+        "query": query,
+        "threshold": f"{tracking.target_thousandths * ranks / 1000:.10g}",
+        # A query that finds nothing would otherwise shrink the pool.
+        "ignoreNullValues": "false",
+    }
+    spec: Document = {
+        "scaleTargetRef": {"apiVersion": target["apiVersion"], "kind": target["kind"], "name": each.name},
+        "minReplicaCount": tracking.min_replicas,
+        "maxReplicaCount": each.most_replicas,
+        "triggers": [{"type": "prometheus", "metricType": "AverageValue", "metadata": trigger}],
+    }
+    if (cooldown_s := -(-tracking.cooldown_ns // NS_PER_S)) != _COOLDOWN_S:
+        if cooldown_s > 3_600:
+            raise InputError("Kubernetes' autoscaler waits for at most 1h. Lower --cooldown.")
+        # With any behaviour set, a pool of n may grow to n + 4 at once, where it was simulated to reach 4.
+        behavior = {"scaleDown": {"stabilizationWindowSeconds": cooldown_s}}
+        spec["advanced"] = {"horizontalPodAutoscalerConfig": {"behavior": behavior}}
+    return resource("keda.sh/v1alpha1", "ScaledObject", each.name, spec=spec)

@@ -3,13 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from fleetfit.deploy.server import (
-    HEAD_IP,
-    MISSING_DRAFTER,
-    NODE_IP,
-    QUEUE_LIMITS,
-    ServerLaunch,
-)
+from fleetfit.deploy.server import HEAD_IP, MISSING_DRAFTER, NODE_IP, QUEUE_LIMITS, ServerLaunch
 from fleetfit.deploy.sglang import SglangLaunch
 from fleetfit.deploy.trtllm import TrtllmLaunch
 from fleetfit.deploy.vllm import VllmLaunch
@@ -129,12 +123,9 @@ def _scheduling_warnings(result: ReplayResult) -> Iterator[str]:
     servers = {role: for_pool(result.scenario, role).server for role in result.pools}
     for role, server in servers.items():
         launch = _launch_of(result, role)
-        has_policies = launch.has_policies(server, result.pools[role].stock_vllm)
-        if not has_policies or (server.separate_first_token and role != "decode"):
-            yield (
-                f"Stock {launch.title} has no such scheduler or swapping: "
-                "the launch command alone will not give these latencies."
-            )
+        if not launch.is_stock(server, role, result.pools[role].stock_vllm):
+            lacks = f"Stock {launch.title} has no such scheduler or swapping"
+            yield f"{lacks}: the launch command alone will not give these latencies."
             return
     if any(load_engine(str(server.engine)).reserve_full_output for server in servers.values()):
         yield (
@@ -147,17 +138,13 @@ def _scheduling_warnings(result: ReplayResult) -> Iterator[str]:
 
 def by_title(launch: dict[str, str], gpu: str = "") -> dict[str, str]:
     """Returns the commands by what they start, such as "each prefill replica" or "node 1 of each h100 replica"."""
-    return {_title(key, gpu): command for key, command in launch.items()}
-
-
-def _title(key: str, gpu: str) -> str:
-    if key == "proxy":
-        return "the proxy"
-    role, _, part = key.partition("_")
-    replica = re.sub(" +", " ", f"each {gpu} {role.removeprefix('colocated')} replica")
-    if part == "ray":
-        return f"Ray on the first node of {replica}"
-    return f"{part.replace('_', ' ')} of {replica}" if part else replica
+    titled = {}
+    for key, command in launch.items():
+        role, _, part = key.partition("_")
+        replica = re.sub(" +", " ", f"each {gpu} {role.removeprefix('colocated')} replica")
+        place = "Ray on the first node" if part == "ray" else part.replace("_", " ")
+        titled["the proxy" if key == "proxy" else f"{place} of " * bool(part) + replica] = command
+    return titled
 
 
 def preparations(commands: Iterable[str]) -> str:

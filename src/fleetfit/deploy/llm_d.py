@@ -5,7 +5,7 @@ import json
 import yaml
 
 from fleetfit.deploy.containers import PORT, Document, FleetContainers, Manifest, PoolContainers
-from fleetfit.deploy.kubernetes import HF_TOKEN, cluster_needs, compute_domains, weight_volumes, workload
+from fleetfit.deploy.kubernetes import HF_TOKEN, on_cluster, weight_volumes, workload
 from fleetfit.errors import InputError
 from fleetfit.scenario.parsing import parse_score_weights
 
@@ -39,11 +39,8 @@ def llm_d_manifests(fleet: FleetContainers) -> dict[str, Manifest]:
     if "session-affinity" in routers:
         picker["flags"] = {"allow-experimental-plugins": True}
         usage.append("Clients name their session in the header x-session-id.")
-    workloads = [_servers(fleet, each) for each in fleet.pools]
-    return {
-        "fleet.yaml": Manifest([*usage, *cluster_needs(fleet)], [*compute_domains(fleet), *workloads]),
-        "values.yaml": Manifest(usage, [{"router": values}]),
-    }
+    workloads = on_cluster(fleet, usage, [_servers(fleet, each) for each in fleet.pools])
+    return {"fleet.yaml": workloads, "values.yaml": Manifest(usage, [{"router": values}])}
 
 
 def _servers(fleet: FleetContainers, each: PoolContainers) -> Document:
@@ -51,23 +48,21 @@ def _servers(fleet: FleetContainers, each: PoolContainers) -> Document:
     if each.router == "llm-d":
         events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": "tcp://*:5557"}
         flags.append(("--kv-events-config", json.dumps(events | {"topic": f"kv@{each.name}@{fleet.model_id}"})))
-
-    def adapt(pod: Document) -> None:
-        role = "prefill" if each.part == "prefill" else "decode"
-        pod["metadata"]["labels"] |= {_FLEET_LABEL: fleet.name, "llm-d.ai/role": role}
-        if each.part == "decode":
-            connector = "sglang" if each.engine.is_sglang else "nixlv2"
-            ports = [f"--port={PORT}", f"--model-server-port={_DECODE_PORT}"]
-            sidecar = {
-                "name": "sidecar",
-                "image": f"ghcr.io/llm-d/llm-d-router-disagg-sidecar:{LLM_D_RELEASE}",
-                "args": [*ports, f"--kv-connector={connector}", "--secure-proxy=false"],
-                "ports": [{"name": "sidecar", "containerPort": PORT}],
-                "restartPolicy": "Always",
-            }
-            pod["spec"]["initContainers"] = [sidecar]
-
-    return workload(fleet, each, flags, adapt)
+    document = workload(fleet, each, flags)
+    pod = document["spec"].get("template") or document["spec"]["leaderWorkerTemplate"]["leaderTemplate"]
+    pod["metadata"]["labels"] |= {_FLEET_LABEL: fleet.name, "llm-d.ai/role": each.part.replace("server", "decode")}
+    if each.part == "decode":
+        connector = "sglang" if each.engine.is_sglang else "nixlv2"
+        ports = [f"--port={PORT}", f"--model-server-port={_DECODE_PORT}"]
+        sidecar = {
+            "name": "sidecar",
+            "image": f"ghcr.io/llm-d/llm-d-router-disagg-sidecar:{LLM_D_RELEASE}",
+            "args": [*ports, f"--kv-connector={connector}", "--secure-proxy=false"],
+            "ports": [{"name": "sidecar", "containerPort": PORT}],
+            "restartPolicy": "Always",
+        }
+        pod["spec"]["initContainers"] = [sidecar]
+    return document
 
 
 def _picker_config(fleet: FleetContainers, routers: list[str]) -> Document:
@@ -75,10 +70,9 @@ def _picker_config(fleet: FleetContainers, routers: list[str]) -> Document:
     plugins: dict[str, Document] = {}
 
     def plugin(kind: str, name: str = "", **parameters: object) -> Document:
-        plugins[name or kind] = {"type": kind, "name": name or kind} | (
-            {"parameters": parameters} if parameters else {}
-        )
-        return {"pluginRef": name or kind}
+        name = name or kind
+        plugins[name] = {"type": kind, "name": name} | ({"parameters": parameters} if parameters else {})
+        return {"pluginRef": name}
 
     metrics = [plugin("core-metrics-extractor", defaultEngine=fleet.engine.kind)]
     sources = [plugin("metrics-data-source") | {"extractors": metrics}]
@@ -88,25 +82,24 @@ def _picker_config(fleet: FleetContainers, routers: list[str]) -> Document:
         sources.append(plugin("endpoint-notification-source") | {"extractors": [index]})
     profiles = []
     for each, router in zip(fleet.pools, routers, strict=True):
-        role = "prefill" if each.part == "prefill" else "decode"
+        role = each.part.replace("server", "decode")
         steps = [plugin(f"{role}-filter")]
         if router.startswith("llm-d"):
             producer = {"prefixMatchInfoProducerName": _PRECISE} if router == "llm-d" else {}
             scorers = [plugin("prefix-cache-scorer", f"{role}-prefix", **producer)]
             scorers += [plugin("queue-scorer"), plugin("kv-cache-utilization-scorer")]
-            weights = parse_score_weights(fleet.fleet.scenario.fleet.llm_d_weights)
+            weights = parse_score_weights(fleet.scenario.fleet.llm_d_weights)
             steps += [scorer | {"weight": weight} for scorer, weight in zip(scorers, weights, strict=True)]
         elif router != "random":
             steps.append(plugin("active-request-scorer") | {"weight": 1})
         if router == "session-affinity":
             session = {"strategy": "session_id", "sessionIdConfig": {"evictionTtlSeconds": _SESSION_S}}
             # It outweighs any difference in load.
-            steps.append(
-                plugin("session-affinity-scorer", f"{role}-session", profileName=role, **session) | {"weight": 2}
-            )
+            affinity = plugin("session-affinity-scorer", f"{role}-session", profileName=role, **session)
+            steps.append(affinity | {"weight": 2})
         steps.append(plugin("random-picker" if router == "random" else "max-score-picker"))
         profiles.append({"name": role, "plugins": steps})
-    if fleet.fleet.is_disaggregated:
+    if fleet.is_disaggregated:
         decider = plugin("always-disagg-pd-decider")["pluginRef"]
         plugin("disagg-profile-handler", deciders={"prefill": decider})
     else:

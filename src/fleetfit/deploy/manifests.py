@@ -2,40 +2,33 @@
 
 import re
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from os import fspath
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
-from fleetfit.deploy.compose import compose_manifests
-from fleetfit.deploy.containers import FleetContainers, Manifest
-from fleetfit.deploy.dynamo import dynamo_manifests, scaling_adapter
-from fleetfit.deploy.kubernetes import kubernetes_manifests
+from fleetfit.deploy.containers import FleetContainers, Manifest, compose_manifests
+from fleetfit.deploy.dynamo import dynamo_manifests
+from fleetfit.deploy.kubernetes import Calendar, kubernetes_manifests, scaling_manifests
 from fleetfit.deploy.llm_d import llm_d_manifests
-from fleetfit.deploy.scaling import Calendar, scaling_manifests
 from fleetfit.errors import InputError
 from fleetfit.files import FilePath, check_output_path, replacing, write_errors
+from fleetfit.scenario.keys import SETTINGS, flatten
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.traffic import Traffic
 
-
-class _Platform(NamedTuple):
-    title: str
-    manifests: Callable[[FleetContainers], dict[str, Manifest]]
-    files: tuple[str, ...]
-
-
-# Each has its own folder, since applying two would start the fleet twice.
+# Each platform has a title, a function, and the files that it may write.
+# They go in a folder of its own, since applying two would start the fleet twice.
 _PLATFORMS = {
-    "kubernetes": _Platform("plain Kubernetes", kubernetes_manifests, ("fleet.yaml", "scaling.yaml")),
-    "llm-d": _Platform("llm-d", llm_d_manifests, ("fleet.yaml", "values.yaml", "scaling.yaml")),
-    "dynamo": _Platform("Dynamo", dynamo_manifests, ("fleet.yaml", "scaling.yaml")),
-    "compose": _Platform("Compose", compose_manifests, ("compose.yaml",)),
+    "kubernetes": ("plain Kubernetes", kubernetes_manifests, ("fleet.yaml", "scaling.yaml")),
+    "llm-d": ("llm-d", llm_d_manifests, ("fleet.yaml", "values.yaml", "scaling.yaml")),
+    "dynamo": ("Dynamo", dynamo_manifests, ("fleet.yaml", "scaling.yaml")),
+    "compose": ("Compose", compose_manifests, ("compose.yaml",)),
 }
-_PATHS = [f"{folder}/{name}" for folder, platform in _PLATFORMS.items() for name in platform.files]
+_PATHS = [f"{folder}/{name}" for folder, (*_, names) in _PLATFORMS.items() for name in names]
 _MARK = "# Written by fleetfit.\n"
 
 
@@ -55,28 +48,27 @@ def manifests_of(scenario: Scenario, traffic: Traffic) -> Manifests:
         return Manifests({}, [f"No files for any platform: {error}"], [])
     texts: dict[str, str] = {}
     left_out = []
-    for folder, platform in _PLATFORMS.items():
+    for folder, (title, manifests, _) in _PLATFORMS.items():
         try:
-            files = platform.manifests(fleet)
+            files = manifests(fleet)
             if "fleet.yaml" in files:
-                # A pool's own object has its name. Dynamo's operator makes that one.
-                named = {each["metadata"]["name"]: each for each in files["fleet.yaml"].documents}
-                targets = [named.get(each.name) or scaling_adapter(each) for each in fleet.pools]
-                files |= scaling_manifests(fleet.pools, targets, traffic)
+                files |= scaling_manifests(fleet, files["fleet.yaml"].documents, traffic)
         except InputError as error:
-            left_out.append(f"No files for {platform.title}: {error}")
+            left_out.append(f"No files for {title}: {error}")
         else:
             texts |= {f"{folder}/{name}": _text(manifest) for name, manifest in files.items()}
     warnings = []
     if texts and any(each.schedule for each in fleet.pools) and (warning := Calendar.of(traffic).warning):
         warnings.append(warning)
-    if "kubernetes/fleet.yaml" in texts and fleet.proxy_tokenises_everywhere:
+    is_by_load = any(each.router == "least-loaded" for each in fleet.pools)
+    if "kubernetes/fleet.yaml" in texts and is_by_load and fleet.is_disaggregated and not fleet.engine.is_sglang:
         warnings.append(
             "On plain Kubernetes and Compose, vLLM's router has every replica tokenise each prompt, which was not "
             "simulated. For a large fleet or long prompts, use llm-d or Dynamo."
         )
-    if texts and fleet.gateway_flags:
-        warnings.append(f"Nothing in the manifests enforces {', '.join(fleet.gateway_flags)}: that takes a gateway.")
+    admission = [SETTINGS[key].flag for key in flatten(Scenario(admission=fleet.scenario.admission))]
+    if texts and (untold := [flag for flag in admission if flag not in fleet.pools[0].command().flags]):
+        warnings.append(f"Nothing in the manifests enforces {', '.join(untold)}: that takes a gateway.")
     if placeholders := dict.fromkeys(re.findall(r"YOUR-(?:ROCM-RELEASE|[\w.-]*\w)", "".join(texts.values()))):
         warnings.append(f"Before you apply the manifests, replace {' and '.join(placeholders)} in them.")
     return Manifests(texts, left_out, warnings)

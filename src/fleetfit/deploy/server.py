@@ -4,6 +4,7 @@ Each setting's flag is declared with the setting, in scenario/settings.py. A sub
 particular to one server.
 """
 
+import json
 import math
 import shlex
 from abc import ABC, abstractmethod
@@ -13,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from msgspec.structs import asdict, replace
 
+from fleetfit.engine import Role
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import Deployment, Gpu, Model, memory_layout
 from fleetfit.hardware.model_loader import known_drafter
@@ -75,6 +77,10 @@ class Command:
         return word.text if isinstance(word, Unquoted) else shlex.quote(str(word))
 
 
+def compact_json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
 class Drafter(NamedTuple):
     tokens: int
     method: str
@@ -102,7 +108,11 @@ class ServerLaunch(ABC):
         """`scenario` is as the user and the search left it, while `fleet` has every default filled in."""
         self.fleet, self.pool, self.model, self.gpu, self.engine = fleet, pool, model, gpu, pool.engine
         self.hardware = for_pool(fleet.scenario, pool.role).hardware
-        self._given = for_pool(scenario, pool.role)
+        self.role, self.parallelism, self._given = pool.role, pool.parallelism, for_pool(scenario, pool.role)
+        self._has_fp8_cache = self.hardware.kv_cache_dtype == "fp8" or model.fp8_kv_cache
+        # FlashInfer's all-to-all runs within one NVLink domain of Blackwell GPUs.
+        self._has_one_sided_links = gpu.is_blackwell and gpu.nvlink and pool.parallelism.gpus <= gpu.domain_gpus
+        self._has_deepep = gpu.nvlink and gpu.generation in ("hopper", "blackwell")
 
     @abstractmethod
     def commands(self) -> dict[str, str]:
@@ -110,23 +120,33 @@ class ServerLaunch(ABC):
 
     @staticmethod
     @abstractmethod
-    def has_policies(server: Server, in_stock_vllm: StockVllm, /) -> bool:
+    def _has_policies(server: Server, in_stock_vllm: StockVllm, /) -> bool:
         """Whether the unmodified server can schedule and preempt in this way, given whether vLLM can."""
 
-    @abstractmethod
+    @classmethod
+    def is_stock(cls, server: Server, role: Role, in_stock_vllm: StockVllm) -> bool:
+        """Whether the unmodified server can serve a pool of this role as it was simulated."""
+        return cls._has_policies(server, in_stock_vllm) and not (server.separate_first_token and role != "decode")
+
     def _own_defaults(self) -> dict[str, Any]:
         """Returns the defaults that this server works out in its own way, by the names of our settings."""
+        return {}
 
-    @abstractmethod
     def _kv_cache_dtype(self) -> str | None:
         """Returns the format of the KV cache in the server's own spelling, or None if it need not be told."""
+        return "fp8" if self._has_fp8_cache else None
 
     def check(self) -> None:
         """Refuses a simulated setting that this release cannot be told."""
         if self._has_float16 and self.model.quantization == "mxfp4":
             raise InputError("the kernels for mxfp4 weights take only bfloat16. Leave out --dtype.")
         self._check_kv_tokens()
-        self._check_nodes()
+        # A replica is simulated and paid for on the fewest nodes that hold it.
+        if self.nodes > (fewest := math.ceil(self.parallelism.gpus / self.gpu.node_gpus)):
+            raise DoesNotFitError(
+                f"a replica of {self.parallelism} does not divide evenly among {fewest} nodes of {self.gpu.node_gpus} "
+                "GPUs. Choose --tp, --dp and --pp so that it fills whole nodes."
+            )
         for name, value in self._changed_settings.items():
             flag = NAMED_SETTINGS[name].flag_on(self.engine.kind)
             if self._flag(name) is None and flag not in (NoFlag.FACT, NoFlag.RESEARCH):
@@ -158,29 +178,20 @@ class ServerLaunch(ABC):
     @cached_property
     def nodes(self) -> int:
         """The nodes that a replica spans. Each holds as many of its GPUs, and whole groups or an equal part of one."""
-        gpus, group = self.pool.parallelism.gpus, self._group_gpus
+        gpus, group = self.parallelism.gpus, self._group_gpus
         shares = (share for share in range(self.gpu.node_gpus, 0, -1) if gpus % share == 0)
         return gpus // next(share for share in shares if share % group == 0 or group % share == 0)
 
     @property
     def _group_gpus(self) -> int:
         """The GPUs that the server keeps side by side, which are by default those of a pipeline stage."""
-        return self.pool.parallelism.stage_gpus
+        return self.parallelism.stage_gpus
 
     @property
     def _dispatches_tokens(self) -> bool:
         """Whether ranks send tokens to whole experts, which takes kernels for all-to-all in these experts' format."""
-        parallelism, stored = self.pool.parallelism, self.model.format_of("experts")
-        return parallelism.dp > 1 and parallelism.ep and (stored is None or stored.name in ("fp8", "nvfp4"))
-
-    @property
-    def _has_one_sided_links(self) -> bool:
-        """Whether FlashInfer's all-to-all runs here, which is within one NVLink domain of Blackwell GPUs."""
-        return self.gpu.is_blackwell and self.gpu.nvlink and self.pool.parallelism.gpus <= self.gpu.domain_gpus
-
-    @property
-    def _has_deepep(self) -> bool:
-        return self.gpu.nvlink and self.gpu.generation in ("hopper", "blackwell")
+        stored = self.model.format_of("experts")
+        return self.parallelism.dp > 1 and self.parallelism.ep and (stored is None or stored.name in ("fp8", "nvfp4"))
 
     @cached_property
     def drafter(self) -> Drafter | None:
@@ -201,10 +212,10 @@ class ServerLaunch(ABC):
         return Deployment(
             model=self.model,
             gpu=self.gpu,
-            parallelism=self.pool.parallelism,
+            parallelism=self.parallelism,
             engine=self.engine,
             kv_cache_dtype=self.hardware.kv_cache_dtype,
-            role=self.pool.role,
+            role=self.role,
         )
 
     def _with_settings(self, command: Command) -> Command:
@@ -239,11 +250,11 @@ class ServerLaunch(ABC):
             "model": None,  # It is at the start of the command.
             "quantization": converted.get("--quantization"),
             "dtype": converted.get("--dtype", self.hardware.dtype),
-            "tp": self.pool.parallelism.tp,
-            "dp": self.pool.parallelism.dp > 1 and self.pool.parallelism.dp,
-            "pp": self.pool.parallelism.pp > 1 and self.pool.parallelism.pp,
+            "tp": self.parallelism.tp,
+            "dp": self.parallelism.dp > 1 and self.parallelism.dp,
+            "pp": self.parallelism.pp > 1 and self.parallelism.pp,
             "kv_cache_dtype": self._kv_cache_dtype(),
-            "enable_expert_parallel": self.pool.parallelism.ep,
+            "enable_expert_parallel": self.parallelism.ep,
         }
         values |= {name: value for name, value in asdict(self.hardware).items() if name not in values}
         return {name: value for name, value in values.items() if value}
@@ -292,7 +303,11 @@ class ServerLaunch(ABC):
             "max_num_batched_tokens": engine.token_budget(self.gpu),
             "max_model_len": None if model.stated_position_tokens else model.max_position_tokens,
             "gpu_memory_utilization": engine.default_utilization(),
+            "max_num_seqs": engine.max_num_seqs(self.gpu),
+            # The real default may depend on the kernel that the server picks, so any other size is spelled out.
+            "block_size": engine.block_size,
             "enable_chunked_prefill": True,
+            "enable_prefix_caching": True,
             "async_scheduling": engine.async_scheduling,
             "scheduler_reserve_full_isl": engine.reserve_full_prompt,
             "prefill_first": engine.prefill_first,
@@ -309,15 +324,6 @@ class ServerLaunch(ABC):
             return False
         estimate = memory_layout(self.deployment, replace(self.pool.server, kv_tokens=None))
         return self.pool.spec.blocks < estimate.kv_tokens // estimate.block_size
-
-    def _check_nodes(self) -> None:
-        """A replica is simulated and paid for on the fewest nodes that hold it."""
-        parallelism, node_gpus = self.pool.parallelism, self.gpu.node_gpus
-        if self.nodes > (fewest := math.ceil(parallelism.gpus / node_gpus)):
-            raise DoesNotFitError(
-                f"a replica of {parallelism} does not divide evenly among {fewest} nodes of {node_gpus} GPUs. "
-                "Choose --tp, --dp and --pp so that it fills whole nodes."
-            )
 
     def _check_kv_tokens(self) -> None:
         """A size from a log may pass our estimate, but not all that the weights leave of the server's share."""

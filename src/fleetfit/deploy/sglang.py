@@ -21,11 +21,11 @@ class SglangLaunch(ServerLaunch):
     proxy = ("python", "-m", "sglang_router.launch_router", "--pd-disaggregation")
 
     def commands(self) -> dict[str, str]:
-        role = self.pool.role
+        role = self.role
         return {f"{role}_node_{rank}" if rank else role: str(self.on_node(rank)) for rank in range(self.nodes)}
 
     @staticmethod
-    def has_policies(server: Server, _in_stock_vllm: StockVllm, /) -> bool:
+    def _has_policies(server: Server, _in_stock_vllm: StockVllm, /) -> bool:
         return server.preemption_mode == "recompute" and scheduler_in_stock(server.scheduler) != "no"
 
     def check(self) -> None:
@@ -37,7 +37,7 @@ class SglangLaunch(ServerLaunch):
             raise DoesNotFitError("SGLang's stages hold no drafter but MTP or EAGLE. Give --prefill-pp 1.")
         if spec.pp not in (1, self.fleet.prefill_pool.spec.pp):
             raise DoesNotFitError("SGLang sends KV only to one stage, or to as many as it has. Give --decode-pp 1.")
-        if spec.chunked_prefill and self.pool.role != "decode" and spec.token_budget % spec.block_size:
+        if spec.chunked_prefill and self.role != "decode" and spec.token_budget % spec.block_size:
             raise DoesNotFitError(
                 f"SGLang takes a token budget of whole blocks, here of {spec.block_size} tokens. "
                 f"Use --max-num-batched-tokens {spec.token_budget + -spec.token_budget % spec.block_size}."
@@ -63,7 +63,7 @@ class SglangLaunch(ServerLaunch):
 
     def _add_setting(self, command: Command, name: str, flag: Flag, value: Any) -> None:
         """SGLang counts the GPUs, the requests and the tokens of all data-parallel ranks together."""
-        pool, dp = self.pool, self.pool.parallelism.dp
+        pool, dp = self.pool, self.parallelism.dp
         match name:
             case "tp" | "enable_expert_parallel":
                 command.add(flag.name, pool.parallelism.stage_gpus)
@@ -91,7 +91,13 @@ class SglangLaunch(ServerLaunch):
                 size_gb = -(-parse_swap_space(value) // (pool.parallelism.gpus * 10**9))
                 command.add("--enable-hierarchical-cache").add(flag.name, size_gb)
             case "draft_tokens":
-                self._add_drafter(command, flag)
+                if drafter := self.drafter:
+                    command.add("--speculative-algorithm", _ALGORITHMS[drafter.method])
+                    if drafter.model:
+                        command.add("--speculative-draft-model-path", drafter.model)
+                    # The drafts are one chain. SGLang counts the token before them too.
+                    command.add(flag.name, drafter.tokens).add("--speculative-eagle-topk", 1)
+                    command.add("--speculative-num-draft-tokens", drafter.tokens + 1)
             case _:
                 super()._add_setting(command, name, flag, value)
 
@@ -108,27 +114,13 @@ class SglangLaunch(ServerLaunch):
             if pool.role != "prefill":
                 command.add("SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK", decode_tokens + -decode_tokens % 4)
 
-    def _add_drafter(self, command: Command, flag: Flag) -> None:
-        """Asks for one chain of drafts. SGLang counts the token before them too."""
-        if drafter := self.drafter:
-            command.add("--speculative-algorithm", _ALGORITHMS[drafter.method])
-            if drafter.model:
-                command.add("--speculative-draft-model-path", drafter.model)
-            command.add(flag.name, drafter.tokens).add("--speculative-eagle-topk", 1)
-            command.add("--speculative-num-draft-tokens", drafter.tokens + 1)
-
     def _own_defaults(self) -> dict[str, Any]:
         # Ranks share these two limits out, so each is then spelled out.
-        shared = dict.fromkeys(("max_num_seqs", "max_num_batched_tokens")) if self.pool.parallelism.dp > 1 else {}
-        return {
-            "max_num_seqs": self.engine.max_num_seqs(self.gpu),
-            # Its real default depends on the kernel that it picks, so any other size is spelled out.
-            "block_size": self.engine.block_size,
-            "enable_prefix_caching": self.pool.role != "decode",
-        } | shared
+        shared = dict.fromkeys(("max_num_seqs", "max_num_batched_tokens")) if self.parallelism.dp > 1 else {}
+        return {"enable_prefix_caching": self.role != "decode"} | shared
 
     def _kv_cache_dtype(self) -> str | None:
         # For these models, its default depends on the GPU and on how the checkpoint spells its format.
-        if self.hardware.kv_cache_dtype == "fp8" or self.model.fp8_kv_cache:
+        if self._has_fp8_cache:
             return "fp8_e4m3"
         return "bf16" if self.model.has_sparse_attention else None

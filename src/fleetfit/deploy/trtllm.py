@@ -41,8 +41,8 @@ class TrtllmLaunch(ServerLaunch):
 
     def commands(self) -> dict[str, str]:
         """One line starts every node of a replica, through Slurm, and only the first node reads the file."""
-        role, path = self.pool.role, f"fleetfit-{self.pool.role}.yaml"
-        node_gpus = self.pool.parallelism.gpus // self.nodes
+        role, path = self.role, f"fleetfit-{self.role}.yaml"
+        node_gpus = self.parallelism.gpus // self.nodes
         spread = ["srun", "--nodes", self.nodes, "--ntasks-per-node", node_gpus, "--mpi", "pmix"]
         command = _Options(*[*spread, "trtllm-llmapi-launch"] * (self.nodes > 1), "trtllm-serve", self._model_id)
         self._with_settings(command)
@@ -71,7 +71,7 @@ class TrtllmLaunch(ServerLaunch):
         return f"{Command('printf', json.dumps(config), NODE_IP)} > {path} && {Command(*self.proxy, '-c', path)}"
 
     @staticmethod
-    def has_policies(server: Server, in_stock_vllm: StockVllm, /) -> bool:
+    def _has_policies(server: Server, in_stock_vllm: StockVllm, /) -> bool:
         return server.scheduler == "fcfs" and in_stock_vllm == "yes"
 
     def check(self) -> None:
@@ -91,49 +91,35 @@ class TrtllmLaunch(ServerLaunch):
     @property
     def _model_id(self) -> str:
         """It does not quantise weights as it loads them."""
-        return (
-            quantized_copy_id(self.model, "fp8") if "--quantization" in self.model.serve_flags else self.model.serve_id
-        )
+        is_converted = "--quantization" in self.model.serve_flags
+        return quantized_copy_id(self.model, "fp8") if is_converted else self.model.serve_id
 
     def _add_setting(self, command: Command, name: str, flag: Flag, value: Any) -> None:
-        parallelism = self.pool.parallelism
         match name:
             case "tp" | "enable_expert_parallel":
-                command.add(flag.name, parallelism.stage_gpus)
+                command.add(flag.name, self.parallelism.stage_gpus)
             case "dp":
                 command.add(flag.name, True)
             case "dtype":
                 command.add(flag.name, _DTYPES.get(value, value))
             case "kv_offloading_size":
-                command.add(flag.name, parse_swap_space(value) // parallelism.gpus)
+                command.add(flag.name, parse_swap_space(value) // self.parallelism.gpus)
             case "attention_dp_timeout_iters":
                 if value:
                     command.add("attention_dp_config.enable_balance", True).add(flag.name, value)
                     # By default it would wait ten more steps once every rank has a prompt.
                     command.add("attention_dp_config.batching_wait_iters", 0)
             case "draft_tokens":
-                self._add_drafter(command, flag)
+                if self.drafter:
+                    tokens, method, model = self.drafter
+                    command.add("speculative_config.decoding_type", _DECODING_TYPES.get(method, "MTP"))
+                    # For MTP, this is the older name for the number of drafts, which every release takes.
+                    command.add("speculative_config.num_nextn_predict_layers" if method == "mtp" else flag.name, tokens)
+                    if model:
+                        command.add("speculative_config.speculative_model", model)
             case _:
                 command.add(flag.name, value if flag.means is None else value == flag.means)
 
-    def _add_drafter(self, command: Command, flag: Flag) -> None:
-        if self.drafter is None:
-            return
-        tokens, method, model = self.drafter
-        command.add("speculative_config.decoding_type", _DECODING_TYPES.get(method, "MTP"))
-        # For MTP, this is the older name for the number of drafts, which every release takes.
-        command.add("speculative_config.num_nextn_predict_layers" if method == "mtp" else flag.name, tokens)
-        if model:
-            command.add("speculative_config.speculative_model", model)
-
     def _own_defaults(self) -> dict[str, Any]:
-        return {
-            "max_num_seqs": self.engine.max_num_seqs(self.gpu),
-            "block_size": self.engine.block_size,
-            "enable_prefix_caching": True,
-            # It would refuse every prompt over the token budget.
-            "enable_chunked_prefill": False,
-        }
-
-    def _kv_cache_dtype(self) -> str | None:
-        return "fp8" if self.hardware.kv_cache_dtype == "fp8" or self.model.fp8_kv_cache else None
+        # It would refuse every prompt over the token budget.
+        return {"enable_chunked_prefill": False}

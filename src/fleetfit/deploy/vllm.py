@@ -1,9 +1,8 @@
 """The command that starts a replica with `vllm serve`. Each release named here is the first that has the feature."""
 
-import json
 from typing import Any
 
-from fleetfit.deploy.server import HEAD_IP, NODE_IP, PORTS, Command, ServerLaunch, Unquoted
+from fleetfit.deploy.server import HEAD_IP, NODE_IP, PORTS, Command, ServerLaunch, Unquoted, compact_json
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware.memory import drafter_size
 from fleetfit.hardware.model_loader import known_drafter
@@ -29,7 +28,7 @@ class VllmLaunch(ServerLaunch):
     proxy = ("vllm-router", "--vllm-pd-disaggregation")
 
     def commands(self) -> dict[str, str]:
-        role = self.pool.role
+        role = self.role
         others = {f"{role}_node_{rank}": rank for rank in range(1, self.nodes)}
         if not self._spreads_one_engine or self.engine.is_at_least(NNODES_SINCE):
             return {role: str(self.on_node(0))} | {key: str(self.on_node(rank)) for key, rank in others.items()}
@@ -41,7 +40,7 @@ class VllmLaunch(ServerLaunch):
         }
 
     @staticmethod
-    def has_policies(_server: Server, in_stock_vllm: StockVllm, /) -> bool:
+    def _has_policies(_server: Server, in_stock_vllm: StockVllm, /) -> bool:
         return in_stock_vllm != "no"
 
     def check(self) -> None:
@@ -50,7 +49,7 @@ class VllmLaunch(ServerLaunch):
         if self._has_float16 and model.overflows_float16:
             raise InputError(f"vLLM refuses {model.name} in float16, where it overflows. Use bfloat16.")
         super().check()
-        if self._spreads_one_engine and self.pool.parallelism.dp > 1:
+        if self._spreads_one_engine and self.parallelism.dp > 1:
             self._require(NNODES_SINCE, "spread a data-parallel rank over several nodes", "Lower --tp")
         if server.async_scheduling and self._spreads_one_engine:
             self._require(NNODES_SINCE, "schedule asynchronously on several nodes", "Give --no-async-scheduling")
@@ -72,19 +71,8 @@ class VllmLaunch(ServerLaunch):
             self._require("0.17", "schedule asynchronously with cached recurrent state", "Give --no-async-scheduling")
         if self.model.is_hybrid and self._offloads:
             self._require("0.21", f"offload the KV of {model.name}", "Leave out --kv-offloading-size")
-        if self.pool.role == "decode":
+        if self.role == "decode":
             self._check_transfer()
-            self._check_transfer_of_stages()
-
-    def _check_transfer_of_stages(self) -> None:
-        if self.pool.parallelism.pp > 1:
-            raise DoesNotFitError("vLLM does not send KV to pipeline stages. Give --decode-pp 1.")
-        if self.fleet.prefill_pool.parallelism.pp > 1:
-            if self.model.is_hybrid:
-                raise DoesNotFitError(
-                    f"vLLM may not send the KV of {self.model.name} from stages. Give --prefill-pp 1."
-                )
-            self._require("0.36", "send KV from pipeline stages", "Give --prefill-pp 1")
 
     def _check_transfer(self) -> None:
         model = self.model
@@ -100,12 +88,17 @@ class VllmLaunch(ServerLaunch):
                 f"vLLM sends KV only between like attention kernels, which these GPUs lack for {model.name}. "
                 "Give both pools GPUs of one generation."
             )
+        if self.parallelism.pp > 1:
+            raise DoesNotFitError("vLLM does not send KV to pipeline stages. Give --decode-pp 1.")
+        if self.fleet.prefill_pool.parallelism.pp > 1:
+            if model.is_hybrid:
+                raise DoesNotFitError(f"vLLM may not send the KV of {model.name} from stages. Give --prefill-pp 1.")
+            self._require("0.36", "send KV from pipeline stages", "Give --prefill-pp 1")
 
     def _require(self, release: str, what: str, remedy: str) -> None:
         if not self.engine.is_at_least(release):
-            raise DoesNotFitError(
-                f"{self.engine.name} cannot {what}. {remedy}, or give --engine vllm-{release} or later."
-            )
+            later = f"--engine vllm-{release} or later"
+            raise DoesNotFitError(f"{self.engine.name} cannot {what}. {remedy}, or give {later}.")
 
     def serve(self) -> Command:
         """Returns what all nodes of a replica have in common."""
@@ -131,7 +124,7 @@ class VllmLaunch(ServerLaunch):
         if self._spreads_one_engine:
             command.add("--nnodes", self.nodes).add("--node-rank", rank).add("--master-addr", HEAD_IP)
         else:
-            local_ranks = self.pool.parallelism.dp // self.nodes
+            local_ranks = self.parallelism.dp // self.nodes
             command.add("--data-parallel-size-local", local_ranks).add("--data-parallel-address", HEAD_IP)
             if rank:
                 first = rank * local_ranks if isinstance(rank, int) else Unquoted(f"$(({rank.text} * {local_ranks}))")
@@ -139,15 +132,14 @@ class VllmLaunch(ServerLaunch):
         return command.add("--headless") if rank else command
 
     def _add_transfer(self, command: Command) -> None:
-        role = self.pool.role
-        connector: dict[str, Any] = {"kv_connector": "NixlConnector", "kv_role": _KV_ROLES[role]}
+        connector: dict[str, Any] = {"kv_connector": "NixlConnector", "kv_role": _KV_ROLES[self.role]}
         if self._offloads:
             # --kv-offloading-size would put its connector in the place of NIXL's.
             size = {"cpu_bytes_to_use": self._offloaded_bytes}
             connector = _two_way("MultiConnector", {"connectors": [connector, _two_way("OffloadingConnector", size)]})
-        command.add("--port", PORTS[role]).add("--kv-transfer-config", _json(connector))
+        command.add("--port", PORTS[self.role]).add("--kv-transfer-config", compact_json(connector))
         command.add("VLLM_NIXL_SIDE_CHANNEL_HOST", NODE_IP)
-        command.add("VLLM_NIXL_SIDE_CHANNEL_PORT", _SIDE_CHANNEL_PORTS[role])
+        command.add("VLLM_NIXL_SIDE_CHANNEL_PORT", _SIDE_CHANNEL_PORTS[self.role])
         if self.model.has_recurrent_state:
             command.add("VLLM_SSM_CONV_STATE_LAYOUT", "DS")
         if self._kernels_differ:
@@ -158,8 +150,13 @@ class VllmLaunch(ServerLaunch):
         match name:
             case "scheduler":
                 command.add(flag.name, "priority")
+            # vLLM keeps one block to itself.
+            case "kv_tokens" if not self.engine.is_at_least("0.10.2"):
+                command.add("--num-gpu-blocks-override", self.pool.spec.blocks + 1)
             case "kv_tokens":
-                self._add_kv_size(command, flag)
+                size = drafter_size(self.model, self.pool.server, self.hardware.kv_cache_dtype, self.parallelism)
+                token_bytes = self.deployment.kv_bytes_per_token_per_gpu + size.kv_bytes_per_token
+                command.add(flag.name, (self.pool.spec.blocks + 1) * self.pool.spec.block_size * token_bytes)
             case "kv_offloading_size":
                 # In a disaggregated fleet, the size is part of the connector's config.
                 if not self.fleet.is_disaggregated:
@@ -168,29 +165,16 @@ class VllmLaunch(ServerLaunch):
                 if drafter := self.drafter:
                     model = {"model": drafter.model} if drafter.model else {}
                     config = {"method": drafter.method, **model, "num_speculative_tokens": drafter.tokens}
-                    command.add(flag.name, _json(config))
+                    command.add(flag.name, compact_json(config))
             case _:
                 super()._add_setting(command, name, flag, value)
 
-    def _add_kv_size(self, command: Command, flag: Flag) -> None:
-        pool = self.pool
-        # vLLM keeps one block to itself.
-        blocks = pool.spec.blocks + 1
-        if self.engine.is_at_least("0.10.2"):
-            drafter = drafter_size(self.model, pool.server, self.hardware.kv_cache_dtype, pool.parallelism)
-            token_bytes = self.deployment.kv_bytes_per_token_per_gpu + drafter.kv_bytes_per_token
-            command.add(flag.name, blocks * pool.spec.block_size * token_bytes)
-        else:
-            command.add("--num-gpu-blocks-override", blocks)
-
     def _own_defaults(self) -> dict[str, Any]:
-        seqs = self.engine.max_num_seqs(self.gpu)
-        return {
-            "max_num_seqs": min(seqs, self.pool.spec.token_budget) if self.engine.is_at_least("0.10.2") else seqs,
-            # vLLM works out the block size as we do.
-            "block_size": self.pool.server.block_size,
-            "enable_prefix_caching": True,
-        }
+        # vLLM works out the block size as we do.
+        defaults = {"block_size": self.pool.server.block_size}
+        if self.engine.is_at_least("0.10.2"):
+            defaults["max_num_seqs"] = min(self.engine.max_num_seqs(self.gpu), self.pool.spec.token_budget)
+        return defaults
 
     def _kv_cache_dtype(self) -> str | None:
         # Older releases overlook a checkpoint's wish for an FP8 cache, in some of its spellings or in all.
@@ -202,11 +186,11 @@ class VllmLaunch(ServerLaunch):
     @property
     def _group_gpus(self) -> int:
         """Each data-parallel rank is an engine of its own, with all of its stages."""
-        return self.pool.parallelism.gpus // self.pool.parallelism.dp
+        return self.parallelism.gpus // self.parallelism.dp
 
     @property
     def _spreads_one_engine(self) -> bool:
-        return self._group_gpus > self.pool.parallelism.gpus // self.nodes
+        return self._group_gpus > self.parallelism.gpus // self.nodes
 
     @property
     def _all_to_all_backend(self) -> str | None:
@@ -223,7 +207,7 @@ class VllmLaunch(ServerLaunch):
             return None
         if engine.is_at_least("0.24"):
             return "deepep_v2"
-        if self.pool.role == "prefill":
+        if self.role == "prefill":
             return "deepep_high_throughput"
         # That one has no CUDA graphs. From 0.20, this one has buffers for a whole step, and so takes only small ones.
         return None if engine.is_at_least("0.20") else "deepep_low_latency"
@@ -231,7 +215,7 @@ class VllmLaunch(ServerLaunch):
     @property
     def _offloaded_bytes(self) -> int:
         """Each data-parallel rank takes this much of the host's memory."""
-        return parse_swap_space(str(self.pool.server.kv_offloading_size)) // self.pool.parallelism.dp
+        return parse_swap_space(str(self.pool.server.kv_offloading_size)) // self.parallelism.dp
 
     @property
     def _offloads(self) -> bool:
@@ -245,14 +229,9 @@ class VllmLaunch(ServerLaunch):
     def _kernels_differ(self) -> bool:
         """Whether the two pools may pick different attention backends, which NIXL's handshake refuses."""
         model, generations = self.model, self._generations
-        has_fp8_cache = self.hardware.kv_cache_dtype == "fp8" or model.fp8_kv_cache
-        is_plain = not (model.has_mla or model.has_windows or has_fp8_cache)
+        is_plain = not (model.has_mla or model.has_windows or self._has_fp8_cache)
         return len(generations) > 1 and not (is_plain and generations <= _FLASH_ATTENTION)
 
 
 def _two_way(connector: str, config: dict[str, Any]) -> dict[str, Any]:
     return {"kv_connector": connector, "kv_role": "kv_both", "kv_connector_extra_config": config}
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"))

@@ -1,19 +1,19 @@
-"""The blocks that only the page can draw: charts and their axes, the scrubber, stacked bars and grids.
+"""The blocks that only the page can draw: charts and their axes, stacked bars and grids.
 
 A chart is built as the JSON that Plotly draws in the browser. A colour is the name of a variable in theme.css.
 """
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from html import escape
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import field
 
 from fleetfit.analysis.verdicts import Verdict
-from fleetfit.report import phrases
-from fleetfit.report.blocks import Block
+from fleetfit.report import phrases, ui
 from fleetfit.text import printable
 from fleetfit.units import format_ms, format_number
 
@@ -32,80 +32,60 @@ _CLOCK_STEPS_S = (30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43
 _CLOCK_FROM_S = 120
 
 
-class Chart(Block):
+class Chart(ui.Block):
     """Lines, points and areas on two axes. Each that is given a name gets an entry in the legend."""
 
-    def __init__(self, x: "Axis", y: "Axis") -> None:
-        self.x, self.y = x, y
-        # The name, colour and shape of each entry.
-        self.legend: dict[str, tuple[str, str, str]] = {}
-        self._traces: list[dict[str, Any]] = []
-        self._shapes: list[dict[str, Any]] = []
+    x: "Axis"
+    y: "Axis"
+    # The colour and the shape of each name's swatch.
+    legend: dict[str, tuple[str, str]] = field(default_factory=dict)
+    _traces: list[dict[str, Any]] = field(default_factory=list)
+    _shapes: list[dict[str, Any]] = field(default_factory=list)
 
     def line(
         self,
         name: str,
         xs: _Values,
         ys: _Values,
-        *,
         color: str = "series-1",
+        *,
         dash: str = "solid",
         width: float = 2,
         dots: bool = False,
         steps: bool = False,
         hover: bool = True,
     ) -> None:
-        """Draw a line. With `steps`, each value holds until the next x."""
+        """Draw a line. With `steps`, each value holds from one x until the next, so there is one more x."""
+        ys = [*ys, ys[-1]] if steps else ys
         line = {"color": _css(color), "dash": dash, "width": width, "shape": "hv" if steps else "linear"}
         labels = self._hover_labels([name] * len(xs), xs, ys) if hover else {}
         self._add(xs, ys, mode="lines+markers" if dots else "lines", line=line, marker={"size": 6}, **labels)
         self._add_to_legend(name, color, "line" if dash == "solid" else "dashed")
 
     def points(
-        self,
-        name: str,
-        xs: _Values,
-        ys: _Values,
-        labels: Sequence[str],
-        *,
-        color: str,
-        shape: str = "round",
-        size: int = 8,
+        self, name: str, xs: _Values, ys: _Values, labels: Sequence[str], color: str, shape: str, size: int = 8
     ) -> None:
         """Draw points, each with a label that shows on hovering."""
         if xs:
-            outline = {
-                "color": _css(color if shape == "cross" else "card"),
-                "width": 1.6 if shape in ("cross", "ring") else 1,
-            }
+            edge, width = color if shape == "cross" else "card", 1.6 if shape in ("cross", "ring") else 1
+            outline = {"color": _css(edge), "width": width}
             marker = {"color": _css(color), "symbol": _SYMBOLS[shape], "size": size, "line": outline}
             self._add(xs, ys, mode="markers", marker=marker, cliponaxis=False, **self._hover_labels(labels, xs, ys))
             self._add_to_legend(name, color, shape)
 
-    def whiskers(self, xs: _Values, bounds: Sequence[tuple[float, float] | None], *, color: str = "series-1") -> None:
+    def whiskers(self, xs: _Values, bounds: Sequence[tuple[float, float] | None], color: str = "series-1") -> None:
         """Draw an interval at each x."""
         ends = [(x, pair) for x, pair in zip(xs, bounds, strict=True) if pair and math.isfinite(pair[1])]
+        xs = [value for x, _ in ends for value in (x, x, None)]
+        ys = [value for _, (low, high) in ends for value in (low, high, None)]
         line = {"color": _css(color), "width": 1.5}
-        self._add(
-            [value for x, _ in ends for value in (x, x, None)],
-            [value for _, (low, high) in ends for value in (low, high, None)],
-            mode="lines+markers",
-            opacity=0.6,
-            line=line,
-            marker={"symbol": "line-ew", "size": 7, "line": line},
-        )
+        marker = {"symbol": "line-ew", "size": 7, "line": line}
+        self._add(xs, ys, mode="lines+markers", opacity=0.6, line=line, marker=marker)
 
-    def rug(self, name: str, xs: _Values, *, color: str) -> None:
-        """Draw ticks along the top, for values that are off the scale."""
-        self.x.cover(xs)
-        for x in dict.fromkeys(xs):
-            place = {"x0": x, "x1": x, "yref": "paper", "y0": 0.965, "y1": 1}
-            self._shapes.append({"type": "line", **place, "line": {"color": _css(color), "width": 2}})
-            self._add_to_legend(name, color, "tick")
-
-    def area(self, name: str, xs: _Values, ys: _Values, *, color: str) -> None:
+    def area(self, name: str, xs: _Values, ys: _Values, color: str) -> None:
         """Draw an area in steps, stacked on the areas before it."""
-        self._add(xs, ys, mode="lines", stackgroup="areas", fillcolor=_css(color), line={"width": 0, "shape": "hv"})
+        line = {"width": 0, "shape": "hv"}
+        self._add(xs, [*ys, ys[-1]], mode="lines", stackgroup="areas", fillcolor=_css(color), line=line)
         self._add_to_legend(name, color, "box")
 
     def heat(self, x_edges: _Values, rows: Sequence[_Values], most: float) -> None:
@@ -115,15 +95,21 @@ class Chart(Block):
         cells = {"x": x_edges, "z": rows, "zmin": 0, "zmax": most or 1}
         self._traces.append({"type": "heatmap", **cells, "colorscale": scale, "showscale": False, "hoverinfo": "skip"})
 
-    def level(self, y: float, name: str, *, color: str = "ink") -> None:
+    def rug(self, name: str, xs: _Values, color: str = "fail") -> None:
+        """Draw ticks along the top, for values that are off the scale."""
+        self.x.cover(xs)
+        for x in dict.fromkeys(xs):
+            self._rule(name, color, "tick", x0=x, x1=x, yref="paper", y0=0.965, y1=1)
+
+    def level(self, y: float, name: str, color: str = "ink") -> None:
         """Draw a dashed line across the chart."""
         self.y.cover([y])
-        self._rule({"y0": y, "y1": y, "xref": "paper", "x0": 0, "x1": 1}, name, color, "dashed")
+        self._rule(name, color, "dashed", y0=y, y1=y, xref="paper", x0=0, x1=1)
 
-    def mark(self, x: float, name: str, *, color: str = "muted") -> None:
+    def mark(self, x: float, name: str, color: str = "muted") -> None:
         """Draw a dashed line up the chart."""
         self.x.cover([x])
-        self._rule({"x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1}, name, color, "upright")
+        self._rule(name, color, "upright", x0=x, x1=x, yref="paper", y0=0, y1=1)
 
     def shade(self, from_x: float, to_x: float, name: str) -> None:
         place = {"x0": from_x, "x1": to_x, "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
@@ -135,8 +121,9 @@ class Chart(Block):
         layout = {"xaxis": self.x.layout(), "yaxis": self.y.layout(), "shapes": self._shapes}
         return {"data": self._traces, "layout": layout}
 
-    def _rule(self, place: dict[str, Any], name: str, color: str, shape: str) -> None:
-        self._shapes.append({"type": "line", **place, "line": {"color": _css(color), "width": 1.3, "dash": "4px,3px"}})
+    def _rule(self, name: str, color: str, shape: str, **place: object) -> None:
+        stroke = {"width": 2} if shape == "tick" else {"width": 1.3, "dash": "4px,3px"}
+        self._shapes.append({"type": "line", **place, "line": {"color": _css(color), **stroke}})
         self._add_to_legend(name, color, shape)
 
     def _add(self, xs: _Values, ys: _Values, **trace: Any) -> None:
@@ -145,27 +132,25 @@ class Chart(Block):
         self._traces.append({**_positions(xs), "y": _rounded(ys, 5), "hoverinfo": "skip"} | trace)
 
     def _hover_labels(self, labels: Sequence[str], xs: _Values, ys: _Values) -> dict[str, Any]:
-        texts = [
-            ""
-            if x is None or y is None or y == math.inf
-            else f"{_escaped(label)}<br>{_escaped(f'{self.x.text(x)}: {self.y.text(y)}')}"
-            for label, x, y in zip(labels, xs, ys, strict=True)
-        ]
-        return {"hovertext": texts, "hoverinfo": "text"}
+        def text(label: str, x: float | None, y: float | None) -> str:
+            if x is None or y is None or y == math.inf:
+                return ""
+            return f"{_escaped(label)}<br>{_escaped(f'{self.x.unit.text(x)}: {self.y.unit.text(y)}')}"
+
+        return {"hovertext": list(map(text, labels, xs, ys)), "hoverinfo": "text"}
 
     def _add_to_legend(self, name: str, color: str, shape: str) -> None:
         if name:
-            self.legend.setdefault(name, (name, color, shape))
+            self.legend.setdefault(name, (color, shape))
+
+
+def series_color(index: int) -> str:
+    return f"series-{index % _SERIES_COLORS + 1}"
 
 
 def series_style(index: int) -> dict[str, Any]:
     """Return the colour and the dash of the `index`th of several lines."""
-    return {"color": f"series-{index % _SERIES_COLORS + 1}", "dash": _DASHES[index // _SERIES_COLORS % len(_DASHES)]}
-
-
-def to_the_end(values: _Values) -> list[float | None]:
-    """Repeat the last value, because the last step of a line in steps needs a point at its end."""
-    return [*values, values[-1]]
+    return {"color": series_color(index), "dash": _DASHES[index // _SERIES_COLORS % len(_DASHES)]}
 
 
 def _css(color: str) -> str:
@@ -207,24 +192,22 @@ SHARE = Unit(phrases.percent, {"tickformat": ",~%"})
 MULTIPLE = Unit("{:g}\N{MULTIPLICATION SIGN}".format, {**NUMBER.ticks, "ticksuffix": "\N{MULTIPLICATION SIGN}"})
 
 
+@dataclass
 class Axis:
     """An axis of numbers, with Plotly's ticks. It covers all that its charts have plotted, so they can share it.
 
     It is logarithmic if its values are `log_from_ratio` apart. With `whole`, it has ticks only at whole numbers.
     """
 
-    def __init__(
-        self,
-        title: str,
-        unit: Unit = NUMBER,
-        *,
-        log_from_ratio: float = math.inf,
-        from_zero: bool = True,
-        whole: bool = False,
-        ticks: int = 5,
-    ) -> None:
-        self.title, self.text, self._unit = title, unit.text, unit
-        self._log_from_ratio, self._from_zero, self._whole, self._tick_count = log_from_ratio, from_zero, whole, ticks
+    title: str
+    unit: Unit = NUMBER
+    _: KW_ONLY
+    log_from_ratio: float = math.inf
+    from_zero: bool = True
+    whole: bool = False
+    ticks: int = 5
+
+    def __post_init__(self) -> None:
         self._low, self._least_positive, self._high = math.inf, math.inf, -math.inf
 
     def cover(self, values: Iterable[float | None]) -> None:
@@ -244,26 +227,26 @@ class Axis:
 
     @property
     def _is_log(self) -> bool:
-        return self._high > self._log_from_ratio * self._least_positive
+        return self._high > self.log_from_ratio * self._least_positive
 
     def _range(self) -> tuple[float, float]:
         if self._is_log:
             margin = (self._high / self._least_positive) ** 0.07
             return self._least_positive / margin, self._high * margin
         low, high = (self._low, self._high) if self._low <= self._high else (0, 1)
-        if self._from_zero and low >= 0:
-            return 0, 1.08 * max(high, self._whole) or 1
+        if self.from_zero and low >= 0:
+            return 0, 1.08 * max(high, self.whole) or 1
         margin = 0.06 * ((high - low) or abs(high) or 1)
         return low - margin, high + margin
 
     def _ticks(self, low: float, high: float) -> dict[str, Any]:
-        spacing: dict[str, Any] = {"nticks": self._tick_count + 1}
+        spacing: dict[str, Any] = {"nticks": self.ticks + 1}
         if self._is_log:
             # "D2" puts ticks at 1, 2 and 5 times each power of ten.
             spacing = {"dtick": "D2" if high < 300 * low else 1}
-        elif self._whole and high - low <= self._tick_count:
+        elif self.whole and high - low <= self.ticks:
             spacing = {"dtick": 1}
-        return {**self._unit.ticks, **spacing}
+        return {**self.unit.ticks, **spacing}
 
 
 class LatencyAxis(Axis):
@@ -276,10 +259,10 @@ class LatencyAxis(Axis):
         names: dict[float, str] = {0: "0", 3.6e6: "1 h"}
         if self._is_log:
             main, halfway = ([ms for ms in values if low <= ms <= high] for values in (_ROUND_MS, _HALFWAY_MS))
-            ticks = sorted(main + halfway) if len(main) < 3 else main[:: math.ceil(len(main) / (self._tick_count + 2))]
+            ticks = sorted(main + halfway) if len(main) < 3 else main[:: math.ceil(len(main) / (self.ticks + 2))]
             names[6e4] = "1 min"
         else:
-            least_step = high / (self._tick_count + 0.5)
+            least_step = high / (self.ticks + 0.5)
             unit_ms = next((unit for unit in (3.6e6, 6e4) if least_step >= unit / 2), 1)
             ticks = _multiples(unit_ms * _round_up(least_step / unit_ms), high)
         return _named_ticks({tick: names.get(tick, format_ms(tick)) for tick in ticks})
@@ -304,7 +287,7 @@ class TimeAxis(Axis):
     def _ticks(self, low: float, high: float) -> dict[str, Any]:
         if not self._is_clock:
             return {**super()._ticks(low, high), "ticksuffix": " s"}
-        least_s = high / (self._tick_count + 0.5)
+        least_s = high / (self.ticks + 0.5)
         step_s = next((step for step in _CLOCK_STEPS_S if step >= least_s), 86400 * _round_up(least_s / 86400))
         if self._clock.start is None:
             return _named_ticks({tick: phrases.clock(tick) for tick in _multiples(step_s, high)})
@@ -349,43 +332,7 @@ def _multiples(step: float, most: float) -> list[float]:
     return [round(step * count, 9) for count in range(math.floor(most / step) + 1)]
 
 
-class Readout(NamedTuple):
-    """A line beside one of the scrubber's charts. It has a text for each position of the cursor, or one for all."""
-
-    name: str
-    texts: Sequence[str]
-    color: str = "none"
-    shape: str = "box"
-
-
-class Track(NamedTuple):
-    name: str
-    chart: Chart
-    readouts: Sequence[Readout]
-
-
-class TrackGroup(NamedTuple):
-    title: str
-    caption: str
-    tracks: Sequence[Track]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Scrubber(Block):
-    """Charts on one time axis under one cursor, each with its state at that cursor."""
-
-    groups: Sequence[TrackGroup]
-    # For each position of the cursor, its time as text and its place as a share of the axis.
-    times: Sequence[str]
-    places: Sequence[float]
-    start: int
-    # The first and last position of each spell that the reader can jump to.
-    spells: Sequence[tuple[int, int]]
-    spell_name: str
-
-
-@dataclass(frozen=True)
-class StackedBar(Block):
+class StackedBar(ui.Block):
     """A total, split into parts that each have a name, a colour and a share."""
 
     name: str
@@ -403,8 +350,7 @@ class GridCell(NamedTuple):
     outlined: bool
 
 
-@dataclass(frozen=True, kw_only=True)
-class Grid(Block):
+class Grid(ui.Block):
     """A table of coloured verdicts. Without a `row_title` it has one row, whose name is not shown."""
 
     column_title: str

@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from importlib.resources import files
 from itertools import groupby
@@ -11,37 +10,15 @@ from string import Template
 
 import htpy as h
 from markupsafe import Markup
+from msgspec.structs import replace
 from plotly.offline import get_plotlyjs
 
 from fleetfit.analysis.verdicts import Verdict
-from fleetfit.report.blocks import (
-    Alert,
-    Assumptions,
-    Badge,
-    Block,
-    Card,
-    Columns,
-    Command,
-    Context,
-    Fact,
-    Facts,
-    Folded,
-    Headline,
-    Lead,
-    Limits,
-    Line,
-    Note,
-    PageOnly,
-    Section,
-    Span,
-    Sparkline,
-    Table,
-    Term,
-    Text,
-    TextPlot,
-)
-from fleetfit.report.charts import Chart, Grid, GridCell, Scrubber, StackedBar, Track
+from fleetfit.report import ui
+from fleetfit.report.charts import Chart, Grid, GridCell, StackedBar
 from fleetfit.report.phrases import capital
+from fleetfit.report.sections import LimitBar
+from fleetfit.report.timeline import Scrubber, Track
 from fleetfit.text import printable
 
 _STYLES = ("theme.css", "page.css", "blocks.css", "scrubber.css", "print.css")
@@ -49,21 +26,21 @@ _SCRIPTS = ("charts.js", "scrubber.js", "page.js")
 # A verdict has a sign as well as a colour.
 _SIGNS = {"pass": "\N{CHECK MARK}", "marginal": "~", "fail": "\N{MULTIPLICATION X}"}
 # The order of blocks at the top of the page, whatever their order in the terminal. The other kinds have rank 4.
-_ANSWER_RANKS: dict[type[Block], int] = {Headline: 0, Lead: 1, Context: 2, Fact: 3, Line: 5, Alert: 6}
+_RANKS: dict[type[ui.Block], int] = {ui.Headline: 0, ui.Lead: 1, ui.Context: 2, ui.Fact: 3, ui.Line: 5, ui.Alert: 6}
 # A limit's bar shows values up to this multiple of the limit.
 _BAR_SPAN = 1.25
 # The distance in pixels from a scrubber's plot area to the sides of its track. The cursor is placed by these too.
 _TRACK_LEFT, _TRACK_RIGHT = 62, 24
 
 
-def page(kind: str, blocks: Iterable[Block], last_section: Section) -> str:
+def page(kind: str, blocks: Iterable[ui.Block], last_section: ui.Section) -> str:
     """Return the page. `kind` names it in the top bar, and its one `Headline` outside any section is its title."""
     shown = _shown(blocks)
-    answer = [block for block in shown if not isinstance(block, Section | Note | Assumptions)]
-    answer.sort(key=lambda block: (_ANSWER_RANKS.get(type(block), 4), isinstance(block, Fact) and block.is_last))
-    sections = sorted((block for block in shown if isinstance(block, Section)), key=lambda section: not section.decides)
+    answer = [block for block in shown if not isinstance(block, ui.Section | ui.Note | ui.Assumptions)]
+    answer.sort(key=lambda block: (_RANKS.get(type(block), 4), isinstance(block, ui.Fact) and block.is_last))
+    sections = sorted((block for block in shown if isinstance(block, ui.Section)), key=lambda each: not each.decides)
     sections += [*_notes_section(shown), last_section]
-    headline = next(block for block in answer if isinstance(block, Headline))
+    headline = next(block for block in answer if isinstance(block, ui.Headline))
     return Template(_asset("page.html")).substitute(
         kind=_markup(kind),
         title=_markup(Markup(_markup(_capitalised(headline.text))).striptags()),
@@ -86,87 +63,85 @@ def _asset(name: str) -> str:
     return (files("fleetfit.report") / "assets" / name).read_text(encoding="utf-8")
 
 
-def _shown(blocks: Iterable[Block]) -> list[Block]:
+def _shown(blocks: Iterable[ui.Block]) -> list[ui.Block]:
     """Return the blocks that the page shows, with `PageOnly` and `Facts` opened and a headline's context on its own.
 
     Generators run to their end here, so charts that share an axis are all filled before the first is drawn.
     """
     shown = []
     for block in blocks:
-        if isinstance(block, PageOnly | Facts):
-            shown += _shown(block.facts if isinstance(block, Facts) else block.blocks)
-        elif isinstance(block, Headline) and block.context:
-            shown += [replace(block, context=""), Context(block.context)]
-        elif not isinstance(block, TextPlot):
+        if isinstance(block, ui.PageOnly | ui.Facts):
+            shown += _shown(block.blocks)
+        elif isinstance(block, ui.Headline) and block.context:
+            shown += [replace(block, context=""), ui.Context(block.context)]
+        elif not isinstance(block, ui.TextPlot | ui.TerminalOnly):
             shown.append(block)
     return shown
 
 
-def _notes_section(blocks: Sequence[Block]) -> Iterator[Section]:
-    lists: dict[str, list[Text]] = {
-        "Assumed": [text for block in blocks if isinstance(block, Assumptions) for text in block.texts],
-        "Notes": [block.text for block in blocks if isinstance(block, Note)],
+def _notes_section(blocks: Sequence[ui.Block]) -> Iterator[ui.Section]:
+    lists: dict[str, list[ui.Text]] = {
+        "Assumed": [text for block in blocks if isinstance(block, ui.Assumptions) for text in block.texts],
+        "Notes": [block.text for block in blocks if isinstance(block, ui.Note)],
     }
-    if cards := [Card(*map(Line, texts), title=title) for title, texts in lists.items() if texts]:
-        yield Section("Notes", "What the figures rest on", [Columns(cards)])
+    if cards := [ui.Card(map(ui.Line, texts), title) for title, texts in lists.items() if texts]:
+        yield ui.Section("Notes", "What the figures rest on", ui.Columns(cards))
 
 
-def _anchor(section: Section) -> str:
+def _anchor(section: ui.Section) -> str:
     return re.sub(r"\W+", "-", section.name.lower())
 
 
-def _section(section: Section) -> h.Node:
+def _section(section: ui.Section) -> h.Node:
     header = h.header[h.h2[section.title], section.finding and h.p(".finding")[section.finding]]
     return h.section(id=_anchor(section))[header, _flow(section.blocks)]
 
 
-def _flow(blocks: Iterable[Block], *, heading: h.Element = h.h3) -> Iterator[h.Node]:
+def _flow(blocks: Iterable[ui.Block], *, heading: h.Element = h.h3) -> Iterator[h.Node]:
     """Draw blocks that are not in a card. Neighbouring facts make a row of tiles, and neighbouring lines one card."""
     for kind, run in groupby(_shown(blocks), key=type):
-        if kind is Fact:
+        if kind is ui.Fact:
             yield h.dl(".tiles")[list(map(_block, run))]
-        elif kind is Line:
-            yield _block(Card(*run))
-        else:
-            for block in run:
-                if isinstance(block, Headline):
-                    yield bool(block.status) and h.p(".status")[_text(block.status)]
-                    yield heading[_capitalised(block.text)]
-                elif isinstance(block, Command):
-                    yield _block(Card(block, title=block.title))
-                else:
-                    yield _block(Card(block) if isinstance(block, Table | Limits | Chart | Grid) else block)
+            continue
+        for block in ui.Card(run) if kind is ui.Line else run:
+            if isinstance(block, ui.Headline):
+                yield bool(block.status) and h.p(".status")[_text(block.status)]
+                yield heading[_capitalised(block.text)]
+            elif isinstance(block, ui.Command):
+                yield _block(ui.Card(block, block.title))
+            else:
+                yield _block(ui.Card(block) if isinstance(block, ui.Table) else block)
 
 
-def _block(block: Block, title: str = "") -> h.Node:
+def _block(block: ui.Block, title: str = "") -> h.Node:
     """Draw one block. `title` is that of the card which holds it."""
     match block:
-        case Card():
+        case ui.Card():
             return h.figure(".card")[
                 block.title and h.h3[block.title],
                 [_block(each, block.title) for each in _shown(block.blocks)],
                 block.caption and h.figcaption[block.caption],
             ]
-        case Columns():
+        case ui.Columns():
             return h.div(".columns")[_flow(block.blocks)]
-        case Folded():
+        case ui.Folded():
             return h.details[h.summary[block.summary], list(map(_block, _shown(block.blocks)))]
-        case Context():
+        case ui.Context():
             return h.p(".context")[_capitalised(block.text)]
-        case Line():
-            kinds: dict[type[Line], str] = {Lead: ".lead", Alert: ".warning"}
+        case ui.Line():
+            kinds: dict[type[ui.Line], str] = {ui.Lead: ".lead", ui.Alert: ".warning"}
             return h.p(kinds.get(type(block), ".line"))[_text(block.text)]
-        case Fact():
+        case ui.Fact():
             detail = bool(block.detail) and h.dd(".detail")[_text(block.detail)]
             return h.div(".tile")[h.dt[block.label], h.dd(".value")[_text(block.figure)], detail]
-        case Command():
+        case ui.Command():
             return h.div(".code")[h.pre[block.text], h.button(".copy", type="button")["Copy"]]
-        case Table():
+        case ui.Table():
             return _table(block)
-        case Limits():
-            return _limits(block)
+        case LimitBar():
+            return _limit_bar(block)
         case Chart():
-            return _legend(block.legend.values()), _plot(block, title, block.figure())
+            return _legend(block.legend), _plot(block, title, block.figure())
         case StackedBar():
             return _stacked_bar(block)
         case Grid():
@@ -176,27 +151,27 @@ def _block(block: Block, title: str = "") -> h.Node:
     raise TypeError(f"the page cannot draw a {type(block).__name__} here")
 
 
-def _text(text: Text) -> h.Node:
+def _text(text: ui.Text) -> h.Node:
     match text:
         case str():
             return text
-        case Term():
+        case ui.Term():
             return _text(text.long)
-        case Badge():
+        case ui.Badge():
             return h.span(class_=["badge", text.verdict])[_sign(text.verdict), _text(text.text or text.verdict)]
-        case Sparkline():
+        case ui.Sparkline():
             return h.code(".muted")[text.text()]
-        case Span():
+        case ui.Span():
             return (h.strong if text.strong else h.span)(class_=text.tone)[_text(text.text)]
         case tuple():
             return list(map(_text, text))
 
 
-def _capitalised(text: Text) -> h.Node:
+def _capitalised(text: ui.Text) -> h.Node:
     match text:
         case str():
             return capital(text)
-        case Term():
+        case ui.Term():
             return _capitalised(text.long)
         case (first, *others):
             return _capitalised(first), _text(tuple(others))
@@ -207,51 +182,36 @@ def _sign(verdict: Verdict) -> h.Node:
     return h.span(aria_hidden="true")[_SIGNS[verdict]]
 
 
-def _table(table: Table) -> h.Node:
+def _table(table: ui.Table) -> h.Node:
     columns = table.columns()
 
-    def draw_row(row: Sequence[Text]) -> h.Node:
+    def draw_row(row: Sequence[ui.Text]) -> h.Node:
         if len(row) == 1 < len(columns):
             return h.tr[h.th(".left.group", colspan=len(columns))[_text(row[0])]]
-        return h.tr[
-            (
-                h.td(class_={"left": column.left})[position < len(row) and _text(row[position])]
-                for position, column in columns.items()
-            )
-        ]
+        cells = {position: _text(cell) for position, cell in enumerate(row)}
+        return h.tr[[h.td(class_={"left": column.left})[cells.get(position)] for position, column in columns.items()]]
 
     header = h.tr[(h.th(class_={"left": column.left})[_capitalised(column.title)] for column in columns.values())]
     return h.div(".scrolls", tabindex=0)[h.table[h.thead[header], h.tbody[map(draw_row, table.rows)]]]
 
 
-def _limits(limits: Limits) -> Iterator[h.Node]:
-    def place(value: float, limit: float) -> str:
-        return f"{min(value / limit / _BAR_SPAN, 1) if limit else value > 0:.2%}"
+def _limit_bar(limit: LimitBar) -> h.Node:
+    judged = limit.judged
 
-    for row in limits.rows:
-        if (gauge := row.gauge) is None or row.verdict is None:
-            continue
-        bar = [
-            h.span(".fill", style=f"width:{place(gauge.value, gauge.limit)}"),
-            h.span(".bound", style=f"left:{place(gauge.limit, gauge.limit)}"),
-        ]
-        # Where a window decides the verdict, the interval is still that of the whole run.
-        whole_run = [] if gauge.interval and row.value == gauge.value_text else [f"Whole run {row.value}"]
-        if gauge.interval:
-            low, high = (place(end, gauge.limit) for end in gauge.interval)
-            bar.append(h.span(".interval", style=f"left:{low};right:calc(100% - {high})"))
-        if row.interval != "-":
-            whole_run.append(f"{limits.interval_title} {row.interval}")
-        details = [
-            bool(whole_run) and h.span[", ".join(whole_run)],
-            row.worst_window not in ("", "-") and h.span[capital(limits.worst_title), ": ", _text(row.worst_window)],
-        ]
-        yield h.div(class_=["limit", row.verdict])[
-            h.div(".name")[_capitalised(row.name), h.code[_text(row.name.short)]],
-            h.div(".figure")[h.strong[gauge.value_text], f" of {row.limit}"],
-            h.div(".gauge")[h.div(".bar")[bar], h.div(".details")[details]],
-            h.div(".outcome")[h.span(".margin")[gauge.margin], _text(Badge(row.verdict))],
-        ]
+    def place(value: float | None) -> str:
+        return f"{min((value or 0) / judged.limit / _BAR_SPAN, 1) if judged.limit else bool(value):.2%}"
+
+    bar = [h.span(".fill", style=f"width:{place(judged.value)}"), h.span(".bound", style=f"left:{place(judged.limit)}")]
+    if judged.interval:
+        low, high = map(place, judged.interval)
+        bar.append(h.span(".interval", style=f"left:{low};right:calc(100% - {high})"))
+    details = [h.span[_text(detail)] for detail in limit.details if detail]
+    return h.div(class_=["limit", limit.verdict])[
+        h.div(".name")[_capitalised(limit.name), h.code[_text(limit.name.short)]],
+        h.div(".figure")[h.strong[judged.value_text], f" of {judged.limit_text}"],
+        h.div(".gauge")[h.div(".bar")[bar], h.div(".details")[details]],
+        h.div(".outcome")[h.span(".margin")[limit.margin], _text(ui.Badge(limit.verdict))],
+    ]
 
 
 def _data(value: object) -> h.Node:
@@ -268,8 +228,8 @@ def _swatch(color: str, shape: str = "box") -> h.Node:
     return h.span(class_=["swatch", shape], style=f"--color:var(--{color})", aria_hidden="true")
 
 
-def _legend(entries: Iterable[tuple[str, str, str]]) -> h.Node:
-    return h.ul(".legend")[[h.li[_swatch(color, shape), h.span[name]] for name, color, shape in entries]]
+def _legend(swatches: Mapping[str, tuple[str, str]]) -> h.Node:
+    return h.ul(".legend")[[h.li[_swatch(*swatch), h.span[name]] for name, swatch in swatches.items()]]
 
 
 def _stacked_bar(bar: StackedBar) -> h.Node:
@@ -277,7 +237,7 @@ def _stacked_bar(bar: StackedBar) -> h.Node:
     return h.div(".breakdown")[
         h.div(".heading")[h.span[bar.name], h.strong[bar.total]],
         h.div(".parts", aria_hidden="true")[parts],
-        _legend((name, color, "box") for name, color, _ in bar.parts),
+        _legend({name: (color, "box") for name, color, _ in bar.parts}),
     ]
 
 
@@ -303,7 +263,7 @@ def _grid(grid: Grid) -> h.Node:
 
 
 def _scrubber(scrubber: Scrubber) -> h.Node:
-    times, spells, name = scrubber.times, scrubber.spells, scrubber.spell_name
+    times, spells, name = scrubber.times, scrubber.spells, "Memory full"
     marks = [
         h.span(style=f"left:{first / len(times):.2%};width:{(last - first + 1) / len(times):.2%}")
         for first, last in spells
@@ -350,17 +310,12 @@ def _track(track: Track, title: str, start: int, *, is_last: bool) -> h.Node:
     if not is_last:
         del layout["xaxis"]["title"]
     readouts = [
-        h.div(".readout")[
-            h.dt[_swatch(readout.color, readout.shape), readout.name],
-            h.dd[readout.texts[min(start, len(readout.texts) - 1)]],
-            _data(readout.texts),
-        ]
-        for readout in track.readouts
+        h.div(".readout")[h.dt[_swatch(color, shape), name], h.dd[texts[min(start, len(texts) - 1)]], _data(texts)]
+        for name, texts, color, shape in track.readouts
     ]
+    plot = _plot(track.chart, f"{title} {track.name}".strip(), figure), h.div(".cursor")
     return h.div(".track")[
         track.name and h.h4[track.name],
-        h.div(".plot", style=f"--bottom:{bottom}px")[
-            _plot(track.chart, f"{title} {track.name}".strip(), figure), h.div(".cursor")
-        ],
+        h.div(".plot", style=f"--bottom:{bottom}px")[plot],
         h.dl(".readouts")[readouts],
     ]

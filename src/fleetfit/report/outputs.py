@@ -9,7 +9,7 @@ from os import fspath
 from typing import TYPE_CHECKING, Any, cast
 
 from fleetfit.files import PATH_SEPARATOR, FilePath, replacing
-from fleetfit.report.blocks import Block, Blocks, Command, Folded, Section
+from fleetfit.report import report_of, ui
 from fleetfit.scenario.keys import CLASS_PREFIX, as_flags, find_setting, flatten
 from fleetfit.scenario.objects import trace_name
 from fleetfit.scenario.settings import FORMAT, Scenario
@@ -26,11 +26,12 @@ if TYPE_CHECKING:
     from fleetfit.planning.sweep import SweepResult
 
 _FIRST_POINT = "The first point's scenario"
+_SAME = "The simulation is deterministic: the same command and files give the same figures."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outputs:
-    """The paths that were asked for, already checked. Each method imports only its own command's report."""
+    """The paths that were asked for, already checked."""
 
     # The command line that makes these files, which the page shows.
     command: str
@@ -40,36 +41,30 @@ class Outputs:
     perfetto_window: Window | None = None
 
     def write_replay(self, result: ReplayResult, simulator: Simulator) -> None:
-        from fleetfit.report.replay import report
-
         recording = record(result, simulator)
-        self._write_page("Replay", report(result, recording), result.scenario)
+        self._write_page("Replay", _report(result, recording), result.scenario)
         self._write_recording(recording)
 
     def write_plan(self, plan: "PlanResult", simulator: Simulator) -> None:
         from fleetfit.planning.neighbours import survey
-        from fleetfit.report.plan import report
 
         simulator = Simulator.of(plan.scenario, simulator.progress, simulator.traffic)
         shown = plan.schedule or next(iter(plan.candidates), None)
         recording = None if shown is None else record(shown.result, simulator)
         around = None if self.html is None or plan.schedule else survey(plan, simulator)
-        self._write_page("Capacity plan", report(plan, recording, around), plan.scenario)
+        self._write_page("Capacity plan", _report(plan, recording, around), plan.scenario)
         if recording and plan.best:
             self._write_recording(recording)
 
     def write_per_model(self, result: "PerModelResult") -> None:
-        from fleetfit.report.per_model import report
-
-        self._write_page("Plan for each model", report(result), result.scenario)
+        self._write_page("Plan for each model", _report(result), result.scenario)
 
     def write_sweep(self, sweep: "SweepResult", progress: Progress) -> None:
         from fleetfit.planning.sweep import replays_at_landmarks
-        from fleetfit.report.sweep import report
 
         first = sweep.points[0].result
         kind = "Sweep" if isinstance(first, ReplayResult) else "Sweep of plans"
-        self._write_page(kind, report(sweep, replays_at_landmarks(sweep, progress)), first.scenario, _FIRST_POINT)
+        self._write_page(kind, _report(sweep, replays_at_landmarks(sweep, progress)), first.scenario, _FIRST_POINT)
 
     def write_comparison(self, comparison: "CompareResult", progress: Progress, *, ticks: bool) -> None:
         from fleetfit.report.compare import MAX_CHARTED, report
@@ -84,42 +79,35 @@ class Outputs:
             _write_json(self.timeline, {"format": FORMAT, "points": points})
 
     def write_regions(self, plan: "RegionsResult") -> None:
-        from fleetfit.report.regions import report
-
-        self._write_page("Regional plan", report(plan), None)
+        self._write_page("Regional plan", _report(plan), None)
 
     def write_validation(self, result: "ValidationResult", given: Scenario) -> None:
-        from fleetfit.report.validate import report
-
+        finding = "The command loads the server again, so its figures will differ." if result.sent else _SAME
         settings = None if given == Scenario() else given
-        self._write_page("Validation", report(result), settings, "The settings given", is_live=bool(result.sent))
+        self._write_page("Validation", _report(result), settings, "The settings given", finding)
 
     def _write_page(
-        self,
-        kind: str,
-        blocks: Blocks,
-        scenario: Scenario | None,
-        title: str = "The scenario",
-        *,
-        is_live: bool = False,
+        self, kind: str, blocks: ui.Blocks, scenario: Scenario | None, title: str = "The scenario", finding: str = _SAME
     ) -> None:
         """Write the page if one was asked for. Otherwise `blocks`, a generator, is never run."""
         if self.html is None:
             return
         from fleetfit.report.html import page
 
-        recipe: list[Block] = [Command("The command", self.command)]
+        recipe: list[ui.Block] = [ui.Command("The command", self.command)]
         if scenario is not None:
-            recipe.append(Folded([Command(title, _scenario_file(scenario))], summary=f"{title}, as a file for -c"))
-        finding = "The simulation is deterministic: the same command and files give the same figures."
-        finding = "The command loads the server again, so its figures will differ." if is_live else finding
-        _write(self.html, page(kind, blocks, Section("Reproduce", "Reproduce this page", recipe, finding)))
+            recipe.append(ui.Folded(ui.Command(title, _scenario_file(scenario)), f"{title}, as a file for -c"))
+        _write(self.html, page(kind, blocks, ui.Section("Reproduce", "Reproduce this page", recipe, finding)))
 
     def _write_recording(self, recording: Recording) -> None:
         if self.timeline is not None:
             _write_json(self.timeline, {"format": FORMAT, **recording.to_dict()})
         if self.perfetto is not None:
             _write_json(self.perfetto, perfetto_trace(recording, self.perfetto_window))
+
+
+def _report(result: object, *extras: object) -> ui.Blocks:
+    yield from report_of(type(result))(result, *extras)
 
 
 def command_line(command: str, source: object, options: Mapping[str, Any], settings: Mapping[str, object]) -> str:

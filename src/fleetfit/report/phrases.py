@@ -2,13 +2,14 @@
 
 import math
 import re
+from collections.abc import Callable
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from fleetfit.files import PATH_SEPARATOR
 from fleetfit.hardware import ModelError
-from fleetfit.report.blocks import Term, Text
+from fleetfit.report import ui
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.results import PoolFigures, ReplayResult
 from fleetfit.units import NS_PER_S, format_count, format_ms, format_number, parse_duration_ns
@@ -25,6 +26,7 @@ METRIC_NAMES = {
     "session": "session time",
 }
 _LIMIT_NAME = re.compile(r"(?:(.+):)?(\w+)\.(mean|p[\d.]+)", re.DOTALL)
+_count = "{:,.0f}".format
 
 
 def capital(text: str) -> str:
@@ -44,10 +46,16 @@ def interval(bounds_ms: tuple[float, float] | None) -> str:
     return f"{low} to {high}" if high.endswith(f" {low_unit}") else f"{latency(bounds_ms[0])} to {high}"
 
 
-def count_range(low: float, high: float) -> str:
-    """Word two counts as `1 to 4`, or as `4` if they are equal."""
-    least, most = f"{low:,.0f}", f"{high:,.0f}"
-    return least if least == most else f"{least} to {most}"
+def span(low: float, high: float, text: Callable[[float], str] = _count) -> str:
+    """Word two figures as `1 to 4`, or as `4` if they read alike."""
+    return " to ".join(dict.fromkeys(map(text, (low, high))))
+
+
+def error_span(low: float | None, high: float | None, text: Callable[[float], str] = _count) -> str:
+    """Word GPUs, or a bill, at the two ends of the model's error. None means that no fleet of the search is enough."""
+    if low is None:
+        return "unknown" if high is None else f"up to {text(high)}"
+    return f"{text(low)} or more" if high is None else span(low, high, text)
 
 
 def clock(seconds: float) -> str:
@@ -110,17 +118,15 @@ class Clock(NamedTuple):
         return self.bare(seconds) + f" {self.name}" * bool(self.start)
 
 
-def dollar_range(low: float | None, high: float | None) -> str:
-    """Word a bill at the two ends of the model's error. None means that no fleet of the search is enough."""
-    if low is None:
-        return "unknown" if high is None else f"up to {dollars(high)}"
-    return f"{dollars(low)} or more" if high is None else " to ".join(dict.fromkeys(map(dollars, (low, high))))
-
-
 def dollars(amount: float | None) -> str:
     if amount is None:
         return "-"
     return f"${amount:,.0f}" if amount >= 1_000 else f"${amount:.2f}" if amount >= 0.1 else f"${amount:.2g}"
+
+
+def monthly(cost_per_month: float | None) -> str:
+    """Return `, $730 a month`, to follow a fleet's name. It is empty if there is no price."""
+    return f", {dollars(cost_per_month)} a month" if cost_per_month else ""
 
 
 def percent(share: float) -> str:
@@ -162,8 +168,8 @@ def limit_title(name: str) -> str:
     return capital(limit_words(name))
 
 
-def limit_term(name: str) -> Term:
-    return Term(name, limit_title(name))
+def limit_term(name: str) -> ui.Term:
+    return ui.Term(name, limit_title(name))
 
 
 def requests(result: ReplayResult) -> str:
@@ -171,42 +177,44 @@ def requests(result: ReplayResult) -> str:
     return "served requests" if result.requests.rejected else "requests"
 
 
-def replica(pool_name: str) -> str:
-    return "replica" if pool_name == "colocated" else f"{pool_name} replica"
+def replica(role: str) -> str:
+    return "replica" if role == "colocated" else f"{role} replica"
 
 
-def total_gpus(result: ReplayResult) -> int:
-    return sum(pool.replicas * pool.gpus_per_replica for pool in result.pools.values())
+def pool_size(role: str, replicas: int) -> str:
+    return format_count(replicas, "replica") if role == "colocated" else f"{replicas:,} {role}"
 
 
 def gpu_count(result: ReplayResult) -> str:
     """Word the fleet's GPUs as `4 x h100`, or as `4 GPUs` unless they are of one known type."""
-    total, gpus = total_gpus(result), {pool.gpu for pool in result.pools.values()}
-    return f"{total:,} x {gpus.pop()}" if len(gpus) == 1 and None not in gpus else format_count(total, "GPU")
+    total, types = sum(pool.gpus for pool in result.pools.values()), {pool.gpu for pool in result.pools.values()}
+    return f"{total:,} x {types.pop()}" if len(types) == 1 and None not in types else format_count(total, "GPU")
 
 
-def typeset(gpus: str) -> Term:
+def typeset(text: str) -> ui.Term:
     """Let the page set `4 x h100` with a multiplication sign and capitals."""
-    count, times, gpu = gpus.partition(" x ")
-    return Term(gpus, f"{count} \N{MULTIPLICATION SIGN} {gpu.upper()}" if times else gpus)
+    count, times, gpu = text.partition(" x ")
+    return ui.Term(text, f"{count} \N{MULTIPLICATION SIGN} {gpu.upper()}" if times else text)
+
+
+def gpus(result: ReplayResult) -> ui.Term:
+    return typeset(gpu_count(result))
 
 
 def pools(result: ReplayResult) -> str:
     """Word the pools as `2 replicas (tp 4)` or as `1 prefill (h100, tp 2) + 3 decode (h200, tp 4)`."""
-    gpus = {pool.gpu for pool in result.pools.values()}
+    is_mixed = len({pool.gpu for pool in result.pools.values()}) > 1
 
     def describe(role: str, pool: PoolFigures) -> str:
-        count = format_count(pool.replicas, "replica") if role == "colocated" else f"{pool.replicas:,} {role}"
-        if pool.gpu is None:
-            return count
-        return f"{count} ({'' if len(gpus) == 1 else pool.gpu + ', '}{pool.parallelism})"
+        hardware = f" ({f'{pool.gpu}, ' * is_mixed}{pool.parallelism})"
+        return pool_size(role, pool.replicas) + hardware * bool(pool.gpu)
 
     return " + ".join(describe(role, pool) for role, pool in result.pools.items())
 
 
-def fleet(result: ReplayResult) -> Text:
+def fleet(result: ReplayResult) -> ui.Text:
     """Word the fleet as `8 x h100 as 2 replicas (tp 4)`."""
-    return typeset(gpu_count(result)), f" as {pools(result)}{' at first' * bool(result.scaling)}"
+    return gpus(result), f" as {pools(result)}{' at first' * bool(result.scaling)}"
 
 
 def server(*scenarios: Scenario) -> str:
@@ -231,17 +239,10 @@ def headroom(candidate: "Candidate") -> str:
     return f"{candidate.headroom:g}x{' or more' if candidate.headroom_is_lower_bound else ''}"
 
 
-def gpu_range(low: int | None, high: int | None) -> str:
-    """Word the GPUs needed at the two ends of the model's error. None means that no fleet of the search is enough."""
-    if low is None:
-        return "unknown" if high is None else f"up to {high:,}"
-    return f"{low:,} or more" if high is None else count_range(low, high)
-
-
-def traffic(result: ReplayResult) -> Text:
+def traffic(result: ReplayResult) -> ui.Text:
     """Describe the traffic of a run: where it comes from, how it was changed, and how much of it was measured."""
     workload = result.scenario.workload
-    parts: list[Text] = [_traffic_source(result)]
+    parts: list[ui.Text] = [_traffic_source(result)]
     if workload.turns:
         parts.append(f", sessions of {workload.turns} turns")
     if not (workload.trace or workload.classes):
@@ -274,7 +275,7 @@ def _traffic_source(result: ReplayResult) -> str:
     return format_count(workload.concurrency, "client") if workload.concurrency else "requests that arrive together"
 
 
-def _lengths(result: ReplayResult) -> Text:
+def _lengths(result: ReplayResult) -> ui.Text:
     """On the page, means stand in for a mix of lengths, whose notation only its author can read."""
     workload, rates = result.scenario.workload, result.throughput
     given = f"{workload.prompt_tokens} tokens in, {workload.output_tokens} out"
@@ -284,4 +285,4 @@ def _lengths(result: ReplayResult) -> Text:
         (tokens or 0) / rates.requests_per_s for tokens in (rates.prompt_tokens_per_s, rates.output_tokens_per_s)
     )
     means = f"{prompt:,.0f} tokens in and {output:,.0f} out on average"
-    return f"{means} (--preset {workload.preset})" if workload.preset else Term(given, means)
+    return f"{means} (--preset {workload.preset})" if workload.preset else ui.Term(given, means)

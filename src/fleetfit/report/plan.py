@@ -1,38 +1,17 @@
-"""The report of `plan`: the fleet or the schedule, its bill, and what the other fleets would do."""
+"""The report of `plan`: the fleet, the schedule or the fleet for each model, and the bill."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
-from fleetfit.analysis.verdicts import RejectionCheck
+from msgspec.structs import replace
+
 from fleetfit.deploy.launch import by_title
 from fleetfit.planning.explain import cause_in_words
 from fleetfit.planning.neighbours import Surroundings
-from fleetfit.planning.results import BreakEven, Candidate, Capacity, Failover, Period, PlanResult, Schedule
-from fleetfit.report import phrases, plan_charts, replay, savings, sections
-from fleetfit.report.blocks import (
-    Alert,
-    Badge,
-    Block,
-    Blocks,
-    Card,
-    Column,
-    Context,
-    Fact,
-    Facts,
-    Headline,
-    Lead,
-    Line,
-    PageOnly,
-    Section,
-    Span,
-    Table,
-    Term,
-    Text,
-    left,
-    on_page,
-)
+from fleetfit.planning.results import BreakEven, Candidate, Capacity, Period, PerModelResult, PlanResult, Schedule
+from fleetfit.report import alternatives, phrases, replay, sections, ui
+from fleetfit.report.charts import DOLLARS, Axis, Chart, TimeAxis
 from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS
 from fleetfit.simulation.fleet import Purchase
 from fleetfit.simulation.recording import Recording
@@ -40,20 +19,11 @@ from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import format_count, format_number
 
 _MAX_PERIODS_PRINTED = 48
-# The roles of cheaper fleets that fall short, with the words that open the line about each.
-_MISSES = {"one-fewer": "With one fewer", "marginal": "Cheaper", "nearest-miss": "Nearest cheaper miss"}
-_ROLES = {
-    "best": "Recommended",
-    "nearest-miss": "Nearest cheaper miss",
-    "one-fewer": "One replica fewer",
-    "marginal": "Cheaper, but unsure",
-    "closest": "Closest",
-    "other-router": "Another router",
-    "holds-worst-window": "Holds the worst five minutes",
-}
+_WORST_MISS = ui.Span("The worst five minutes miss", "doubtful")
+_ONLY_FILTERED = re.compile(r"Left out [\d,]+ rows?: [\d,]+ not selected by --filter\.")
 
 
-def report(plan: PlanResult, recording: Recording | None = None, around: Surroundings | None = None) -> Blocks:
+def report(plan: PlanResult, recording: Recording | None = None, around: Surroundings | None = None) -> ui.Blocks:
     """The charts need a `recording` of the schedule, or else of the first candidate, and that candidate's neighbours.
 
     Both take further replays, and so are made only for the page. A schedule's page shows no neighbours.
@@ -66,230 +36,179 @@ def report(plan: PlanResult, recording: Recording | None = None, around: Surroun
     elif plan.schedule:
         yield from _schedule(plan.schedule, best)
         yield from _replay_sections(plan.schedule.result, recording)
-        yield Section("Fixed fleet", "If the fleet keeps one size", _fixed_fleet(plan, best))
+        yield ui.Section("Fixed fleet", "If the fleet keeps one size", _fixed_fleet(plan, best))
     else:
         yield from _cheapest_fleet(plan, best)
     if best:
         bought = plan.schedule.purchases if plan.schedule else best.result.purchases
-        api = () if plan.schedule or plan.capacity else plan_charts.against_the_api(best)
-        yield from sections.bill([("", purchase) for purchase in bought], "", PageOnly(api))
-    yield from savings.savings(plan)
-    if not plan.capacity and ((around and plan.candidates) or (best and len(plan.candidates) > 1)):
-        yield _choices(plan, around)
-    if best and not plan.capacity:
-        yield from _gpu_types(plan, best)
-        yield PageOnly(_smaller(plan, best))
-        yield PageOnly(_how_wrong(plan, best))
+        api = () if plan.schedule or plan.capacity else _against_the_api(best)
+        yield from sections.bill([("", purchase) for purchase in bought], more=api)
+    yield from alternatives.savings(plan)
+    if not plan.capacity:
+        yield from alternatives.other_fleets(plan, around)
     if around and plan.candidates:
-        yield from () if plan.capacity else plan_charts.replica_grids(plan, around)
-        yield plan_charts.latency_against_load(plan.candidates[0], around)
+        yield alternatives.latency_against_load(plan.candidates[0], around)
         yield from _replay_sections(plan.candidates[0].result, recording)
     if best:
         yield from sections.launch(by_title(best.launch), decides=True)
     yield from sections.remarks(plan.warnings, plan.notes, plan.assumptions)
 
 
-def _replay_sections(result: ReplayResult, recording: Recording | None) -> Blocks:
+def _replay_sections(result: ReplayResult, recording: Recording | None) -> ui.Blocks:
     if recording:
         yield from replay.request_sections(result, recording)
         yield from replay.fleet_sections(result, recording)
 
 
-def _no_plan(plan: PlanResult) -> Blocks:
-    slo_limits = plan.scenario.slo.limits
-    yield Headline(
-        Term("No plan.", "No fleet in this search meets the limits"),
-        "bad",
-        status=on_page(Badge("fail", "No plan")),
-        context=on_page(
-            f"serving {phrases.server(plan.scenario)}{' under ' * bool(slo_limits)}{', '.join(slo_limits)}"
-        ),
-    )
-    yield Lead(plan.reason)
+def _no_plan(plan: PlanResult) -> ui.Blocks:
+    limits = ", ".join(plan.scenario.slo.limits)
+    context = f"serving {phrases.server(plan.scenario)}" + f" under {limits}" * bool(limits)
+    yield sections.no_plan("No fleet in this search meets the limits", context)
+    yield ui.Lead(plan.reason)
     yield from sections.daily_rate(plan.scenario.workload)
     for closest in plan.candidates:
         result = closest.result
-        yield PageOnly([sections.cost(result), sections.model_error([result])])
+        yield ui.PageOnly([sections.cost(result), sections.model_error([result])])
         yield from sections.limits(result, above=("Closest: ", phrases.fleet(result)))
         yield from _users(closest)
 
 
-def _cheapest_fleet(plan: PlanResult, best: Candidate) -> Blocks:
+def _cheapest_fleet(plan: PlanResult, best: Candidate) -> ui.Blocks:
     result, claim = best.result, sections.VERDICT_WORDS["pass"]
     if any(other.role == "worth-measuring" for other in plan.candidates):
         claim += ", and is the cheapest with little-measured kinds at their slow end"
-    title = _title("Cheapest fleet", plan, best), on_page(f", {phrases.dollars(best.cost_per_month)} a month")
-    status = on_page(sections.badge("pass", result, claim))
-    yield Headline(title if best.cost_per_month else title[0], "good", status)
-    yield PageOnly(_lead(best))
+    title = _title("Cheapest fleet", plan, best), ui.on_page(phrases.monthly(best.cost_per_month))
+    yield ui.Headline(title, "good", ui.on_page(sections.badge("pass", result, claim)))
+    yield ui.PageOnly(ui.Lead(sections.what_binds(result)))
     yield from _bill(best)
     if best.break_even:
         yield _break_even(best.break_even, "fleet", " over the day" * bool(best.result.scenario.workload.daily_users))
     yield _model_error(best)
     yield from sections.bill_with_error(*best.cost_range_per_month) if result.model_error else ()
     yield from _headroom(plan, best)
-    yield PageOnly(sections.prefix_cache(result))
+    yield ui.PageOnly(sections.prefix_cache(result))
     yield from sections.serving(result)
     yield from sections.limits(result)
     if plan.why_layout:
-        yield Line(f"Why this layout: {plan.why_layout[0].lower()}{plan.why_layout[1:]}")
-    yield from _cheaper_misses(plan)
+        yield ui.Line(f"Why this layout: {plan.why_layout[0].lower()}{plan.why_layout[1:]}")
+    yield from alternatives.cheaper_misses(plan)
     if not result.holds_worst_five_minutes():
-        yield Alert((Span("The worst five minutes miss", "doubtful"), f"; {_worst_window_remedy(plan)}."))
+        yield ui.Alert((_WORST_MISS, f"; {_worst_window_remedy(plan)}."))
     yield from _routing(plan)
-    yield from (_failover(failover, result) for failover in plan.failovers)
+    yield from _failovers(plan, result)
 
 
-def _given_gpus(plan: PlanResult, best: Candidate, capacity: Capacity) -> Blocks:
+def _given_gpus(plan: PlanResult, best: Candidate, capacity: Capacity) -> ui.Blocks:
     """Say what the GPUs carry. The cost of a token and the limits are those of the fleet at that load."""
     full, carries = capacity.result, best.verdict == "pass"
-    where, load = f", in {best.region}" if best.region else "", phrases.headroom(best)
     status = sections.badge("pass", best.result, "Carries all of this traffic")
-    status = status if carries else Badge("fail", "Falls short of this traffic")
-    gpus = phrases.typeset(phrases.gpu_count(full))
-    title = gpus, f" can carry {load} this load, as {phrases.pools(full)}{where}"
-    yield Headline(title, "good" if carries else "doubtful", status=on_page(status))
-    rates = full.throughput
-    tokens = f"{format_number(rates.output_tokens_per_s or 0)} output tokens/s"
-    yield Fact(
-        "It carries", f"{format_number(rates.requests_per_s or 0)} requests/s", tokens, "{label} {figure}, {detail}"
-    )
+    status = status if carries else ui.Badge("fail", "Falls short of this traffic")
+    title = phrases.gpus(full), f" can carry {phrases.headroom(best)} this load, as {phrases.pools(full)}{_where(best)}"
+    yield ui.Headline(title, "good" if carries else "doubtful", status=ui.on_page(status))
+    requests = f"{format_number(full.throughput.requests_per_s or 0)} requests/s"
+    tokens = f"{format_number(full.throughput.output_tokens_per_s or 0)} output tokens/s"
+    yield ui.Fact("It carries", requests, tokens, "{label} {figure}, {detail}")
     yield from _users(best)
     if daily_users := plan.scenario.workload.daily_users:
         users = int(daily_users * full.scenario.workload.load_scale)
-        yield Fact("That is", f"{users:,}", "daily users", line="{label} {figure} {detail}.")
+        yield ui.Fact("That is", f"{users:,}", "daily users", line="{label} {figure} {detail}.")
     if full.cost_per_hour:
         yield replace(sections.cost(full), line="They cost {figure} a month, {detail}")
-    slow, fast = capacity.headroom_range
-    ends = Fact(
-        "Load, with error",
-        f"{format_number(slow or 0)}x to {format_number(fast or 0)}x",
-        "this load",
-        line="so {figure} {detail}",
-    )
-    yield sections.model_error([full], ends)
+    ends = " to ".join(f"{format_number(end or 0)}x" for end in capacity.headroom_range)
+    yield sections.model_error([full], ui.Fact("Load, with error", ends, "this load", "so {figure} {detail}"))
     if idle := capacity.gpus - best.gpus:
-        yield Line(f"It leaves {format_count(idle, 'GPU')} unused, as no layout that uses more carries more.")
+        yield ui.Line(f"It leaves {format_count(idle, 'GPU')} unused, as no layout that uses more carries more.")
     yield from sections.serving(full)
-    yield PageOnly([Context("The charts further down are of the load as given.")])
+    yield ui.PageOnly(ui.Context("The charts further down are of the load as given."))
     yield from sections.limits(full, title=f"Against the limits, at {best.headroom:g}x this load")
     if not full.holds_worst_five_minutes():
-        yield Alert((Span("The worst five minutes miss", "doubtful"), " at that load; --slo-window 5m holds them too."))
+        yield ui.Alert((_WORST_MISS, " at that load; --slo-window 5m holds them too."))
     if not carries and best.cause:
-        yield Line(("At the load as given: ", Badge(best.verdict), f". Cause: {cause_in_words(best.cause)}."))
+        yield ui.Line(("At the load as given: ", ui.Badge(best.verdict), f". Cause: {cause_in_words(best.cause)}."))
     for other in plan.candidates[1:]:
         kind = "The best that is well measured" if other.well_measured > best.well_measured else "Also"
-        yield Line((f"{kind}: ", phrases.fleet(other.result), f" carries {phrases.headroom(other)}."))
+        yield ui.Line((f"{kind}: ", phrases.fleet(other.result), f" carries {phrases.headroom(other)}."))
 
 
-def _lead(best: Candidate) -> Blocks:
-    yield Lead(sections.what_binds(best.result))
+def _title(kind: str, plan: PlanResult, best: Candidate) -> ui.Text:
+    size = " of the size given" * alternatives.has_given_counts(plan)
+    return f"{kind}{size}: ", phrases.gpus(best.result), f", as {phrases.pools(best.result)}{_where(best)}"
 
 
-def _title(kind: str, plan: PlanResult, best: Candidate) -> Text:
-    size = " of the size given" * plan_charts.has_given_counts(plan)
-    where = f", in {best.region}" if best.region else ""
-    return (
-        f"{kind}{size}: ",
-        phrases.typeset(phrases.gpu_count(best.result)),
-        f", as {phrases.pools(best.result)}{where}",
-    )
+def _where(fleet: Candidate) -> str:
+    return f", in {fleet.region}" if fleet.region else ""
 
 
-def _bill(best: Candidate) -> Blocks:
+def _bill(best: Candidate) -> ui.Blocks:
     if best.paid_gpus > best.gpus:
-        yield Line(f"Whole nodes make that {best.paid_gpus:,} GPUs to pay for.")
+        yield ui.Line(f"Whole nodes make that {best.paid_gpus:,} GPUs to pay for.")
     if best.cost_per_hour is None:
-        yield PageOnly([sections.cost(best.result)])
+        yield ui.PageOnly(sections.cost(best.result))
         return
     indicative = ", at indicative prices" * (best.price_source == "indicative")
-    hourly = f"{phrases.dollars(best.cost_per_hour)} an hour", on_page(indicative)
-    facts = [Fact("Cost a month", phrases.dollars(best.cost_per_month), hourly, line="{detail}, {figure} a month")]
+    hourly = f"{phrases.dollars(best.cost_per_hour)} an hour", ui.on_page(indicative)
+    facts = [ui.Fact("Cost a month", phrases.dollars(best.cost_per_month), hourly, line="{detail}, {figure} a month")]
     if best.cost_per_million_tokens:
         output = f"{phrases.dollars(best.cost_per_million_output_tokens)} per million output"
         line = "{figure} per million tokens ({detail})"
-        facts.append(Fact("A million tokens", phrases.dollars(best.cost_per_million_tokens), output, line))
-    facts[-1] = replace(facts[-1], line=facts[-1].line + indicative)
-    yield Facts(facts)
+        facts.append(ui.Fact("A million tokens", phrases.dollars(best.cost_per_million_tokens), output, line))
+    facts[-1].line += indicative
+    yield ui.Facts(facts)
 
 
-def _break_even(figures: BreakEven, subject: str, span: str = "") -> Line:
+def _break_even(figures: BreakEven, subject: str, span: str = "") -> ui.Line:
     text = f"The API would cost {phrases.dollars(figures.api_cost_per_month)} a month."
     if figures.load_scale is None or figures.requests_per_s is None:
-        return Line(text)
+        return ui.Line(text)
     beyond = "" if figures.within_headroom else ", which is more than it is known to serve within the SLO"
     load = f"{figures.load_scale:.3g}x the load ({format_number(figures.requests_per_s)} requests/s{span})"
-    return Line(f"{text} This {subject} breaks even at {load}{beyond}.")
+    return ui.Line(f"{text} This {subject} breaks even at {load}{beyond}.")
 
 
-def _model_error(best: Candidate, *, beside_schedule: bool = False) -> Block:
+def _against_the_api(best: Candidate) -> ui.Blocks:
+    """Chart the fleet's fixed bill against that of an API, which grows with the load."""
+    figures = best.break_even
+    if figures is None or not (figures.requests_per_s and figures.load_scale and best.cost_per_month):
+        return
+    planned = figures.requests_per_s / figures.load_scale
+    most = planned * (best.headroom or 1)
+    widest = 1.2 * max(most, min(figures.requests_per_s, 5 * most))
+    chart = Chart(Axis("Requests a second"), Axis("Cost a month", DOLLARS))
+    chart.line("The API", [0, widest], [0, figures.api_cost_per_month * widest / planned], "series-2")
+    chart.line("This fleet, while it meets the limits", [0, most], [best.cost_per_month] * 2)
+    chart.mark(planned, "Planned load")
+    yield ui.Card(chart, title="Against the API")
+
+
+def _model_error(best: Candidate, *, beside_schedule: bool = False) -> ui.Block:
     """Say how wrong the step times may be, and how many GPUs the fleet would then need."""
-    label, line = "GPUs, with error", "so "
-    if beside_schedule:
-        label, line = "Fixed GPUs, with error", "so the fixed fleet takes "
-    if best.gpus_range == (best.gpus, best.gpus):
-        line += "still {figure} GPU" + "s" * (best.gpus > 1)
-    else:
-        line += "{figure} GPUs"
+    label = "Fixed GPUs, with error" if beside_schedule else "GPUs, with error"
+    gpus, is_sure = phrases.error_span(*best.gpus_range), best.gpus_range == (best.gpus, best.gpus)
+    if best.result.model_error is None and not is_sure:
+        return ui.Fact(label, gpus, "allowing for what metrics hide", "It takes {figure} GPUs, {detail}")
+    line = "so the fixed fleet takes " if beside_schedule else "so "
+    line += "still {figure} GPU" + "s" * (best.gpus > 1) if is_sure else "{figure} GPUs"
     detail = "at either end of the model's error"
     if best.result.reading and best.result.reading.period_s:
         line, detail = f"{line}, allowing for what metrics hide", "allowing for the model's error and what metrics hide"
     if best.gpus_range[1] is None:
-        detail, line = "at the slow end no fleet in this search passes", line + "; {detail}"
-    if best.result.model_error is None and best.gpus_range != (best.gpus, best.gpus):
-        line = "It takes {figure} GPUs, {detail}"
-        return Fact(label, phrases.gpu_range(*best.gpus_range), "allowing for what metrics hide", line)
-    return sections.model_error([best.result], Fact(label, phrases.gpu_range(*best.gpus_range), detail, line))
+        line, detail = line + "; {detail}", "at the slow end no fleet in this search passes"
+    return sections.model_error([best.result], ui.Fact(label, gpus, detail, line))
 
 
-def _headroom(plan: PlanResult, best: Candidate) -> Blocks:
+def _headroom(plan: PlanResult, best: Candidate) -> ui.Blocks:
     assert best.headroom is not None, "a fleet that passes has headroom"
     detail = f"passes at {'over' if best.headroom_is_lower_bound else 'up to'} {best.headroom:g}x this load"
     if spare := plan.scenario.slo.spare:
         detail += f" with {format_count(spare, 'replica')} gone"
-    yield Fact("Headroom", f"{best.headroom - 1:+,.0%}", detail, line="{label}: {detail}")
+    yield ui.Fact("Headroom", f"{best.headroom - 1:+,.0%}", detail, line="{label}: {detail}")
     yield from _users(best)
 
 
-def _users(candidate: Candidate) -> Blocks:
+def _users(candidate: Candidate) -> ui.Blocks:
     if (users := candidate.max_users) is not None:
         figure = f"{'over' if candidate.headroom_is_lower_bound else 'up to'} {users:,}"
-        yield Fact("It holds", figure, f"user{'s' * (users != 1)} within the SLO", line="{label} {figure} {detail}.")
-
-
-def _cheaper_misses(plan: PlanResult) -> Blocks:
-    for other in plan.candidates:
-        if other.role in _MISSES:
-            fleet = phrases.pools(other.result) if other.role == "one-fewer" else phrases.fleet(other.result)
-            yield Line((f"{_MISSES[other.role]}, ", fleet, ": ", _why_not(other)))
-    if not any(other.role == "one-fewer" for other in plan.candidates):
-        yield Line("There is no smaller fleet of this kind.")
-
-
-def _why_not(fleet: Candidate) -> Text:
-    if fleet.cause == "no-spare":
-        return Badge(fleet.verdict), ", it has too few replicas for --spare."
-    why = (", ", _shortfall(fleet), f". Cause: {cause_in_words(fleet.cause)}.") if fleet.cause else ""
-    return Badge(fleet.verdict), why
-
-
-def _shortfall(candidate: Candidate) -> Text:
-    """Say how a fleet falls short."""
-    result = candidate.result
-    check = result.binding_check()
-    if sections.falls_behind(result):
-        return "it cannot keep up"
-    if result.verdict == "pass":
-        return "it does not hold in the long run"
-    if check.verdict == "pass":
-        return (
-            f"its headroom is {phrases.headroom(candidate)}{' with the spare gone' * bool(result.scenario.slo.spare)}"
-        )
-    if isinstance(check, RejectionCheck) or check.share_of_limit == math.inf:
-        return f"it rejects {format_count(result.requests.rejected, 'request')}"
-    doubt = ", too close to call" * (check.verdict == "marginal")
-    value = phrases.latency(check.share_of_limit * check.limit_ms)
-    return Term(check.name, phrases.limit_words(check.name)), f" is {value}{doubt}"
+        yield ui.Fact("It holds", figure, f"user{'s' * (users != 1)} within the SLO", line="{label} {figure} {detail}.")
 
 
 def _worst_window_remedy(plan: PlanResult) -> str:
@@ -303,7 +222,7 @@ def _worst_window_remedy(plan: PlanResult) -> str:
     return f"holding them takes {fleet}{price} (--slo-window 5m)"
 
 
-def _routing(plan: PlanResult) -> Blocks:
+def _routing(plan: PlanResult) -> ui.Blocks:
     """Say what each router needs, and what following the prefix cache saves."""
     fleets = [other for other in plan.candidates if other.role in ("best", "other-router")]
     # One replica leaves a router no choice.
@@ -311,7 +230,7 @@ def _routing(plan: PlanResult) -> Blocks:
         return
     for fleet in fleets:
         takes = f"{phrases.gpu_count(fleet.result)}, with headroom {phrases.headroom(fleet)}"
-        yield Line(
+        yield ui.Line(
             f"Routed {fleet.router}, {fleet.result.prefix_hit_rate or 0:.1%} of prompt tokens are cached: "
             f"{takes if fleet.verdict == 'pass' else 'that misses the SLO'}."
         )
@@ -322,164 +241,53 @@ def _routing(plan: PlanResult) -> Blocks:
         if aware.gpus < blind.gpus:
             money = (blind.cost_per_month or 0) - (aware.cost_per_month or 0)
             saving = format_count(blind.gpus - aware.gpus, "GPU") + f", {phrases.dollars(money)} a month" * bool(money)
-        yield Line(f"Against round-robin, {aware.router} saves {saving}.")
+        yield ui.Line(f"Against round-robin, {aware.router} saves {saving}.")
 
 
-def _failover(failover: Failover, result: ReplayResult) -> Line:
-    clock = phrases.Clock.of(result)
-    lost, when = format_count(result.scenario.slo.spare, phrases.replica(failover.pool)), clock.text(failover.time_s)
-    outcome = {"pass": "still passes", "marginal": "is marginal", "fail": "misses"}[failover.verdict]
-    windows = f"; {sections.missed_windows(failover.missed_windows, clock)}" if failover.missed_windows else ""
-    return Line(f"With {lost} lost at {when}, requests restart and the run {outcome}{windows}.")
+def _failovers(plan: PlanResult, result: ReplayResult) -> ui.Blocks:
+    for failover in plan.failovers:
+        clock, lost = phrases.Clock.of(result), format_count(result.scenario.slo.spare, phrases.replica(failover.pool))
+        outcome = {"pass": "still passes", "marginal": "is marginal", "fail": "misses"}[failover.verdict]
+        outcome += f"; {sections.missed_windows(failover.missed_windows, clock)}" if failover.missed_windows else ""
+        yield ui.Line(f"With {lost} lost at {clock.text(failover.time_s)}, requests restart and the run {outcome}.")
 
 
-def _choices(plan: PlanResult, around: Surroundings | None) -> Section:
-    """List the other fleets that pass. The page adds the rest of the candidates, and charts every fleet tried."""
-    runners_up = [other for other in plan.candidates if other.role == "runner-up"]
-    rest = [other for other in plan.candidates if other.role not in ("runner-up", "best-of-gpu", "worth-measuring")]
-    blocks: list[Block] = [plan_charts.frontier(plan, around)] if around else []
-    blocks.append(PageOnly(_shortlist(plan, rest)))
-    if runners_up:
-        blocks.append(_fleets_table("runners-up", plan, runners_up))
-    finding = f"The search tried {format_count(plan.fleets_tried, 'fleet')}."
-    finding += " Those in the tables were confirmed by a full replay. A headroom of 1x is the planned load."
-    return Section("Choices", "What else the money could buy", blocks, finding)
-
-
-def _shortlist(plan: PlanResult, candidates: Sequence[Candidate]) -> Blocks:
-    yield _fleets_table("shortlist", plan, candidates, with_roles=True)
-
-
-def _gpu_types(plan: PlanResult, best: Candidate) -> Blocks:
-    """A type's best fleet may be listed in another role, such as that of holding the worst five minutes."""
-    cheapest: dict[str | None, Candidate] = {best.gpu: best}
-    for other in sorted(plan.candidates, key=lambda other: other.cost_per_hour or 0):
-        if other.role in ("best-of-gpu", "holds-worst-window") and other.gpu:
-            cheapest.setdefault(other.gpu, other)
-    blocks: list[Block] = [_fleets_table("best of each GPU type", plan, list(cheapest.values()))] * (len(cheapest) > 1)
-    if worth_measuring := [other for other in plan.candidates if other.role == "worth-measuring"]:
-        why = Line(
-            "Those worth measuring cost less as simulated, but not at the slow end of their range, "
-            "and few such fleets were measured. Calibrating one settles it."
-        )
-        blocks.append(Card(_fleets_table("worth measuring", plan, worth_measuring), why))
-    if blocks:
-        finding = "Each was confirmed by a full replay. A headroom of 1x is the planned load."
-        yield Section("GPU types", "The best of each GPU type", blocks, finding, decides=True)
-    elif best.gpu and not plan.schedule:
-        yield PageOnly(
-            [Line(f"This plan has no fleet of another type than {best.gpu.upper()}; --gpu lists those to try.")]
-        )
-
-
-def _smaller(plan: PlanResult, best: Candidate) -> Blocks:
-    """Show each cheaper fleet that falls short against the limits, with what it would save."""
-    cards: list[Block] = []
-    for other in sorted(plan.candidates, key=lambda other: other.role != "one-fewer"):
-        if other.role in _MISSES:
-            money = (best.cost_per_month or 0) - (other.cost_per_month or 0)
-            saves = f" would save {phrases.dollars(money)} a month" if money > 0 else " saves no money"
-            above = phrases.fleet(other.result), saves * bool(best.cost_per_month), ": ", _why_not(other)
-            cards += sections.limits(other.result, title=_ROLES[other.role], above=above)
-    if cards:
-        yield Section("Smaller", "What one size smaller breaks", cards, decides=True)
-
-
-def _how_wrong(plan: PlanResult, best: Candidate) -> Blocks:
-    if (error := best.result.model_error) is None:
-        return
-    (fewest, most), (least, dearest) = best.gpus_range, best.cost_range_per_month
-    cases = [
-        (f"At the fast end: steps take {1 - error.tpot.low:.0%} less time", fewest, least),
-        ("As predicted", best.gpus, best.cost_per_month),
-        (f"At the slow end: steps take {error.tpot.high - 1:.0%} longer", most, dearest),
-    ]
-    rows = [[case, f"{gpus:,}" if gpus else "no fleet passes", phrases.dollars(cost)] for case, gpus, cost in cases]
-    finding = f"The {'fixed ' * bool(plan.schedule)}fleet may need {phrases.gpu_range(fewest, most)} GPU"
-    finding += "s" * (most != 1) + f", at {phrases.dollar_range(least, dearest)} a month" * bool(least or dearest)
-    caption = "The step times are calibrated to measurements of this hardware."
-    if not best.calibrated:
-        caption = "The step times were not measured on this hardware. Calibrating to a benchmark narrows the range."
-    caption += " The range leaves out changes in traffic and in prices."
-    table = Table([left(""), "GPUs needed", "a month"], rows)
-    yield Section("Error", "How wrong it may be", [Card(table, caption=caption)], f"{finding}.", decides=True)
-
-
-def _fleets_table(title: str, plan: PlanResult, candidates: Sequence[Candidate], *, with_roles: bool = False) -> Table:
-    has_cache = any(candidate.result.prefix_hit_rate for candidate in plan.candidates)
-    header: list[Column | Text] = [
-        left(title),
-        left(""),
-        Column("router", left=True, page_only=True),
-        Column("cached", page_only=True),
-        Column("a GPU-hour", page_only=True),
-        Term("an hour", "a month"),
-        Column("tightest limit", page_only=True),
-        "headroom",
-        "GPUs, with error",
-        left(Term("", "verdict")),
-    ]
-    rows: list[list[Text]] = []
-    for candidate in candidates:
-        result, hourly = candidate.result, candidate.cost_per_hour
-        cause = f" {cause_in_words(candidate.cause)}" if candidate.cause else ""
-        has_range = not with_roles and candidate.role != "runner-up"
-        rows.append(
-            [
-                _ROLES[candidate.role] if with_roles else phrases.typeset(phrases.gpu_count(result)),
-                phrases.fleet(result) if with_roles else phrases.pools(result),
-                candidate.router if has_cache else "",
-                phrases.percent(result.prefix_hit_rate or 0) if has_cache else "",
-                phrases.dollars(hourly and hourly / candidate.paid_gpus) if has_range else "",
-                Term(phrases.dollars(hourly), phrases.dollars(candidate.cost_per_month)),
-                sections.tightest_limit(result),
-                phrases.headroom(candidate),
-                phrases.gpu_range(*candidate.gpus_range) if has_range else "",
-                Term(sections.hidden_miss(result), (sections.badge(candidate.verdict, result), cause)),
-            ]
-        )
-    return Table(header, rows)
-
-
-def _schedule(schedule: Schedule, fixed: Candidate) -> Blocks:
+def _schedule(schedule: Schedule, fixed: Candidate) -> ui.Blocks:
     holds, scenario = schedule.verdict == "pass", schedule.result.scenario
     gpus = [period.gpus for period in schedule.periods]
-    size = f"{phrases.count_range(min(gpus), max(gpus))} GPU{'s' * (max(gpus) > 1)}"
-    bill = f", {phrases.dollars(schedule.cost_per_month)} a month" if schedule.cost_per_month else ""
+    size = f"{phrases.span(min(gpus), max(gpus))} GPU{'s' * (max(gpus) > 1)}"
     confirmation = (
         f"{'Every' if holds else 'NOT every'} {scenario.slo.window} window holds in one continuous replay, "
         f"with cold starts of {scenario.scaling.cold_start}."
     )
-    status = on_page(Badge(schedule.verdict, sections.VERDICT_WORDS[schedule.verdict]))
-    yield Headline(f"Following the load: {size}{bill}", "good" if holds else "bad", status)
-    yield Lead(_saving(schedule, fixed))
-    yield PageOnly(_schedule_summary(schedule))
+    status = ui.on_page(ui.Badge(schedule.verdict, sections.VERDICT_WORDS[schedule.verdict]))
+    yield ui.Headline(
+        f"Following the load: {size}{phrases.monthly(schedule.cost_per_month)}", "good" if holds else "bad", status
+    )
+    yield ui.Lead(_saving(schedule, fixed))
+    yield ui.PageOnly(_schedule_summary(schedule))
     yield from map(_purchase, schedule.purchases)
     if schedule.break_even:
         yield _break_even(schedule.break_even, "schedule")
     yield _model_error(fixed, beside_schedule=True)
 
-    clock = phrases.Clock.of(schedule.result)
-    pools = ["replicas" if role == "colocated" else role for role in schedule.periods[0].replicas]
-    periods = Table(
-        [left(f"from ({clock.name})"), "until", "requests/s", *pools, "GPUs"],
-        list(_period_rows(schedule.periods, clock)),
-        _MAX_PERIODS_PRINTED,
-        "--json and --html have the later periods.",
+    rows = list(_period_rows(schedule.periods, phrases.Clock.of(schedule.result)))
+    periods = ui.Table.of(rows, _MAX_PERIODS_PRINTED, "--json and --html have the later periods.")
+    charts = ui.PageOnly(_load_and_gpus(schedule, fixed))
+    yield ui.Section(
+        "Schedule", "What to rent, and when", [charts, ui.Card(periods, title="Each period")], decides=True
     )
-    charts = PageOnly(plan_charts.load_and_gpus(schedule, fixed))
-    yield Section("Schedule", "What to rent, and when", [charts, Card(periods, title="Each period")], decides=True)
     yield from sections.limits(schedule.result, above=confirmation)
 
 
-def _schedule_summary(schedule: Schedule) -> Blocks:
+def _schedule_summary(schedule: Schedule) -> ui.Blocks:
     yield from sections.serving(schedule.result)
     fixed_cost = schedule.fixed_cost_per_month
     against = f"{phrases.dollars(fixed_cost)} for the fixed fleet" if fixed_cost else "give --gpu-price"
-    yield Fact("Cost a month", phrases.dollars(schedule.cost_per_month), against)
+    yield ui.Fact("Cost a month", phrases.dollars(schedule.cost_per_month), against)
     reserved = sum(purchase.reserved_gpus for purchase in schedule.purchases)
     on_demand = sum(purchase.on_demand_gpu_hours_per_month for purchase in schedule.purchases)
-    yield Fact("Reserved GPUs", f"{reserved:,}", f"and {on_demand:,.0f} GPU-hours a month on demand")
+    yield ui.Fact("Reserved GPUs", f"{reserved:,}", f"and {on_demand:,.0f} GPU-hours a month on demand")
 
 
 def _saving(schedule: Schedule, fixed: Candidate) -> str:
@@ -492,35 +300,121 @@ def _saving(schedule: Schedule, fixed: Candidate) -> str:
     return f"{text} at {phrases.dollars(schedule.fixed_cost_per_month)} a month: the schedule saves {saved}."
 
 
-def _purchase(purchase: Purchase) -> Line:
+def _purchase(purchase: Purchase) -> ui.Line:
     gpu, hours = purchase.gpu or "GPU", purchase.on_demand_gpu_hours_per_month
-    on_demand = (
-        f"{hours:,.0f} GPU-hours a month on demand, up to {purchase.peak_gpus - purchase.reserved_gpus:,} at once"
-    )
+    most = purchase.peak_gpus - purchase.reserved_gpus
+    on_demand = f"{hours:,.0f} GPU-hours a month on demand, up to {most:,} at once"
     if not purchase.reserved_gpus:
-        return Line(f"Rent {gpu} for {on_demand}.")
-    return Line(f"Reserve {purchase.reserved_gpus:,} x {gpu}{f', and rent {on_demand}' if hours else ''}.")
+        return ui.Line(f"Rent {gpu} for {on_demand}.")
+    return ui.Line(f"Reserve {purchase.reserved_gpus:,} x {gpu}{f', and rent {on_demand}' if hours else ''}.")
 
 
-def _period_rows(periods: Sequence[Period], clock: phrases.Clock) -> Iterator[list[str]]:
+def _load_and_gpus(schedule: Schedule, fixed: Candidate) -> ui.Blocks:
+    """Chart the load of each period of a schedule, and the GPUs that it rents."""
+    periods = schedule.periods
+    edges_s = [period.start_s - periods[0].start_s for period in periods] + [sum(period.length_s for period in periods)]
+    time = TimeAxis(edges_s[-1], phrases.Clock.of(schedule.result), since="the first period began")
+    load, gpus = Chart(time, Axis("Requests a second")), Chart(time, Axis("GPUs", whole=True))
+    load.line("", edges_s, [period.requests / period.length_s for period in periods], steps=True)
+    reserved = sum(purchase.reserved_gpus for purchase in schedule.purchases)
+    if reserved:
+        in_use = [min(period.gpus, reserved) for period in periods]
+        gpus.area("Reserved, in use", edges_s, in_use, "series-1")
+    on_demand = [max(period.gpus - reserved, 0) for period in periods]
+    gpus.area("On demand", edges_s, on_demand, "series-2")
+    gpus.level(fixed.gpus, "The fixed fleet")
+    yield ui.Columns([ui.Card(load, title="Load"), ui.Card(gpus, title="GPUs")])
+
+
+def _period_rows(periods: Sequence[Period], clock: phrases.Clock) -> Iterator[ui.Row]:
     """Neighbouring periods of one size share a row."""
     for replicas, group in groupby(periods, key=lambda period: period.replicas):
         alike = list(group)
         rates = [period.requests / period.length_s for period in alike]
-        yield [
-            clock.bare(alike[0].start_s),
-            clock.bare(alike[-1].start_s + alike[-1].length_s),
-            " to ".join(dict.fromkeys(map(format_number, (min(rates), max(rates))))),
-            *(f"{count:,}" for count in replicas.values()),
-            f"{alike[0].gpus:,}",
-        ]
+        yield {
+            ui.left(f"from ({clock.name})"): clock.bare(alike[0].start_s),
+            "until": clock.bare(alike[-1].start_s + alike[-1].length_s),
+            "requests/s": phrases.span(min(rates), max(rates), format_number),
+            **{role.replace("colocated", "replicas"): f"{count:,}" for role, count in replicas.items()},
+            "GPUs": f"{alike[0].gpus:,}",
+        }
 
 
-def _fixed_fleet(plan: PlanResult, fixed: Candidate) -> Blocks:
+def _fixed_fleet(plan: PlanResult, fixed: Candidate) -> ui.Blocks:
     """Describe the fleet of one size that a schedule is set against."""
-    yield Headline(_title("Fixed fleet", plan, fixed))
+    yield ui.Headline(_title("Fixed fleet", plan, fixed))
     yield from _bill(fixed)
     yield from _headroom(plan, fixed)
     yield from sections.serving(fixed.result)
     yield from _routing(plan)
-    yield from (_failover(failover, fixed.result) for failover in plan.failovers)
+    yield from _failovers(plan, fixed.result)
+
+
+def per_model(result: PerModelResult) -> ui.Blocks:
+    """The report of `plan --per-model`: the bill, a row for each model, and then each model's fleet."""
+    fleets = {name: plan.best for name, plan in result.models.items() if plan.best}
+    plans = {name: result.models[name] for name in fleets}
+    models = format_count(len(result.models), "model")
+    subject = f"{len(plans):,} of {models}" if result.unplanned else models
+    title = f"{subject}: {format_count(result.gpus, 'GPU')}{phrases.monthly(result.cost_per_month)}"
+    words = "Not every model is planned" if result.unplanned else sections.VERDICT_WORDS["pass"]
+    status = ui.on_page(ui.Badge(result.verdict, words))
+    yield ui.Headline(title if plans else f"No plan for {models}", "bad" if result.unplanned else "good", status)
+    if plans:
+        limits = dict.fromkeys(limit for plan in plans.values() for limit in plan.scenario.slo.limits)
+        indicative = ", at indicative prices" * any(fleet.price_source == "indicative" for fleet in fleets.values())
+        yield ui.Lead(f"Each fleet serves one model, and holds {', '.join(limits)}{indicative}.")
+        gpus = phrases.error_span(*_sums([fleet.gpus_range for fleet in fleets.values()]))
+        in_all = ui.Fact("GPUs, with error", gpus, "in all", line="so the GPUs are {figure} {detail}")
+        yield sections.model_error([fleet.result for fleet in fleets.values()], in_all)
+        yield from sections.bill_with_error(*_sums([fleet.cost_range_per_month for fleet in fleets.values()]))
+        yield from sections.bill([(name, each) for name in fleets for each in fleets[name].result.purchases], "model")
+    yield ui.Card(ui.Table.of([_model_row(name, result) for name in result.models]), title="The bill")
+    for name, reason in result.unplanned.items():
+        yield ui.Alert((ui.Span(f"No plan for {name}. ", "bad", strong=True), reason))
+    for name, plan in plans.items():
+        most = max(plan.savings, key=lambda saving: saving.saving_per_month or 0, default=None)
+        if most and most.saving_per_month:
+            change, saved = alternatives.name_of_change(most, plan), phrases.dollars(most.saving_per_month)
+            doubt = ", but can change its output" * most.may_change_output
+            yield ui.Line(f"For {name}, {change} would save {saved} a month{doubt}.")
+    if plans:
+        blocks = (block for name in plans for block in _model_fleet(name, plans[name], fleets[name]))
+        yield ui.PageOnly(ui.Section("Fleets", "Each model's fleet", blocks))
+    # Each plan notes that it left out the other models' rows.
+    notes = {name: [note for note in plan.notes if not _ONLY_FILTERED.fullmatch(note)] for name, plan in plans.items()}
+    assumptions = _by_model({name: plan.assumptions for name, plan in plans.items()})
+    yield from sections.remarks(result.warnings, [*result.notes, *_by_model(notes)], assumptions)
+
+
+def _sums(ranges: Sequence[tuple[float | None, float | None]]) -> tuple[float | None, float | None]:
+    """Add up each end of the ranges. It is unknown if that of any one is."""
+    low, high = (sum(ends) if all(ends) else None for ends in zip(*ranges, strict=True))
+    return low, high
+
+
+def _model_row(name: str, result: PerModelResult) -> ui.Row:
+    best, served = result.models[name].best, result.models[name].scenario.hardware.model or ""
+    is_itself = served.rpartition("/")[2].casefold() == name.rpartition("/")[2].casefold()
+    return {
+        ui.left("model"): name,
+        ui.left("served by"): "" if is_itself else served,
+        "requests": f"{result.requests[name]:,}",
+        ui.left("fleet"): phrases.fleet(best.result) if best else ui.Badge("fail", "no plan"),
+        ui.left(""): sections.hidden_miss(best.result) if best else "",
+        ui.Column("headroom", page_only=True): phrases.headroom(best) if best else "",
+        "a month": phrases.dollars(best.cost_per_month) if best else "",
+    }
+
+
+def _model_fleet(name: str, plan: PlanResult, best: Candidate) -> ui.Blocks:
+    yield ui.Headline((ui.Span(name), ": ", phrases.fleet(best.result), _where(best)))
+    yield from sections.limits(best.result)
+    for section in (*alternatives.savings(plan), *sections.launch(by_title(best.launch))):
+        yield from section.blocks
+
+
+def _by_model(texts: Mapping[str, Sequence[str]]) -> list[str]:
+    """Give each text once, with the names of its models unless it holds for all."""
+    names = {text: [name for name in texts if text in texts[name]] for own in texts.values() for text in own}
+    return [f"for {', '.join(own)}: " * (len(own) < len(texts)) + text for text, own in names.items()]

@@ -1,39 +1,15 @@
 """The blocks that several commands share: limits, cost, model error, queueing theory, launch commands and remarks."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
+from itertools import chain
 from typing import NamedTuple
 
 from fleetfit.analysis.verdicts import LimitCheck, MissedWindow, RejectionCheck, Verdict, WorstWindow
 from fleetfit.deploy.launch import preparations
 from fleetfit.hardware import ModelError
-from fleetfit.report import phrases
-from fleetfit.report.blocks import (
-    Alert,
-    Assumptions,
-    Badge,
-    Block,
-    Blocks,
-    Card,
-    Column,
-    Command,
-    Context,
-    Fact,
-    Facts,
-    Gauge,
-    LimitRow,
-    Limits,
-    Line,
-    Note,
-    PageOnly,
-    Section,
-    Span,
-    Table,
-    Term,
-    Text,
-    left,
-)
+from fleetfit.report import phrases, ui
 from fleetfit.report.charts import SHARE, Axis, LatencyAxis
 from fleetfit.scenario.settings import Workload
 from fleetfit.simulation.fleet import Purchase
@@ -92,69 +68,80 @@ class Judged(NamedTuple):
         return f"{format_number(100 * (value or 0))}%" if self.is_share else phrases.latency(value)
 
 
-def limits(result: ReplayResult, *, title: str = "Against the limits", above: Text = "") -> Blocks:
+class LimitBar(ui.Block):
+    """A limit as the page draws it, where the terminal has a row of a table."""
+
+    name: ui.Term
+    verdict: Verdict
+    judged: Judged
+    margin: str
+    details: Sequence[ui.Text]
+
+
+def limits(result: ReplayResult, *, title: str = "Against the limits", above: ui.Text = "") -> ui.Blocks:
     """Show each limit of a run, and the P99 of TTFT and TPOT where they have none. `above` is a line before them."""
     if not result.all_checks():
         return
     window = result.scenario.slo.window
-    rows = [_limit_row(check, result) for check in result.all_checks()]
+    blocks: list[ui.Block] = [ui.Line(above)] if above else []
+    rows: list[list[ui.Text]] = []
+    for check in result.all_checks():
+        name, judged = phrases.limit_term(check.name), Judged.of(check)
+        whole = judged
+        worst: ui.Text = ""
+        if isinstance(check, LimitCheck):
+            # Where a window decides the verdict, the interval is still that of the whole run.
+            whole = Judged(check.value_ms, check.interval_ms)
+            if spell := check.worst_window if window else result.worst_five_minutes.get(check.name):
+                worst = ui.Span(worst_window(spell, result), "doubtful" if spell.value_ms > check.limit_ms else None)
+        rows.append([name, whole.value_text, judged.limit_text, ui.Badge(check.verdict), whole.interval_text, worst])
+        of_run = [] if judged.interval else [f"Whole run {whole.value_text}"]
+        of_run += [f"95% interval {whole.interval_text}"] if whole.interval else []
+        details = ", ".join(of_run), worst and (f"Worst {window or '5 min'}: ", worst)
+        blocks.append(LimitBar(name, check.verdict, judged, _margin(judged, check.share_of_limit), details))
     for metric, figures in (("ttft", result.ttft_ms), ("tpot", result.tpot_ms)):
         if all(check.metric != metric for check in result.limits):
-            name = phrases.limit_term(f"{metric}.p99")
-            rows.append(LimitRow(name, phrases.latency(figures.p99), "none", phrases.interval(figures.p99_interval)))
+            value, interval = phrases.latency(figures.p99), phrases.interval(figures.p99_interval)
+            rows.append([f"{metric}.p99", value, "none", "", interval])
+    table = ui.Table([ui.left(""), "value", "limit", ui.left(""), "95% interval", f"worst {window or '5 min'}"], rows)
     caption = "Each bar runs from zero to the value" + f" of the worst {window}" * bool(window)
     caption += f"; the tall line is the limit{', and the bracket the 95% interval' * (not window)}."
     if result.scenario.workload.seeds > 1:
         caption += " Values are means over the seeds; margins and verdicts are the worst seed's."
-    lines = [Line(above)] if above else []
-    yield Card(*lines, Limits(rows, f"worst {window or '5 min'}"), title=title, caption=caption)
-
-
-def _limit_row(check: LimitCheck | RejectionCheck, result: ReplayResult) -> LimitRow:
-    judged = Judged.of(check)
-    value, interval = judged.value_text, judged.interval_text
-    worst: Text = ""
-    if isinstance(check, LimitCheck):
-        value, interval = phrases.latency(check.value_ms), phrases.interval(check.interval_ms)
-        if window := check.worst_window if result.scenario.slo.window else result.worst_five_minutes.get(check.name):
-            worst = Span(worst_window(window, result), "doubtful" if window.value_ms > check.limit_ms else None)
-    margin = _margin(judged, check.share_of_limit)
-    gauge = Gauge(judged.value_text, margin, judged.value or 0, judged.limit or 0, judged.interval)
-    name = phrases.limit_term(check.name)
-    return LimitRow(name, value, judged.limit_text, interval, worst, check.verdict, gauge)
+    yield ui.Card([*blocks, ui.TerminalOnly(table)], title, caption)
 
 
 def _margin(judged: Judged, share: float) -> str:
     if judged.value is None or not judged.limit or share == math.inf:
         return ""
-    side = "over" if share > 1 else "to spare"
     if judged.is_share:
-        return f"{phrases.amount(100 * abs(1 - share) * judged.limit)} points {side}"
-    return f"{phrases.percent(abs(1 - share))} {side}" if share < _MULTIPLE_FROM else f"{_multiple(share)} the limit"
+        return f"{phrases.amount(100 * abs(1 - share) * judged.limit)} points {'over' if share > 1 else 'to spare'}"
+    return _excess(share)
 
 
-def _multiple(share: float) -> str:
-    return f"{format_number(share)}\N{MULTIPLICATION SIGN}"
+def _excess(share: float) -> str:
+    if share >= _MULTIPLE_FROM:
+        return f"{format_number(share)}\N{MULTIPLICATION SIGN} the limit"
+    return f"{phrases.percent(abs(1 - share))} {'over' if share > 1 else 'to spare'}"
 
 
 def worst_window(window: WorstWindow, result: ReplayResult) -> str:
     return f"{phrases.latency(window.value_ms)} at {phrases.Clock.of(result).text(window.start_s)}"
 
 
-def hidden_miss(result: ReplayResult) -> Text:
+def hidden_miss(result: ReplayResult) -> ui.Text:
     """Return words to set beside a pass, if the run's worst five minutes miss a limit."""
     if result.verdict != "pass" or result.holds_worst_five_minutes():
         return ""
     windows = result.worst_five_minutes
     share = max(windows[check.name].value_ms / check.limit_ms for check in result.limits if check.name in windows)
-    size = f"{phrases.percent(share - 1)} over" if share < _MULTIPLE_FROM else f"{_multiple(share)} the limit"
-    return Span(f"worst 5 min {'rejected' if share == math.inf else size}", "doubtful")
+    return ui.Span(f"worst 5 min {'rejected' if share == math.inf else _excess(share)}", "doubtful")
 
 
-def badge(verdict: Verdict, result: ReplayResult, text: str = "") -> Text:
+def badge(verdict: Verdict, result: ReplayResult, text: str = "") -> ui.Text:
     """Show a fleet's verdict, which is never a plain pass if its worst five minutes miss."""
     miss = hidden_miss(result) if verdict == "pass" else ""
-    return (Badge(verdict, text), " ", miss) if miss else Badge(verdict, text)
+    return (ui.Badge(verdict, text), " ", miss) if miss else ui.Badge(verdict, text)
 
 
 def missed_windows(missed: Sequence[MissedWindow], clock: phrases.Clock) -> str:
@@ -203,21 +190,28 @@ def what_binds(result: ReplayResult) -> str:
     if check.value_ms is None and check.verdict != "pass":
         return f"{name} cannot be judged, as the run has no samples of it."
     state = {"pass": "is the tightest", "marginal": "is too close to call", "fail": "misses"}[check.verdict]
-    size = f"{phrases.percent(share)} of" if share < _MULTIPLE_FROM else _multiple(share)
+    size = (
+        f"{phrases.percent(share)} of" if share < _MULTIPLE_FROM else f"{format_number(share)}\N{MULTIPLICATION SIGN}"
+    )
     return f"{name} {state}, at {size} its {judged.limit_text} limit."
 
 
-def serving(result: ReplayResult) -> Blocks:
+def no_plan(why: str, context: str = "") -> ui.Headline:
+    status = ui.on_page(ui.Badge("fail", "No plan"))
+    return ui.Headline(ui.Term("No plan.", why), "bad", status, context and ui.on_page(context))
+
+
+def serving(result: ReplayResult) -> ui.Blocks:
     """Say what was served, and to what traffic."""
-    yield Context((f"Serving {phrases.server(result.scenario)} to ", phrases.traffic(result)))
+    yield ui.Context((f"Serving {phrases.server(result.scenario)} to ", phrases.traffic(result)))
     yield from daily_rate(result.scenario.workload)
     if warmup := result.scenario.workload.warmup:
-        yield PageOnly([Context(f"The first {warmup} warm the fleet up, and are not measured.")])
+        yield ui.PageOnly(ui.Context(f"The first {warmup} warm the fleet up, and are not measured."))
     if failures := len(result.scenario.scaling.fail):
-        yield PageOnly([Context(f"The run has {format_count(failures, 'replica failure')}.")])
+        yield ui.PageOnly(ui.Context(f"The run has {format_count(failures, 'replica failure')}."))
 
 
-def daily_rate(workload: Workload) -> Blocks:
+def daily_rate(workload: Workload) -> ui.Blocks:
     """Show how the rate follows from the daily users."""
     if workload.daily_users:
         sum_ = (
@@ -227,136 +221,118 @@ def daily_rate(workload: Workload) -> Blocks:
         if (calls := workload.calls_per_session) > 1:
             sum_ += f", in sessions of {format_number(calls)} requests"
         rate = f"{format_number(workload.peak_requests_per_s)} requests/s"
-        yield Fact("Peak hour", rate, sum_, line="{label}: {figure} = {detail}")
+        yield ui.Fact("Peak hour", rate, sum_, line="{label}: {figure} = {detail}")
 
 
-def cost(result: ReplayResult) -> Fact:
+def cost(result: ReplayResult) -> ui.Fact:
     if result.cost_per_hour is None:
-        return Fact("Cost", "No price", "give one with --gpu-price")
+        return ui.Fact("Cost", "No price", "give one with --gpu-price")
     indicative = ", at indicative prices" * any(purchase.is_indicative for purchase in result.purchases)
     hourly = f"{phrases.dollars(result.cost_per_hour)} an hour{indicative}"
-    return Fact("Cost a month", phrases.dollars(result.cost_per_hour * HOURS_PER_MONTH), hourly)
+    return ui.Fact("Cost a month", phrases.dollars(result.cost_per_hour * HOURS_PER_MONTH), hourly)
 
 
-def bill(purchases: Sequence[tuple[str, Purchase]], whose: str = "", *more: Block) -> Blocks:
+def bill(purchases: Iterable[tuple[str, Purchase]], whose: str = "", more: Iterable[ui.Block] = ()) -> ui.Blocks:
     """Show the page's reader how a bill follows from its prices. Each purchase has a name, under the title `whose`."""
-    rows: list[list[Text]] = []
+    rows: list[list[ui.Text]] = []
+    total, finding = 0.0, "The prices are those that were given."
     for name, each in purchases:
-        terms = {
-            f"{each.reserved_gpus:,} reserved": (each.reserved_gpus * HOURS_PER_MONTH, each.reserved_price),
-            f"up to {each.peak_gpus - each.reserved_gpus:,} on demand": (
-                each.on_demand_gpu_hours_per_month,
-                each.on_demand_price,
-            ),
-        }
-        for term, (hours, price) in terms.items():
+        total += each.cost_per_month or 0
+        if each.is_indicative:
+            finding = "The prices are indicative, not a quote. Give your own with --gpu-price or --prices."
+        on_demand = f"up to {each.peak_gpus - each.reserved_gpus:,} on demand"
+        for term, hours, price in (
+            (f"{each.reserved_gpus:,} reserved", each.reserved_gpus * HOURS_PER_MONTH, each.reserved_price),
+            (on_demand, each.on_demand_gpu_hours_per_month, each.on_demand_price),
+        ):
             if hours and price:
                 is_steady = hours == each.peak_gpus * HOURS_PER_MONTH
                 what = f"{(each.gpu or 'GPUs').upper()}, {term.removeprefix('up to ' * is_steady)}"
                 # A price is never rounded, so that the row multiplies out.
                 exact = f"${price:,.2f}" if round(price, 2) == price else f"${price:g}"
-                rows.append(
-                    [
-                        *[name] * bool(whose),
-                        what,
-                        f"{hours:,.1f}".removesuffix(".0"),
-                        exact,
-                        phrases.dollars(hours * price),
-                    ]
-                )
-    if not rows:
-        return
+                figures = f"{hours:,.1f}".removesuffix(".0"), exact, phrases.dollars(hours * price)
+                rows.append([*[name] * bool(whose), what, *figures])
     if len(rows) > 1:
-        total = phrases.dollars(sum(each.cost_per_month or 0 for _, each in purchases))
-        rows.append([Span("In all", strong=True), *[""] * (len(rows[0]) - 2), Span(total, strong=True)])
-    header: list[Column | Text] = [left("GPUs"), "GPU-hours a month", "price of a GPU-hour", "a month"]
-    finding = "The prices are those that were given."
-    if any(each.is_indicative for _, each in purchases):
-        finding = "The prices are indicative, not a quote. Give your own with --gpu-price or --prices."
-    finding += f" A month has {HOURS_PER_MONTH} hours. Only GPUs are billed: storage, network and staff are not."
-    table = Table([*[left(whose)] * bool(whose), *header], rows)
-    yield PageOnly([Section("Bill", "The prices behind the bill", [table, *more], finding, decides=True)])
+        gaps = [""] * (len(rows[0]) - 2)
+        rows.append([ui.Span("In all", strong=True), *gaps, ui.Span(phrases.dollars(total), strong=True)])
+    if rows:
+        names = [*[ui.left(whose)] * bool(whose), ui.left("GPUs")]
+        table = ui.Table([*names, "GPU-hours a month", "price of a GPU-hour", "a month"], rows)
+        finding += f" A month has {HOURS_PER_MONTH} hours. Only GPUs are billed: storage, network and staff are not."
+        yield ui.PageOnly(ui.Section("Bill", "The prices behind the bill", chain(table, more), finding, decides=True))
 
 
-def bill_with_error(low: float | None, high: float | None) -> Blocks:
+def bill_with_error(low: float | None, high: float | None) -> ui.Blocks:
     if low or high:
-        yield PageOnly([Fact("Bill, with error", phrases.dollar_range(low, high), "a month")])
+        yield ui.PageOnly(ui.Fact("Bill, with error", phrases.error_span(low, high, phrases.dollars), "a month"))
 
 
-def prefix_cache(result: ReplayResult) -> Blocks:
+def prefix_cache(result: ReplayResult) -> ui.Blocks:
     if result.prefix_hit_rate:
         found = f"of prompt tokens found, with {result.scenario.fleet.router} routing"
-        yield Fact("Prefix cache", f"{result.prefix_hit_rate:.1%}", found)
+        yield ui.Fact("Prefix cache", f"{result.prefix_hit_rate:.1%}", found)
 
 
-def model_error(results: Sequence[ReplayResult], *consequences: Fact) -> Block:
+def model_error(results: Sequence[ReplayResult], *consequences: ui.Fact) -> ui.Block:
     """Say whether all the step times were calibrated, and how far real ones may be from any of them.
 
     `consequences` follow on the same line. An ideal server has no error, and so has none of those.
     """
     if not (errors := [result.model_error for result in results if result.model_error]):
-        return PageOnly([Fact("Step-time model", "Formula", "an ideal server, not a measured GPU", is_last=True)])
+        return ui.PageOnly(ui.Fact("Step-time model", "Formula", "an ideal server, not a measured GPU", is_last=True))
     kind = "Calibrated" if all(result.calibrated for result in results) else "Uncalibrated"
     bounds = phrases.error_bounds(reduce(ModelError.widened, errors))
-    return Facts([Fact("Step-time model", kind, bounds, line="{figure}: {detail}", is_last=True), *consequences])
+    return ui.Facts([ui.Fact("Step-time model", kind, bounds, "{figure}: {detail}", is_last=True), *consequences])
 
 
-def queueing_theory(keys: Sequence[str], rows: Sequence[tuple[Sequence[str], PrefillQueue]], *charts: Block) -> Blocks:
-    """Set the prefill queue's formulas beside the simulation. Each row starts with its own cells, under `keys`."""
-    reasons = dict.fromkeys(queue.withheld for _, queue in rows if queue.withheld)
+def queueing_theory(queues: Sequence[tuple[ui.Row, PrefillQueue]], charts: Iterable[ui.Block] = ()) -> ui.Blocks:
+    """Set the prefill queue's formulas beside the simulation. Each queue comes with the cells that start its row."""
+    reasons = dict.fromkeys(queue.withheld for _, queue in queues if queue.withheld)
     withheld = [f"Queueing formulas are withheld where {reason}." for reason in reasons]
-    if all(queue.utilization is None for _, queue in rows):
-        yield from map(Note, withheld)
+    if all(queue.utilization is None for _, queue in queues):
+        yield from map(ui.Note, withheld)
         return
-    header: list[Text] = [
-        *map(Span, keys),
-        *("load", Term("beta", "slack (beta)")),
-        *(Term("wait: sim", "chance of waiting, simulated"), "Erlang-C", "Halfin-Whitt"),
-        *(Term("mean wait: sim", "mean wait, simulated"), "M/M/c", "corrected"),
-    ]
-    blocks = [
-        Line(Span("Prefill queue, simulated and in theory: the chance of waiting, and the mean wait", strong=True)),
-        Table(header, [[*cells, *_queue_cells(queue)] for cells, queue in rows]),
-        *map(Context, withheld),
-    ]
-    if len(rows) == 1 and (staffing := rows[0][1].staffing):
+    title = ui.Span("Prefill queue, simulated and in theory: the chance of waiting, and the mean wait", strong=True)
+    table = ui.Table.of([cells | _queue_row(queue) for cells, queue in queues])
+    blocks = [ui.Line(title), table, *map(ui.Context, withheld)]
+    if len(queues) == 1 and (staffing := queues[0][1].staffing):
         sizes = ", ".join(f"{replicas} at {times}x" for times, replicas in staffing.items())
-        blocks.append(Line(f"Prefill replicas that keep this beta as the load grows: {sizes}"))
+        blocks.append(ui.Line(f"Prefill replicas that keep this beta as the load grows: {sizes}"))
     finding = "M/M/c assumes exponential service times; the corrected wait allows for their real spread."
-    yield Section("Theory", "Against queueing theory", [*charts, Card(*blocks)], finding)
+    yield ui.Section("Theory", "Against queueing theory", [ui.PageOnly(charts), ui.Card(blocks)], finding)
 
 
-def _queue_cells(queue: PrefillQueue) -> list[str]:
+def _queue_row(queue: PrefillQueue) -> ui.Row:
     def wait(value_ms: float | None) -> str:
         if value_ms is None:
             return "-"
         gap = value_ms / queue.simulated_mean_wait_ms - 1 if queue.simulated_wait_probability > _RARE_WAIT else 0
         return format_ms(value_ms) + (f" ({gap:+.0%})" if abs(gap) > _NOTABLE_GAP else "")
 
-    return [
-        phrases.percent_cell(queue.utilization),
-        "-" if queue.beta is None else format_number(queue.beta),
-        phrases.percent_cell(queue.simulated_wait_probability),
-        phrases.percent_cell(queue.erlang_c_wait_probability),
-        phrases.percent_cell(queue.halfin_whitt_wait_probability),
-        format_ms(queue.simulated_mean_wait_ms),
-        wait(queue.erlang_c_mean_wait_ms),
-        wait(queue.corrected_mean_wait_ms),
-    ]
+    return {
+        "load": phrases.percent_cell(queue.utilization),
+        ui.Term("beta", "slack (beta)"): "-" if queue.beta is None else format_number(queue.beta),
+        ui.Term("wait: sim", "chance of waiting, simulated"): phrases.percent_cell(queue.simulated_wait_probability),
+        "Erlang-C": phrases.percent_cell(queue.erlang_c_wait_probability),
+        "Halfin-Whitt": phrases.percent_cell(queue.halfin_whitt_wait_probability),
+        ui.Term("mean wait: sim", "mean wait, simulated"): format_ms(queue.simulated_mean_wait_ms),
+        "M/M/c": wait(queue.erlang_c_mean_wait_ms),
+        "corrected": wait(queue.corrected_mean_wait_ms),
+    }
 
 
-def launch(commands: dict[str, str], *, decides: bool = False) -> Blocks:
+def launch(commands: dict[str, str], *, decides: bool = False) -> Iterator[ui.Section]:
     """Show the commands that start a fleet. Their keys say what each starts."""
     if commands:
-        first = [Context(steps)] if (steps := preparations(commands.values())) else []
-        starts = [Command(f"Start {what}", command) for what, command in commands.items()]
+        first = [ui.Context(steps)] if (steps := preparations(commands.values())) else []
+        starts = [ui.Command(f"Start {what}", command) for what, command in commands.items()]
         finding = "With --deploy DIR, the plan also writes manifests for Kubernetes and Compose." * decides
-        yield Section("Launch", "Start the fleet", [*first, *starts], finding, decides)
+        yield ui.Section("Launch", "Start the fleet", [*first, *starts], finding, decides)
 
 
-def remarks(warnings: Iterable[str], notes: Iterable[str], assumptions: Sequence[str] = ()) -> Blocks:
+def remarks(warnings: Iterable[str], notes: Iterable[str], assumptions: Sequence[str] = ()) -> ui.Blocks:
     for warning in warnings:
-        yield Alert((Span("Warning: ", "doubtful", strong=True), warning))
-    yield from map(Note, notes)
+        yield ui.Alert((ui.Span("Warning: ", "doubtful", strong=True), warning))
+    yield from map(ui.Note, notes)
     if assumptions:
-        yield Assumptions(assumptions)
+        yield ui.Assumptions(assumptions)

@@ -1,188 +1,195 @@
-"""Prints a report's blocks on standard output."""
+"""A report as lines of text: on standard output, at Python's prompt, or in a notebook."""
 
 import math
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from io import TextIOWrapper
+from io import StringIO, TextIOWrapper
 
-import rich.console
-import rich.table
 import rich.text
+from rich.console import Console
 
-from fleetfit.report.blocks import (
-    TONES,
-    Assumptions,
-    Badge,
-    Block,
-    Card,
-    Column,
-    Command,
-    Context,
-    Fact,
-    Facts,
-    Group,
-    Headline,
-    Limits,
-    Line,
-    Note,
-    Section,
-    Span,
-    Sparkline,
-    Table,
-    Term,
-    Text,
-    TextPlot,
-    left,
-)
+from fleetfit.report import report_of, ui
+from fleetfit.simulation.results import Result
 from fleetfit.text import printable
 
 _STYLES = {"good": "green", "doubtful": "yellow", "bad": "red", "muted": "dim", None: ""}
-_PIPED_WIDTH = 120
-_GUTTER = 2
-_PLOT_ROWS = 10
-_MAX_PLOT_WIDTH = 64
-_PLOT_MARKS = "*o+x#@%&"
-_OFF_SCALE = "^"
+_PIPED_WIDTH, _PHONE_WIDTH, _SCREEN_LINES = 120, 46, 30
+_GUTTER = "  "
+_PLOT_ROWS, _MAX_PLOT_WIDTH = 10, 64
+_PLOT_MARKS, _OFF_SCALE = "*o+x#@%&", "^"
+_BLANK = ui.Line("")
+_HTML_LINE = '<pre style="margin:0;min-height:1.35em;line-height:1.35;white-space:pre-wrap;overflow-wrap:anywhere">'
 
 
-def show(blocks: Iterable[Block], console: rich.console.Console | None = None) -> None:
+class _Unbroken(ui.Line):
+    """A line that stays whole even if it is too long: a command, or a row of a table."""
+
+
+def show(blocks: Iterable[ui.Block], console: Console | None = None) -> None:
+    """In a terminal, sentences are broken between words. In a pipe, each stays one line."""
+    wraps = console is not None or sys.stdout.isatty()
     if console is None and isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    _Terminal(console).draw(blocks)
+    console = console or Console(highlight=False, width=None if wraps else _PIPED_WIDTH)
+    for piece in _spaced(_pieces(blocks, console.width)):
+        for line in _table_lines(piece, console.width) if isinstance(piece, ui.Table) else [piece]:
+            text = _styled(line.text, unicode=console.encoding.startswith("utf"))
+            text.rstrip()
+            console.print(text, soft_wrap=not wraps or isinstance(line, _Unbroken))
 
 
-class _Terminal:
-    def __init__(self, console: rich.console.Console | None) -> None:
-        self._prose_width = None if console is None else _PIPED_WIDTH
-        self._wraps = console is not None or sys.stdout.isatty()
-        self._console = console or rich.console.Console(highlight=False, width=None if self._wraps else _PIPED_WIDTH)
-        # A blank line is printed only once more text follows, so there is none at either end and never two in a row.
-        self._has_printed = self._wants_blank_line = False
-
-    def draw(self, blocks: Iterable[Block], *, in_card: bool = False) -> None:
-        """Print the blocks. Those that only the page shows match no case here."""
-        for block in blocks:
-            match block:
-                case Card():
-                    self._wants_blank_line = True
-                    self.draw(block.blocks, in_card=True)
-                    self._wants_blank_line = True
-                case Table() | Limits() | TextPlot() if not in_card:
-                    self.draw([Card(block)])
-                case Section():
-                    self._wants_blank_line = True
-                    self.draw(block.blocks)
-                case Group():
-                    self.draw(block.blocks)
-                case Headline():
-                    status = (": ", block.status) if self._styled(block.status) else ""
-                    context = (", ", block.context) if self._styled(block.context) else ""
-                    self._line((Span(block.text, block.tone, strong=True), status, context))
-                case Note():
-                    self._line(Span(("Note: ", block.text), "muted"))
-                case Context():
-                    self._line(Span(block.text, "muted"))
-                case Line():
-                    self._line(block.text)
-                case Assumptions():
-                    self._line(Span(f"Assumed: {'; '.join(block.texts)}.", "muted"))
-                case Fact():
-                    self._line(_fact(block))
-                case Facts(facts=[first, *others]):
-                    self._line((_fact(first), *((block.separator, _fact(fact)) for fact in others)))
-                case Command():
-                    self._print(self._styled((Span(f"{block.title}: ", "muted"), block.text)))
-                case Table():
-                    self._table(block)
-                case Limits():
-                    self._table(_limits_table(block))
-                case TextPlot():
-                    for line in _plot(block, max(8, min(_MAX_PLOT_WIDTH, self._console.width - 16))):
-                        self._line(line)
-
-    def _line(self, text: Text) -> None:
-        """In a terminal the line is broken between words. In a pipe it stays one line."""
-        self._print(self._styled(text), wrap=self._wraps)
-
-    def _print(self, text: rich.text.Text, *, wrap: bool = False) -> None:
-        if self._wants_blank_line and self._has_printed:
-            self._console.print()
-        self._has_printed, self._wants_blank_line = True, False
-        text.rstrip()
-        self._console.print(text, soft_wrap=not wrap, width=self._prose_width if wrap else None)
-
-    def _table(self, table: Table) -> None:
-        """No cell is ever broken. Columns that do not fit go on in a further table, which repeats the first column."""
-        rows = table.rows[: table.terminal_rows]
-        columns = {position: column for position, column in table.columns().items() if not column.page_only}
-        cells = {
-            position: [
-                self._styled(Span(column.title, "muted")),
-                *(self._styled(row[position] if position < len(row) else "") for row in rows),
-            ]
-            for position, column in columns.items()
-        }
-        widths = {position: max(cell.cell_len for cell in cells[position]) for position in columns}
-        columns = {position: column for position, column in columns.items() if widths[position] or not position}
-
-        def width_of(positions: Sequence[int]) -> int:
-            return sum(widths[position] + _GUTTER for position in positions) - _GUTTER
-
-        parts = [[0]]
-        for position in list(columns)[1:]:
-            if len(parts[-1]) > 1 and width_of([*parts[-1], position]) > self._console.width:
-                parts.append([0])
-            parts[-1].append(position)
-        for part in parts:
-            self._wants_blank_line |= part is not parts[0]
-            grid = rich.table.Table.grid(padding=(0, _GUTTER, 0, 0))
-            for position in part:
-                grid.add_column(justify="left" if columns[position].left else "right")
-            for row in zip(*(cells[position] for position in part), strict=True):
-                grid.add_row(*row)
-            for segments in self._console.render_lines(grid, self._console.options.update_width(width_of(part))):
-                self._print(rich.text.Text.assemble(*((segment.text, segment.style or "") for segment in segments)))
-        if len(rows) < len(table.rows) and table.when_cut:
-            self._line(table.when_cut)
-
-    def _styled(self, text: Text) -> rich.text.Text:
-        match text:
-            case str():
-                return rich.text.Text(printable(text))
-            case Term():
-                return self._styled(text.short)
-            case Badge():
-                return self._styled(Span(text.text or text.verdict, TONES[text.verdict], strong=True))
-            case Sparkline():
-                return rich.text.Text(text.text(unicode=self._console.encoding.startswith("utf")))
-            case Span():
-                styled = self._styled(text.text)
-                styled.stylize_before(f"{'bold not dim' if text.strong else ''} {_STYLES[text.tone]}".strip())
-                return styled
-            case tuple():
-                return rich.text.Text.assemble(*map(self._styled, text))
+def as_text(result: Result) -> str:
+    return "\n".join(_printed(report_of(type(result))(result)))
 
 
-def _fact(fact: Fact) -> Text:
-    parts: dict[str, Text] = {
-        "{label}": fact.label,
-        "{figure}": Span(fact.figure, strong=True),
-        "{detail}": fact.detail,
-    }
+def summary(result: Result) -> str:
+    """Return as much of the report as fits a screen. Its warnings are never left out."""
+    report = report_of(type(result))
+    if len(lines := _printed(report(result))) <= _SCREEN_LINES:
+        return "\n".join(lines)
+    alerts = _printed(block for block in report(result) if isinstance(block, ui.Alert))
+    others = _printed(block for block in report(result) if not isinstance(block, ui.Alert))
+    shown = others[: max(_SCREEN_LINES - len(alerts) - 1, _SCREEN_LINES // 3)]
+    return "\n".join([*shown, f"... print() shows all {len(lines)} lines.", *alerts])
+
+
+def as_html(result: Result) -> str:
+    """The browser breaks the lines and the cells, since only it knows the width. Only a very wide table scrolls."""
+    console, parts = _recorder(), []
+
+    def markup(text: ui.Text) -> str:
+        console.print(_styled(text), soft_wrap=True, end="")
+        return console.export_html(inline_styles=True, code_format="{code}")
+
+    for piece in _spaced(_pieces(report_of(type(result))(result), _PHONE_WIDTH)):
+        if isinstance(piece, ui.Line):
+            parts.append(f"{_HTML_LINE}{markup(piece.text)}</pre>")
+            continue
+        columns = [
+            [f'<td style="padding:0 .4em;text-align:{"left" if left else "right"}">{markup(cell)}' for cell in cells]
+            for left, cells in _columns(piece)
+        ]
+        rows = "".join(f"<tr>{''.join(row)}" for row in zip(*columns, strict=True))
+        parts.append(f'<div style="overflow-x:auto"><table style="margin:0;font-size:.85em">{rows}</table></div>')
+    return "".join(parts)
+
+
+def _recorder() -> Console:
+    return Console(file=StringIO(), record=True, width=_PIPED_WIDTH, highlight=False, force_jupyter=False)
+
+
+def _printed(blocks: Iterable[ui.Block]) -> list[str]:
+    show(blocks, console := _recorder())
+    return console.export_text().splitlines()
+
+
+def _pieces(blocks: Iterable[ui.Block], width: int, *, in_card: bool = False) -> Iterator[ui.Line | ui.Table]:
+    """Turn blocks into lines and tables. Charts match no case here."""
+    for block in blocks:
+        match block:
+            case ui.PageOnly():
+                pass
+            case ui.Card():
+                yield from (_BLANK, *_pieces(block.blocks, width, in_card=True), _BLANK)
+            case ui.Table() | ui.TextPlot() if not in_card:
+                yield from _pieces(ui.Card(block), width)
+            case ui.Section():
+                yield from (_BLANK, *_pieces(block.blocks, width))
+            case ui.Group():
+                yield from _pieces(block.blocks, width, in_card=in_card)
+            case ui.Headline():
+                status = (": ", block.status) if _styled(block.status) else ""
+                context = (", ", block.context) if _styled(block.context) else ""
+                yield ui.Line((ui.Span(block.text, block.tone, strong=True), status, context))
+            case ui.Note():
+                yield ui.Line(ui.Span(("Note: ", block.text), "muted"))
+            case ui.Context():
+                yield ui.Line(ui.Span(block.text, "muted"))
+            case ui.Line():
+                yield block
+            case ui.Assumptions():
+                yield ui.Line(ui.Span(f"Assumed: {'; '.join(block.texts)}.", "muted"))
+            case ui.Fact():
+                yield ui.Line(_fact(block))
+            case ui.Facts(blocks=[first, *others]):
+                yield ui.Line((_fact(first), *((block.separator, _fact(fact)) for fact in others)))
+            case ui.Command():
+                yield _Unbroken((ui.Span(f"{block.title}: ", "muted"), block.text))
+            case ui.Table():
+                yield block
+                if block.when_cut and len(block.rows) > (block.terminal_rows or math.inf):
+                    yield ui.Line(block.when_cut)
+            case ui.TextPlot():
+                yield from map(ui.Line, _plot(block, max(8, min(_MAX_PLOT_WIDTH, width - 16))))
+
+
+def _spaced(pieces: Iterable[ui.Line | ui.Table]) -> Iterator[ui.Line | ui.Table]:
+    """Let a blank line through only once more text follows, so that none is at either end or follows another."""
+    has_begun = is_due = False
+    for piece in pieces:
+        if piece is not _BLANK:
+            yield from (_BLANK, piece) if is_due and has_begun else (piece,)
+            has_begun = True
+        is_due = piece is _BLANK
+
+
+def _columns(table: ui.Table) -> Iterator[tuple[bool, list[ui.Text]]]:
+    """Yield each column that shows anything here: whether it is aligned left, and its cells from the title down."""
+    for position, column in table.columns().items():
+        cells = [row[position] if position < len(row) else "" for row in table.rows[: table.terminal_rows]]
+        if not position or (not column.page_only and _styled((column.title, *cells))):
+            yield column.left, [ui.Span(column.title, "muted"), *cells]
+
+
+def _table_lines(table: ui.Table, max_width: int) -> Iterator[ui.Line]:
+    """No cell is ever broken. Columns that do not fit go on in a further table, which repeats the first column."""
+    first, *others = (_aligned(cells, is_left=is_left) for is_left, cells in _columns(table))
+    parts: list[list[list[ui.Text]]] = [[]]
+    for column in others:
+        titles = (first[0], *((_GUTTER, each[0]) for each in (*parts[-1], column)))
+        if parts[-1] and _styled(titles).cell_len > max_width:
+            parts.append([])
+        parts[-1].append(column)
+    for part in parts:
+        if part is not parts[0]:
+            yield _BLANK
+        for name, *cells in zip(first, *part, strict=True):
+            yield _Unbroken((name, *((_GUTTER, cell) for cell in cells)))
+
+
+def _aligned(cells: Sequence[ui.Text], *, is_left: bool) -> list[ui.Text]:
+    widths = [_styled(cell).cell_len for cell in cells]
+    widest = max(widths)
+    gaps = (" " * (widest - width) for width in widths)
+    return [(cell, gap) if is_left else (gap, cell) for cell, gap in zip(cells, gaps, strict=True)]
+
+
+def _styled(text: ui.Text, *, unicode: bool = True) -> rich.text.Text:
+    match text:
+        case str():
+            return rich.text.Text(printable(text))
+        case ui.Term():
+            return _styled(text.short, unicode=unicode)
+        case ui.Badge():
+            return _styled(ui.Span(text.text or text.verdict, ui.TONES[text.verdict], strong=True))
+        case ui.Sparkline():
+            return rich.text.Text(text.text(unicode=unicode))
+        case ui.Span():
+            styled = _styled(text.text, unicode=unicode)
+            styled.stylize_before(f"{'bold not dim' if text.strong else ''} {_STYLES[text.tone]}".strip())
+            return styled
+        case tuple():
+            return rich.text.Text.assemble(*(_styled(part, unicode=unicode) for part in text))
+
+
+def _fact(fact: ui.Fact) -> ui.Text:
+    figure = ui.Span(fact.figure, strong=True)
+    parts: dict[str, ui.Text] = {"{label}": fact.label, "{figure}": figure, "{detail}": fact.detail}
     return tuple(parts.get(piece, piece) for piece in re.split(r"(\{\w+\})", fact.line))
 
 
-def _limits_table(limits: Limits) -> Table:
-    header: list[Column | Text] = [left(""), "value", "limit", left(""), limits.interval_title, limits.worst_title]
-    rows: list[list[Text]] = [
-        [row.name, row.value, row.limit, Badge(row.verdict) if row.verdict else "", row.interval, row.worst_window]
-        for row in limits.rows
-    ]
-    return Table(header, rows)
-
-
-def _plot(plot: TextPlot, width: int) -> Iterator[Text]:
+def _plot(plot: ui.TextPlot, width: int) -> Iterator[ui.Text]:
     """Yield the lines of the plot, or none if it would show nothing."""
     finite = [y for values in plot.series.values() for y in values if y and math.isfinite(y)]
     if len(plot.xs) < 2 or not finite or len(plot.series) > len(_PLOT_MARKS):
@@ -207,15 +214,15 @@ def _plot(plot: TextPlot, width: int) -> Iterator[Text]:
 
     key = [f"{mark} {name}" for mark, name in zip(_PLOT_MARKS, plot.series, strict=False) if name]
     key += ["--- limit"] * bool(limit) + [f"{_OFF_SCALE} unbounded"] * (_OFF_SCALE in grid[0])
-    yield f"{plot.title}, log scale", Span("".join(f"   {entry}" for entry in key), "muted")
+    yield f"{plot.title}, log scale", ui.Span("".join(f"   {entry}" for entry in key), "muted")
     for row, cells in enumerate(grid):
         if row or _OFF_SCALE in cells:
-            yield Span(f"{plot.y_text(ticks[row]) if row in ticks else '':>10} |", "muted"), "".join(cells)
-    yield Span(f"{'':>10} +{'-' * width}", "muted")
+            yield ui.Span(f"{plot.y_text(ticks[row]) if row in ticks else '':>10} |", "muted"), "".join(cells)
+    yield ui.Span(f"{'':>10} +{'-' * width}", "muted")
     # As many labels as fit, each centred under its column.
     labels = ""
     for column, label in sorted(zip(columns, plot.xs.values(), strict=True)):
         start = max(0, 12 + column - len(label) // 2)
         if start > len(labels):
             labels = labels.ljust(start) + label
-    yield Span(labels, "muted")
+    yield ui.Span(labels, "muted")

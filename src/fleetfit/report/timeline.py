@@ -8,21 +8,8 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from fleetfit.report import phrases
-from fleetfit.report.blocks import Block, Section
-from fleetfit.report.charts import (
-    SHARE,
-    SHORT_NUMBER,
-    Axis,
-    Chart,
-    NamedAxis,
-    Readout,
-    Scrubber,
-    TimeAxis,
-    Track,
-    TrackGroup,
-    to_the_end,
-)
+from fleetfit.report import phrases, ui
+from fleetfit.report.charts import SHARE, SHORT_NUMBER, Axis, Chart, NamedAxis, TimeAxis
 from fleetfit.simulation.recording import SATURATED_SHARE, PoolSeries, TimeSeries
 from fleetfit.units import format_count, format_ms
 
@@ -56,30 +43,45 @@ class _Run(NamedTuple):
     positions: int
 
 
-class _TrackBuilder:
-    """Draws one run's values, of which there is one for each bucket, and lists them beside the chart."""
+class Track:
+    """A chart of one run's values, of which there is one for each bucket, with their readouts beside it."""
 
-    def __init__(self, run: _Run, axis: Axis, text: Callable[[float], str] = phrases.amount) -> None:
-        self.chart = Chart(run.time, axis)
-        self._readouts: list[Readout] = []
-        self._run, self._text = run, text
+    def __init__(self, name: str, run: _Run, axis: Axis, text: Callable[[float], str] = phrases.amount) -> None:
+        self.name, self.chart, self._run, self._text = name, Chart(run.time, axis), run, text
+        # Each has a name, a text for each position of the cursor or one for all, and its swatch's colour and shape.
+        self.readouts: list[tuple[str, Sequence[str], str, str]] = []
         # Even spacing takes less room in the page, at the price that the last step may outlast the run.
         self._xs = [run.series.start_s + index * run.series.bucket_s for index in range(len(run.series.arrivals) + 1)]
 
     def area(self, title: str, values: Sequence[float], color: str) -> None:
-        self.chart.area(title, self._xs, to_the_end(values), color=color)
+        self.chart.area(title, self._xs, values, color)
         self.readout(title, values, color)
 
     def line(self, title: str, values: Sequence[float], color: str, width: float = 1.2) -> None:
-        self.chart.line(title, self._xs, to_the_end(values), color=color, width=width, steps=True, hover=False)
+        self.chart.line(title, self._xs, values, color, width=width, steps=True, hover=False)
         self.readout(title, values, color, "line")
 
     def readout(self, title: str, values: Sequence[float], color: str = "none", shape: str = "box") -> None:
         texts = [*map(self._text, values), *["ended"] * (self._run.positions - len(values))]
-        self._readouts.append(Readout(title, texts, color, shape))
+        self.readouts.append((title, texts, color, shape))
 
-    def named(self, name: str, *constants: Readout) -> Track:
-        return Track(name, self.chart, [*self._readouts, *constants])
+
+class TrackGroup(NamedTuple):
+    title: str
+    caption: str
+    tracks: Sequence[Track]
+
+
+class Scrubber(ui.Block):
+    """Charts on one time axis under one cursor, each with its state at that cursor."""
+
+    groups: Sequence[TrackGroup]
+    # For each position of the cursor, its time as text and its place as a share of the axis.
+    times: Sequence[str]
+    places: Sequence[float]
+    start: int
+    # The first and last position of each spell of full memory, to which the reader can jump.
+    spells: Sequence[tuple[int, int]]
 
 
 class _Pool(NamedTuple):
@@ -89,7 +91,7 @@ class _Pool(NamedTuple):
     is_prefill: bool
 
 
-def section(named: Sequence[tuple[str, TimeSeries]], clock: phrases.Clock, *below: Block) -> Section:
+def section(named: Sequence[tuple[str, TimeSeries]], clock: phrases.Clock, *below: ui.Block) -> ui.Section:
     """The series must have buckets of one length. A lone one has an empty name."""
     longest = max((series for _, series in named), key=lambda series: (len(series.arrivals), series.end_s))
     time, positions, edges_s = TimeAxis(longest.end_s, clock), len(longest.arrivals), _edges_s(longest)
@@ -100,25 +102,17 @@ def section(named: Sequence[tuple[str, TimeSeries]], clock: phrases.Clock, *belo
             title = ": ".join(filter(None, [run.name, f"{role.capitalize()} pool" * (role != "colocated")]))
             pools.append(_Pool(title, run, pool, role == "prefill"))
     bucket = format_ms(longest.bucket_s * 1e3)
-    groups = [
-        _queues(pools, bucket),
-        _top_queue(pools),
-        _memory(pools),
-        _preemptions(runs),
-        _swaps(pools),
-        _load(pools, bucket),
-        _traffic(runs),
-    ]
+    groups = [_queues(pools, bucket), _top_queue(pools), _memory(pools), _preemptions(runs), _swaps(pools)]
+    groups += [_load(pools, bucket), _traffic(runs)]
     held_up = [sum(peaks) for peaks in zip(*(pool.held_up.peak for pool in longest.pools.values()), strict=True)]
     scrubber = Scrubber(
         groups=[group for group in groups if group.tracks],
-        times=[time.text(start_s) for start_s in edges_s[:-1]],
+        times=[time.unit.text(start_s) for start_s in edges_s[:-1]],
         places=[(edges_s[index] + edges_s[index + 1]) / 2 / time.end_s for index in range(positions)],
         start=held_up.index(max(held_up)),
         spells=sorted({spell for run in runs for spell in _spells_of_full_memory(run)}),
-        spell_name="Memory full",
     )
-    return Section("Replay", "The fleet, moment by moment", [scrubber, *below], " ".join(map(_finding, runs)))
+    return ui.Section("Replay", "The fleet, moment by moment", [scrubber, *below], " ".join(map(_finding, runs)))
 
 
 def _queues(pools: Sequence[_Pool], bucket: str) -> TrackGroup:
@@ -126,7 +120,8 @@ def _queues(pools: Sequence[_Pool], bucket: str) -> TrackGroup:
     peaks = [max(pool.series.held_up.peak) for pool in pools]
     is_dwarfed = [0 < peak < max(peaks) / _OWN_SCALE_RATIO for peak in peaks]
     for (title, run, pool, _), is_small in zip(pools, is_dwarfed, strict=True):
-        track = _TrackBuilder(run, _axis("Requests", whole=True) if is_small else shared)
+        axis = _axis("Requests", whole=True) if is_small else shared
+        tracks.append(track := Track(title + ", on a scale of its own" * is_small, run, axis))
         track.line("Peak of all", pool.held_up.peak, "faint", width=1)
         for key, level in pool.queues.items():
             if key not in _QUEUES:
@@ -137,7 +132,6 @@ def _queues(pools: Sequence[_Pool], bucket: str) -> TrackGroup:
                 name, color = _QUEUES[key]
                 track.area(name, level.mean, color)
         track.readout("Running", pool.running.mean)
-        tracks.append(track.named(title + ", on a scale of its own" * is_small))
     caption = f"Requests that are not running, stacked: the mean of each {bucket}, under a line at its peak."
     return TrackGroup("Queues", caption, tracks)
 
@@ -147,10 +141,9 @@ def _top_queue(pools: Sequence[_Pool]) -> TrackGroup:
     axis.cover([_LEAST_TOP_QUEUE_SCALE])
     for title, run, pool, _ in pools:
         if top := pool.queues.get(_TOP_QUEUE):
-            track = _TrackBuilder(run, axis)
+            tracks.append(track := Track(title, run, axis))
             track.line("Peak", top.peak, "faint", width=1)
             track.area("Mean", top.mean, _LEVEL_COLORS[0])
-            tracks.append(track.named(title))
     return TrackGroup("The top queue", "Level 1 alone, on a scale of its own. Short requests wait here.", tracks)
 
 
@@ -158,14 +151,14 @@ def _memory(pools: Sequence[_Pool]) -> TrackGroup:
     shares, tokens, tracks = Axis("Of the limit", SHARE, ticks=3), _axis("Tokens"), []
     for title, run, pool, _ in pools:
         limit = pool.kv_limit_tokens
-        track = _TrackBuilder(run, shares, phrases.percent) if limit else _TrackBuilder(run, tokens)
+        tracks.append(track := Track(title, run, shares, phrases.percent) if limit else Track(title, run, tokens))
         track.area("Mean", [held / (limit or 1) for held in pool.kv_tokens.mean], "memory")
         peak = "Peak" if pool.replicas == 1 else "Peak, fullest replica"
         track.line(peak, [held / (limit or 1) for held in pool.kv_tokens.peak], "series-1")
         if limit:
-            track.chart.level(1, "", color="fail")
+            track.chart.level(1, "", "fail")
         text, color = (f"{limit:,} tokens", "fail") if limit else ("none", "none")
-        tracks.append(track.named(title, Readout("Limit", [text], color, "dashed")))
+        track.readouts.append(("Limit", [text], color, "dashed"))
     caption = f"What requests hold on a running replica, less idle prefixes. From {SATURATED_SHARE:.0%}, it is full."
     return TrackGroup("KV memory", caption, tracks)
 
@@ -174,9 +167,8 @@ def _preemptions(runs: Sequence[_Run]) -> TrackGroup:
     axis, tracks = _axis("Per second"), []
     for run in runs:
         if any(run.series.preemptions):
-            track = _TrackBuilder(run, axis, _rate)
+            tracks.append(track := Track(run.name, run, axis, _rate))
             track.area("Preemptions", _per_s(run, run.series.preemptions), "preempted")
-            tracks.append(track.named(run.name))
     caption = "Requests evicted from memory, to be swapped out or computed again."
     if spared := [run.name for run in runs if not any(run.series.preemptions)]:
         caption += f" None with {' or '.join(spared)}."
@@ -187,10 +179,9 @@ def _swaps(pools: Sequence[_Pool]) -> TrackGroup:
     axis, tracks = _axis("Tokens/s"), []
     for title, run, pool, _ in pools:
         if any(pool.swapped_out_tokens):
-            track = _TrackBuilder(run, axis, _rate)
+            tracks.append(track := Track(title, run, axis, _rate))
             track.line("Tokens out", _per_s(run, pool.swapped_out_tokens), "preempted")
             track.line("Tokens in", _per_s(run, pool.swapped_in_tokens), "series-3")
-            tracks.append(track.named(title))
     return TrackGroup("Swaps", "KV copied to host memory, and back.", tracks)
 
 
@@ -201,7 +192,7 @@ def _load(pools: Sequence[_Pool], bucket: str) -> TrackGroup:
         most = max(max(lane.peak) for other in pools if other.is_prefill == is_prefill for lane in other.series.load)
         lanes = pool.load
         ticks = range(0, len(lanes), -(-len(lanes) // _MAX_REPLICA_TICKS))
-        track = _TrackBuilder(run, NamedAxis("Replica", {row: str(lanes[row].first_replica) for row in ticks}))
+        track = Track(title, run, NamedAxis("Replica", {row: str(lanes[row].first_replica) for row in ticks}))
         track.chart.heat(_edges_s(run.series), [lane.peak for lane in lanes], most)
         buckets = range(len(run.series.arrivals))
         track.readout("Busiest, at its peak", [max(lane.peak[at] for lane in lanes) for at in buckets])
@@ -212,7 +203,8 @@ def _load(pools: Sequence[_Pool], bucket: str) -> TrackGroup:
         track.readout("Least busy, mean", [sorted(lane.mean[at] for lane in lanes)[down[at]] for at in buckets])
         if any(down):
             track.readout("Replicas up", up)
-        tracks.append(track.named(title, Readout("Scale", [f"0 to {most:,.0f} requests"], "heat-high", "ramp")))
+        track.readouts.append(("Scale", [f"0 to {most:,.0f} requests"], "heat-high", "ramp"))
+        tracks.append(track)
     caption = f"The most requests on it in each {bucket}, running or not."
     if any(pool.series.load[0].replicas > 1 for pool in pools):
         caption += " Neighbours share a row."
@@ -224,14 +216,14 @@ def _traffic(runs: Sequence[_Run]) -> TrackGroup:
     # Each rate is a mean over this many buckets on either side.
     reach = int(min(_SMOOTH_REQUESTS / fmean(first.series.arrivals), _SMOOTH_SHARE * first.positions) / 2)
     for run in runs:
-        track, series = _TrackBuilder(run, axis, _rate), run.series
+        track, series = Track(run.name, run, axis, _rate), run.series
         lines = [("Arriving", series.arrivals, "faint"), ("Completed", series.completions, "series-1")]
         if any(series.rejections):
             lines.append(("Rejected", series.rejections, "series-6"))
         for title, counts, color in lines:
             smoothed = [fmean(counts[max(at - reach, 0) : at + reach + 1]) for at in range(len(counts))]
             track.line(title, _per_s(run, smoothed), color)
-        tracks.append(track.named(run.name))
+        tracks.append(track)
     caption = f"Requests in and out, as means over {format_ms((2 * reach + 1) * first.series.bucket_s * 1e3)}."
     return TrackGroup("Traffic", caption, tracks)
 

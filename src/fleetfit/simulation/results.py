@@ -80,7 +80,7 @@ class Result:
 
 def _shown(form: str, result: Result) -> str:
     """The reports import the results, and are slow to load, so they are looked up only when one is shown."""
-    return str(getattr(import_module("fleetfit.report.notebook"), form)(result))
+    return str(getattr(import_module("fleetfit.report.terminal"), form)(result))
 
 
 def row_of(record: Any, prefix: str = "") -> dict[str, Any]:

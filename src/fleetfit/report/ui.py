@@ -5,8 +5,9 @@ the answer, and then shows the sections in order. Text is always plain: neither 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
+
+from msgspec import Struct
 
 from fleetfit.analysis.verdicts import Verdict
 
@@ -17,17 +18,13 @@ TONES: dict[Verdict, Tone] = {"pass": "good", "marginal": "doubtful", "fail": "b
 Text: TypeAlias = "str | Span | Term | Badge | Sparkline | tuple[Text, ...]"
 
 
-@dataclass(frozen=True)
-class Span:
-    """Text with a tone or with emphasis."""
-
+class Span(Struct, frozen=True):
     text: Text
     tone: Tone | None = None
     strong: bool = False
 
 
-@dataclass(frozen=True)
-class Term:
+class Term(Struct, frozen=True):
     """Text that the terminal abbreviates and the page spells out, such as `ttft` for the time to first token."""
 
     short: Text
@@ -39,16 +36,14 @@ def on_page(text: Text) -> Term:
     return Term("", text)
 
 
-@dataclass(frozen=True)
-class Badge:
+class Badge(Struct, frozen=True):
     """A verdict. It is worded as `text`, or else by its own name."""
 
     verdict: Verdict
     text: Text = ""
 
 
-@dataclass(frozen=True)
-class Sparkline:
+class Sparkline(Struct, frozen=True):
     """Bars of one character each, with heights from 0 to 8."""
 
     heights: Sequence[int]
@@ -58,14 +53,16 @@ class Sparkline:
         return "".join(bars[height] for height in self.heights)
 
 
-class Block:
-    """The base class of everything that a report yields."""
+class Block(Struct):
+    """The base class of everything that a report yields. One block will do wherever several may stand."""
+
+    def __iter__(self) -> "Blocks":
+        yield self
 
 
 Blocks = Iterator[Block]
 
 
-@dataclass(frozen=True)
 class Headline(Block):
     """The answer in one line. The terminal adds `status` and `context` to it; the page sets them above and below."""
 
@@ -75,10 +72,7 @@ class Headline(Block):
     context: Text = ""
 
 
-@dataclass(frozen=True)
 class Line(Block):
-    """A sentence."""
-
     text: Text
 
 
@@ -98,14 +92,12 @@ class Note(Line):
     """A remark on how the figures came about. The page gathers these in its last sections."""
 
 
-@dataclass(frozen=True)
 class Assumptions(Block):
     """What was assumed where the user gave no value. The page puts them beside the notes."""
 
     texts: Sequence[str]
 
 
-@dataclass(frozen=True)
 class Fact(Block):
     """A key figure. The page sets its three parts as a tile, and the terminal fills them into the pattern `line`."""
 
@@ -117,15 +109,13 @@ class Fact(Block):
     is_last: bool = False
 
 
-@dataclass(frozen=True)
 class Facts(Block):
     """Several facts that share one line of the terminal."""
 
-    facts: Sequence[Fact]
+    blocks: Sequence[Fact]
     separator: str = ", "
 
 
-@dataclass(frozen=True)
 class Command(Block):
     """A shell command to copy. Neither renderer adds a line break to it."""
 
@@ -133,8 +123,7 @@ class Command(Block):
     text: str
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(Struct, frozen=True):
     """A column of a table. It is aligned right unless it is `left`."""
 
     title: Text
@@ -146,7 +135,10 @@ def left(title: Text) -> Column:
     return Column(title, left=True)
 
 
-@dataclass(frozen=True)
+# One row of a table: each cell by its column, or by the title of a plain column.
+Row: TypeAlias = "dict[Column | Text, Text]"
+
+
 class Table(Block):
     """Rows under a header. A row of one cell is a heading, and a column with nothing in it is left out.
 
@@ -159,6 +151,13 @@ class Table(Block):
     terminal_rows: int | None = None
     when_cut: str = ""
 
+    @classmethod
+    def of(cls, rows: Sequence[Row], terminal_rows: int | None = None, when_cut: str = "") -> "Table":
+        """The fullest row gives the header. The others may leave cells out."""
+        fullest = max(rows, key=len)
+        header = list(fullest)
+        return cls(header, [[row.get(column, "") for column in header] for row in rows], terminal_rows, when_cut)
+
     def columns(self) -> dict[int, Column]:
         """Return the columns that hold anything, by their position in a row."""
         filled = {position for row in self.rows for position, cell in enumerate(row) if cell not in ("", "-")}
@@ -166,40 +165,6 @@ class Table(Block):
         return {position: columns[position] for position in sorted(filled | {0})}
 
 
-@dataclass(frozen=True)
-class Gauge:
-    """The value that a verdict rests on, against its limit. The three numbers have one unit."""
-
-    value_text: str
-    margin: str
-    value: float
-    limit: float
-    interval: tuple[float, float] | None
-
-
-@dataclass(frozen=True)
-class LimitRow:
-    """One statistic of a run. It has a verdict and a gauge if there is a limit on it."""
-
-    name: Term
-    value: str
-    limit: str
-    interval: str
-    worst_window: Text = ""
-    verdict: Verdict | None = None
-    gauge: Gauge | None = None
-
-
-@dataclass(frozen=True)
-class Limits(Block):
-    """A run against its limits. The terminal prints a table, and the page draws a bar for each limit."""
-
-    rows: Sequence[LimitRow]
-    worst_title: str
-    interval_title: str = "95% interval"
-
-
-@dataclass(frozen=True)
 class TextPlot(Block):
     """Points against a logarithmic axis, in characters. The page has charts instead, and leaves it out.
 
@@ -214,35 +179,37 @@ class TextPlot(Block):
     limit: float | None = None
 
 
-class Card(Block):
-    """Blocks that belong together. The terminal sets them off with blank lines.
-
-    The page draws a frame around them, with the title and the caption that only it has room for.
-    """
-
-    def __init__(self, *blocks: Block, title: str = "", caption: str = "") -> None:
-        self.blocks, self.title, self.caption = blocks, title, caption
-
-
-@dataclass(frozen=True)
 class Group(Block):
-    """The base class of blocks that only arrange others. The terminal prints what they hold."""
+    """The base class of blocks that arrange others."""
 
     blocks: Iterable[Block]
+
+
+class Card(Group):
+    """Blocks that the terminal sets off with blank lines. The page frames them, and adds the title and the caption."""
+
+    title: str = ""
+    caption: str = ""
 
 
 class Columns(Group):
     """Cards that the page sets side by side where there is room."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Folded(Group):
     """Blocks that the page hides until `summary` is clicked."""
 
     summary: str
 
 
-@dataclass(frozen=True)
+class PageOnly(Group):
+    """Blocks that the terminal leaves out. Pass a generator, so that the terminal never computes them."""
+
+
+class TerminalOnly(Group):
+    """Blocks that the page leaves out."""
+
+
 class Section(Block):
     """A part of the page, with `name` as its link in the menu and `finding` under its title.
 
@@ -254,10 +221,3 @@ class Section(Block):
     blocks: Iterable[Block]
     finding: str = ""
     decides: bool = False
-
-
-@dataclass(frozen=True)
-class PageOnly(Block):
-    """Blocks that the terminal leaves out. Pass a generator, so that the terminal never computes them."""
-
-    blocks: Iterable[Block]
