@@ -105,6 +105,11 @@ class Gpu:
         share = max(1, gpus - 1) / max(1, self.domain_gpus - 1) if self.mesh_links else 1
         return self.link_gb_per_s * 1e9 * share
 
+    def with_figures(self, figures: Row) -> "Gpu":
+        """Returns the GPU with those of these figures that a GPU file could have."""
+        known = (field.name for field in fields(Gpu) if field.name in figures)
+        return replace(self, **{key: figures[key] for key in known if not _unmet_expectation(key, figures[key])})
+
     def has_units(self, arithmetic: str) -> bool:
         return getattr(self, f"{arithmetic}_tflops") is not None
 

@@ -83,14 +83,15 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def built_in_constants(self) -> CostConstants:
-        """Those that the measured server would have without a profile."""
-        return fitted_constants(load_gpu(str(self.hardware.gpu)), self.engine)
+        """Those that the measured server would have without a profile. Its GPU file may have been edited since."""
+        return fitted_constants(load_gpu(str(self.hardware.gpu)).with_figures(self.gpu_figures or {}), self.engine)
 
     def constants_for(self, gpu: Gpu, engine: EngineDefaults) -> CostConstants:
         """On another GPU or engine, each constant is as many times the built-in one as it is on the measured server."""
         # Measurements that named no engine may have been of this one, so its factors must not count again.
         engine = engine if self.server.engine else self.engine
-        if not self.carries_over or (gpu.name, engine) == (self.hardware.gpu, self.engine):
+        is_measured_gpu = gpu.name == self.hardware.gpu and gpu == gpu.with_figures(self.gpu_figures or {})
+        if not self.carries_over or (is_measured_gpu and engine == self.engine):
             return self.constants
         here, there = structs.asdict(self.built_in_constants), structs.asdict(fitted_constants(gpu, engine))
         return self.constants.times({name: there[name] / here[name] for name in here if there[name] != here[name]})
