@@ -58,6 +58,24 @@ def test_a_distant_client_is_not_taken_for_a_slow_server(tmp_path):
     assert result.profile.constants.front_end_s == pytest.approx(0.2, rel=0.15)
 
 
+@pytest.mark.parametrize("wait_ms", [0, 4_000])
+def test_a_fresh_servers_wait_to_compile_is_in_no_later_replay(tmp_path, wait_ms):
+    """Each client sends ten requests and only its first waits, so mean TTFT grows by a tenth of the wait."""
+    truth, lengths = TRUTH | {"front_end": "10ms"}, {"prompt_tokens": "400..600", "output_tokens": "80..120"}
+    rows = []
+    for clients in (2, 8, 32):
+        load = lengths | {"concurrency": clients, "count": 10 * clients}
+        warm = fleetfit.replay(**load, **truth)
+        latencies = {"ttft_mean_ms": warm.ttft_ms.mean + wait_ms / 10, "tpot_mean_ms": warm.tpot_ms.mean}
+        rows.append({"source": "nightly"} | load | latencies)
+    table, profile = write_table(tmp_path / "t.csv", rows), tmp_path / "p.json"
+    result = calibrate(table, output=profile, **H100 | {"gpu": "mi300x"})
+    assert any("compiles kernels" in note for note in result.notes)
+    assert error(validate(table, profile=profile), "ttft.mean") < 10
+    later = fleetfit.replay(profile=profile, concurrency=1, count=5, prompt_tokens=500, output_tokens=100)
+    assert later.ttft_ms.mean == pytest.approx(10 + 9 + 500 * 0.04, rel=0.25)
+
+
 def test_two_loads_already_help(tmp_path, others):
     calibrate(sweep(tmp_path / "two.csv", LOADS[::3]), output=tmp_path / "p.json", **H100)
     before, after = validate(others, **H100), validate(others, profile=tmp_path / "p.json")
@@ -170,6 +188,22 @@ def test_an_edited_gpu_file_is_other_hardware(tmp_path):
         result = fleetfit.replay(profile=profile, concurrency=1, count=3)
         assert result.calibrated == is_calibrated
         assert any("has changed since" in warning for warning in result.warnings) != is_calibrated
+
+
+def test_what_carries_over_is_from_the_gpu_file_as_it_was_measured(tmp_path):
+    gpu, copy, profile = tmp_path / "gpu.toml", tmp_path / "copy.toml", tmp_path / "p.json"
+    text = "price_per_hour=1\nmemory_gib=80\nmemory_gb_per_s=1000\nbf16_tflops=300\nnvlink=false\nlink_gb_per_s=32\n"
+    gpu.write_text(text)
+    copy.write_text(text + 'generation="cdna3"\n')
+    table = write_table(tmp_path / "t.csv", [BY_HAND | {"ttft_mean_ms": 30}])
+    calibrate(table, output=profile, model="llama-3.1-8b", gpu=str(gpu))
+
+    def tpot_ms(name):
+        return fleetfit.replay(profile=profile, gpu=str(name), concurrency=1, count=3).tpot_ms.mean
+
+    before_ms = tpot_ms("h100"), tpot_ms(copy)
+    gpu.write_text(copy.read_text())
+    assert (tpot_ms("h100"), tpot_ms(gpu)) == before_ms
 
 
 def test_a_large_table_is_fitted_in_part_and_scored_whole(tmp_path):

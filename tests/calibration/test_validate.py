@@ -1,5 +1,7 @@
 """How `validate` scores measurements. The expected values are worked out by hand."""
 
+import json
+
 import pytest
 
 from calibration.helpers import BY_HAND, H100, error, write_table
@@ -100,6 +102,13 @@ def test_only_the_opening_requests_of_a_fresh_server_wait_for_it_to_compile(tmp_
         8 / 80 * 1e3 * (constants.compile_s + constants.compile_expert_s)
     )
     assert closed_loop_ms(tmp_path, published | {"gpu": "h100"}) == closed_loop_ms(tmp_path, {"gpu": "h100"})
+
+
+def test_a_tools_own_file_is_of_a_warm_server(tmp_path):
+    summary = {"completed": 80, "total_input_tokens": 80_000, "total_output_tokens": 8_000, "request_rate": "inf"}
+    (path := tmp_path / "own.json").write_text(json.dumps(summary | {"max_concurrency": 8, "mean_ttft_ms": 100}))
+    (ttft,) = validate(path, model="gpt-oss-20b", gpu="mi300x").comparisons
+    assert ttft.predicted_ms == closed_loop_ms(tmp_path)["ttft"]
 
 
 def test_clients_with_nominal_lengths_are_halfway_between_in_step_and_out_of_it(tmp_path):

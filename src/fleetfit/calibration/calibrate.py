@@ -55,6 +55,7 @@ def calibrate_measurements(
         # If a case needs more than the default share of GPU memory, so does whoever uses the profile.
         share = max(fleet.prefill_pool.server.gpu_memory_utilization or 0 for fleet, _ in fleets)
         start = structs.replace(start, server=structs.replace(start.server, gpu_memory_utilization=share))
+    notes += [note for case in cases for note in case.assumed_under(start).notes()]
     fitted, others = _split_for_fit(cases)
     if len(fitted) < len(cases):
         notes.append(
@@ -72,7 +73,7 @@ def calibrate_measurements(
         seen=_seen(scored, fit.profile),
         unpinned=tuple(name for name, coefficient in fit.coefficients.items() if not coefficient.pinned),
     )
-    uncalibrated_ms = np.concatenate([case.predict(case.fleet_spec(start)) for case in scored])
+    uncalibrated_ms = np.concatenate([case.predict_under(start) for case in scored])
     checks.check_fit(scored, profile, uncalibrated_ms, fit.fitted_ms, left_out_ms)
     if fit.inferred:
         # An inferred setting, such as more tokens per step, may itself leave too little memory.
@@ -188,9 +189,9 @@ def _left_out(fit: Fit, others: Sequence[Case], progress: Progress) -> tuple[Flo
     predicted_ms, sensitivities = [fit.left_out_ms], [fit.sensitivities]
     for number, case in enumerate(others, start=1):
         progress(f"scoring {number:,} of {len(others):,} other measurements")
-        fleet = case.fleet_spec(fit.profile)
-        predicted_ms.append(case.predict(fleet))
-        growth = case.predict(at_speed(fleet, _NUDGE_FACTOR)) / predicted_ms[-1]
+        predicted_ms.append(case.predict_under(fit.profile))
+        slower = at_speed(case.fleet_spec(fit.profile), _NUDGE_FACTOR)
+        growth = case.predict(slower, assumed=case.assumed_under(fit.profile)) / predicted_ms[-1]
         sensitivities.append(np.log(growth) / np.log(_NUDGE_FACTOR))
     return np.concatenate(predicted_ms), np.concatenate(sensitivities)
 

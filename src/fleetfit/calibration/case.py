@@ -18,7 +18,7 @@ from fleetfit.calibration.measurements import LoadPoint, Measurement, RequestRun
 from fleetfit.calibration.results import METRICS, Comparison
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import DoesNotFitError, InputError
-from fleetfit.hardware import CostConstants, EngineDefaults, Gpu, Profile, fitted_constants, front_end_delay, step_cost
+from fleetfit.hardware import CostConstants, EngineDefaults, Gpu, Profile, front_end_delay, step_cost
 from fleetfit.hardware.roofline import compile_delay_s
 from fleetfit.scenario.settings import Scenario, Slo
 from fleetfit.simulation.finite import first_measured
@@ -144,12 +144,14 @@ class Case:
             )
         return resolve_fleet(structs.replace(self.scenario, server=server), self.traffic, profile, has_run=True), notes
 
-    def fleet_spec(self, profile: Profile, constants_for: ConstantsFor | None = None) -> FleetSpec:
-        """Return what the engine runs. The fleet is resolved only once for profiles that differ only in constants."""
-        key = profile.hardware, profile.server
-        if key not in self._fleets:
+    def fleet_of(self, profile: Profile) -> Fleet:
+        """Resolve the fleet only once for profiles that differ only in constants. It has those of the first."""
+        if (key := (profile.hardware, profile.server)) not in self._fleets:
             self._fleets[key], _ = self.resolve(profile)
-        return self.with_constants(self._fleets[key], constants_for or profile.constants_for)
+        return self._fleets[key]
+
+    def fleet_spec(self, profile: Profile) -> FleetSpec:
+        return self.with_constants(self.fleet_of(profile), profile.constants_for)
 
     def with_constants(self, fleet: Fleet, constants_for: ConstantsFor) -> FleetSpec:
         """Return what the engine runs, with other step costs and another front end."""
@@ -163,19 +165,19 @@ class Case:
             front_end = front_end_delay(constants[0], is_disaggregated=fleet.is_disaggregated)
         return replace(fleet.spec, pools=tuple(pools), front_end=front_end)
 
-    def assumptions(self, fleet: Fleet, constants_for: ConstantsFor = fitted_constants) -> Assumptions:
-        """Guess how a benchmark's closed loop went, where it does not say. With a profile, nothing is guessed."""
+    def assumptions(self, fleet: Fleet, constants_for: ConstantsFor) -> Assumptions:
+        """Guess how a benchmark's closed loop went, where it does not say."""
         pool, load = fleet.prefill_pool, self.measurement
-        if not isinstance(load, LoadPoint) or not self.traffic.closed_loop or fleet.profile or not pool.deployment:
+        if not isinstance(load, LoadPoint) or not self.traffic.closed_loop or not pool.deployment:
             return Assumptions()
         # Published collections start a server for each load. A user's own benchmark usually finds it warm.
-        timed, is_fresh = pool.deployment, "source" in load.tags and self.scenario.workload.warmup is None
+        timed, is_fresh = pool.deployment, load.is_published and self.scenario.workload.warmup is None
         # A small token budget also puts clients out of step, unless decodes wait for every prefill.
         is_open = self.scenario.server.max_num_batched_tokens is None and not pool.spec.prefill_first
         is_nominal = "nominal" in load.tags.get("length_distribution", "").lower()
         return Assumptions(
             compile_s=is_fresh * compile_delay_s(timed, constants_for(timed.gpu, timed.engine)),
-            may_drift=is_nominal and is_open and self.is_in_lockstep,
+            may_drift=is_nominal and is_open and not fleet.profile and self.is_in_lockstep,
         )
 
     def predict(
@@ -193,6 +195,12 @@ class Case:
                 figures_ms = np.sqrt(figures_ms * self._figures_ms(fleet, self._drifting, assumed.compile_s))
             self._predictions[key] = figures_ms
         return self._predictions[key]
+
+    def predict_under(self, profile: Profile, max_requests: int | None = None) -> Floats:
+        return self.predict(self.fleet_spec(profile), max_requests, self.assumed_under(profile))
+
+    def assumed_under(self, profile: Profile) -> Assumptions:
+        return self.assumptions(self.fleet_of(profile), profile.constants_for)
 
     def run(self, fleet: FleetSpec, traffic: Traffic | None = None) -> RunLog:
         traffic = traffic or self.traffic

@@ -84,7 +84,7 @@ def check_measurements(cases: Sequence[Case], start: Profile) -> None:
     slowness = []
     for case in cases:
         try:
-            slowness.append(case.measured_ms / case.predict(case.fleet_spec(start)))
+            slowness.append(case.measured_ms / case.predict_under(start))
         except InputError as error:
             raise InputError(f"{case.measurement.origin}: {error}") from None
     for case in cases:
@@ -287,4 +287,4 @@ def _misses(figures: Sequence[Figure], predicted_ms: Floats) -> dict[str, float]
 
 
 def _at_peak(case: Case, start: Profile) -> FleetSpec:
-    return case.fleet_spec(start, lambda gpu, engine: _PEAK_CONSTANTS)
+    return case.with_constants(case.fleet_of(start), lambda gpu, engine: _PEAK_CONSTANTS)

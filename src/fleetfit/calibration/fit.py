@@ -15,16 +15,16 @@ from typing import Any, cast
 import numpy as np
 from msgspec import structs
 
-from fleetfit.analysis.run_log import Floats
 from fleetfit.calibration.case import Case, Figure, load_numbers
 from fleetfit.calibration.results import FittedCoefficient
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
 from fleetfit.hardware import FACTORS, UNKNOWN, CostConstants, Profile
-from fleetfit.hardware.constants import calibrated
+from fleetfit.hardware.constants import Factor, calibrated
 from fleetfit.simulation.profiles import running_requests
 from fleetfit.simulation.target import Progress
 from fleetfit.units import MS_PER_S
+from fleetfit.workload.trace import Floats, Mask
 
 # The residual of a mean or a median that is put down to chance. That of another percentile is so many times more.
 _NOISE, _TAIL_NOISE_FACTOR = {"ttft": 0.05, "tpot": 0.015, "e2e": 0.015}, 2.0
@@ -51,7 +51,7 @@ _SLOPE_STEP = 0.15
 _MAX_MOVE = 1.0
 # A move that promises to lower the loss by less than this is not tried.
 _SETTLED_LOSS = 0.02
-_FAR_MOVES = (-2.0, 2.0, 4.0)
+_FAR_MOVES, _WAIT_MOVES = (-2.0, 2.0, 4.0), (-6, -4, -3, -2, -1, 0, 1, 2, 3)
 
 # The settings that can be inferred, and how much each must lower the loss to be believed.
 _EVIDENCE_NEEDED = {"kv_tokens": 3.0, "max_num_batched_tokens": 3.0, "max_num_seqs": 4.0}
@@ -67,8 +67,7 @@ _VISIBLE_MOVE, _EXPLAINED_RESIDUAL = 0.05, 0.5
 _TOKENS_PER_STEP, _SMALL_TOKENS_PER_STEP = (2_048, 4_096, 8_192, 16_384), 512
 _KV_GRID_STEP, _KV_GRID_POINTS, _KV_REFINEMENTS = 1.25, 14, (0.88, 0.92, 0.96, 1.04, 1.08, 1.13)
 _KV_TOKENS_MULTIPLE = 64
-# The cost model says which of its factors scale a time. One with no bounds of its own stays within this logarithm.
-_IS_TIME = np.array([factor.is_time for factor in FACTORS.values()])
+# A factor with no bounds of its own stays within this logarithm.
 _MAX_LOG_FACTOR = 12.0
 
 # Server settings by name, such as {"kv_tokens": 50_000}.
@@ -153,16 +152,23 @@ class Fitter:
         self._cases, self._start, self._progress = cases, start, progress
         self._measured_ms = np.concatenate([case.measured_ms for case in cases])
         self._metrics = np.array([figure.metric for case in cases for figure in case.figures])
-        self._objective = _objective(cases, start, wide=not start.carries_over)
+        # The wait of a fresh server is fitted apart. Otherwise it would pass for a slow front end or prefill.
+        has_wait = any(case.assumed_under(start).compile_s for case in cases)
+        self._factors = {name: factor for name, factor in FACTORS.items() if has_wait or name != "compiling"}
+        self._is_time = np.array([factor.is_time for factor in self._factors.values()])
+        self._objective = self._first_objective(wide=not start.carries_over)
         self._inferred: _Settings = {}
-        self._parameters = np.zeros(1 + len(FACTORS))
+        self._parameters = np.zeros(1 + len(self._factors))
         self._slopes = np.zeros((len(self._measured_ms), len(self._parameters)))
         self._search_requests = max(_MIN_SEARCH_REQUESTS_PER_CASE, _SEARCH_REQUESTS // len(cases))
         # How the residuals of the whole loads differed from those of the short ones, when they were last compared.
         self._short_run_bias = np.zeros(len(self._measured_ms))
 
     def fit(self) -> Fit:
-        if not self._start.carries_over or self._match_step_time() > _FAR_RESIDUAL:
+        is_far = not self._start.carries_over or self._match_step_time() > _FAR_RESIDUAL
+        if "compiling" in self._factors:
+            self._match_wait()
+        if is_far:
             self._approach_from_afar()
         for number, noise in enumerate(_NOISE_BY_ROUND, start=1):
             self._progress(f"fitting, round {number} of {len(_NOISE_BY_ROUND)}")
@@ -186,6 +192,41 @@ class Fitter:
 
     # The coefficients
 
+    def _first_objective(self, *, wide: bool) -> _Objective:
+        """Say how far each figure is trusted, and how far each factor may stray. `wide` lets the times stray far."""
+        shared, own = _SHARED_DEVIATION, np.array([factor.deviation for factor in self._factors.values()])
+        if wide:
+            shared, own = _WIDE_DEVIATION, own + _WIDE_EXTRA_DEVIATION * self._is_time
+        noise = [
+            _NOISE[figure.metric] * (1 if figure.statistic in ("mean", "p50") else _TAIL_NOISE_FACTOR)
+            for case in self._cases
+            for figure in case.figures
+        ]
+        lowest, highest = np.array([_log_bounds(factor, self._start.constants) for factor in self._factors.values()]).T
+        # A time's bounds are split evenly between the shared parameter and its own.
+        return _Objective(
+            noise=np.array(noise),
+            weights=np.concatenate([_weights(case.figures) for case in self._cases]),
+            prior_deviations=np.array([shared, *own]),
+            lowest=np.array([lowest[0] / 2, *np.where(self._is_time, lowest / 2, lowest)]),
+            highest=np.array([highest[0] / 2, *np.where(self._is_time, highest / 2, highest)]),
+        )
+
+    def _log_factors(self, parameters: Floats) -> Floats:
+        """Return the logarithm of each coefficient's whole factor, which for a time includes the shared one."""
+        log_factors: Floats = parameters[1:] + parameters[0] * self._is_time
+        return log_factors
+
+    def _only(self, name: str) -> Mask:
+        """Mark the parameter of this factor."""
+        return np.array([False, *(other == name for other in self._factors)])
+
+    def _match_wait(self) -> None:
+        """Start from the best of many waits for compiling. It may be none, or several times the usual."""
+        objective = self._objective.noisier(_NOISE_BY_ROUND[0])
+        trials = (self._parameters + size * self._only("compiling") for size in _WAIT_MOVES)
+        self._parameters = min(trials, key=lambda trial: self._loss(objective, {}, trial))
+
     def _match_step_time(self) -> float:
         """Return how far off the steps are, and start from their scale if that is far.
 
@@ -195,7 +236,7 @@ class Fitter:
         residuals = self._residuals({}, self._parameters)
         offset = float(np.median(residuals[is_tpot] if is_tpot.any() else residuals))
         if abs(offset) > _NEAR_RESIDUAL:
-            self._objective = _objective(self._cases, self._start, wide=True)
+            self._objective = self._first_objective(wide=True)
             self._parameters[0] = np.clip(-offset, self._objective.lowest[0], self._objective.highest[0])
         return abs(offset)
 
@@ -214,7 +255,7 @@ class Fitter:
                 break
         if self._is_near():
             return
-        objective = self._widen_priors([True, *_IS_TIME])
+        objective = self._widen_priors(np.append(True, self._is_time))
         for _ in range(_FAR_SEARCH_ROUNDS):
             self._search_far(objective)
             self._improve(objective)
@@ -237,7 +278,7 @@ class Fitter:
     def _is_near(self) -> bool:
         return bool(np.quantile(np.abs(self._residuals({}, self._parameters)), 0.8) < _NEAR_RESIDUAL)
 
-    def _widen_priors(self, chosen: Sequence[bool]) -> _Objective:
+    def _widen_priors(self, chosen: Mask) -> _Objective:
         """Let the chosen parameters go far, and return the objective for a first round with them."""
         deviations = np.where(chosen, _WIDE_DEVIATION, self._objective.prior_deviations)
         self._objective = replace(self._objective, prior_deviations=deviations)
@@ -275,12 +316,12 @@ class Fitter:
         if not is_ttft.any() or residuals[quickest] > -_FAR_RESIDUAL or self._start.hardware.front_end:
             return
         kept = self._objective, self._parameters, self._slopes
-        is_front_end = [False, *(name == "front_end" for name in FACTORS)]
+        is_front_end = self._only("front_end")
         objective = self._widen_priors(is_front_end)
         loss = objective.loss(residuals, self._parameters)
         delay_ms = MS_PER_S * self._profile({}, self._parameters).constants.front_end_s
         missing_ms = -self._measured_ms[quickest] * np.expm1(residuals[quickest])
-        moved = self._parameters + np.array(is_front_end) * np.log1p(missing_ms / delay_ms)
+        moved = self._parameters + is_front_end * np.log1p(missing_ms / delay_ms)
         self._parameters = np.minimum(moved, objective.highest)
         self._improve(objective)
         if self._loss(objective, self._inferred, self._parameters) >= loss:
@@ -289,17 +330,17 @@ class Fitter:
     def _coefficients(self, residuals: Floats) -> dict[str, FittedCoefficient]:
         """Describe the coefficients that have an effect on some figure."""
         covariance = self._objective.noisier(_CAUTION).covariance(residuals, self._slopes)
-        mixing = np.column_stack([_IS_TIME, np.eye(len(FACTORS))])
+        mixing = np.column_stack([self._is_time, np.eye(len(self._factors))])
         deviations = np.sqrt(np.diag(mixing @ covariance @ mixing.T))
         is_pinned = deviations < np.minimum(_PINNED_SHARE * self._objective.prior_deviations[1:], _PINNED_DEVIATION)
-        log_factors = _log_factors(self._parameters)
+        log_factors = self._log_factors(self._parameters)
         return {
             name: FittedCoefficient(
                 meaning=coefficient.meaning,
                 factor=round(float(np.exp(log_factors[index])), 3),
                 pinned=bool(is_pinned[index]),
             )
-            for index, (name, coefficient) in enumerate(FACTORS.items())
+            for index, (name, coefficient) in enumerate(self._factors.items())
             if self._slopes[:, 1 + index].any()
         }
 
@@ -332,7 +373,7 @@ class Fitter:
         hardware = self._cases[0].scenario.hardware
         if name == "max_num_batched_tokens":
             return [*_TOKENS_PER_STEP, _SMALL_TOKENS_PER_STEP] if hardware.gpu == UNKNOWN else [*_TOKENS_PER_STEP]
-        fleets = self._fleets(self._inferred, self._parameters)
+        fleets = self._fleets()
         batches = [(case, _largest_batch(case, fleet)) for case, fleet in zip(self._cases, fleets, strict=True)]
         if name == "max_num_seqs":
             doublings = int(max(requests for _, requests in batches)).bit_length()
@@ -384,7 +425,7 @@ class Fitter:
         if loss < _SCHEDULING_EVIDENCE:
             return
         kept = self._inferred, self._parameters, self._slopes
-        is_async = self._fleets(self._inferred, self._parameters)[0].prefill_pool.async_scheduling
+        is_async = self._fleets()[0].prefill_pool.async_scheduling
         self._inferred = self._inferred | {"async_scheduling": not is_async}
         for noise in _NOISE_BY_ROUND[-2:] if len(self._cases) <= _FEW_CASES else _NOISE_BY_ROUND[-1:]:
             self._improve(self._objective.noisier(noise))
@@ -423,9 +464,10 @@ class Fitter:
             evaluated = [(*self._evaluate(settings, objective), settings) for settings in options]
             parameters, _, settings = min(evaluated, key=lambda option: option[1])
             parameters = self._descend(objective, settings, parameters)
-            for case, fleet, rows in zip(self._cases, self._fleets(settings, parameters), case_rows, strict=True):
+            profile = self._profile(settings, parameters)
+            for case, rows in zip(self._cases, case_rows, strict=True):
                 if (is_left_out := folds[rows] == fold).any():
-                    left_out_ms[rows[is_left_out]] = case.predict(fleet)[is_left_out]
+                    left_out_ms[rows[is_left_out]] = case.predict_under(profile)[is_left_out]
         return left_out_ms
 
     # Simulation
@@ -444,58 +486,27 @@ class Fitter:
         return residuals
 
     def _simulate(self, settings: _Settings, parameters: Floats, max_requests: int | None) -> Floats:
-        pairs = zip(self._cases, self._fleets(settings, parameters), strict=True)
-        predicted_ms = np.concatenate([case.predict(fleet, max_requests) for case, fleet in pairs])
+        profile = self._profile(settings, parameters)
+        predicted_ms = np.concatenate([case.predict_under(profile, max_requests) for case in self._cases])
         residuals: Floats = np.log(predicted_ms / self._measured_ms)
         return residuals
 
-    def _fleets(self, settings: _Settings, parameters: Floats) -> list[FleetSpec]:
-        profile = self._profile(settings, parameters)
+    def _fleets(self) -> list[FleetSpec]:
+        profile = self._profile(self._inferred, self._parameters)
         return [case.fleet_spec(profile) for case in self._cases]
 
     def _profile(self, settings: _Settings, parameters: Floats) -> Profile:
-        start, factors = self._start, dict(zip(FACTORS, np.exp(_log_factors(parameters)), strict=True))
+        start, factors = self._start, dict(zip(self._factors, np.exp(self._log_factors(parameters)), strict=True))
         server = structs.replace(start.server, **settings)
         return structs.replace(start, server=server, constants=calibrated(start.constants, factors))
 
 
-def _log_factors(parameters: Floats) -> Floats:
-    """Return the logarithm of each coefficient's whole factor, which for a time includes the shared one."""
-    log_factors: Floats = parameters[1:] + parameters[0] * _IS_TIME
-    return log_factors
-
-
-def _objective(cases: Sequence[Case], start: Profile, *, wide: bool) -> _Objective:
-    """Say how far each figure is trusted, and how far each factor may stray. `wide` lets the times stray far."""
-    shared, own = _SHARED_DEVIATION, np.array([coefficient.deviation for coefficient in FACTORS.values()])
-    if wide:
-        shared, own = _WIDE_DEVIATION, own + _WIDE_EXTRA_DEVIATION * _IS_TIME
-    noise = [
-        _NOISE[figure.metric] * (1 if figure.statistic in ("mean", "p50") else _TAIL_NOISE_FACTOR)
-        for case in cases
-        for figure in case.figures
-    ]
-    # A time's bounds are split evenly between the shared parameter and its own.
-    lowest, highest = _log_bounds(start.constants)
-    return _Objective(
-        noise=np.array(noise),
-        weights=np.concatenate([_weights(case.figures) for case in cases]),
-        prior_deviations=np.array([shared, *own]),
-        lowest=np.array([lowest[0] / 2, *np.where(_IS_TIME, lowest / 2, lowest)]),
-        highest=np.array([highest[0] / 2, *np.where(_IS_TIME, highest / 2, highest)]),
-    )
-
-
-def _log_bounds(constants: CostConstants) -> tuple[Floats, Floats]:
-    """Return the lowest and the highest logarithm of each factor. The range always includes the start."""
-    bounds = [
-        np.log(np.array(factor.bounds) / getattr(constants, factor.constants[0]))
-        if factor.bounds
-        else (-_MAX_LOG_FACTOR, _MAX_LOG_FACTOR)
-        for factor in FACTORS.values()
-    ]
-    lowest, highest = np.array(bounds).T
-    return np.minimum(lowest, 0), np.maximum(highest, 0)
+def _log_bounds(factor: Factor, constants: CostConstants) -> tuple[float, float]:
+    """Return the lowest and the highest logarithm of a factor. The range always includes the start."""
+    if not factor.bounds:
+        return -_MAX_LOG_FACTOR, _MAX_LOG_FACTOR
+    lowest, highest = np.log(np.array(factor.bounds) / getattr(constants, factor.constants[0]))
+    return min(lowest, 0), max(highest, 0)
 
 
 def _weights(figures: Sequence[Figure]) -> Floats:

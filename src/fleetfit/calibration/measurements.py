@@ -111,6 +111,8 @@ class LoadPoint(_Stated):
     latencies_ms: dict[tuple[str, str], float]
     # Its table has the column kv_cache_dtype, and leaves it blank: the source does not know.
     has_blank_kv_format: bool = False
+    # Its table names a source, as published collections do. A tool's own file is a user's own benchmark.
+    is_published: bool = False
 
 
 Measurement = RequestRun | LoadPoint

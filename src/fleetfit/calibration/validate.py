@@ -14,7 +14,7 @@ from fleetfit.calibration.scenarios import scenario_of, uncalibrated_scenario_of
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
 from fleetfit.execution import run_each
-from fleetfit.hardware import UNKNOWN, ModelError, Profile
+from fleetfit.hardware import UNKNOWN, ModelError, Profile, fitted_constants
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.fleet import Fleet, at_speed
 from fleetfit.simulation.profiles import error_at, error_of_lengths
@@ -134,7 +134,7 @@ def _predict(task: _Task | Unpredicted) -> _Prediction | Unpredicted:
             error, warnings = error_at(task.profile, error, log), fleet.profile_warnings(log)
         elif error:
             error = error_of_lengths(error, case.traffic.sample)
-        assumed = case.assumptions(fleet)
+        assumed = case.assumptions(fleet, task.profile.constants_for if task.profile else fitted_constants)
         comparisons = _comparisons(case, fleet.spec, error, assumed)
         windows = windows_of(case, fleet, task.window_ns, task.measurements) if task.window_ns else []
     except InputError as refusal:

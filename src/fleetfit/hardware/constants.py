@@ -296,7 +296,7 @@ _TERM_FACTORS = {
     "host_step": Factor("host time a step", ("host_step_s",), 0.8),
     "host_sequence": Factor("host time a request in a step", ("host_sequence_s",), 0.8),
 }
-# The front end is outside the step, and the last two shape the token curve.
+# The front end and compiling are outside the step. The other two shape the token curve.
 _OTHER_FACTORS = {
     "front_end": Factor("front end, a request", ("front_end_s", "handover_s"), 1.0),
     "front_end_token": Factor("front end, a prompt token", ("front_end_token_s",), 1.2),
@@ -304,6 +304,7 @@ _OTHER_FACTORS = {
     "knee": Factor(
         "how sharply compute takes over from reading", ("knee_sharpness",), 0.4, is_time=False, bounds=(1, 12)
     ),
+    "compiling": Factor("a fresh server's wait for kernels to compile", GROUPS["compiling"], 2.0, is_time=False),
 }
 # All that calibration fits, with the factors on times first.
 FACTORS = dict(sorted((_TERM_FACTORS | _OTHER_FACTORS).items(), key=lambda item: not item[1].is_time))
@@ -354,5 +355,5 @@ def without_new_terms(stored: Set[str]) -> dict[str, float]:
 
     Its fit has already put that time into the other terms.
     """
-    new = [factor for factor in _TERM_FACTORS.values() if stored.isdisjoint(factor.constants)]
+    new = [factor for factor in (*_TERM_FACTORS.values(), FACTORS["compiling"]) if stored.isdisjoint(factor.constants)]
     return {name: math.inf if is_speed(name) else 0.0 for factor in new for name in factor.constants}

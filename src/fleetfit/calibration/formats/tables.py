@@ -174,6 +174,7 @@ def _point(row: Record, notes: list[str]) -> LoadPoint:
         notes=(*notes, *length_notes),
         latencies_ms=latencies_ms,
         has_blank_kv_format="kv_cache_dtype" in row.values and "kv_cache_dtype" not in row,
+        is_published="source" in row,
     )
 
 
