@@ -348,6 +348,9 @@ def test_a_dashboard_by_model_and_pod(read):
     text = "time,model,pod,rps,avg_input_tokens,avg_output_tokens\n" + "".join(rows)
     assert read(text, all_models=True).reading.models == {"a": 1_200, "b": 600}
     assert len(read(text, filter=("model=a", "pod=y"))) == 600
+    assert len(read(text.replace("model,pod", "model_name,Pod"), filter=("model_name=a", "pod=y"))) == 600
+    with pytest.raises(InputError, match="unknown model 'c'"):
+        read(text, filter=("model=c",))
     with pytest.raises(InputError, match="a time comes twice"):
         read(text + rows[-1], all_models=True)
     with pytest.raises(InputError, match=r"line 2, column avg_input_tokens: '1\.2 K' is not a number.*formatting\.$"):

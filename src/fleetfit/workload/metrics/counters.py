@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.limits import MAX_PERIODS, MAX_SAMPLES
-from fleetfit.scenario.parsing import Filter, parse_filter
+from fleetfit.scenario.parsing import parse_filter
 from fleetfit.text import quoted
 from fleetfit.units import NS_PER_MS, format_count, format_ms
 from fleetfit.workload.periods import Periods, ratio
@@ -187,9 +187,8 @@ class _Target:
             span_ms = nearby_ms * (far_ms != time_ms[near])
             rates.append(ratio(abs(np.interp(far_ms, time_ms, so_far) - so_far[near]), span_ms, np.nan))
         is_stale = np.fmin(*rates) * (time_ms[after - 1] - time_ms[before]) >= _UNLIKELY_REQUESTS
-        is_stale &= so_far[after] - so_far[before] >= _MADE_UP_SHARE * np.fmax(*rates) * (
-            time_ms[after] - time_ms[before]
-        )
+        flat_ms = time_ms[after] - time_ms[before]
+        is_stale &= so_far[after] - so_far[before] >= _MADE_UP_SHARE * np.fmax(*rates) * flat_ms
         is_repeat = np.zeros(len(values), bool)
         is_repeat[: changes[-1]] = np.repeat(is_stale, after - before)
         is_repeat[changes] = False
@@ -254,7 +253,10 @@ class Counters:
         labels = labels | {"model": _model_of(labels)}
         for label, value in labels.items():
             self._label_values[label].add(value)
-        return is_selected(labels, self.filters)
+        # Each filtered label must have one of the values asked for, and none of those refused.
+        matched = [rule for rule in self.filters if labels.get(rule.column, "") in filter_values(rule)]
+        wanted = {rule.column for rule in self.filters if rule.keeps}
+        return all(rule.keeps for rule in matched) and wanted == {rule.column for rule in matched}
 
     def add(self, series: Series, *, may_repeat: bool = False) -> None:
         """Take a piece of a series that is wanted. With `may_repeat`, it may be from a range query."""
@@ -263,9 +265,9 @@ class Counters:
             time_ms, values = time_ms[is_number], values[is_number]
         if not len(values):
             return
-        if (samples := self.samples + len(values)) > MAX_SAMPLES:
+        self.samples += len(values)
+        if self.samples > MAX_SAMPLES:
             raise InputError(f"{self.place} has over {MAX_SAMPLES:,} samples, the limit. Give a shorter time.")
-        self.samples = samples
         own = {name: value for name, value in sorted(labels.items()) if name not in _PART_LABELS}
         target = self._targets.setdefault(tuple(own.items()), _Target(own, self.place))
         if values.min() < 0:
@@ -357,11 +359,15 @@ class Counters:
         return [target for target in targets if target not in prefilling], prefilling
 
     def _check_found(self) -> None:
-        if self._label_values:
-            check_filters(self.place, self.filters, self._label_values)
+        seen, place = self._label_values, f"{self.place}, --filter"
+        for rule in self.filters if seen else ():
+            if rule.column not in seen:
+                raise InputError(f"{place}: {unknown_name('label', rule.column, sorted(seen))}")
+            if rule.keeps and seen[rule.column].isdisjoint(filter_values(rule)):
+                raise InputError(f"{place}: {unknown_name(rule.column, rule.value, sorted(seen[rule.column]))}")
         if self._targets:
             return
-        if self._label_values:
+        if seen:
             fault = "--filter leaves no samples"
         elif names := sorted(self._other_names - {""}):
             near = [name for name in names if re.search("vllm|sglang|token", name, re.IGNORECASE)] or names
@@ -462,18 +468,3 @@ def _interruptions(targets: Sequence[_Target], step_ms: int) -> Iterable[str]:
             f"{format_count(len(gaps_ms), 'gap')} in the scrapes, of up to {format_ms(float(gaps_ms.max()))}: what "
             "was counted meanwhile is spread evenly."
         )
-
-
-def is_selected(labels: Labels, filters: Sequence[Filter]) -> bool:
-    """Whether each filtered label has one of the values asked for, and none of those refused."""
-    matched = [rule for rule in filters if labels.get(rule.column, "") in filter_values(rule)]
-    wanted = {rule.column for rule in filters if rule.keeps}
-    return all(rule.keeps for rule in matched) and wanted == {rule.column for rule in matched}
-
-
-def check_filters(place: str, filters: Sequence[Filter], seen: dict[str, set[str]]) -> None:
-    for rule in filters:
-        if rule.column not in seen:
-            raise InputError(f"{place}, --filter: {unknown_name('label', rule.column, sorted(seen))}")
-        if rule.keeps and seen[rule.column].isdisjoint(filter_values(rule)):
-            raise InputError(f"{place}, --filter: {unknown_name(rule.column, rule.value, sorted(seen[rule.column]))}")

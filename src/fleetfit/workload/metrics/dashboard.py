@@ -1,7 +1,6 @@
 """Reads a dashboard's table, whose rows each give a period's rate of requests and their mean lengths."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,16 +8,17 @@ import polars as pl
 
 from fleetfit.errors import InputError
 from fleetfit.limits import MAX_PERIODS, MAX_REQUEST_TOKENS
-from fleetfit.scenario.parsing import parse_column, parse_filter
+from fleetfit.scenario.parsing import parse_column
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.units import NS_PER_S, format_count
-from fleetfit.workload.metrics.counters import check_filters, is_selected
 from fleetfit.workload.periods import Periods
-from fleetfit.workload.read.cells import Column, Numbers, RowChecks, Tally, label_text
+from fleetfit.workload.read.cells import Column, Numbers, Tally, label_text
+from fleetfit.workload.read.columns import FieldMap, Fields
 from fleetfit.workload.read.layouts import ANY_TABLE
-from fleetfit.workload.read.refusals import RATE, UNITS_S, letters, rate_unit_s
+from fleetfit.workload.read.refusals import RATE, letters, rate_unit_s
+from fleetfit.workload.read.rows import Filters
 from fleetfit.workload.read.table import Table, refuse, text_of
-from fleetfit.workload.read.times import Clock, Times
+from fleetfit.workload.read.times import UNITS_S, Clock, Times
 from fleetfit.workload.timing import grid_step_ns
 from fleetfit.workload.trace import Floats
 
@@ -49,14 +49,15 @@ def is_dashboard_header(names: list[str]) -> bool:
 
 def read_dashboard(tables: Sequence[Table], settings: TraceReading) -> Periods | None:
     """Return None if the tables do not have such columns, or their rows come at no even step."""
-    frames, clocks, names = [], set(), dict[str, str]()
+    frames, clocks, names, filters = [], set(), dict[str, str](), Filters(settings.filter)
     for table in tables:
         if not (names := _find_columns(table, settings)):
             return None
-        frame, clock = _rows(table, names, settings)
+        frame, clock = _rows(table, names, settings, filters)
         frames.append(frame)
         clocks.add(clock)
     rows, place = pl.concat(frames, how="diagonal"), tables[0].name
+    filters.check_all_matched(place)
     if len(clocks) > 1:
         raise InputError(f"{place} and the other files share no clock. Give the missing zone with --time-zone.")
     step_ns = grid_step_ns(np.diff(np.unique(rows["arrival"].to_numpy())))
@@ -83,10 +84,9 @@ def read_dashboard(tables: Sequence[Table], settings: TraceReading) -> Periods |
                 raise InputError(f"{place}: column {names[field]} has no value beside a rate. Export it again.")
             continue
         means = np.where(known, means, np.interp(period, period[known], means[known]))
-        if field == "hits":
-            counts["hits"], counts["queries"] = np.bincount(period, means * requests), counts["requests"]
-        else:
-            counts[field] = np.bincount(period, means * requests)
+        counts[field] = np.bincount(period, means * requests)
+    if "hits" in counts:
+        counts["queries"] = counts["requests"]
     models = rows["model"].to_numpy()
     notes = [f"Each row is read as a period with the rate in {names['requests']}, and not as one request."]
     for field in _NEEDED[2:]:
@@ -127,7 +127,9 @@ def _tokens_unit_s(name: str) -> int | None:
     return UNITS_S[match["unit"][0]] if match and match["unit"] else None
 
 
-def _rows(table: Table, names: dict[str, str], settings: TraceReading) -> tuple[pl.DataFrame, Clock | None]:
+def _rows(
+    table: Table, names: dict[str, str], settings: TraceReading, filters: Filters
+) -> tuple[pl.DataFrame, Clock | None]:
     """Return the chosen rows, with rates per second and mean lengths, which are NaN where a cell is blank."""
     batches, frames = list(table.batches(refuse)), []
     if not batches:
@@ -141,10 +143,10 @@ def _rows(table: Table, names: dict[str, str], settings: TraceReading) -> tuple[
     scanned = [(bare(batch.cells(names[field])), False) for batch in batches for field in measures]
     numbers = Numbers(settings.decimal_mark, table.separator, lambda: scanned)
     times = Times(settings, ANY_TABLE, numbers, lambda: (batch.cells(names["arrival"]) for batch in batches))
-    filters = list(map(parse_filter, settings.filter))
-    seen: dict[str, set[str]] = defaultdict(set)
     for batch in batches:
-        checks = RowChecks(batch, Tally(hint=""), may_hold_prompts=False)
+        checks = Fields(batch, FieldMap(table.names(), settings), Tally(hint=""), numbers)
+        checks.may_hold_prompts = False
+        filters.apply(checks, table.header_place)
         columns: dict[str, Floats] = {}
         for field in measures:
             column = Column(names[field], bare(batch.cells(names[field])), checks)
@@ -152,25 +154,21 @@ def _rows(table: Table, names: dict[str, str], settings: TraceReading) -> tuple[
             is_bad = ~column.blank & ~((values >= 0) & (values < np.inf))
             column.flag(is_bad, "is not a number from 0 up", "Export the data without formatting.")
             columns[field] = values
-        arrival_ns = times.read_ns(Column(names["arrival"], batch.cells(names["arrival"]), checks))
-        checks.finish()
+        arrival_ns = times.read_ns(checks.column(names["arrival"]))
+        kept = checks.finish()
         rates = columns["requests"] = columns["requests"] / rate_unit_s(names["requests"])
         for field in _NEEDED[2:]:
             if unit_s := _tokens_unit_s(names[field]):
                 columns[field] = columns[field] / unit_s / np.where(rates > 0, rates, np.nan)
-            if (is_long := columns[field] > MAX_REQUEST_TOKENS / 10).any():
+            if (is_long := kept & (columns[field] > MAX_REQUEST_TOKENS / 10)).any():
                 place = batch.place(int(is_long.argmax()))
                 raise InputError(f"{place}, column {names[field]}: no mean length is so long. Give means, not totals.")
         if "hits" in columns:
             is_percent = re.search("%|percent|pct", f"{names['hits']} {batch.cells(names['hits']).max()!s}".lower())
             columns["hits"] = columns["hits"] / (100 if is_percent or (columns["hits"] > 1.01).any() else 1)
-        # The other columns, such as a pod's name, may be filtered on, and tell the rows of one time apart.
-        labels = {name: label_text(text_of(batch.cells(name))) for name in batch.columns if name not in names.values()}
-        labels["model"] = label_text(text_of(batch.cells(names.get("model", "model"))))
-        for name, cells in labels.items():
-            seen[name].update(cells.unique())
-        others = pl.DataFrame(labels)
-        frame = pl.DataFrame({**columns, "arrival": arrival_ns, "model": labels["model"], "others": others.hash_rows()})
-        frames.append(frame.filter([is_selected(row, filters) for row in others.iter_rows(named=True)]))
-    check_filters(table.name, filters, seen)
+        # The other columns, such as a pod's name, tell the rows of one time apart.
+        labels = {name: label_text(checks.column(name).text) for name in batch.columns if name not in names.values()}
+        labels["model"] = label_text(checks.column(names.get("model", "model")).text)
+        keys = {"arrival": arrival_ns, "model": labels["model"], "others": pl.DataFrame(labels).hash_rows()}
+        frames.append(pl.DataFrame({**columns, **keys}).filter(kept))
     return pl.concat(frames), times.clock

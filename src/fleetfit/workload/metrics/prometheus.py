@@ -21,6 +21,7 @@ from fleetfit.units import format_binary_size
 from fleetfit.workload.inputs import CHUNK_BYTES, Text, joined
 from fleetfit.workload.metrics.counters import METRIC_NAMES, Counters, Labels, Series
 from fleetfit.workload.read.rows import filter_values
+from fleetfit.workload.read.times import LATEST_UNIX_S
 
 if TYPE_CHECKING:
     import httpx
@@ -118,7 +119,7 @@ def _add_samples(batch: list[_Series], place: str, counters: Counters, may_repea
         time_ms, values = (pairs["time"] * 1_000).round().cast(pl.Int64).to_numpy(), pairs["value"].to_numpy()
     except pl.exceptions.PolarsError:
         raise InputError(f"{place}: a sample is not a time and a number. Give the answer as it came.") from None
-    if pairs["time"].has_nulls() or not 0 <= time_ms.min() <= time_ms.max() < _LATEST_S * 1_000:
+    if pairs["time"].has_nulls() or not 0 <= time_ms.min() <= time_ms.max() < LATEST_UNIX_S * 1_000:
         raise InputError(f"{place}: a sample's time is not a Unix time in seconds. Give the answer as it came.")
     start = 0
     for series, text in zip(batch, texts, strict=True):
@@ -128,7 +129,6 @@ def _add_samples(batch: list[_Series], place: str, counters: Counters, may_repea
 
 # Scrapes
 
-_LATEST_S = 4_102_444_800
 _TIME = (
     r"(?<!\d)(?:\d{4}-?\d\d-?\d\d[T _-]?\d\d[:_-]?\d\d[:_-]?\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
     r"|[1-3]\d{9}(?:\d{3}|\.\d+)?)(?!\d)"
@@ -207,9 +207,9 @@ class Scrapes:
 
 def _unix_s(number: float) -> float:
     """OpenMetrics counts seconds, and Prometheus's own format milliseconds."""
-    if number >= _LATEST_S * 1_000:
+    if number >= LATEST_UNIX_S * 1_000:
         raise InputError(f"{number:g} is not a Unix time in seconds or milliseconds. Give the scrape as it came.")
-    return number / 1_000 if number > _LATEST_S else number
+    return number / 1_000 if number > LATEST_UNIX_S else number
 
 
 def _seconds(stamp: str, place: str) -> float:

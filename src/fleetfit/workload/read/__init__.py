@@ -202,9 +202,8 @@ class _Logs:
         for field, source in chosen.items():
             if source and field not in self.tally.used:
                 raise InputError(f"{self.name}: no row has a value in {source}. Check --column {field}={source}.")
-        if unfound > _UNFOUND_SHARE * self.tally.remarks["totalled_output_tokens"] and chosen.keys().isdisjoint(
-            LENGTHS
-        ):
+        are_lengths_chosen = any(field in chosen for field in LENGTHS)
+        if unfound > _UNFOUND_SHARE * self.tally.remarks["totalled_output_tokens"] and not are_lengths_chosen:
             column, *_ = self.tally.used["total_tokens"]
             raise InputError(
                 f"{self.name}, column {column}: the totals hold {unfound:,} tokens more than "

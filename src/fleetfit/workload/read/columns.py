@@ -66,9 +66,8 @@ class FieldMap:
         self._has_model_name = "model" in self.sources
         models = self.sources.pop("model", None) or self.find(LOOSE_MODEL_NAMES)
         # A model may be an object with a name or an id.
-        self._add(
-            "model", tuple((names.find(f"{path}.name") or names.find(f"{path}.id") or path,) for path, *_ in models)
-        )
+        for path, *_ in models:
+            self._add("model", ((names.find(f"{path}.name") or names.find(f"{path}.id") or path,),))
 
         for field, spelling in self.chosen.items():
             self.sources.pop(field, None)
@@ -205,9 +204,9 @@ def _look_within(table: Table, settings: TraceReading) -> tuple[Table, FieldMap]
         is_finer = not is_request or unpack in by_key or "arrival" in inner.sources
         if (inner.has_lengths and is_finer) or inner.layout.unpack:
             return unpacked, inner
-    return table, outer if is_request else FieldMap(
-        names_in(islice(table.batches(ignore), _SEARCHED_BATCHES)), settings
-    )
+    if is_request:
+        return table, outer
+    return table, FieldMap(names_in(islice(table.batches(ignore), _SEARCHED_BATCHES)), settings)
 
 
 def _has_rows_by_key(record: Record, field_map: FieldMap) -> bool:

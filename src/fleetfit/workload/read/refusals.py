@@ -18,7 +18,7 @@ from fleetfit.workload.read.cells import mask
 from fleetfit.workload.read.columns import FieldMap, Fields
 from fleetfit.workload.read.layouts import ANY_TABLE, LENGTHS
 from fleetfit.workload.read.table import Batch, Table, ignore, text_of
-from fleetfit.workload.read.times import Clock
+from fleetfit.workload.read.times import UNITS_S, Clock
 from fleetfit.workload.timing import grid_step_ns
 from fleetfit.workload.trace import Integers, Mask
 
@@ -47,7 +47,6 @@ _OF_A_PERIOD = re.compile(
 )
 _OF_A_REQUEST = re.compile("(?:request|req|trace|span|generation|response|message|call|session|conversation)?(?:uu)?id")
 
-UNITS_S = {"s": 1, "m": 60, "h": 3_600, "d": 86_400}
 # No dashboard has a shorter step than this.
 _SHORTEST_PERIOD_S = 15
 # This many even steps of this length are enough to show a table of periods.

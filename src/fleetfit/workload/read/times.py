@@ -24,12 +24,12 @@ from fleetfit.workload.trace import Integers
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # A number is taken for a Unix time if it lies between the years 2000 and 2100.
-_UNIX_RANGE_S = (946_684_800, 4_102_444_800)
+EARLIEST_UNIX_S, LATEST_UNIX_S = 946_684_800, 4_102_444_800
 _SAMPLE_CELLS = 101
 
 # A unit has this many digits of nanoseconds, or else this many seconds.
 _NS_DIGITS = {"s": 9, "ms": 6, "us": 3, "ns": 0}
-_SECONDS = {"m": 60, "h": 3_600, "d": 86_400}
+UNITS_S = {"s": 1, "m": 60, "h": 3_600, "d": 86_400}
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _UNIT_NAMES |= {"m": "minutes", "h": "hours", "d": "days"}
 # A column's name states its unit by ending in one of these words.
@@ -224,8 +224,8 @@ class Times:
         if len(numbers) == 0:
             return
         typical = sorted(head := numbers.head(_SAMPLE_CELLS).to_list())[len(head) // 2]
-        low_s, high_s = _UNIX_RANGE_S
-        unix_unit = next((unit for unit, n in _NS_DIGITS.items() if low_s <= typical * 10 ** (n - 9) <= high_s), None)
+        sizes_s = {unit: typical * 10 ** (digits - 9) for unit, digits in _NS_DIGITS.items()}
+        unix_unit = next((unit for unit, size_s in sizes_s.items() if EARLIEST_UNIX_S <= size_s <= LATEST_UNIX_S), None)
         self._has_dates = False
         self._unit, self._why_unit = self._choose_unit(column, unix_unit, is_whole=bool((numbers % 1 == 0).all()))
         self.clock = Clock.UNIVERSAL if unix_unit == self._unit else Clock.RELATIVE
@@ -267,7 +267,7 @@ class Times:
             exact = self._numbers.scaled(column, _NS_DIGITS[unit])
         else:
             count = pl.lit(self._numbers.scaled(column, 15).cast(pl.Int128))
-            exact = pl.select(count.clip(-(10**27), 10**27) * _SECONDS[unit] // 10**6).to_series()
+            exact = pl.select(count.clip(-(10**27), 10**27) * UNITS_S[unit] // 10**6).to_series()
         if exact.dtype == pl.Int64:
             return exact
         too_large = mask(~exact.is_between(-_MAX_CLOCK_S * NS_PER_S, _MAX_CLOCK_S * NS_PER_S))
