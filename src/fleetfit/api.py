@@ -12,7 +12,8 @@ A function imports the planner, the calibration or the report only when it is ca
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from os import fspath
 from os.path import realpath
 from pathlib import Path
@@ -54,7 +55,7 @@ _Deployable = TypeVar("_Deployable", bound="PlanResult | ReplayResult")
 
 # A CSV is refused a name that ends like one of these, as other programs would then misread it.
 _OTHER_FORMATS = (".parquet", ".xlsx", ".json", ".jsonl", ".gz", ".zst")
-_ONLY_WITH_URL = {"requests", *FILE_SETTINGS} - {*TABLE_SETTINGS, *METRICS_SETTINGS}
+_ONLY_WITH_URL = {*FILE_SETTINGS} - {*TABLE_SETTINGS, *METRICS_SETTINGS}
 
 
 @overload
@@ -91,14 +92,14 @@ def plan(
     from fleetfit.planning.given_gpus import answer_plan
     from fleetfit.planning.savings import with_savings
 
-    scenario = load_scenario(source, example=example, config=config, settings=settings, planning=True)
-    _check_outputs(scenario, config, requests=requests, html=html, timeline=timeline, perfetto=perfetto)
+    files = {"requests": requests, "html": html, "timeline": timeline, "perfetto": perfetto}
+    call = _Call("plan", source, example, config, settings, files)
+    scenario = call.load(planning=True)
     _check_deploy(deploy, overwrite, scenario)
     pairs = [f"{name}={model}" for name, model in model_map.items()] if isinstance(model_map, Mapping) else model_map
     mapped = [pairs] if isinstance(pairs, str) else list(pairs)
-    options = {"example": example, "config": config, "savings": savings, "no-savings": savings is False}
-    asked = options | {"per-model": per_model, "model-map": mapped}
-    outputs = _recorded_outputs("plan", source, asked, settings, html, timeline, perfetto, perfetto_window)
+    options = {"savings": savings, "no-savings": savings is False, "per-model": per_model, "model-map": mapped}
+    outputs = call.outputs(options, perfetto_window)
     if per_model:
         from fleetfit.planning.per_model import plan_each_model
 
@@ -144,12 +145,12 @@ def replay(
     **settings: object,
 ) -> ReplayResult:
     """Simulate one fleet under the traffic. `requests` names a CSV for the per-request rows."""
-    scenario = load_scenario(source, example=example, config=config, settings=settings)
-    scenario, notes = complete_scenario(scenario, planning=False)
-    _check_outputs(scenario, config, requests=requests, html=html, timeline=timeline, perfetto=perfetto)
+    files = {"requests": requests, "html": html, "timeline": timeline, "perfetto": perfetto}
+    call = _Call("replay", source, example, config, settings, files)
+    scenario, notes = complete_scenario(call.load(), planning=False)
+    call.check_files(scenario)  # A profile may have named more inputs.
     _check_deploy(deploy, overwrite, scenario)
-    options = {"example": example, "config": config}
-    outputs = _recorded_outputs("replay", source, options, settings, html, timeline, perfetto, perfetto_window)
+    outputs = call.outputs({}, perfetto_window)
     simulator = Simulator.of(scenario, progress)
     result = replay_scenario(scenario, simulator, notes)
     if requests is not None:
@@ -184,9 +185,9 @@ def sweep(
     from fleetfit.planning.sweep import sweep_scenario
 
     variations = read_vary(vary)
-    load = _loader(source, example, config, settings, planning=plan, csv=csv, html=html)
-    options = {"example": example, "config": config, "vary": list(map(_vary_text, variations)), "plan": plan}
-    outputs = _recorded_outputs("sweep", source, options, settings, html)
+    call = _Call("sweep", source, example, config, settings, {"csv": csv, "html": html})
+    load = call.loader(planning=plan)
+    outputs = call.outputs({"vary": list(map(_vary_text, variations)), "plan": plan})
     with spreading(progress, jobs, executor, cluster) as progress:
         result = sweep_scenario(load, variations, progress, notice or _log, plan=plan, resume=resume)
     if csv is not None:
@@ -219,11 +220,9 @@ def compare(
     from fleetfit.planning.compare import compare_scenario
 
     variation, settings = pick_compared(settings)
-    load = _loader(source, example, config, settings, planning=False, csv=csv, html=html, timeline=timeline)
-    options = {"example": example, "config": config, "ticks": ticks}
-    outputs = _recorded_outputs(
-        "compare", source, options, settings | {variation.key: variation.values}, html, timeline
-    )
+    call = _Call("compare", source, example, config, settings, {"csv": csv, "html": html, "timeline": timeline})
+    load = call.loader(planning=False)
+    outputs = replace(call, settings=settings | {variation.key: variation.values}).outputs({"ticks": ticks})
     with spreading(progress, jobs, executor, cluster) as progress:
         result = compare_scenario(load, variation, progress, needs_ticks=ticks)
     if csv is not None:
@@ -251,10 +250,10 @@ def regions(
     from fleetfit.planning.regions.plan import plan_regions
 
     question = read_question(source, example, survive_region_loss, settings)
-    _check_outputs(question.scenario, question.path, html=html)
+    call = _Call("regions", source, example, None, settings, {"html": html})
+    call.check_files(question.scenario, question.path)
     switch = "survive-region-loss" if survive_region_loss else "no-survive-region-loss"
-    options = {"example": example, switch: survive_region_loss is not None}
-    outputs = _recorded_outputs("regions", source, options, settings, html)
+    outputs = call.outputs({switch: survive_region_loss is not None})
     with spreading(progress, jobs, executor, cluster) as progress:
         result = plan_regions(question.scenario, question.geography, progress, question.notes)
     if outputs:
@@ -272,8 +271,7 @@ def generate(
     **settings: object,
 ) -> InspectResult:
     """Write the scenario's traffic as a native trace, and describe it."""
-    scenario = load_scenario(source, example=example, config=config, settings=settings)
-    _check_outputs(scenario, config, output=output)
+    scenario = _Call("generate", source, example, config, settings, {"output": output}).load()
     _check_csv_name("output", output)
     trace = _finite_traffic(scenario)
     write_trace(trace, fspath(output))
@@ -281,12 +279,7 @@ def generate(
 
 
 def inspect(
-    source: Source = None,
-    /,
-    *,
-    example: str | None = None,
-    config: FilePath | None = None,
-    **settings: object,
+    source: Source = None, /, *, example: str | None = None, config: FilePath | None = None, **settings: object
 ) -> InspectResult:
     """Describe a trace, or the traffic that a scenario would replay."""
     scenario = load_scenario(source, example=example, config=config, settings=settings)
@@ -326,8 +319,10 @@ def calibrate(
         raise InputError("there is nothing to fit. Give a benchmark's result file, or a server's --url.")
     if url is None and requests is not None:
         raise InputError("--requests keeps the rows that --url measures. Give --url, or leave it out.")
-    rows_path = None if url is None else _rows_path(requests, output)
-    _check_outputs(given, config, *paths, output=output, requests=rows_path)
+    if url is not None and requests is None and output and (Path(output).is_file() or not Path(output).exists()):
+        requests = Path(output).with_suffix(".requests.csv")
+    call = _Call("calibrate", None, example, config, settings, {"output": output, "requests": requests})
+    call.check_files(given, *paths)
     measurements = read_selected(paths, filter, given.workload)
     kept: tuple[str, ...] = ()
     if url is not None:
@@ -341,9 +336,9 @@ def calibrate(
             api_key=api_key,
             progress=progress,
         )
-        if rows_path is not None:
-            write_run(run, rows_path)
-            kept = (f"The measured requests are in {rows_path}.",)
+        if requests is not None:
+            write_run(run, fspath(requests))
+            kept = (f"The measured requests are in {fspath(requests)}.",)
         if run.tags.get("stopped") == "interrupted":
             raise KeyboardInterrupt(*kept)
         if run.tags.get("stopped") == "failed" and run.tags["most_clients"] == "1":
@@ -397,16 +392,14 @@ def validate(
     traffic: dict[str, object] = {} if url is None else {"trace": paths, "filter": conditions}
     given, stated = _settings_given(example, config, settings | {key: each for key, each in traffic.items() if each})
     profile = None if given.hardware.profile is None else read_profile(given.hardware.profile)
-    if url is None:
-        if not paths:
-            raise InputError("there is nothing to score. Give a benchmark's result file, or a trace and --url.")
-        for name in [*settings, *["requests"] * (requests is not None)]:
-            if name in _ONLY_WITH_URL:
-                raise InputError(
-                    f"--{name.replace('_', '-')} applies to what --url sends. Give --url, or leave it out."
-                )
-    _check_outputs(given, config, *paths, html=html, requests=requests)
-    options: dict[str, Any] = {"example": example, "config": config, "filter": conditions, "by": by and str(by)}
+    if url is None and not paths:
+        raise InputError("there is nothing to score. Give a benchmark's result file, or a trace and --url.")
+    unused = [name for name in settings if name in _ONLY_WITH_URL] + ["requests"] * (requests is not None)
+    if url is None and unused:
+        raise InputError(f"--{unused[0].replace('_', '-')} applies to what --url sends. Give --url, or leave it out.")
+    call = _Call("validate", paths or None, example, config, settings, {"html": html, "requests": requests})
+    call.check_files(given, *paths)
+    options: dict[str, Any] = {"filter": conditions, "by": by and str(by)}
     with spreading(progress, jobs, executor, cluster) as progress:
         if url is None:
             measurements = read_selected(paths, conditions, given.workload)
@@ -429,30 +422,62 @@ def validate(
             )
             options |= {"url": endpoint.url, "served-model": served_model}
             options |= {"budget-seconds": f"{budget_seconds:g}", "budget-requests": str(budget_requests)}
-    if outputs := _recorded_outputs("validate", paths or None, options, settings, html):
+    if outputs := call.outputs(options):
         outputs.write_validation(result, given)
     return result
 
 
-def _check_outputs(scenario: Scenario, config: FilePath | None, *inputs: str, **outputs: FilePath | None) -> None:
-    """Refuse, before any work is done, an output that cannot be written or would replace an input or another output.
+@dataclass(frozen=True)
+class _Call:
+    """What a command was given."""
 
-    The keys of `outputs` are the names of their flags.
-    """
-    read = [
-        *inputs,
-        scenario.workload.trace,
-        *(named.name for named in named_in(scenario)),
-        None if config is None else fspath(config),
-    ]
-    flags: dict[str, str] = {}
-    for flag, path in outputs.items():
-        if path is not None:
-            check_output_path(fspath(path), read)
+    command: str
+    source: Source
+    example: str | None
+    config: FilePath | None
+    settings: dict[str, object]
+    # The files that it is to write, by the names of their flags.
+    files: Mapping[str, FilePath | None]
+
+    def load(self, varied: dict[str, object] | None = None, *, planning: bool = False) -> Scenario:
+        settings = self.settings | (varied or {})
+        scenario = load_scenario(
+            self.source, example=self.example, config=self.config, settings=settings, planning=planning
+        )
+        self.check_files(scenario)
+        return scenario
+
+    def loader(self, *, planning: bool) -> Loader:
+        """Return a function that loads the scenario at one point of a sweep or a comparison."""
+        # Loading it once with nothing varied keeps a common mistake from being blamed on the first point.
+        self.load(planning=planning)
+        return partial(self.load, planning=planning)
+
+    def check_files(self, scenario: Scenario, *inputs: FilePath) -> None:
+        """Refuse, before any work is done, a file that cannot be written or would replace an input or another."""
+        read = [*inputs, scenario.workload.trace, *(named.name for named in named_in(scenario)), self.config]
+        flags: dict[str, str] = {}
+        written = {flag: fspath(path) for flag, path in self.files.items() if path is not None}
+        for flag, path in written.items():
+            check_output_path(path, read)
             if flag in ("requests", "csv"):
                 _check_csv_name(flag, path)
             if (earlier := flags.setdefault(realpath(path), flag)) != flag:
-                raise InputError(f"--{earlier} and --{flag} are both {fspath(path)}. Give them different names.")
+                raise InputError(f"--{earlier} and --{flag} are both {path}. Give them different names.")
+
+    def outputs(self, options: Mapping[str, Any], window: str | None = None) -> "Outputs | None":
+        """Return the writer of the page and the recordings, if any is wanted. `options` are the command's own flags."""
+        recorded = {flag: self.files.get(flag) for flag in ("html", "timeline", "perfetto")}
+        if window is not None and recorded["perfetto"] is None:
+            raise InputError("--perfetto-window chooses the requests of a trace. Give --perfetto FILE too.")
+        if not any(recorded.values()):
+            return None
+        from fleetfit.report.outputs import Outputs, command_line
+        from fleetfit.simulation.recording import parse_window
+
+        options = {"example": self.example, "config": self.config, **options}
+        command = command_line(self.command, self.source, options, self.settings)
+        return Outputs(command=command, perfetto_window=None if window is None else parse_window(window), **recorded)
 
 
 def _check_deploy(folder: FilePath | None, overwrite: bool, scenario: Scenario) -> None:
@@ -481,33 +506,6 @@ def _check_csv_name(flag: str, path: FilePath) -> None:
         raise InputError(f"cannot write {fspath(path)}: --{flag} writes plain CSV. End its name in .csv.")
 
 
-def _recorded_outputs(
-    command: str,
-    source: object,
-    options: dict[str, Any],
-    settings: Mapping[str, object],
-    html: FilePath | None,
-    timeline: FilePath | None = None,
-    perfetto: FilePath | None = None,
-    perfetto_window: str | None = None,
-) -> "Outputs | None":
-    """Return the writer of these files, or None if none is wanted. The first four arguments describe the call."""
-    if perfetto_window is not None and perfetto is None:
-        raise InputError("--perfetto-window chooses the requests of a trace. Give --perfetto FILE too.")
-    if html is None and timeline is None and perfetto is None:
-        return None
-    from fleetfit.report.outputs import Outputs, command_line
-    from fleetfit.simulation.recording import parse_window
-
-    return Outputs(
-        command=command_line(command, source, options, settings),
-        html=html,
-        timeline=timeline,
-        perfetto=perfetto,
-        perfetto_window=None if perfetto_window is None else parse_window(perfetto_window),
-    )
-
-
 def _vary_text(variation: Variation) -> str:
     """Word a variation as `--vary` takes it."""
     from fleetfit.planning.points import value_text
@@ -522,27 +520,6 @@ def _log(line: str) -> None:
     import logging
 
     logging.getLogger("fleetfit").warning(line)
-
-
-def _loader(
-    source: Source,
-    example: str | None,
-    config: FilePath | None,
-    settings: dict[str, object],
-    *,
-    planning: bool,
-    **outputs: FilePath | None,
-) -> Loader:
-    """Return a function that loads the scenario at one point of a sweep or a comparison."""
-
-    def load(varied: dict[str, object]) -> Scenario:
-        scenario = load_scenario(source, example=example, config=config, settings=settings | varied, planning=planning)
-        _check_outputs(scenario, config, **outputs)
-        return scenario
-
-    # Loading it once with nothing varied keeps a common mistake from being blamed on the first point.
-    load({})
-    return load
 
 
 def _finite_traffic(scenario: Scenario) -> Trace:
@@ -573,12 +550,3 @@ def _settings_given(
     if given.server.engine:
         load_engine(given.server.engine)
     return given, set(stated)
-
-
-def _rows_path(requests: FilePath | None, output: FilePath | None) -> str | None:
-    """Return where to keep a server's measured requests: by default beside the profile, if that is a plain file."""
-    if requests is not None:
-        return fspath(requests)
-    if output is None or (Path(output).exists() and not Path(output).is_file()):
-        return None
-    return str(Path(output).with_suffix(".requests.csv"))

@@ -15,7 +15,7 @@ FilePath = str | os.PathLike[str]
 PATH_SEPARATOR = "\n"
 
 
-def check_output_path(path: str | Path, inputs: Iterable[str | Path | None] = ()) -> None:
+def check_output_path(path: str | Path, inputs: Iterable[FilePath | None] = ()) -> None:
     """Refuse a place that cannot be written, or that is one of `inputs`, before any work is done."""
     target = Path(path)
     with write_errors(path):
@@ -23,7 +23,7 @@ def check_output_path(path: str | Path, inputs: Iterable[str | Path | None] = ()
             raise InputError(f"cannot write {path}: it is a folder. Give a file name.")
         if not target.parent.is_dir():
             raise InputError(f"cannot write {path}: there is no folder {target.parent}. Create it first.")
-        for source in (part for paths in inputs if paths for part in str(paths).split(PATH_SEPARATOR)):
+        for source in (part for paths in inputs if paths for part in os.fspath(paths).split(PATH_SEPARATOR)):
             if target.is_file() and _same_file(target, "/dev/stdin" if source == "-" else source):
                 raise InputError(f"cannot write {path}: it is also an input. Choose another name.")
             if _is_within_input_folder(target, source):

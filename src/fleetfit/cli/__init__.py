@@ -3,18 +3,23 @@
 import argparse
 import json
 import os
+import shutil
 import sys
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
-from typing import Any
+from contextlib import closing, contextmanager, redirect_stdout, suppress
+from typing import Any, TextIO
 
 import fleetfit
 from fleetfit.cli.commands import API_KEY_VARIABLE, COMMANDS, exit_without_command
-from fleetfit.cli.progress import ProgressLine, discard, tell
 from fleetfit.errors import InputError
+from fleetfit.text import printable
 
 _DONE, _MISSED, _BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 0, 1, 2, 130, 141
 _M_ARENA_MAX = -8  # From malloc.h.
+_QUIET_S = 1.0
+_TERMINAL_INTERVAL_S = 0.1
+_LOG_INTERVAL_S = 5.0
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -27,16 +32,16 @@ def main(words: Sequence[str] | None = None) -> int:
             raise InputError("cannot write the output: standard output is closed. Redirect it to a file.")
         return _run(sys.argv[1:] if words is None else words)
     except InputError as error:
-        tell(f"error: {error}")
+        _tell(f"error: {error}")
         return _BAD_INPUT
     except MemoryError:
-        tell("error: out of memory. Give a part of the log, or lower --count, --duration or --max-requests.")
+        _tell("error: out of memory. Give a part of the log, or lower --count, --duration or --max-requests.")
         return _BAD_INPUT
     except KeyboardInterrupt as interrupt:
-        tell(f"interrupted. {interrupt}" if str(interrupt) else "interrupted")
+        _tell(f"interrupted. {interrupt}" if str(interrupt) else "interrupted")
         return _INTERRUPTED
     except BrokenPipeError:
-        discard(sys.stdout)
+        _discard(sys.stdout)
         return _PIPE_CLOSED
 
 
@@ -59,22 +64,24 @@ def _run(words: Sequence[str]) -> int:
 
 def _call(arguments: argparse.Namespace, keywords: dict[str, Any]) -> Any:
     """Call the public function that has the command's name, with its progress on standard error."""
-    command = COMMANDS[arguments.command]
+    from inspect import signature
+
+    from fleetfit.engine import COMPILED
+
     if arguments.jobs is not None:
         os.environ["POLARS_MAX_THREADS"] = str(arguments.jobs)
-    if command.parallel:
-        keywords["jobs"] = arguments.jobs
-    if "url" in keywords:
-        keywords["api_key"] = os.environ.get(API_KEY_VARIABLE)
+    function = getattr(fleetfit, arguments.command)
+    takes = signature(function).parameters
     # A user's policy may print, and standard output is for the result alone.
-    with ProgressLine() as progress, redirect_stdout(sys.stderr):
-        if command.simulates:
-            keywords["progress"] = progress
-        if arguments.command in ("sweep", "validate"):
-            keywords["notice"] = progress.tell
-        result = getattr(fleetfit, arguments.command)(arguments.source, **keywords)
-    if command.simulates:
-        _warn_if_interpreted()
+    with closing(_ProgressLine()) as progress, redirect_stdout(sys.stderr):
+        offered = {"jobs": arguments.jobs, "progress": progress, "notice": progress.tell}
+        offered["api_key"] = os.environ.get(API_KEY_VARIABLE)
+        result = function(arguments.source, **keywords, **{key: offered[key] for key in offered if key in takes})
+    if "progress" in takes and not COMPILED:
+        _tell(
+            "the engine is not compiled, so it runs interpreted: the same numbers, much slower. "
+            "Reinstall with a C compiler present, and without --editable."
+        )
     return result
 
 
@@ -84,11 +91,11 @@ def _print(result: Any, arguments: argparse.Namespace) -> None:
         with _writing_output():
             print(json.dumps(result.to_dict(), indent=2, allow_nan=False))
         for warning in getattr(result, "warnings", ()):
-            tell(f"warning: {warning}")
+            _tell(f"warning: {warning}")
     elif arguments.command == "generate":
-        tell(f"wrote {result.requests:,} requests to {arguments.output}")
+        _tell(f"wrote {result.requests:,} requests to {arguments.output}")
         for note in result.notes:
-            tell(note)
+            _tell(note)
     else:
         from fleetfit.report import report_of
         from fleetfit.report.terminal import show
@@ -98,13 +105,13 @@ def _print(result: Any, arguments: argparse.Namespace) -> None:
             show(report(result, ticks=arguments.ticks) if "ticks" in arguments else report(result))
     if arguments.command == "plan" and getattr(result, "best", True) is None:
         for path in filter(None, (arguments.requests, arguments.timeline, arguments.perfetto, arguments.deploy)):
-            tell(f"{path} was not written, as there is no plan")
+            _tell(f"{path} was not written, as there is no plan")
     if getattr(arguments, "html", None) is not None:
-        tell(f"wrote the report to {arguments.html}")
+        _tell(f"wrote the report to {arguments.html}")
     if getattr(arguments, "deploy", None) is not None and getattr(result, "best", True) is not None:
         if not result.manifests:
             raise InputError("no platform can run this fleet as it was simulated. The warnings say what to change.")
-        tell(f"wrote {', '.join(result.manifests)}. Each begins with how to use it.")
+        _tell(f"wrote {', '.join(result.manifests)}. Each begins with how to use it.")
 
 
 def _misses(result: Any) -> bool:
@@ -114,16 +121,6 @@ def _misses(result: Any) -> bool:
     if getattr(getattr(result, "drift", None), "flagged", 0) or getattr(getattr(result, "sent", None), "stopped", None):
         return True
     return getattr(result, "best", True) is None or getattr(result, "verdict", None) in ("fail", "marginal")
-
-
-def _warn_if_interpreted() -> None:
-    from fleetfit.engine import COMPILED
-
-    if not COMPILED:
-        tell(
-            "the engine is not compiled, so it runs interpreted: the same numbers, much slower. "
-            "Reinstall with a C compiler present, and without --editable."
-        )
 
 
 @contextmanager
@@ -142,7 +139,7 @@ def _writing_output() -> Iterator[None]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        discard(sys.stdout)
+        _discard(sys.stdout)
         reason = (error.strerror or str(error)).lower()
         raise InputError(f"cannot write the output: {reason}. Send it to another place.") from None
 
@@ -157,3 +154,56 @@ def _spare_address_space() -> None:
 
             with suppress(AttributeError, OSError):
                 ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+# Messages and progress, on standard error
+
+
+def _tell(message: str) -> None:
+    """Write one line to standard error."""
+    _write(f"fleetfit: {printable(message)}\n")
+
+
+def _write(text: str) -> None:
+    """If standard error cannot be written, there is nobody to tell, and the result and exit status still stand."""
+    try:
+        print(text, end="", file=sys.stderr, flush=True)
+    except OSError:
+        _discard(sys.stderr)
+
+
+def _discard(stream: TextIO) -> None:
+    """Send a standard stream nowhere, as Python flushes it once more on its way out."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class _ProgressLine:
+    """In a terminal it rewrites one line, and in a log it adds a line now and then. A short run shows nothing."""
+
+    def __init__(self) -> None:
+        self._in_terminal = sys.stderr.isatty()
+        self._next_s = time.monotonic() + (_QUIET_S if self._in_terminal else _LOG_INTERVAL_S)
+        self._width = 0
+
+    def __call__(self, line: str) -> None:
+        if time.monotonic() < self._next_s:
+            return
+        self._next_s = time.monotonic() + (_TERMINAL_INTERVAL_S if self._in_terminal else _LOG_INTERVAL_S)
+        if self._in_terminal:
+            self._rewrite(f"fleetfit: {printable(line)}"[: shutil.get_terminal_size().columns - 1])
+        else:
+            _tell(line)
+
+    def tell(self, message: str) -> None:
+        """Write a line that the next report of progress does not replace."""
+        self.close()
+        _tell(message)
+
+    def close(self) -> None:
+        """Erase the line."""
+        if self._width:
+            self._rewrite("")
+
+    def _rewrite(self, line: str) -> None:
+        _write(f"{line:<{self._width}}\r")
+        self._width = len(line)

@@ -35,30 +35,33 @@ _TOPICS = {
     "speculation and SGLang": "draft_tokens draft_acceptance draft_cost prefill_first reserved_output_tokens",
 }
 _TOPIC_OF = {name: title for title, names in _TOPICS.items() for name in names.split()}
-# These flags of a printed `vllm serve` change no figure, but may be pasted back. Each has its number of values.
-_NOT_SIMULATED = {
-    **dict.fromkeys(("--port", "--nnodes", "--node-rank", "--master-addr", "--distributed-executor-backend"), 1),
-    **dict.fromkeys(("--headless", "--trust-remote-code", "--no-disable-hybrid-kv-cache-manager"), 0),
+# These flags of a printed `vllm serve` change no figure, but may be pasted back.
+_IGNORED_OPTIONS = ("--port", "--nnodes", "--node-rank", "--master-addr", "--distributed-executor-backend")
+_IGNORED_SWITCHES = ("--headless", "--trust-remote-code", "--no-disable-hybrid-kv-cache-manager")
+# By what a command reads: the name of its files, how many it takes, and their help.
+_SOURCES = {
+    "trace": ("TRACE", "*", NAMED_SETTINGS["trace"].description),
+    "measurements": ("FILE", "*", "Benchmark results, per request or per load."),
+    "regions": ("FILE", "?", "A scenario with regions and offers, in TOML."),
 }
 # `--help` shows a command's common settings, its own options and these, but not the rare ones. `--help-all` shows all.
 _ALWAYS_SHOWN = ("help", "source", "config", "json")
 _RARE = ("--model-map", "--savings", "--timeline", "--perfetto", "--perfetto-window", "--overwrite", "--resume")
 # These parsed arguments are not passed to the command's function as keywords.
-_NOT_KEYWORDS = ("command", "source", "settings", "set", "json", "jobs")
+_NOT_KEYWORDS = ("command", "source", "settings", "set", "json", "jobs", "ignored")
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
     """Parse a command's name and flags into `command`, `source`, `settings` and the command's own options."""
     name, *rest = words
     parser = command_parser(name)
-    arguments, unknown = parser.parse_known_intermixed_args(
-        _join_negatives(rest), argparse.Namespace(command=name, settings=[])
-    )
+    arguments = argparse.Namespace(command=name, settings=[])
+    _, unknown = parser.parse_known_intermixed_args(_join_negatives(rest), arguments)
     if unknown and unknown[0].startswith("-"):
         raise unknown_name("flag", unknown[0].partition("=")[0], parser._option_string_actions)
     if unknown:
         raise InputError(f"unexpected {unknown[0]!r}. Quote values that have spaces.")
-    if not COMMANDS[name].reads_measurements:
+    if COMMANDS[name].reads != "measurements":
         arguments.source = arguments.source or None
     return arguments
 
@@ -72,9 +75,7 @@ def keyword_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
     for name, value in arguments.settings:
         setting = find_setting(name)
         given.setdefault(setting.name or setting.key, []).append(value)
-    keywords = {
-        name: value for name, value in vars(arguments).items() if value is not None and name not in _NOT_KEYWORDS
-    }
+    keywords = {key: value for key, value in vars(arguments).items() if value is not None and key not in _NOT_KEYWORDS}
     for name, values in given.items():
         is_list = find_setting(name).kind is tuple or (arguments.command == "compare" and len(set(values)) > 1)
         keywords[name] = values if is_list and None not in values else values[-1]
@@ -84,41 +85,30 @@ def keyword_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
 def command_parser(name: str) -> argparse.ArgumentParser:
     """Build the parser of one command. Its help lists the groups in the order in which they are added."""
     command = COMMANDS[name]
-    files = "FILE" if command.reads_regions else "FILE ..." if command.reads_measurements else "TRACE ..."
+    files, how_many, files_help = _SOURCES[command.reads]
     parser = Parser(
         prog=f"fleetfit {name}",
-        usage=f"fleetfit {name} [{files}] [flags]",
+        usage=f"fleetfit {name} [{files}{' ...' if how_many == '*' else ''}] [flags]",
         description=f"{command.summary}. For example:\n\n  fleetfit {name} {command.example}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
         add_help=False,
     )
-    if command.reads_measurements:
-        group = parser.add_argument_group("source (flags fill what it leaves out)")
-        group.add_argument("source", nargs="*", metavar="FILE", help="Benchmark results, per request or per load.")
-    elif command.reads_regions:
-        group = parser.add_argument_group("source (flags override it)")
-        group.add_argument("source", nargs="?", metavar="FILE", help="A scenario with regions and offers, in TOML.")
-    else:
-        group = parser.add_argument_group("source (flags override it)")
-        group.add_argument("source", nargs="*", metavar="TRACE", help=NAMED_SETTINGS["trace"].description)
+    role = "fill what it leaves out" if command.reads == "measurements" else "override it"
+    group = parser.add_argument_group(f"source (flags {role})")
+    group.add_argument("source", nargs=how_many, metavar=files, help=files_help)
     group.add_argument("--example", action=_Once, metavar="NAME", help="A bundled scenario.")
-    if not command.reads_regions:
-        group.add_argument(
-            "-c",
-            "--config",
-            action=_Once,
-            metavar="FILE",
-            help="A scenario file in TOML, or a result that --json printed.",
-        )
+    if command.reads != "regions":
+        text = "A scenario file in TOML, or a result that --json printed."
+        group.add_argument("-c", "--config", action=_Once, metavar="FILE", help=text)
     group.add_argument("--set", action=_Record, metavar="KEY=VALUE", help="Any setting, by its dotted key.")
     _add_group(parser, "common flags", command.common.split(), command)
     group = parser.add_argument_group("question and output")
-    for option in command.options:
-        group.add_argument(*option.flags, **option.arguments)
+    for flags, keywords in command.options:
+        group.add_argument(*flags, **keywords)
     group.add_argument("--json", action="store_true", help="Print one JSON object.")
-    for flags, text in ((("-h", "--help"), "Show the common flags."), (("--help-all",), "Show every flag.")):
-        group.add_argument(*flags, dest="help", action=_Help, nargs=0, default=argparse.SUPPRESS, help=text)
+    group.add_argument("-h", "--help", action=_Help, nargs=0, help="Show the common flags.")
+    group.add_argument("--help-all", dest="help", action=_Help, nargs=0, help="Show every flag.")
     use = "Default: all, once the work proves long." if command.parallel else "Only reading files uses several."
     group.add_argument("--jobs", type=_cores, metavar="N", help=f"The most cores to use. {use}")
     if command.parallel:
@@ -137,9 +127,9 @@ def _other_groups(command: Command) -> dict[str, list[str]]:
         for name, setting in rest.items():
             if setting.key.startswith(f"{section}.") and name not in FILE_SETTINGS:
                 groups.setdefault(_TOPIC_OF.get(name, _SECTION_TITLES[section]), []).append(name)
-    is_measured = command.reads_measurements and not command.sends_trace
-    file_settings = (*TABLE_SETTINGS, *METRICS_SETTINGS) if is_measured else FILE_SETTINGS
-    own = {option.flags[-1] for option in command.options}
+    # `validate` may be given a trace to send, but `calibrate` reads only measurements.
+    file_settings = (*TABLE_SETTINGS, *METRICS_SETTINGS) if command is COMMANDS["calibrate"] else FILE_SETTINGS
+    own = {flags[-1] for flags, _ in command.options}
     return groups | {"reading a file": [name for name in file_settings if name in rest and rest[name].flag not in own]}
 
 
@@ -155,23 +145,20 @@ def _add_setting(group: argparse._ArgumentGroup, setting: Setting, *, listed: bo
         text += f" One of: {', '.join(setting.choices)}."
     if setting.default not in (None, ()) and setting.default is not False:
         text += f" Default: {setting.default}."
-    options: dict[str, Any] = {
-        "dest": setting.name,
-        "action": _Record,
-        "help": text.replace("%", "%%") if listed else argparse.SUPPRESS,
-    }
+    text = text.replace("%", "%%") if listed else argparse.SUPPRESS
     if setting.kind is bool:
-        group.add_argument(setting.flag, "--no-" + setting.flag.removeprefix("--"), nargs=0, **options)
+        group.add_argument(setting.flag, setting.off_flag, action=_Record, nargs=0, help=text)
     else:
-        group.add_argument(setting.flag, metavar=setting.metavar or "NAME", **options)
+        group.add_argument(setting.flag, action=_Record, metavar=setting.metavar or "NAME", help=text)
     for name, same in VLLM_NAMES.items():
         if same.key == setting.key:
             text = f"vLLM's name for {setting.flag}." if same == setting else same.description
-            options |= {"dest": name, "help": text if listed else argparse.SUPPRESS}
-            group.add_argument("--" + name.replace("_", "-"), metavar=same.metavar, **options)
+            flag = "--" + name.replace("_", "-")
+            group.add_argument(flag, action=_Record, metavar=same.metavar, help=text if listed else argparse.SUPPRESS)
     if setting.key == "server.engine":
-        for flag, values in _NOT_SIMULATED.items():
-            group.add_argument(flag, nargs=values, action=_Ignore, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+        for flag in _IGNORED_OPTIONS:
+            group.add_argument(flag, dest="ignored", nargs=1, help=argparse.SUPPRESS)
+        group.add_argument(*_IGNORED_SWITCHES, dest="ignored", action="store_true", help=argparse.SUPPRESS)
 
 
 def _cores(text: str) -> int:
@@ -197,7 +184,7 @@ class _Help(argparse.Action):
     def __call__(self, parser: Any, namespace: argparse.Namespace, _: object, flag: str | None = None) -> None:
         command = COMMANDS[namespace.command]
         shown = {*_ALWAYS_SHOWN, *command.common.split()}
-        own = {option.flags[-1] for option in command.options}.difference(_RARE)
+        own = {flags[-1] for flags, _ in command.options}.difference(_RARE)
         if flag != "--help-all":
             for action in parser._actions:
                 if action.dest not in shown and own.isdisjoint(action.option_strings):
@@ -206,21 +193,10 @@ class _Help(argparse.Action):
         parser.exit()
 
 
-class _Ignore(argparse.Action):
-    def __call__(self, *_: object, **__: object) -> None:
-        pass
-
-
 class _Record(argparse.Action):
     """Appends a setting's name and value to `settings`, which so keeps the order in which they were given."""
 
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        value: Any,
-        flag: str | None = None,
-    ) -> None:
+    def __call__(self, _: object, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
         if self.dest == "set":
             key, equals, text = value.partition("=")
             if not equals:

@@ -83,6 +83,10 @@ class Setting(NamedTuple):
     def flag(self) -> str:
         return "--" + self.name.replace("_", "-")
 
+    @property
+    def off_flag(self) -> str:
+        return "--no-" + self.name.replace("_", "-")
+
     def flag_on(self, server: str) -> Flag | NoFlag | None:
         """Returns what the setting is on a real server, or None if the declaration does not say."""
         flag = dict(zip(_SERVERS, self.flags, strict=False)).get(server, self.no_flag)

@@ -147,7 +147,7 @@ def as_flags(values: dict[str, Any]) -> list[str]:
         elif not setting.name:
             words += ["--set", f"{key}={_as_text(value)}"]
         elif setting.kind is bool:
-            words.append(setting.flag if value else "--no-" + setting.flag.removeprefix("--"))
+            words.append(setting.flag if value else setting.off_flag)
         else:
             for text in value if setting.kind is tuple else [_as_text(value)]:
                 words += [f"{setting.flag}={text}"] if text.startswith("-") else [setting.flag, text]
