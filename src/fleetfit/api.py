@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 from msgspec import structs
 
 from fleetfit.analysis.traffic import describe
-from fleetfit.errors import InputError
+from fleetfit.errors import InputError, explaining
 from fleetfit.execution import spreading
 from fleetfit.execution.versions import named_in
 from fleetfit.files import FilePath, check_output_path
@@ -30,7 +30,7 @@ from fleetfit.hardware import load_engine, load_gpu, load_model, read_profile, w
 from fleetfit.scenario.keys import unflatten
 from fleetfit.scenario.loading import Source, check_daily_users, load_scenario, load_settings
 from fleetfit.scenario.settings import FILE_SETTINGS, METRICS_SETTINGS, TABLE_SETTINGS, Scenario
-from fleetfit.scenario.variations import Loader, Variation, pick_compared, read_vary
+from fleetfit.scenario.variations import Loader, pick_compared, read_vary
 from fleetfit.simulation.replay import replay_scenario
 from fleetfit.simulation.resolve import complete_scenario
 from fleetfit.simulation.results import InspectResult, ReplayResult
@@ -187,7 +187,7 @@ def sweep(
     variations = read_vary(vary)
     call = _Call("sweep", source, example, config, settings, {"csv": csv, "html": html})
     load = call.loader(planning=plan)
-    outputs = call.outputs({"vary": list(map(_vary_text, variations)), "plan": plan})
+    outputs = call.outputs({"vary": [variation.text for variation in variations], "plan": plan})
     with spreading(progress, jobs, executor, cluster) as progress:
         result = sweep_scenario(load, variations, progress, notice or _log, plan=plan, resume=resume)
     if csv is not None:
@@ -345,11 +345,10 @@ def calibrate(
             raise InputError(" ".join((run.notes[-1], "No batch was measured, so there is no profile.", *kept)))
         measurements.append(replace(run, notes=(*run.notes, *kept)))
     try:
-        result = calibrate_measurements(measurements, given, progress)
+        with explaining(after=" ".join(kept)):
+            result = calibrate_measurements(measurements, given, progress)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(*kept) from None
-    except InputError as error:
-        raise InputError(" ".join((str(error), *kept))) from None
     if output is None:
         return result
     write_profile(result.profile, fspath(output))
@@ -504,16 +503,6 @@ def _deployed(result: _Deployable, folder: FilePath, scenario: Scenario, traffic
 def _check_csv_name(flag: str, path: FilePath) -> None:
     if fspath(path).lower().endswith(_OTHER_FORMATS):
         raise InputError(f"cannot write {fspath(path)}: --{flag} writes plain CSV. End its name in .csv.")
-
-
-def _vary_text(variation: Variation) -> str:
-    """Word a variation as `--vary` takes it."""
-    from fleetfit.planning.points import value_text
-
-    texts = [value_text(value) for value in variation.values]
-    # A semicolon anywhere makes it the separator, so a lone value with commas ends in one.
-    listed = ";".join(texts) + ";" * (len(texts) == 1) if any("," in text for text in texts) else ",".join(texts)
-    return f"{variation.key}={listed}"
 
 
 def _log(line: str) -> None:

@@ -1,6 +1,7 @@
 """The errors that a user can mend."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -9,6 +10,15 @@ class InputError(ValueError):
 
 class DoesNotFitError(InputError):
     """A server with these settings could not start on these GPUs."""
+
+
+@contextmanager
+def explaining(before: str = "", after: str = "") -> Iterator[None]:
+    """Add a place before, or a remedy after, the message of any `InputError` that the block raises."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(" ".join(filter(None, (before, str(error), after)))) from None
 
 
 def unreadable_format(path: object, found: object, known: int) -> InputError:

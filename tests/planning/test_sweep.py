@@ -134,3 +134,8 @@ def test_a_wide_table_breaks_no_word(cli):
     ran = cli("sweep", CONVEYOR, "--vary replicas=1,2 --vary rate=21:50:1")
     assert max(map(len, ran.out.split("Warning:")[0].split("\n\n", 1)[1].splitlines())) <= 120
     assert ran.out.split().count("unstable") == 60
+
+
+@pytest.mark.parametrize("text", ["rate=0.123456789012,2", "prompt_tokens=512:0.9,2048:0.1;", "ttft.p99=1s,2s"])
+def test_a_variation_is_worded_as_it_was_given(text):
+    assert read_variation(*text.split("=")).text == text

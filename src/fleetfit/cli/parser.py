@@ -1,12 +1,13 @@
 """The flags of one command. Most are derived from the settings, so a new setting needs no code here."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from fleetfit.cli.commands import COMMANDS, Command, Parser
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.scenario.declaration import Setting
+from fleetfit.scenario import Setting
 from fleetfit.scenario.keys import NAMED_SETTINGS, VLLM_NAMES, find_setting
 from fleetfit.scenario.settings import FILE_SETTINGS, METRICS_SETTINGS, TABLE_SETTINGS
 
@@ -56,7 +57,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     name, *rest = words
     parser = command_parser(name)
     arguments = argparse.Namespace(command=name, settings=[])
-    _, unknown = parser.parse_known_intermixed_args(_join_negatives(rest), arguments)
+    _, unknown = parser.parse_known_intermixed_args(rest, arguments)
     if unknown and unknown[0].startswith("-"):
         raise unknown_name("flag", unknown[0].partition("=")[0], parser._option_string_actions)
     if unknown:
@@ -94,6 +95,8 @@ def command_parser(name: str) -> argparse.ArgumentParser:
         allow_abbrev=False,
         add_help=False,
     )
+    # argparse would take `-5ms` for a flag, where the error should be about the value.
+    parser._negative_number_matcher = re.compile(r"-\d")
     role = "fill what it leaves out" if command.reads == "measurements" else "override it"
     group = parser.add_argument_group(f"source (flags {role})")
     group.add_argument("source", nargs=how_many, metavar=files, help=files_help)
@@ -165,17 +168,6 @@ def _cores(text: str) -> int:
     if not (text.isascii() and text.isdigit() and 0 < len(text) < 5 and int(text) > 0):
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of cores. Use 1 to 9999")
     return int(text)
-
-
-def _join_negatives(words: Sequence[str]) -> list[str]:
-    """Join `-5ms` to the flag before it, so that the error is about the value. argparse would take it for a flag."""
-    joined: list[str] = []
-    for word in words:
-        if word[:1] == "-" and word[1:2].isdigit() and joined and joined[-1].startswith("--") and "=" not in joined[-1]:
-            joined[-1] += f"={word}"
-        else:
-            joined.append(word)
-    return joined
 
 
 class _Help(argparse.Action):

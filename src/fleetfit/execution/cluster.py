@@ -40,7 +40,10 @@ class Cluster(Workers):
     def at(cls, address: str, progress: Progress) -> "Cluster":
         progress(f"connecting to {address}")
         with ExitStack() as own:
-            own.enter_context(_quiet_dask())
+            # Dask logs a traceback for each error that it then raises.
+            for logger in map(logging.getLogger, ("distributed", "distributed.client", "tornado.application")):
+                own.callback(logger.setLevel, logger.level)
+                logger.setLevel(logging.CRITICAL)
             client = _connect(address)
             own.callback(client.close)
             cluster = cls(client, progress)
@@ -145,17 +148,3 @@ def _version_probe() -> Callable[[], dict[str, str]]:
         return theirs()
 
     return probe
-
-
-@contextmanager
-def _quiet_dask() -> Iterator[None]:
-    """Dask logs a traceback for each error that it then raises."""
-    names = ("distributed", "distributed.client", "tornado.application")
-    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
-    for logger in levels:
-        logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)

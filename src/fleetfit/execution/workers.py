@@ -16,9 +16,9 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, fields
 from functools import cache, cached_property, partial
 from multiprocessing import resource_tracker as standard_tracker
@@ -187,10 +187,13 @@ class LocalPool(Workers):
         self._pool = loky.ProcessPoolExecutor(size, initializer=_prepare, initargs=(os.getpid(),), env=_ONE_THREAD)
         super().__init__(self._pool)
         self._max_size = max_size
-        if os.name == "posix":
-            # Starting the tracker unblocks signals, so it must come first.
-            standard_tracker.ensure_running()
-        with _deaf_to_interrupts():
+        with ExitStack() as blocked:
+            if os.name == "posix":
+                # Starting the tracker unblocks signals, so it must come first.
+                standard_tracker.ensure_running()
+                # A process started now never hears Ctrl-C, so it prints no traceback. This one stops it instead.
+                before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+                blocked.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
             self._started: Future[object] = self._pool.submit(versions)
 
     @classmethod
@@ -322,19 +325,6 @@ def _map_trace_file(path: Path) -> Trace | None:
         start += size
     trace: Trace = pickle.loads(outline, buffers=columns)
     return trace
-
-
-@contextmanager
-def _deaf_to_interrupts() -> Iterator[None]:
-    """A process started within the block never hears Ctrl-C, so it prints no traceback. This one stops it instead."""
-    if not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _prepare(parent_pid: int) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.scenario.toml_file import TomlFile
+from fleetfit.scenario.loading import TomlFile
 from fleetfit.units import GIB
 
 Row = dict[str, Any]

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.files import PATH_SEPARATOR
-from fleetfit.scenario.declaration import Role, Section, Setting
+from fleetfit.scenario import Role, Section, Setting
 from fleetfit.scenario.settings import RequestClass, Scenario
 from fleetfit.units import GIB
 
@@ -145,16 +145,17 @@ def as_flags(values: dict[str, Any]) -> list[str]:
             paths = value.split(PATH_SEPARATOR)
             words += [f"./{path}" if path.startswith("-") and path != "-" else path for path in paths]
         elif not setting.name:
-            words += ["--set", f"{key}={_as_text(value)}"]
+            words += ["--set", f"{key}={as_text(value)}"]
         elif setting.kind is bool:
             words.append(setting.flag if value else setting.off_flag)
         else:
-            for text in value if setting.kind is tuple else [_as_text(value)]:
+            for text in value if setting.kind is tuple else [as_text(value)]:
                 words += [f"{setting.flag}={text}"] if text.startswith("-") else [setting.flag, text]
     return words
 
 
-def _as_text(value: object) -> str:
+def as_text(value: object) -> str:
+    """Writes a setting's value as a user would type it, with every digit."""
     if isinstance(value, bool):
         return str(value).lower()
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)

@@ -6,17 +6,18 @@ A higher layer does more than replace values. It also displaces what cannot stan
 
 import json
 import os
+import re
 import tomllib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from fleetfit.errors import InputError, unknown_name, unreadable_format
+from fleetfit.errors import InputError, explaining, unknown_name, unreadable_format
 from fleetfit.files import PATH_SEPARATOR, FilePath
-from fleetfit.limits import MAX_NESTING
+from fleetfit.limits import MAX_NESTING, MAX_SCENARIO_BYTES
 from fleetfit.scenario.keys import (
     CLASS_PREFIX,
     NAMED_SETTINGS,
@@ -38,8 +39,8 @@ from fleetfit.scenario.settings import (
     Scenario,
     Workload,
 )
-from fleetfit.scenario.toml_file import TomlFile
 from fleetfit.text import decode_text
+from fleetfit.units import format_binary_size
 
 Source = Scenario | TraceSource | None
 
@@ -47,6 +48,10 @@ DEFAULT_MODEL_NOTE = "model (--model)"
 _DEFAULT_EXAMPLE = "chat"
 _EXAMPLES = Path(__file__).with_name("examples")
 _SNIFFED_BYTES = 64
+# This undoes what a word processor or a web page makes of spaces and quotes.
+_TYPOGRAPHY = str.maketrans("\u00a0\u202f\u201c\u201d\u201e\u2018\u2019", '  """\'\'')
+_TOML_REMEDY = "Put text in quotes, and a Windows path in single ones; write numbers as in 1250.5."
+_TABLE_HEADER = re.compile(r"\s*(\[\[?)([^\]]+)\]")
 
 
 class Given(NamedTuple):
@@ -184,6 +189,69 @@ def example_path(name: str, folder: str = "") -> Path:
 # Reading flags and files
 
 
+class TomlFile:
+    """A user's file of a scenario, prices, regions or a GPU. Its errors name the line at fault.
+
+    `tables` holds all of the file but its `format`, which is checked.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with path.open("rb") as handle:
+                content = handle.read(MAX_SCENARIO_BYTES + 1)
+            if len(content) > MAX_SCENARIO_BYTES:
+                raise OSError(0, f"it has over {format_binary_size(MAX_SCENARIO_BYTES)}, the limit for such a file")
+            self._text = re.sub(r"\r+\n?", "\n", decode_text(content))
+            try:
+                tables = tomllib.loads(self._text)
+            except tomllib.TOMLDecodeError:
+                tables = tomllib.loads(self._text.translate(_TYPOGRAPHY))
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {str(error.strerror).lower()}. Check the path.") from None
+        except UnicodeError:
+            raise InputError(f"{path} is not text. Save it as UTF-8.") from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not valid TOML: {error}. {_TOML_REMEDY}") from None
+        self.tables = {key.lower() if key.lower() in ("format", "replay") else key: tables[key] for key in tables}
+        self.states_format = "format" in self.tables
+        if (version := self.tables.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
+            raise unreadable_format(path, version, FORMAT)
+
+    def error(self, key: str, problem: object) -> InputError:
+        return InputError(f"{self.place(key)}: {problem}")
+
+    @contextmanager
+    def at(self, key: str) -> Iterator[None]:
+        """Puts the place of this key before any InputError that is raised within."""
+        try:
+            yield
+        except InputError as error:
+            raise self.error(key, error) from None
+
+    def check_fields(self, key: str, table: Iterable[str], known: Sequence[str]) -> None:
+        for field in table:
+            if field not in known:
+                raise self.error(f"{key}.{field}", unknown_name("field", field, known))
+
+    def place(self, key: str) -> str:
+        """Returns the file, line and name of a dotted key. Tables of an array count from 1, as in `offers[2]`.
+
+        tomllib keeps no positions, so this looks for the line that spells out most of the key.
+        """
+        table, items, found, longest = "", 0, "", 0
+        for number, line in enumerate(self._text.splitlines(), start=1):
+            bare = line.replace('"', "").replace("'", "")
+            if header := _TABLE_HEADER.match(bare):
+                items += header[1] == "[["
+                name = table = header[2].strip() + (f"[{items}]" if header[1] == "[[" else "")
+            else:
+                name = f"{table}.{bare.partition('=')[0].strip()}".lstrip(".")
+            if len(name) > longest and key.startswith(name) and key[len(name) :][:1] in ("", ".", "["):
+                found, longest = f", line {number}", len(name)
+        return f"{self.path}{found}, {key}"
+
+
 def flag_of(name: str) -> str:
     """Returns what an error calls a setting that was given under this name, as a flag or a keyword argument."""
     if "." in name:
@@ -298,15 +366,13 @@ def read_layer(values: Mapping[str, object], origin_of: Callable[[str], str], *,
     layer: Layer = {}
     for name, raw in values.items():
         origin = origin_of(name)
-        try:
+        with explaining(f"{origin}:"):
             setting = find_setting(name)
             layer[setting.key] = Given(None if raw is None else setting.read(raw), origin, is_stored)
             if setting.unpack and raw is not None:
                 for inner_name, value in setting.unpack(raw).items():
                     inner = find_setting(inner_name)
                     layer[inner.key] = Given(inner.read(value), origin, is_stored)
-        except InputError as error:
-            raise InputError(f"{origin}: {error}") from None
     return layer
 
 

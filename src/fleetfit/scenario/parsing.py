@@ -12,7 +12,7 @@ from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
-from fleetfit.errors import InputError, unknown_name
+from fleetfit.errors import InputError, explaining, unknown_name
 from fleetfit.limits import MAX_RATE, MAX_REPLICAS, MAX_REQUEST_TOKENS
 from fleetfit.units import (
     NS_PER_S,
@@ -311,19 +311,15 @@ def parse_link(text: str) -> LinkSpeed:
     latencies = [part for part in parts if part not in speeds]
     if len(speeds) > 1 or len(latencies) > 1:
         raise InputError(f"{text!r} is not a link. Write 50ms, 64GB/s, 50GB/s/GPU or 2ms+64GB/s.")
-    try:
+    with explaining(after="For a bandwidth, write 64GB/s."):
         latency_ns = parse_latency_ns(latencies[0]) if latencies else 0
-    except InputError as error:
-        raise InputError(f"{error} For a bandwidth, write 64GB/s.") from None
     return LinkSpeed(latency_ns, parse_bytes_per_s(speeds[0]) if speeds else None, bool(is_per_gpu))
 
 
 def parse_host_link(text: str) -> int:
     """Reads `pcie4`, `pcie5` or `25GB/s` into bytes per second."""
-    try:
+    with explaining(after=f"Or name a link: {', '.join(HOST_LINKS)}."):
         return parse_bytes_per_s(HOST_LINKS.get(text.lower(), text))
-    except InputError as error:
-        raise InputError(f"{error} Or name a link: {', '.join(HOST_LINKS)}.") from None
 
 
 def parse_swap_space(text: str) -> int:

@@ -12,10 +12,9 @@ from msgspec import Meta, Struct
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.limits import MAX_RATE
 from fleetfit.scenario.keys import unflatten
-from fleetfit.scenario.loading import flag_of, merge, read_layer, table_layer
+from fleetfit.scenario.loading import TomlFile, flag_of, merge, read_layer, table_layer
 from fleetfit.scenario.parsing import check_time_zone, parse_latency_ns, plain_number
 from fleetfit.scenario.settings import Scenario
-from fleetfit.scenario.toml_file import TomlFile
 
 Dollars = Annotated[float, Meta(ge=1e-4, le=1e6)]
 TokenPrice = Annotated[float, Meta(ge=0, le=1e6)]

@@ -6,10 +6,10 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any, NamedTuple
 
-from fleetfit.errors import InputError
+from fleetfit.errors import InputError, explaining
 from fleetfit.limits import MAX_POINTS
-from fleetfit.scenario.declaration import Setting
-from fleetfit.scenario.keys import TRACE_KEY, changed, find_setting
+from fleetfit.scenario import Setting
+from fleetfit.scenario.keys import TRACE_KEY, as_text, changed, find_setting
 from fleetfit.scenario.parsing import METRICS, SESSION, parse_limit
 from fleetfit.scenario.settings import Scenario
 
@@ -32,6 +32,13 @@ class Variation(NamedTuple):
     def setting(self) -> Setting:
         return _setting_of(self.key)
 
+    @property
+    def text(self) -> str:
+        """As `--vary` takes it. A semicolon anywhere makes that the separator, so a lone value may end in one."""
+        texts = list(map(as_text, self.values))
+        listed = ";".join(texts) + ";" * (len(texts) == 1) if any("," in text for text in texts) else ",".join(texts)
+        return f"{self.key}={listed}"
+
 
 def varied_scenario(load: Loader, variations: Sequence[Variation], values: Sequence[Any]) -> Scenario:
     """Returns the scenario with one value of each variation.
@@ -50,7 +57,7 @@ def varied_scenario(load: Loader, variations: Sequence[Variation], values: Seque
 
 def read_variation(key: str, values: object) -> Variation:
     """Checks the values of one setting, given as text (`20:120:10`, `0,0.1,0.3`) or as a collection."""
-    try:
+    with explaining(f"{key}:"):
         setting = _setting_of(key)
         if not isinstance(values, Iterable):
             raise InputError(f"{values!r} is not a list of values.")
@@ -63,8 +70,6 @@ def read_variation(key: str, values: object) -> Variation:
             read = [value for value in raw if setting.read([value])]
         else:
             read = [setting.read(value) for value in raw]
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from None
     if not read:
         raise InputError(f"{key} has no values. Write them as 20:120:10 or 0,0.1,0.3.")
     return Variation(key, tuple(dict.fromkeys(read)))
@@ -79,10 +84,8 @@ def read_vary(vary: Mapping[str, object] | Iterable[str] | str) -> list[Variatio
         pairs = [(key.strip(), values) for key, _, values in parts]
     if not 1 <= len(pairs) <= 2:
         raise InputError("a sweep varies one or two settings. Give --vary KEY=VALUES, such as rate=20:120:10.")
-    try:
+    with explaining("--vary"):
         variations = [read_variation(*pair) for pair in pairs]
-    except InputError as error:
-        raise InputError(f"--vary {error}") from None
     first, last = variations[0], variations[-1]
     if len(variations) == 2 and (
         first.key == last.key or (first.setting == last.setting and not _is_limits(first.setting))
