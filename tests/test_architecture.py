@@ -7,7 +7,7 @@ from paths import ROOT
 import fleetfit
 
 SOURCE = ROOT / "src" / "fleetfit"
-LEAVES = ["errors", "limits", "text", "units", "files"]
+LEAVES = ["errors", "text", "units", "files"]
 LAYERS = [
     *LEAVES,
     "scenario",

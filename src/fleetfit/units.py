@@ -3,8 +3,7 @@
 import re
 from decimal import Decimal
 
-from fleetfit.errors import InputError
-from fleetfit.limits import MAX_SPAN_S
+from fleetfit.errors import MAX_SPAN_S, InputError
 
 PS_PER_NS = 1_000
 MS_PER_S = 1_000

@@ -18,9 +18,8 @@ from msgspec import structs
 from fleetfit.calibration.case import Case
 from fleetfit.calibration.measurements import RequestRun
 from fleetfit.calibration.results import FLAGGED, Drift, Window, WindowFigure
-from fleetfit.errors import InputError
+from fleetfit.errors import MAX_POINTS, InputError
 from fleetfit.hardware import ErrorRange, ModelError
-from fleetfit.limits import MAX_POINTS
 from fleetfit.scenario.parsing import format_time
 from fleetfit.simulation.finite import first_measured
 from fleetfit.simulation.fleet import Fleet, at_speed

@@ -23,8 +23,7 @@ from msgspec import Meta, Struct
 from yarl import URL
 
 from fleetfit.calibration.measurements import PromptTokens, RequestRow, Tokens
-from fleetfit.errors import InputError, unknown_name
-from fleetfit.limits import MAX_SPAN_S
+from fleetfit.errors import MAX_SPAN_S, InputError, unknown_name
 from fleetfit.text import quoted
 from fleetfit.units import NS_PER_MS, NS_PER_S, format_count
 

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from fleetfit.calibration.endpoint import Completion, Endpoint, StatusError, check_budget
 from fleetfit.calibration.measurements import Benchmark, RequestRow, RequestRun
-from fleetfit.errors import InputError
-from fleetfit.limits import MAX_REQUEST_TOKENS
+from fleetfit.errors import MAX_REQUEST_TOKENS, InputError
 from fleetfit.simulation.target import Progress
 from fleetfit.units import MS_PER_S
 from fleetfit.workload import write_trace

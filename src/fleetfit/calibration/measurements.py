@@ -13,8 +13,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from msgspec import Meta
 
-from fleetfit.errors import InputError
-from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_SPAN_S
+from fleetfit.errors import MAX_REQUEST_TOKENS, MAX_SPAN_S, InputError
 from fleetfit.scenario.keys import SETTINGS, find_setting
 from fleetfit.units import NS_PER_S, format_count, format_number
 from fleetfit.workload.trace import Floats, Integers, Mask, Trace

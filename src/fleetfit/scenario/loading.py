@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from fleetfit.errors import InputError, explaining, unknown_name, unreadable_format
+from fleetfit.errors import MAX_NESTING, MAX_SCENARIO_BYTES, InputError, explaining, unknown_name, unreadable_format
 from fleetfit.files import PATH_SEPARATOR, FilePath
-from fleetfit.limits import MAX_NESTING, MAX_SCENARIO_BYTES
 from fleetfit.scenario.keys import (
     CLASS_PREFIX,
     NAMED_SETTINGS,

@@ -12,8 +12,7 @@ from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
-from fleetfit.errors import InputError, explaining, unknown_name
-from fleetfit.limits import MAX_RATE, MAX_REPLICAS, MAX_REQUEST_TOKENS
+from fleetfit.errors import MAX_RATE, MAX_REPLICAS, MAX_REQUEST_TOKENS, InputError, explaining, unknown_name
 from fleetfit.units import (
     NS_PER_S,
     PS_PER_NS,

@@ -9,8 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from fleetfit.errors import InputError, unknown_name
-from fleetfit.limits import MAX_RATE
+from fleetfit.errors import MAX_RATE, InputError, unknown_name
 from fleetfit.scenario.keys import unflatten
 from fleetfit.scenario.loading import TomlFile, flag_of, merge, read_layer, table_layer
 from fleetfit.scenario.parsing import check_time_zone, parse_latency_ns, plain_number

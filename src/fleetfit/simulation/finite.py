@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from fleetfit.analysis.run_log import REJECTED, Measurement, RunLog, block_edges, window_edges
 from fleetfit.analysis.verdicts import ends_behind, keeps_slowing, leaves_some_behind, piles_up
 from fleetfit.engine import UNLIMITED, FleetSpec
-from fleetfit.errors import InputError
-from fleetfit.limits import MAX_REQUESTS
+from fleetfit.errors import MAX_REQUESTS, InputError
 from fleetfit.scenario.parsing import SESSION, Limit
 from fleetfit.simulation.run import Run, growing_cells, ttft_alone_ns
 from fleetfit.simulation.target import CLEAR_MISS, Outcome, Progress, Target

@@ -3,8 +3,7 @@
 import numpy as np
 from msgspec.structs import replace
 
-from fleetfit.errors import InputError
-from fleetfit.limits import MAX_REQUESTS
+from fleetfit.errors import MAX_REQUESTS, InputError
 from fleetfit.scenario.objects import TraceSource, trace_name
 from fleetfit.scenario.settings import TraceReading, Workload
 from fleetfit.units import NS_PER_S, parse_duration_ns

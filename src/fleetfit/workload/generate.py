@@ -10,8 +10,7 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from fleetfit.errors import InputError
-from fleetfit.limits import MAX_CLASSES, MAX_REQUEST_TOKENS, MAX_REQUESTS, MAX_SPAN_S
+from fleetfit.errors import MAX_CLASSES, MAX_REQUEST_TOKENS, MAX_REQUESTS, MAX_SPAN_S, InputError
 from fleetfit.scenario.parsing import (
     LengthRange,
     parse_hourly_rates,

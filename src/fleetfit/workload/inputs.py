@@ -17,9 +17,8 @@ from typing import IO
 
 import numpy as np
 
-from fleetfit.errors import InputError
+from fleetfit.errors import MAX_EXPANSION, MAX_FILES, MAX_HELD_BYTES, MAX_LINE_BYTES, MAX_ROWS, InputError
 from fleetfit.files import PATH_SEPARATOR
-from fleetfit.limits import MAX_EXPANSION, MAX_FILES, MAX_HELD_BYTES, MAX_LINE_BYTES, MAX_ROWS
 from fleetfit.scenario.objects import Frame, named_frame
 from fleetfit.text import encoding_of
 from fleetfit.units import format_binary_size

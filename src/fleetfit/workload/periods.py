@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from fleetfit.limits import MAX_REQUEST_TOKENS
+from fleetfit.errors import MAX_REQUEST_TOKENS
 from fleetfit.units import NS_PER_MS, NS_PER_S
 from fleetfit.workload.trace import PIECE_ROWS, Floats, Integers, Trace
 

@@ -11,8 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from fleetfit.errors import InputError
-from fleetfit.limits import MAX_REQUESTS, MAX_SPAN_S
+from fleetfit.errors import MAX_REQUESTS, MAX_SPAN_S, InputError
 from fleetfit.scenario.settings import Workload
 from fleetfit.units import NS_PER_S, format_count, parse_duration_ns
 from fleetfit.workload.sessions import session_codes

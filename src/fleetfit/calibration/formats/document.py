@@ -18,8 +18,7 @@ import msgspec
 from msgspec import Meta
 
 from fleetfit.calibration.measurements import AS_WRITTEN, LATENCY_STATISTICS, Statistics
-from fleetfit.errors import InputError
-from fleetfit.limits import MAX_MEASUREMENT_BYTES, MAX_REQUESTS
+from fleetfit.errors import MAX_MEASUREMENT_BYTES, MAX_REQUESTS, InputError
 from fleetfit.scenario.keys import SETTINGS
 from fleetfit.scenario.parsing import MARK_FAULT, MARK_REMEDY, MARKS, decimal_mark_of, plain_number
 from fleetfit.scenario.settings import TraceReading

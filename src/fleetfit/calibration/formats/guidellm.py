@@ -9,8 +9,7 @@ from msgspec import Meta
 
 from fleetfit.calibration.formats.document import MAX_NUMBER, Count, Document, Number, Record
 from fleetfit.calibration.measurements import AS_WRITTEN, Benchmark, LoadPoint, Statistics
-from fleetfit.errors import InputError
-from fleetfit.limits import MAX_REQUESTS
+from fleetfit.errors import MAX_REQUESTS, InputError
 from fleetfit.text import quoted
 from fleetfit.units import MS_PER_S, format_count
 

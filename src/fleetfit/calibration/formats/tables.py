@@ -17,8 +17,7 @@ from fleetfit.calibration.measurements import (
     mix_of_mean,
     mix_of_spread,
 )
-from fleetfit.errors import InputError
-from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_SPAN_S
+from fleetfit.errors import MAX_REQUEST_TOKENS, MAX_SPAN_S, InputError
 from fleetfit.scenario.keys import NAMED_SETTINGS, POOL_SECTIONS, SETTINGS
 from fleetfit.scenario.parsing import plain_number
 from fleetfit.scenario.settings import FILE_SETTINGS, TABLE_SETTINGS, TraceReading

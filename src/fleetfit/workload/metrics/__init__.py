@@ -14,9 +14,8 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
-from fleetfit.errors import InputError
+from fleetfit.errors import MAX_REQUESTS, MAX_SPAN_S, InputError
 from fleetfit.files import PATH_SEPARATOR
-from fleetfit.limits import MAX_REQUESTS, MAX_SPAN_S
 from fleetfit.scenario.objects import Frame, is_url
 from fleetfit.scenario.parsing import parse_filter
 from fleetfit.scenario.settings import TraceReading

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetfit.errors import InputError, unknown_name
-from fleetfit.limits import MAX_PERIODS, MAX_SAMPLES
+from fleetfit.errors import MAX_PERIODS, MAX_SAMPLES, InputError, unknown_name
 from fleetfit.scenario.parsing import parse_filter
 from fleetfit.text import quoted
 from fleetfit.units import NS_PER_MS, format_count, format_ms

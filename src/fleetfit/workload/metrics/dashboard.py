@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from fleetfit.errors import InputError
-from fleetfit.limits import MAX_PERIODS, MAX_REQUEST_TOKENS
+from fleetfit.errors import MAX_PERIODS, MAX_REQUEST_TOKENS, InputError
 from fleetfit.scenario.parsing import parse_column
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.units import NS_PER_S, format_count

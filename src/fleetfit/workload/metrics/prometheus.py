@@ -13,8 +13,7 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from fleetfit.errors import InputError
-from fleetfit.limits import MAX_ANSWER_BYTES
+from fleetfit.errors import MAX_ANSWER_BYTES, InputError
 from fleetfit.scenario.parsing import Filter
 from fleetfit.text import printable, quoted
 from fleetfit.units import format_binary_size

@@ -22,8 +22,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fleetfit.errors import InputError
-from fleetfit.limits import MAX_CLASSES, MAX_ROWS, MAX_SPAN_S
+from fleetfit.errors import MAX_CLASSES, MAX_ROWS, MAX_SPAN_S, InputError
 from fleetfit.scenario.objects import Frame
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.text import quoted

@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from fleetfit.errors import InputError
-from fleetfit.limits import MAX_COLUMNS, MAX_LINE_BYTES
+from fleetfit.errors import MAX_COLUMNS, MAX_LINE_BYTES, InputError
 from fleetfit.text import is_value, quoted
 from fleetfit.units import format_count
 from fleetfit.workload.inputs import SAMPLE_BYTES, Text, count_bytes

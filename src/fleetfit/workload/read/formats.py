@@ -11,8 +11,7 @@ from typing import Any
 
 import polars as pl
 
-from fleetfit.errors import InputError, unknown_name
-from fleetfit.limits import MAX_HELD_BYTES, MAX_SHEET_CELLS
+from fleetfit.errors import MAX_HELD_BYTES, MAX_SHEET_CELLS, InputError, unknown_name
 from fleetfit.scenario.objects import Frame
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.units import format_binary_size

@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fleetfit.errors import InputError
-from fleetfit.limits import MAX_JSON_BRACKETS, MAX_JSON_VALUE_BYTES, MAX_NESTING
+from fleetfit.errors import MAX_JSON_BRACKETS, MAX_JSON_VALUE_BYTES, MAX_NESTING, InputError
 from fleetfit.units import format_binary_size
 from fleetfit.workload.inputs import Text
 from fleetfit.workload.read.table import (

@@ -8,8 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fleetfit.errors import InputError, unknown_name
-from fleetfit.limits import MAX_REQUEST_TOKENS, MAX_SPAN_S
+from fleetfit.errors import MAX_REQUEST_TOKENS, MAX_SPAN_S, InputError, unknown_name
 from fleetfit.scenario.parsing import FIELDS, Filter, parse_filter
 from fleetfit.scenario.settings import TraceReading
 from fleetfit.text import column_key

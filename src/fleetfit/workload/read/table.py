@@ -15,8 +15,7 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from fleetfit.errors import InputError
-from fleetfit.limits import MAX_ROWS
+from fleetfit.errors import MAX_ROWS, InputError
 from fleetfit.text import column_key, is_value
 from fleetfit.workload.inputs import Text
 
