@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from fleetfit.calibration.formats import Files
     from fleetfit.calibration.results import CalibrationResult, ValidationResult
     from fleetfit.planning.compare import CompareResult
-    from fleetfit.planning.regions.results import RegionsResult
+    from fleetfit.planning.regions import RegionsResult
     from fleetfit.planning.results import PerModelResult, PlanResult
     from fleetfit.planning.sweep import SweepResult
     from fleetfit.report.outputs import Outputs

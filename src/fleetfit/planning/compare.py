@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from operator import attrgetter
-from os import PathLike, fspath
 from statistics import fmean
 from typing import Literal, NamedTuple
 
@@ -12,12 +11,12 @@ from msgspec import Struct
 
 from fleetfit.errors import InputError
 from fleetfit.execution import run_each
-from fleetfit.planning.points import Job, Point, jobs_for, write_points
+from fleetfit.planning.points import Job, Point, PointsResult, jobs_for
 from fleetfit.scenario.parsing import parse_step_time
 from fleetfit.scenario.settings import FORMAT, Scenario
 from fleetfit.scenario.variations import Loader, Variation
 from fleetfit.simulation.replay import combined, mean_interval, replay_each_seed
-from fleetfit.simulation.results import ReplayResult, Result, has_diverged
+from fleetfit.simulation.results import ReplayResult, has_diverged
 from fleetfit.simulation.target import Progress
 from fleetfit.units import NS_PER_MS, PS_PER_NS
 
@@ -49,7 +48,7 @@ class Figure(Struct, frozen=True, kw_only=True):
     change_interval_percent: tuple[tuple[float, float] | None, ...]
 
 
-class CompareResult(Struct, Result, frozen=True, kw_only=True):
+class CompareResult(Struct, PointsResult, frozen=True, kw_only=True):
     """`tick_ms` is the length of a step, where every point has the same constant one."""
 
     format: int = FORMAT
@@ -57,10 +56,6 @@ class CompareResult(Struct, Result, frozen=True, kw_only=True):
     figures: tuple[Figure, ...]
     seeds: int
     tick_ms: float | None
-
-    def write_csv(self, path: str | PathLike[str]) -> None:
-        """Write one row for each point."""
-        write_points(self.points, fspath(path))
 
 
 def compare_scenario(

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import call
-from os import PathLike, fspath
 from typing import Any
 
 from msgspec import Struct
@@ -21,8 +20,7 @@ from fleetfit.engine.spec import RetrySpec
 from fleetfit.execution import run_each
 from fleetfit.planning.bisect import highest_passing_load
 from fleetfit.planning.given_gpus import answer_plan
-from fleetfit.planning.points import Job, Point, PointResult, jobs_for, write_points
-from fleetfit.planning.resume import SavedPoints
+from fleetfit.planning.points import Job, Point, PointResult, PointsResult, SavedPoints, jobs_for
 from fleetfit.planning.shortlist import confirming_replay
 from fleetfit.scenario.keys import changed
 from fleetfit.scenario.parsing import Limit
@@ -31,7 +29,7 @@ from fleetfit.scenario.variations import Loader, Variation
 from fleetfit.simulation.policies import changes_size
 from fleetfit.simulation.replay import replay_scenario
 from fleetfit.simulation.resolve import resolve_fleet
-from fleetfit.simulation.results import ReplayResult, Result
+from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.run import run_trace
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.steady_state import first_sample_size
@@ -67,7 +65,7 @@ class RateCurve(Struct, frozen=True, kw_only=True):
     max_slo_rate_is_lower_bound: bool
 
 
-class SweepResult(Struct, Result, frozen=True, kw_only=True):
+class SweepResult(Struct, PointsResult, frozen=True, kw_only=True):
     """A sweep over the load has a curve for each value of its other setting. The three rates are a lone curve's."""
 
     format: int = FORMAT
@@ -76,10 +74,6 @@ class SweepResult(Struct, Result, frozen=True, kw_only=True):
     capacity_rate: float | None
     max_slo_rate: float | None
     curves: tuple[RateCurve, ...]
-
-    def write_csv(self, path: str | PathLike[str]) -> None:
-        """Write one row for each point."""
-        write_points(self.points, fspath(path))
 
 
 def sweep_scenario(
@@ -97,7 +91,7 @@ def sweep_scenario(
     load_variation = next((variation for variation in variations if variation.setting.key in LOAD_KEYS), None)
     try:
         results = _run_points(jobs, saved, plan=plan)
-        curves = _rate_curves(load_variation, jobs, results) if load_variation and not plan else []
+        curves = tuple(_rate_curves(load_variation, jobs, results) if load_variation and not plan else ())
     except KeyboardInterrupt:
         raise KeyboardInterrupt(*saved.reminder() if saved else ()) from None
     if saved:
@@ -108,7 +102,7 @@ def sweep_scenario(
         knee_rate=lone.knee_rate if lone else None,
         capacity_rate=lone.capacity_rate if lone else None,
         max_slo_rate=lone.max_slo_rate if lone else None,
-        curves=tuple(curves),
+        curves=curves,
     )
 
 
@@ -151,8 +145,8 @@ def _plan_point(job: Job) -> PointResult:
     return answer_plan(job.scenario, job.simulator(), job.notes).without_requests()
 
 
-def _rate_curves(load: Variation, jobs: Sequence[Job], results: Sequence[PointResult]) -> list[RateCurve]:
-    """Return a curve for each group of points that differ only in their load. Traffic with no rate has no curve."""
+def _rate_curves(load: Variation, jobs: Sequence[Job], results: Sequence[PointResult]) -> Iterator[RateCurve]:
+    """Yield a curve for each group of points that differ only in their load. Traffic with no rate has no curve."""
     groups: dict[tuple[tuple[str, object], ...], list[tuple[Job, ReplayResult]]] = {}
     for job, result in zip(jobs, results, strict=True):
         assert isinstance(result, ReplayResult)
@@ -160,20 +154,16 @@ def _rate_curves(load: Variation, jobs: Sequence[Job], results: Sequence[PointRe
     searches = {others: search for others, points in groups.items() if (search := _Landmarks.of(load, points))}
     tasks = [task for search in searches.values() for task in (search.knee, search.highest_passing, search.capacity)]
     answers: Iterator[Any] = iter(run_each(call, tasks, "landmarks"))
-    curves = []
     for others, search in searches.items():
         (light_ns, knee), highest, capacity = next(answers), next(answers), next(answers)
-        curves.append(
-            RateCurve(
-                set=dict(others),
-                light_load_p99_ms=light_ns and light_ns / NS_PER_MS,
-                knee_rate=knee and knee * search.top_rate,
-                capacity_rate=capacity,
-                max_slo_rate=highest and highest * search.top_rate,
-                max_slo_rate_is_lower_bound=all(search.points_pass),
-            )
+        yield RateCurve(
+            set=dict(others),
+            light_load_p99_ms=light_ns and light_ns / NS_PER_MS,
+            knee_rate=knee and knee * search.top_rate,
+            capacity_rate=capacity,
+            max_slo_rate=highest and highest * search.top_rate,
+            max_slo_rate_is_lower_bound=all(search.points_pass),
         )
-    return curves
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from statistics import fmean
 
 from fleetfit.analysis.verdicts import RejectionCheck
 from fleetfit.deploy.launch import by_title
+from fleetfit.planning.regions import Confirmation, PoolPlan, RegionPlan, RegionsResult, Route
 from fleetfit.planning.regions.capacity import TRAVELLING
-from fleetfit.planning.regions.results import Confirmation, PoolPlan, RegionPlan, RegionsResult, Route
 from fleetfit.report import phrases, sections, ui
 from fleetfit.report.charts import Axis, Chart, NamedAxis, series_color, series_style
 from fleetfit.report.sections import Judged

@@ -20,9 +20,11 @@ from fleetfit.hardware import Parallelism
 from fleetfit.planning.bisect import highest_passing_load
 from fleetfit.planning.candidates import Layout, SizedFleet, Style, open_layouts, style_of
 from fleetfit.planning.explain import binding_check
+from fleetfit.planning.shortlist import confirming_replay
 from fleetfit.scenario.keys import changed
 from fleetfit.scenario.parsing import parse_limit
 from fleetfit.scenario.settings import Scenario
+from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.run import typical_lifetimes
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Outcome, Progress
@@ -61,14 +63,18 @@ class Loads:
 
     scenario: Scenario
     traffic: Traffic
+    progress: Progress
 
     @classmethod
-    def of(cls, scenario: Scenario) -> "Loads":
+    def of(cls, scenario: Scenario, progress: Progress) -> "Loads":
         traffic = Traffic(scenario.workload)
         if not traffic.rate_per_s:
             raise InputError("the trace's requests all arrive together. Space them with --arrival-rate 10.")
         Simulator.of(scenario, traffic=traffic)  # A limit that does not suit the traffic is reported now.
-        return cls(scenario, traffic)
+        return cls(scenario, traffic, progress)
+
+    def titled(self, title: str) -> "Loads":
+        return replace(self, progress=lambda line: self.progress(f"{title}: {line}"))
 
     def at_rate(self, rate: float) -> Scenario:
         rate, traffic = _rounded_up(max(rate, _LEAST_RATE)), self.traffic
@@ -82,8 +88,13 @@ class Loads:
     def simulator(self, scenario: Scenario) -> Simulator:
         return Simulator.of(scenario, traffic=Traffic(scenario.workload, self.traffic.recorded, is_prepared=True))
 
+    def confirm(self, scenario: Scenario) -> ReplayResult:
+        simulator = replace(self.simulator(scenario), progress=self.titled("confirming").progress)
+        return confirming_replay(scenario, simulator).without_requests()
+
     def slack_ns(self, spec: FleetSpec, rate: float) -> float:
         """Return the slack of this pool at this rate, which is negative if it misses the SLO with no round trip."""
+        self.progress(f"{format_count(spec.pools[0].replicas, 'replica')} at {rate:.3g}/s")
         slack_ns = math.inf
         simulator = self.simulator(self.at_rate(rate * self.scenario.slo.min_headroom))
         for load in replace(simulator, probe_requests=_PROBE_REQUESTS).for_plan().loads():
@@ -129,7 +140,7 @@ class Curve:
 
     @property
     def parallelism(self) -> Parallelism:
-        return _parallelism(self.layout)
+        return self.layout.shape[0].parallelism
 
     def fleet(self, replicas: int) -> SizedFleet:
         return self.layout.sized({"colocated": replicas})
@@ -148,9 +159,7 @@ class Curve:
         # No smaller pool is trusted with more.
         return replace(self, capacity=np.minimum.accumulate(capacity[:, ::-1], axis=1)[:, ::-1])
 
-    def share_at_error(
-        self, end: Literal["fast", "slow"], loads: Loads, reach: int, replicas: int, progress: Progress
-    ) -> float:
+    def share_at_error(self, end: Literal["fast", "slow"], loads: Loads, reach: int, replicas: int) -> float:
         """Return the share of its capacity that a pool has at one end of the step-time model's error.
 
         As in `plan`, TPOT's error applies to every limit, and TTFT's error to the limits on TTFT as well.
@@ -160,14 +169,11 @@ class Curve:
             return 1
         count = max(count for count in self.counts if count <= min(replicas, _ERROR_REPLICAS))
         count = next(other for other in self.counts if other >= count and self.capacity[reach, other] > 0)
-        usual = float(self.capacity[reach, count])
-
-        def report(line: str) -> None:
-            progress(f"allowing for the model's error: {line}")
+        usual, loads = float(self.capacity[reach, count]), loads.titled("allowing for the model's error")
 
         def share(factor: float, loads: Loads, most_share: float) -> float:
             spec = self.layout.at_speed(factor).sized({"colocated": count}).spec
-            search = _RateSearch(loads, spec, self.lifetime_s * factor, most_share * usual, report)
+            search = _RateSearch(loads, spec, self.lifetime_s * factor, most_share * usual)
             return search.capacity(self.reaches_ns[reach], usual / factor**1.5, 1.12, _ERROR_PRECISION) / usual
 
         if end == "fast":
@@ -180,13 +186,8 @@ class Curve:
         return slow
 
 
-def _parallelism(layout: Layout) -> Parallelism:
-    [colocated] = layout.shape
-    return colocated.parallelism
-
-
 def _gpus_per_replica(layout: Layout) -> int:
-    return _parallelism(layout).gpus
+    return layout.shape[0].parallelism.gpus
 
 
 class Refusal(NamedTuple):
@@ -199,16 +200,14 @@ class Refusal(NamedTuple):
 class _RateSearch:
     """One pool at many rates. Each run tells its slack, so the searches for all reaches share the runs."""
 
-    def __init__(self, loads: Loads, spec: FleetSpec, lifetime_s: float, most_rate: float, progress: Progress) -> None:
-        self._loads, self._spec, self._progress = loads, spec, progress
+    def __init__(self, loads: Loads, spec: FleetSpec, lifetime_s: float, most_rate: float) -> None:
+        self._loads, self._spec = loads, spec
         self.idle_rate = max(_LEAST_RATE, _IDLE_IN_FLIGHT / max(lifetime_s, 1e-6))
         self._most_rate = max(most_rate, self.idle_rate)
         self._slack_ns_by_rate: dict[float, float] = {}
 
     def slack_ns(self, rate: float) -> float:
         if rate not in self._slack_ns_by_rate:
-            replicas = sum(pool.replicas for pool in self._spec.pools)
-            self._progress(f"{format_count(replicas, 'replica')} at {rate:.3g}/s")
             self._slack_ns_by_rate[rate] = self._loads.slack_ns(self._spec, rate)
         return self._slack_ns_by_rate[rate]
 
@@ -243,17 +242,15 @@ class GpuStudy:
     # The most that any one pool could be sent, and what a region sends in an average hour.
     most_rate: float
     usual_rate: float
-    progress: Progress
     _lifetimes_s: dict[Layout, float] = field(default_factory=dict)
     _searches: dict[SizedFleet, _RateSearch] = field(default_factory=dict)
 
     def run(self) -> Curve | Refusal:
         scenario = self.loads.scenario
         gpu = self.gpu if scenario.hardware.step_time is None else None
+        scenario = changed(scenario, {"fleet.layout": "colocated", "hardware.gpu": gpu})
         try:
-            layouts = open_layouts(
-                changed(scenario, {"fleet.layout": "colocated", "hardware.gpu": gpu}), self.loads.traffic
-            )
+            layouts = open_layouts(scenario, self.loads.traffic)
         except DoesNotFitError as error:
             return Refusal("Memory", str(error).rstrip("."))
         # No layout is taken at its slow end here, so those that were hardly ever measured are a last resort.
@@ -324,13 +321,8 @@ class GpuStudy:
         if layout not in self._lifetimes_s:
             _, self._lifetimes_s[layout] = typical_lifetimes(fleet.spec, self.loads.traffic.trace)
         if fleet not in self._searches:
-            self._searches[fleet] = _RateSearch(
-                self.loads,
-                fleet.spec,
-                self._lifetimes_s[layout],
-                _BEYOND_DEMAND * self.most_rate,
-                lambda line: self.progress(f"measuring {self.gpu}: {line}"),
-            )
+            loads, most_rate = self.loads.titled(f"measuring {self.gpu}"), _BEYOND_DEMAND * self.most_rate
+            self._searches[fleet] = _RateSearch(loads, fleet.spec, self._lifetimes_s[layout], most_rate)
         return self._searches[fleet]
 
     def _why_too_slow(self, layouts: Sequence[tuple[float, LimitCheck | RejectionCheck]]) -> Refusal:
@@ -340,16 +332,10 @@ class GpuStudy:
         if isinstance(check, RejectionCheck) or check.share_of_limit == math.inf:
             return Refusal("Memory", f"too many requests exceed the length limit for {check.name} to hold")
         if nearest_ns and slack_ns >= 0:
-            return Refusal(
-                "Latency",
-                f"the shortest round trip is {format_ms(nearest_ns / NS_PER_MS)}, "
-                f"and the SLO leaves room for at most {format_ms(slack_ns / NS_PER_MS)}",
-            )
-        return Refusal(
-            "Latency",
-            f"with each request alone {check.name} is {format_ms(check.share_of_limit * check.limit_ms)}, "
-            f"against a limit of {format_ms(check.limit_ms)}",
-        )
+            trip, room = format_ms(nearest_ns / NS_PER_MS), format_ms(slack_ns / NS_PER_MS)
+            return Refusal("Latency", f"the shortest round trip is {trip}, and the SLO leaves room for at most {room}")
+        value, limit = format_ms(check.share_of_limit * check.limit_ms), format_ms(check.limit_ms)
+        return Refusal("Latency", f"with each request alone {check.name} is {value}, against a limit of {limit}")
 
 
 def _reaches(round_trips_ns: Sequence[int]) -> tuple[int, ...]:

@@ -27,7 +27,6 @@ from fleetfit.scenario.prices import Geography, Offer, RegionsFile
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.profiles import with_profile
 from fleetfit.simulation.resolve import complete_scenario
-from fleetfit.simulation.target import Progress
 from fleetfit.units import NS_PER_MS, format_count, format_ms, format_number
 
 _FROM_DEMAND = "each region's demand sets the rate. Leave this out; --load-scale multiplies all demand."
@@ -108,21 +107,16 @@ def _why_refused(key: str, value: Any) -> str | None:
 class Market:
     geography: Geography
     loads: Loads
-    progress: Progress
     # Each GPU type has either its capacities or the reason why it is of no use.
     curves: dict[str, Curve]
     refusals: dict[str, Refusal]
 
     @classmethod
-    def measured(cls, geography: Geography, loads: Loads, progress: Progress) -> "Market":
-        market = cls(geography, loads, progress, {}, {})
-        studies = {study.gpu: study for study in market._studies()}
+    def measured(cls, geography: Geography, loads: Loads) -> "Market":
+        studies = {study.gpu: study for study in cls(geography, loads, {}, {})._studies()}
         answers = dict(zip(studies, run_each(GpuStudy.run, studies.values(), "GPU types"), strict=True))
-        return replace(
-            market,
-            curves={gpu: answer for gpu, answer in answers.items() if isinstance(answer, Curve)},
-            refusals={gpu: answer for gpu, answer in answers.items() if isinstance(answer, Refusal)},
-        )
+        curves = {gpu: answer for gpu, answer in answers.items() if isinstance(answer, Curve)}
+        return cls(geography, loads, curves, {gpu: why for gpu, why in answers.items() if isinstance(why, Refusal)})
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -146,7 +140,7 @@ class Market:
     @cached_property
     def solution(self) -> Solved:
         """The cheapest placement, for a market that has no shortfall."""
-        return solve(self.problem, progress=self.progress)
+        return solve(self.problem, progress=self.loads.progress)
 
     def senders(self, offer: Offer) -> dict[int, int]:
         """Return the round trip in nanoseconds of each region that has demand, and may send it to this offer."""
@@ -169,7 +163,7 @@ class Market:
         curves = dict(self.curves)
         for gpu, curve in doubted.items():
             if curve.capacity.any():
-                share = curve.share_at_error("slow", self.loads, 0, curve.counts[-1], self.progress)
+                share = curve.share_at_error("slow", self.loads, 0, curve.counts[-1])
                 curves[gpu] = replace(curve, capacity=share * curve.capacity)
         safe = replace(self, curves=curves)._rented_offers()
         offers = tuple(offer for offer in self.geography.offers if offer.gpu not in doubted or offer in safe)
@@ -213,7 +207,6 @@ class Market:
                     most_gpus=most_gpus,
                     most_rate=max(float(self.demand[:, list(trips)].sum(axis=1).max()) for trips in senders),
                     usual_rate=float(self.demand[:, self.demand.any(axis=0)].mean()),
-                    progress=self.progress,
                 )
 
     def _most_gpus(self, offer: Offer) -> int:

@@ -89,6 +89,10 @@ class Pool:
         """Return the capacity by units, when the pool takes these flows from each region. The farthest one decides."""
         return np.asarray(self.capacity[max((row for at, row in self.reach.items() if flows[at] > 0), default=0)])
 
+    def capacities(self, flows: Floats, running: _Ints) -> Floats:
+        """Return the capacity by hour and state of loss, given the pool's flows in those, and its units by hour."""
+        return np.array([[self.capacity_for(state)[running[at]] for state in hour] for at, hour in enumerate(flows)])
+
     def units_for(self, flows: Floats) -> int:
         """Return the units that carry these flows, which is one more than allowed if none do."""
         load = float(flows.sum())
@@ -201,10 +205,10 @@ def solve(problem: Problem, earlier: Solved | None = None, progress: Progress = 
     )
     row_of_hour, shares = row_of_hour.ravel(), repeats / len(hours)
     model = _Model(problem, demands, shares)
-    variables = model.programme.variables
+    variables = len(model.programme.costs)
     best: Placement | None = None
     still_holding: dict[int, Floats] = {}
-    if model.programme.integer_variables <= SMALL_PROGRAMME:
+    if sum(model.programme.is_integer) <= SMALL_PROGRAMME:
         solution = model.programme.solve(nodes=_SMALL_NODES)
         assert solution is not None
         best = Placement.carrying(problem, model.flows(solution.values)[row_of_hour])
@@ -259,7 +263,8 @@ def _place_hour(problem: Problem, demand: Floats, share: float, reserved: _Ints)
     """Return one hour's flows. It reserves more only where it must, because an offer has no on-demand rate."""
     for held, hour_share in ((reserved, 1.0), (None, share)):
         model = _Model(problem, demand[None], np.array([hour_share]), held)
-        gap, nodes = (_HUGE_GAP, 1) if model.programme.variables > _HUGE_HOUR_VARIABLES else (_LARGE_GAP, _LARGE_NODES)
+        is_huge = len(model.programme.costs) > _HUGE_HOUR_VARIABLES
+        gap, nodes = (_HUGE_GAP, 1) if is_huge else (_LARGE_GAP, _LARGE_NODES)
         if solution := model.programme.solve(gap=gap, nodes=nodes):
             return np.asarray(model.flows(solution.values)[0])
     raise AssertionError("an hour cannot be served, though its quotas were checked")
@@ -317,7 +322,7 @@ def route(problem: Problem, demand: Floats, running: _Ints, lost: int | None) ->
         supply = _Supply([[(one, rate)] for rate in rates], rates[0] - rates, [(one, 1)])
         supplies.append(supply if units and pool.region != lost else None)
     costs = (1 + problem.round_trip_ms / max(1, problem.round_trip_ms.max())) * (1 - np.eye(len(demand)))
-    flows = _add_flows(programme, problem, demand, supplies, costs=costs, unserved_cost=_UNSERVED_COST)
+    flows = _add_flows(programme, problem, demand, supplies, costs)
     for position, (pool, units) in enumerate(zip(problem.pools, running, strict=True)):
         if load := [(flow, 1.0) for (_, served_by), flow in flows.items() if served_by == position]:
             excess = programme.variable(cost=_NEARLY_FULL_COST)
@@ -343,25 +348,17 @@ class Programme:
     """A cost to minimise over variables that are not negative, built a row at a time and solved by SciPy's HiGHS."""
 
     def __init__(self) -> None:
-        self._costs: list[float] = []
+        self.costs: list[float] = []
         self._upper_bounds: list[float] = []
-        self._is_integer: list[bool] = []
+        self.is_integer: list[bool] = []
         self._entries: list[tuple[int, int, float]] = []
         self._row_ranges: list[tuple[float, float]] = []
 
-    @property
-    def variables(self) -> int:
-        return len(self._costs)
-
-    @property
-    def integer_variables(self) -> int:
-        return sum(self._is_integer)
-
     def variable(self, most: float = math.inf, *, cost: float = 0, integer: bool = False) -> int:
-        self._costs.append(cost)
+        self.costs.append(cost)
         self._upper_bounds.append(most)
-        self._is_integer.append(integer)
-        return len(self._costs) - 1
+        self.is_integer.append(integer)
+        return len(self.costs) - 1
 
     def at_most(self, terms: _Terms, high: float, low: float = -math.inf) -> None:
         self._entries += [(len(self._row_ranges), variable, weight) for variable, weight in terms if weight]
@@ -381,17 +378,17 @@ class Programme:
         from scipy.optimize import Bounds, LinearConstraint, milp
         from scipy.sparse import csr_array
 
-        if not self._costs:
+        if not self.costs:
             return _Solution(np.zeros(0), 0)
         rows, columns, weights = np.array(self._entries).reshape(-1, 3).T
-        shape = len(self._row_ranges), self.variables
+        shape = len(self._row_ranges), len(self.costs)
         matrix = csr_array((weights, (rows.astype(np.int32), columns.astype(np.int32))), shape=shape)
         lows, highs = np.array(self._row_ranges).reshape(-1, 2).T
-        integer = self._is_integer if only_integers is None else np.isin(np.arange(self.variables), only_integers)
+        integer = self.is_integer if only_integers is None else np.isin(np.arange(len(self.costs)), only_integers)
         options: Any = {"mip_rel_gap": gap, "node_limit": nodes}
         with _without_stdout():
             result = milp(
-                self._costs,
+                self.costs,
                 integrality=np.array(integer, int),
                 bounds=Bounds(0, self._upper_bounds),
                 constraints=LinearConstraint(matrix, lows, highs),
@@ -440,12 +437,8 @@ class _Model:
 
     def flows(self, values: Floats) -> Floats:
         """Return a solution's flows by hour, state of loss, users' region and pool."""
-        return np.array(
-            [
-                [_read_flows(self._problem, demand, state, values) for state in states]
-                for demand, states in zip(self._demands, self._flows, strict=True)
-            ]
-        )
+        hours = zip(self._demands, self._flows, strict=True)
+        return np.array([[_read_flows(self._problem, demand, each, values) for each in hour] for demand, hour in hours])
 
     def _add_hour(self, demand: Floats, share: float) -> list[_FlowVariables]:
         problem, programme, supplies = self._problem, self.programme, []
@@ -456,10 +449,8 @@ class _Model:
                 rented.append((programme.variable(cost=share * pool.on_demand_unit_cost), 1))
             programme.at_most([(units, 1), *_minus(rented)], 0)
             supplies.append((pool.region, supply))
-        return [
-            _add_flows(programme, problem, demand, [None if region == lost else supply for region, supply in supplies])
-            for lost in problem.losses
-        ]
+        states = ([None if region == lost else supply for region, supply in supplies] for lost in problem.losses)
+        return [_add_flows(programme, problem, demand, state, costs=None) for state in states]
 
 
 class _Supply(NamedTuple):
@@ -520,15 +511,9 @@ def _add_units(programme: Programme, pool: Pool, demand: Floats) -> tuple[int, _
 
 
 def _add_flows(
-    programme: Programme,
-    problem: Problem,
-    demand: Floats,
-    supplies: Sequence[_Supply | None],
-    *,
-    costs: Floats | None = None,
-    unserved_cost: float | None = None,
+    programme: Programme, problem: Problem, demand: Floats, supplies: Sequence[_Supply | None], costs: Floats | None
 ) -> _FlowVariables:
-    """Serve one hour's demand. `costs` are by pair of regions. Only with `unserved_cost` may demand go unserved."""
+    """Serve one hour's demand. With `costs`, which are by pair of regions, it may also go unserved at a high one."""
     flows: _FlowVariables = {}
     served: list[_Terms] = [[] for _ in demand]
     for position, (pool, supply) in enumerate(zip(problem.pools, supplies, strict=True)):
@@ -544,8 +529,8 @@ def _add_flows(
             flows[origin, position] = flow
             served[origin].append((flow, 1))
     for rate, terms in zip(demand, served, strict=True):
-        if unserved_cost is not None:
-            terms.append((programme.variable(cost=unserved_cost), 1))
+        if costs is not None:
+            terms.append((programme.variable(cost=_UNSERVED_COST), 1))
         if rate > 0:
             programme.equal(terms, rate)
     return flows

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import combinations
+from operator import call
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ from fleetfit.analysis.verdicts import Verdict, worst_verdict
 from fleetfit.deploy.launch import launch_commands, rank_routing_warnings
 from fleetfit.execution import run_each
 from fleetfit.planning.explain import missing_limit_warnings
+from fleetfit.planning.regions import Capacity, Confirmation, PoolPlan, RegionPlan, RegionsResult, Route
 from fleetfit.planning.regions.capacity import TRAVELLING, Curve, Loads
 from fleetfit.planning.regions.market import Market
 from fleetfit.planning.regions.placement import (
@@ -25,8 +28,7 @@ from fleetfit.planning.regions.placement import (
     solve,
     worst_shortfall,
 )
-from fleetfit.planning.regions.results import Capacity, Confirmation, PoolPlan, RegionPlan, RegionsResult, Route
-from fleetfit.planning.shortlist import as_replayed, confirming_replay
+from fleetfit.planning.shortlist import as_replayed
 from fleetfit.scenario.keys import as_flags, changed, flatten
 from fleetfit.scenario.parsing import parse_limit
 from fleetfit.scenario.prices import Geography
@@ -69,52 +71,48 @@ class _Needs(NamedTuple):
 
 
 def plan_regions(scenario: Scenario, geography: Geography, progress: Progress, notes: Sequence[str]) -> RegionsResult:
-    market, left_out = Market.measured(geography, Loads.of(scenario), progress).without_hopeful_offers()
+    market, left_out = Market.measured(geography, Loads.of(scenario, progress)).without_hopeful_offers()
     notes = (*notes, *left_out)
-    solver, replays, repairs = _Solver(), dict[str, ReplayResult](), 0
+    earlier, replays, repairs = dict[int | None, Solved](), dict[str, ReplayResult](), 0
     while (shortfall := market.shortfall) is None:
-        solved, alone = solver.solve(market)
+        solved, alone = _solve(market, earlier)
         replayed = _replay_hardest_hours(market, solved.placement, replays)
-        replays |= {repr(each.scenario): each.result for each in replayed}
         missed = [each.load for each in replayed if each.result.lasting_verdict() != "pass"]
         if not missed or repairs == _MAX_REPAIRS:
             progress("allowing for the model's error")
             return _Summary(market, solved.placement, alone, replayed).result(solved.lower_bound, repairs, notes)
         repairs += 1
+        routes = [(pool.offer, pool.reach) for pool in market.problem.pools]
         market = _with_lower_capacities(market, missed, 1 - repairs * _REPAIR_STEP)
-    reason, blockers = market.explain_shortfall(shortfall)
-    return structs.replace(
-        _bare_result(market, repairs, notes), reason=" ".join((reason, *blockers)), blockers=blockers
-    )
-
-
-class _Solver:
-    """Solves a market, and each of its regions alone. After a repair, it starts from the solutions before it."""
-
-    def __init__(self) -> None:
-        self._pools: object = None
-        self._together: Solved | None = None
-        self._alone: dict[int, Solved] = {}
-
-    def solve(self, market: Market) -> tuple[Solved, list[Placement | None]]:
-        problem = market.problem
         # A repair may take a pool or a route away, and then the earlier solutions no longer fit.
-        if (pools := [(pool.offer, pool.reach) for pool in problem.pools]) != self._pools:
-            self._pools, self._together, self._alone = pools, None, {}
-        alone = [self._solve_alone(market, region) for region in range(len(market.names))]
-        self._together = solve(problem, self._together, market.progress) if self._together else market.solution
-        placement = _near_home(problem, _no_worse_than_alone(problem, self._together.placement, alone))
-        return Solved(placement, self._together.lower_bound), alone
+        if routes != [(pool.offer, pool.reach) for pool in market.problem.pools]:
+            earlier.clear()
+    reason, blockers = market.explain_shortfall(shortfall)
+    failed = _bare_result(market, repairs, notes)
+    return structs.replace(failed, reason=" ".join((reason, *blockers)), blockers=blockers)
 
-    def _solve_alone(self, market: Market, region: int) -> Placement | None:
-        market.progress(f"sizing {market.names[region]} alone")
-        problem = market.problem.alone(region)
-        if worst_shortfall(problem):
+
+def _solve(market: Market, earlier: dict[int | None, Solved]) -> tuple[Solved, list[Placement | None]]:
+    """Solve a market, and each of its regions alone. `earlier` keeps each solution, to start from after a repair."""
+    problem, progress = market.problem, market.loads.progress
+
+    def solve_alone(region: int) -> Placement | None:
+        progress(f"sizing {market.names[region]} alone")
+        own = problem.alone(region)
+        if worst_shortfall(own):
             return None
-        if placement := cheapest_by_table(problem, region):
+        if placement := cheapest_by_table(own, region):
             return placement
-        self._alone[region] = solve(problem, self._alone.get(region))
-        return self._alone[region].placement
+        earlier[region] = solve(own, earlier.get(region))
+        return earlier[region].placement
+
+    alone = [solve_alone(region) for region in range(len(market.names))]
+    together = earlier[None] = solve(problem, earlier[None], progress) if None in earlier else market.solution
+    placement = _no_worse_than_alone(problem, together.placement, alone)
+    # The same pools are kept, but no more traffic is sent away than they need.
+    hours = zip(problem.demand, placement.running, strict=True)
+    flows = [[route(problem, demand, running, lost) for lost in problem.losses] for demand, running in hours]
+    return Solved(Placement.carrying(problem, np.array(flows)), together.lower_bound), alone
 
 
 def _no_worse_than_alone(problem: Problem, together: Placement, alone: Sequence[Placement | None]) -> Placement:
@@ -129,23 +127,14 @@ def _no_worse_than_alone(problem: Problem, together: Placement, alone: Sequence[
     return Placement.carrying(problem, flows)
 
 
-def _near_home(problem: Problem, placement: Placement) -> Placement:
-    """Keep the same pools, but send no more traffic away than they need."""
-    flows = [
-        [route(problem, demand, running, lost) for lost in problem.losses]
-        for demand, running in zip(problem.demand, placement.running, strict=True)
-    ]
-    return Placement.carrying(problem, np.array(flows))
-
-
 def _replay_hardest_hours(market: Market, placement: Placement, known: dict[str, ReplayResult]) -> list[_Replayed]:
-    """Replay each pool's hardest hours, unless `known` has the result under the `repr` of the scenario."""
+    """Replay each pool's hardest hours, unless `known` has the result. It keeps each under its scenario's `repr`."""
     scenarios = {load: _scenario_of(market, load) for load in _hardest_hours(market, placement)}
     new = {repr(scenario): scenario for scenario in scenarios.values() if repr(scenario) not in known}
-    market.progress(f"confirming with {format_count(len(new), 'replay')}")
-    tasks = [(market.loads, scenario, market.progress) for scenario in new.values()]
-    results = known | dict(zip(new, run_each(_replay, tasks, "replays"), strict=True))
-    return [_Replayed(load, scenario, results[repr(scenario)]) for load, scenario in scenarios.items()]
+    market.loads.progress(f"confirming with {format_count(len(new), 'replay')}")
+    tasks = [partial(market.loads.confirm, scenario) for scenario in new.values()]
+    known.update(zip(new, run_each(call, tasks, "replays"), strict=True))
+    return [_Replayed(load, scenario, known[repr(scenario)]) for load, scenario in scenarios.items()]
 
 
 def _hardest_hours(market: Market, placement: Placement) -> Iterator[_PoolHour]:
@@ -154,10 +143,7 @@ def _hardest_hours(market: Market, placement: Placement) -> Iterator[_PoolHour]:
     for position, pool in enumerate(problem.pools):
         flows, running = placement.flows[..., position], placement.running[:, position]
         rates = flows.sum(axis=2)
-        capacities = [
-            [pool.capacity_for(state)[running[hour]] for state in states] for hour, states in enumerate(flows)
-        ]
-        fullness = rates / np.maximum(capacities, 1e-12)
+        fullness = rates / np.maximum(pool.capacities(flows, running), 1e-12)
         same_region = [at for at, other in enumerate(problem.pools) if other.region == pool.region]
         busiest = placement.flows[:, 0][..., same_region].sum(axis=(1, 2)).argmax()
         # Each moment is an hour and a state of loss. In state 0, no region is lost.
@@ -190,12 +176,6 @@ def _scenario_of(market: Market, load: _PoolHour) -> Scenario:
     fleet = market.curves[market.problem.pools[load.pool].offer.gpu].fleet(load.replicas)
     limits = tuple(map(less_round_trip, market.loads.scenario.slo.limits))
     return changed(market.loads.at_rate(load.rate), fleet.settings | {"slo.limits": limits})
-
-
-def _replay(task: tuple[Loads, Scenario, Progress]) -> ReplayResult:
-    loads, scenario, progress = task
-    simulator = replace(loads.simulator(scenario), progress=lambda line: progress(f"confirming: {line}"))
-    return confirming_replay(scenario, simulator).without_requests()
 
 
 def _with_lower_capacities(market: Market, missed: Sequence[_PoolHour], share: float) -> Market:
@@ -275,16 +255,12 @@ class _Summary:
         market, placement = self.market, self.placement
         pool, running = market.problem.pools[position], placement.running[:, position]
         curve, reserved = market.curves[pool.offer.gpu], int(placement.reserved[position])
-        flows = placement.flows[:, 0, :, position]
-        capacities = [pool.capacity_for(hour)[units] for hour, units in zip(flows, running, strict=True)]
+        flows = placement.flows[..., position]
         scenario = changed(market.loads.scenario, curve.fleet(1).settings)
         commands = launch_commands(scenario, resolve_fleet(scenario, market.loads.traffic))
         return PoolPlan(
             gpu=pool.offer.gpu,
-            tp=curve.parallelism.tp,
-            dp=curve.parallelism.dp,
-            pp=curve.parallelism.pp,
-            ep=curve.parallelism.ep,
+            **asdict(curve.parallelism),
             gpus=int(running.max()) * pool.unit.gpus,
             reserved_gpus=reserved * pool.unit.gpus,
             quota=pool.offer.quota,
@@ -293,8 +269,8 @@ class _Summary:
             cost_per_month=round(pool.cost_per_month(reserved, running), 2),
             gpus_by_hour=tuple((running * pool.unit.gpus).tolist()),
             replicas_by_hour=tuple((running * pool.unit.replicas).tolist()),
-            load_per_s=_rates(flows.sum(axis=1)),
-            capacity_per_s=_rates(np.array(capacities)),
+            load_per_s=_rates(flows[:, 0].sum(axis=1)),
+            capacity_per_s=_rates(pool.capacities(flows, running)[:, 0]),
             launch=commands.get("colocated"),
             launch_commands=commands,
         )
@@ -336,10 +312,7 @@ class _Summary:
                 replicas = int(placement.running[:, position].max()) * pool.unit.replicas
                 uses.append((pool.offer.gpu, max(pool.reach[origin] for origin in origins), replicas))
         # Each GPU type is simulated once: for its largest pool at the farthest reach at which it is used.
-        tasks = {
-            gpu: (market.curves[gpu], market.loads, reach, replicas, market.progress)
-            for gpu, reach, replicas in sorted(uses)
-        }
+        tasks = {gpu: (market.curves[gpu], market.loads, reach, replicas) for gpu, reach, replicas in sorted(uses)}
         fast, slow = zip(*run_each(_shares_at_error_ends, tasks.values(), "GPU types"), strict=True)
         return self._needs(dict(zip(tasks, fast, strict=True))), self._needs(dict(zip(tasks, slow, strict=True)))
 
@@ -378,10 +351,9 @@ class _Summary:
             yield "No limit counts round trips, so traffic may be sent any distance."
 
 
-def _shares_at_error_ends(task: tuple[Curve, Loads, int, int, Progress]) -> tuple[float, float]:
-    curve, loads, reach, replicas, progress = task
-    fast = curve.share_at_error("fast", loads, reach, replicas, progress)
-    return fast, curve.share_at_error("slow", loads, reach, replicas, progress)
+def _shares_at_error_ends(task: tuple[Curve, Loads, int, int]) -> tuple[float, float]:
+    curve, pool = task[0], task[1:]
+    return curve.share_at_error("fast", *pool), curve.share_at_error("slow", *pool)
 
 
 def _how_sure(verdict: Verdict, cost: float, bound: float, repairs: int) -> str:
@@ -397,10 +369,7 @@ def _bare_result(market: Market, repairs: int, notes: Sequence[str]) -> RegionsR
     capacities = (
         Capacity(
             gpu=gpu,
-            tp=curve.parallelism.tp,
-            dp=curve.parallelism.dp,
-            pp=curve.parallelism.pp,
-            ep=curve.parallelism.ep,
+            **asdict(curve.parallelism),
             round_trip_ms=reach_ns / NS_PER_MS,
             replicas=curve.counts,
             rates_per_s=_rates(rates[list(curve.counts)]),
