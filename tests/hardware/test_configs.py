@@ -205,6 +205,13 @@ def test_compressed_tensors_leaves_out_only_the_modules_that_it_names_exactly(lo
     assert bits(model, "mlp") == [8 + 8 / 12]
 
 
+def test_a_config_is_read_again_when_the_file_beside_it_changes(load, tmp_path):
+    assert load().quantization is None
+    for algorithm in ("fp8", "nvfp4"):
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": algorithm}}))
+        assert load().quantization == algorithm
+
+
 def test_a_quantised_output_head_takes_less(load):
     scheme = {"quant_method": "gptq", "bits": 8}
     saved = load(quantization_config=scheme).weight_bytes()

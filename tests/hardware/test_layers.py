@@ -1,8 +1,9 @@
 """A kind of layer is one class: memory, step cost and the rules for cutting a model all follow from it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from fleetfit.errors import InputError
 from fleetfit.hardware import CostConstants, load_model, memory_layout, step_cost
@@ -14,8 +15,7 @@ LLAMA = load_model("llama-3.1-8b")
 ATTENTION, MLP = LLAMA.groups
 
 
-@dataclass(frozen=True, kw_only=True)
-class Mixer(LayerGroup):
+class Mixer(LayerGroup, frozen=True, kw_only=True):
     """A made-up recurrent layer, with one matrix and 1 MiB of state."""
 
     width: int
@@ -32,7 +32,7 @@ class Mixer(LayerGroup):
 
 
 # Of Llama's 32 attention layers, 24 become mixers.
-HYBRID = replace(LLAMA, groups=(replace(ATTENTION, layers=8), Mixer(layers=24, width=1_002), MLP))
+HYBRID = replace(LLAMA, groups=(structs.replace(ATTENTION, layers=8), Mixer(layers=24, width=1_002), MLP))
 
 
 def test_a_new_kind_counts_its_own_weights():
@@ -58,8 +58,8 @@ def test_a_new_kind_limits_tensor_parallelism():
 
 
 def test_groups_of_attention_may_differ_in_shape():
-    wide = replace(ATTENTION, layers=8, kv_heads=2, head_size=1_024)
-    model = replace(LLAMA, groups=(replace(ATTENTION, layers=24), wide, MLP))
+    wide = structs.replace(ATTENTION, layers=8, kv_heads=2, head_size=1_024)
+    model = replace(LLAMA, groups=(structs.replace(ATTENTION, layers=24), wide, MLP))
     token_bytes = 2 * 2 * (24 * 8 * 128 + 8 * 2 * 1_024)
     assert model.kv_bytes_per_token() == token_bytes
     assert step_cost(deploy(model), CostConstants(kv_read_efficiency=1)).context_token_ps == round(token_bytes / 3.35)

@@ -2,10 +2,13 @@
 
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct, structs
 
 from fleetfit.hardware.hf_fields import (
     MAX_FILE_BYTES,
@@ -93,7 +96,7 @@ def _read(path: Path, _version: object) -> Model:
 def _grouped(blocks: list[Block]) -> tuple[LayerGroup, ...]:
     """Counts alike layers. Of one kind, those without a window come first."""
     kinds = list(LAYER_KINDS.values())
-    groups = [replace(layer, layers=n) for layer, n in Counter(layer for block in blocks for layer in block).items()]
+    groups = [structs.replace(layer, layers=count) for layer, count in Counter(chain(*blocks)).items()]
     return tuple(sorted(groups, key=lambda group: (kinds.index(type(group)), getattr(group, "window_tokens", 0))))
 
 
@@ -184,13 +187,12 @@ def _audio_parameters(whole: Config) -> int:
 # Families. The fields say what a model is made of. Its family adds only what its code assumes where they are silent.
 
 
-@dataclass(frozen=True)
-class _Family:
+class _Family(Struct, frozen=True):
     # The first release of vLLM that has it.
     vllm_since: str = "0.9"
     # Its code assumes these values of the decoder's fields, and of the image encoder's.
-    defaults: dict[str, Any] = field(default_factory=dict)
-    vision_defaults: dict[str, Any] = field(default_factory=dict)
+    defaults: dict[str, Any] = {}
+    vision_defaults: dict[str, Any] = {}
     # Its maker's instructions run the checkpoint's own code. No other family's code is trusted, as none needs it.
     runs_own_code: bool = False
 
@@ -257,5 +259,4 @@ def _family_and_decoder(whole: Config) -> tuple[_Family, Config]:
     if family is _UNKNOWN_FAMILY and not decoder.get("rms_norm_eps", "hybrid_override_pattern", "layers_block_type"):
         raise whole.refusal(f"the architecture {name!r}, with no rms_norm_eps,")
     inherited = {"tie_word_embeddings": whole.get("tie_word_embeddings"), "model_type": name}
-    decoder = decoder.with_defaults(inherited).with_defaults((known[1] or family).defaults)
-    return family, decoder
+    return family, decoder.with_defaults(inherited).with_defaults((known[1] or family).defaults)

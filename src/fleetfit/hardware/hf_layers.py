@@ -1,8 +1,9 @@
 """Reads what each block of a decoder is made of from its Hugging Face config, by what the fields say."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
 from typing import Any
+
+from msgspec.structs import asdict, replace
 
 from fleetfit.hardware.hf_fields import MAX_HEAD_SIZE, MAX_HEADS, MAX_LAYERS, MAX_POSITION_TOKENS, MAX_WIDTH, Config
 from fleetfit.hardware.layers import (

@@ -7,10 +7,12 @@ To add a kind, subclass `LayerGroup` (or `Attention`, if it caches KV), list it 
 hf_layers.py.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
+
+from msgspec import Struct, structs
 
 from fleetfit.scenario.settings import Hardware
 
@@ -118,8 +120,7 @@ class AttentionWork(NamedTuple):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
-class LayerGroup(ABC):
+class LayerGroup(Struct, frozen=True, kw_only=True):
     """A number of layers of one kind and shape. Each method gives one GPU's share of one of those layers."""
 
     layers: int = 1
@@ -155,8 +156,7 @@ class LayerGroup(ABC):
         return 0
 
 
-@dataclass(frozen=True, kw_only=True)
-class Attention(LayerGroup):
+class Attention(LayerGroup, frozen=True, kw_only=True):
     """Multi-head or grouped-query attention, over the whole context or over a sliding window."""
 
     heads: int
@@ -236,8 +236,7 @@ class Attention(LayerGroup):
         return self.head_size + (self.value_size or self.head_size)
 
 
-@dataclass(frozen=True, kw_only=True)
-class BlockSparseAttention(Attention):
+class BlockSparseAttention(Attention, frozen=True, kw_only=True):
     """Grouped-query attention over the blocks that an index picks. Each KV head picks its own, from one shared key."""
 
     index_head_size: int
@@ -260,8 +259,7 @@ class BlockSparseAttention(Attention):
             yield work._replace(window_tokens=self.selected_tokens)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _LowRankAttention(Attention):
+class _LowRankAttention(Attention, frozen=True, kw_only=True):
     """All heads share one cached vector, which every GPU holds whole."""
 
     kv_heads: int = 1
@@ -276,8 +274,7 @@ class _LowRankAttention(Attention):
         return self.rope_size
 
 
-@dataclass(frozen=True, kw_only=True)
-class LatentAttention(_LowRankAttention):
+class LatentAttention(_LowRankAttention, frozen=True, kw_only=True):
     """Multi-head latent attention (MLA). The vector is compressed, and a key has `head_size` values and `rope_size`."""
 
     kv_rank: int
@@ -304,8 +301,7 @@ class LatentAttention(_LowRankAttention):
         return 2 * (self.heads // shard.tp) * (2 * self.kv_rank + self.rope_size)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SparseAttention(LatentAttention):
+class SparseAttention(LatentAttention, frozen=True, kw_only=True):
     """MLA over the `selected_tokens` that an index of small FP8 keys picks. Every GPU holds the whole index."""
 
     # Both are 0 in layers that attend to the tokens which an earlier layer picked.
@@ -337,8 +333,7 @@ class SparseAttention(LatentAttention):
         yield AttentionWork(self.kv_bytes(shard), flops, flops, self.selected_tokens)
 
 
-@dataclass(frozen=True, kw_only=True)
-class CompressedAttention(_LowRankAttention):
+class CompressedAttention(_LowRankAttention, frozen=True, kw_only=True):
     """DeepSeek-V4's attention: over the latest tokens, and over the rest pooled into one entry for every few.
 
     The vector is both key and value. It has `head_size` values, `rope_size` among them, and is cached in FP8.
@@ -359,7 +354,7 @@ class CompressedAttention(_LowRankAttention):
 
     @property
     def in_drafter(self) -> Attention:
-        return replace(self, pool_tokens=0, index_heads=0, index_head_size=0, selected_entries=0)
+        return structs.replace(self, pool_tokens=0, index_heads=0, index_head_size=0, selected_entries=0)
 
     def matrices(self, shard: Shard) -> dict[str, int]:
         compression = shard.hidden_size * (self.query_rank + self.head_size)
@@ -423,8 +418,7 @@ def _index_work(heads: int, head_size: int) -> AttentionWork:
     return AttentionWork(_index_key_bytes(head_size), 2 * heads * head_size, 2 * heads * head_size, is_fp8=True)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Recurrent(LayerGroup):
+class _Recurrent(LayerGroup, frozen=True, kw_only=True):
     """A short convolution, then a matrix of state for each head."""
 
     conv_tokens: int
@@ -443,8 +437,7 @@ class _Recurrent(LayerGroup):
     def _conv_channels(self, tp: int) -> int: ...
 
 
-@dataclass(frozen=True, kw_only=True)
-class LinearAttention(_Recurrent):
+class LinearAttention(_Recurrent, frozen=True, kw_only=True):
     """A gated delta network, in which each value head has a state."""
 
     key_heads: int
@@ -479,8 +472,7 @@ class LinearAttention(_Recurrent):
         return (2 * self.key_heads * self.key_size + self.value_heads * self.value_size) // tp
 
 
-@dataclass(frozen=True, kw_only=True)
-class StateSpace(_Recurrent):
+class StateSpace(_Recurrent, frozen=True, kw_only=True):
     """Mamba-2, whose heads share their inputs in groups."""
 
     heads: int
@@ -510,8 +502,7 @@ class StateSpace(_Recurrent):
         return self.heads // tp * self.head_size + 2 * max(1, self.head_groups // tp) * self.state_size
 
 
-@dataclass(frozen=True, kw_only=True)
-class Mlp(LayerGroup):
+class Mlp(LayerGroup, frozen=True, kw_only=True):
     """A dense MLP. It has two matrices, up and down, and a third if it is gated."""
 
     width: int
@@ -531,8 +522,7 @@ class Mlp(LayerGroup):
         return self.activation_bytes(shard)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Experts(LayerGroup):
+class Experts(LayerGroup, frozen=True, kw_only=True):
     """A mixture of experts. Each token goes through `per_token` of `count` MLPs, and through a shared one."""
 
     count: int

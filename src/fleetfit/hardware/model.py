@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from msgspec import structs
+
 from fleetfit.errors import unknown_name
 from fleetfit.hardware.layers import (
     ONE_GPU,
@@ -193,7 +195,7 @@ class Model:
         blocks = replace(
             self,
             layers=self.mtp_layers,
-            groups=tuple(replace(group, layers=self.mtp_layers) for group in kinds),
+            groups=tuple(structs.replace(group, layers=self.mtp_layers) for group in kinds),
             vocab_size=0,
             vision_parameters=0,
             bias_and_norm_parameters=self.bias_and_norm_parameters + 2 * self.hidden_size**2,

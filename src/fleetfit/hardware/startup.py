@@ -145,10 +145,8 @@ def _check_layout_settings(deployment: Deployment, server: Server) -> None:
         raise DoesNotFitError(f"{engine.name} does not schedule asynchronously with {stages}. {remedy}")
     if engine.is_trtllm and min(parallelism.tp, parallelism.dp) > 1:
         unsharded = replace(deployment, parallelism=replace(parallelism, tp=1, dp=parallelism.stage_gpus))
-        raise DoesNotFitError(
-            f"{engine.name} does not shard the attention of data-parallel ranks. "
-            f"Use {_layout_flags(unsharded, deployment)}, or --engine vllm."
-        )
+        remedy = f"Use {_layout_flags(unsharded)}, or --engine vllm."
+        raise DoesNotFitError(f"{engine.name} does not shard the attention of data-parallel ranks. {remedy}")
     if not engine.is_vllm and model.experts and model.experts.count % parallelism.expert_ranks:
         raise DoesNotFitError(
             f"{engine.name} needs equally many of the {model.experts.count} experts of {model.name} on each of "
@@ -210,9 +208,8 @@ def _missing_kernel(deployment: Deployment, server: Server) -> _MissingKernel | 
             return _MissingKernel(what, None)
         if since:
             first_releases[what] = since
-    missing = [what for what, since in first_releases.items() if not engine.is_at_least(since)]
-    last = max(missing, key=lambda what: parse_release(first_releases[what]), default=None)
-    return None if last is None else _MissingKernel(last, first_releases[last])
+    missing = [_MissingKernel(what, since) for what, since in first_releases.items() if not engine.is_at_least(since)]
+    return max(missing, key=lambda each: parse_release(str(each.since)), default=None)
 
 
 def _needed_kernels(deployment: Deployment, server: Server) -> list[str]:
@@ -259,7 +256,7 @@ def _other_gpus(deployment: Deployment, server: Server) -> list[str]:
         if _missing_kernel(moved, server) is None:
             smallest += islice(_layouts_that_fit(moved, server), 1)
     smallest.sort(key=lambda option: (option.parallelism.gpus, option.gpu.price_per_hour))
-    return [f"{each.gpu_flag} {each.gpu.name} {_layout_flags(each, deployment)}" for each in smallest[:_OFFERED_GPUS]]
+    return [f"{each.gpu_flag} {each.gpu.name} {_layout_flags(each)}" for each in smallest[:_OFFERED_GPUS]]
 
 
 def _least_that_starts(deployment: Deployment, server: Server) -> str:
@@ -268,9 +265,9 @@ def _least_that_starts(deployment: Deployment, server: Server) -> str:
     fp8_model = replace(model, weight_format=model.weight_format or WEIGHT_FORMATS["fp8"])
     as_stored = next(_layouts_that_fit(deployment, server), None)
     in_fp8 = next(_layouts_that_fit(replace(deployment, model=fp8_model), server), None)
-    options = [_layout_flags(as_stored, deployment)] if as_stored else []
+    options = [_layout_flags(as_stored)] if as_stored else []
     if in_fp8 and (as_stored is None or in_fp8.parallelism.gpus < as_stored.parallelism.gpus):
-        options.append(f"--quantization fp8 with {_layout_flags(in_fp8, deployment)}")
+        options.append(f"--quantization fp8 with {_layout_flags(in_fp8)}")
     if not options:
         even = "" if model.quantization else ", even in FP8"
         return f"No {deployment.tp_flags[0]} is enough{even}. Use more GPU memory, fewer bits or a smaller model."
@@ -295,21 +292,20 @@ def _layouts_that_fit(deployment: Deployment, server: Server) -> Iterator[Deploy
             yield option
 
 
-def _sizes(deployment: Deployment, given: Deployment) -> list[tuple[tuple[str, ...], int]]:
-    """Each size of a layout, after its flags. Ranks and stages are left out if the user did not ask for any."""
+def _sizes(deployment: Deployment) -> list[tuple[tuple[str, ...], int]]:
+    """Each size of a layout, after its flags. Ranks and stages are left out if there are none."""
     layout = deployment.parallelism
-    sizes = [(deployment.tp_flags, layout.tp)]
-    sizes += [(deployment.dp_flags, layout.dp)] * (given.parallelism.dp != 1)
-    return sizes + [(deployment.pp_flags, layout.pp)] * (given.parallelism.pp != 1)
+    others = (deployment.dp_flags, layout.dp), (deployment.pp_flags, layout.pp)
+    return [(deployment.tp_flags, layout.tp), *((flags, size) for flags, size in others if size != 1)]
 
 
 def _given_layout(deployment: Deployment) -> str:
-    return " ".join(f"{flags[0]} {size}" for flags, size in _sizes(deployment, deployment))
+    return " ".join(f"{flags[0]} {size}" for flags, size in _sizes(deployment))
 
 
-def _layout_flags(option: Deployment, given: Deployment) -> str:
+def _layout_flags(option: Deployment) -> str:
     nodes = -(-option.parallelism.gpus // option.gpu.node_gpus)
-    flags = " ".join(f"{flag} {size}" for flags, size in _sizes(option, given) for flag in flags)
+    flags = " ".join(f"{flag} {size}" for flags, size in _sizes(option) for flag in flags)
     return flags + (f" (over {nodes} nodes)" if nodes > 1 else "")
 
 
