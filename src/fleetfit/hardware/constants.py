@@ -172,14 +172,6 @@ def is_speed(constant: str) -> bool:
     return constant.endswith(("efficiency", "_per_s"))
 
 
-def gpu_family(gpu: Gpu) -> str:
-    """A family is the GPUs that run the same kernels over the same kind of link."""
-    # An AMD card has AMD's kernels, whatever its links.
-    if not gpu.nvlink and not gpu.is_amd:
-        return "pcie"
-    return gpu.generation if gpu.generation in ("hopper", "blackwell", "cdna3", "cdna4", "ampere") else "other"
-
-
 def factor_tables(gpu: Gpu, engine: EngineDefaults) -> list[str]:
     """Names the tables of data/cost.toml that apply."""
     is_rtx = gpu.generation in ("ada", "blackwell-rtx")
@@ -188,7 +180,7 @@ def factor_tables(gpu: Gpu, engine: EngineDefaults) -> list[str]:
         "amd": gpu.is_amd,
         "geforce": is_rtx and 1e3 * gpu.bf16_tflops / gpu.memory_gb_per_s < _GEFORCE_RIDGE,
         # This one has only the constants of links.
-        "pcie": gpu_family(gpu) == "pcie",
+        "pcie": gpu.family == "pcie",
     }
     return ["all", engine.kind, chips, f"{engine.kind}-{chips}", *(name for name in applies if applies[name])]
 
@@ -250,7 +242,7 @@ def kernel_constants(gpu: Gpu) -> CostConstants:
     nearest = min(relatives, key=distance)
     # The more operations a GPU has for each byte of bandwidth, the harder its peak is to reach.
     computing = nearest if ridge_distance(nearest) < _FAR_RIDGE else min(relatives, key=ridge_distance)
-    same_links = [other for other in timed if (gpu_family(other) == "pcie") == (gpu_family(gpu) == "pcie")]
+    same_links = [other for other in timed if (other.family == "pcie") == (gpu.family == "pcie")]
     linked = min(same_links, key=lambda other: (_apart(gpu.link_gb_per_s, other.link_gb_per_s), distance(other)))
     values = {name: value for name, value in fits[nearest.name].items() if name not in _LINK_CONSTANTS}
     values |= {name: value for name, value in fits[linked.name].items() if name in _LINK_CONSTANTS}

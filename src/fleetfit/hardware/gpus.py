@@ -96,6 +96,14 @@ class Gpu:
         return self.generation == "blackwell"
 
     @property
+    def family(self) -> str:
+        """A family is the GPUs that run the same kernels over the same kind of link."""
+        # An AMD card has AMD's kernels, whatever its links.
+        if not self.nvlink and not self.is_amd:
+            return "pcie"
+        return self.generation if self.generation in ("hopper", "blackwell", "cdna3", "cdna4", "ampere") else "other"
+
+    @property
     def host_link_gb_per_s(self) -> float:
         """The bandwidth to host memory, in one direction."""
         return _PCIE_4_GB_PER_S * 2.0 ** (self.pcie_generation - 4)

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct, convert
+
 from fleetfit.errors import InputError
+from fleetfit.hardware.gpus import read_catalogue
 
 # NVIDIA's ModelOpt writes the format to this file, beside config.json.
 QUANT_CONFIG_FILE = "hf_quant_config.json"
@@ -14,7 +17,7 @@ QUANT_CONFIG_FILE = "hf_quant_config.json"
 MAX_LAYERS = 4_096
 MAX_HEADS = 4_096
 MAX_HEAD_SIZE = 16_384
-MAX_WIDTH = 1 << 20
+_MAX_WIDTH = 1 << 20
 MAX_POSITION_TOKENS = 1 << 30
 # A config that names the format of every expert's matrices runs to tens of megabytes.
 MAX_FILE_BYTES = 128 << 20
@@ -52,6 +55,25 @@ _OF_A_SIZE = _any_word(r"dims? sizes? width rank ratios? ngram engram")
 _OF_A_DECODER = _any_word(r"ngram engram experts? moe mla mamba ssm loops? hc sparse kv")
 # Any field with one of these words bears on the cache.
 _OF_THE_CACHE = _any_word(r"kv cla cross_attention encoder_decoder")
+
+
+class Family(Struct, frozen=True, forbid_unknown_fields=True):
+    """A row of data/families.toml. The fields say what a model is made of, and this adds what its code assumes."""
+
+    model_types: tuple[str, ...] = ()
+    # The first release of vLLM that has it.
+    vllm_since: str = "0.9"
+    # Its code assumes these values of the decoder's fields, and of the image encoder's, where a config is silent.
+    defaults: dict[str, Any] = {}
+    vision_defaults: dict[str, Any] = {}
+    # Its maker's instructions run the checkpoint's own code. No other family's code is trusted, as none needs it.
+    runs_own_code: bool = False
+
+    @staticmethod
+    def of(model_type: str) -> "Family | None":
+        """A decoder's own type may add `_text` to that of the whole model."""
+        rows, name = read_catalogue("families").values(), model_type.removesuffix("_text")
+        return next((convert(row, Family) for row in rows if name in row["model_types"]), None)
 
 
 @dataclass(frozen=True)
@@ -93,6 +115,19 @@ class Config:
         key = self.spelling("text_config", "llm_config")
         return self.section(key) if self.get(key) else self
 
+    def family_and_decoder(self) -> tuple[Family, "Config"]:
+        """Returns the family of the model or else of its decoder, and the decoder's fields with their defaults."""
+        name, decoder = self.text("model_type"), self.decoder
+        if not name:
+            raise self.error("model_type", "the model's family, such as llama")
+        decoder_family = Family.of(decoder.text("model_type"))
+        family = Family.of(name) or decoder_family or Family()
+        # Older designs differ from Llama's in ways that no field states, such as an MLP without a gate.
+        if not family.model_types and not decoder.get("rms_norm_eps", "hybrid_override_pattern", "layers_block_type"):
+            raise self.refusal(f"the architecture {name!r}, with no rms_norm_eps,")
+        inherited = {"tie_word_embeddings": self.get("tie_word_embeddings"), "model_type": name}
+        return family, decoder.with_defaults(inherited).with_defaults((decoder_family or family).defaults)
+
     def with_defaults(self, defaults: dict[str, Any]) -> "Config":
         return replace(self, values=defaults | {key: value for key, value in self.values.items() if value is not None})
 
@@ -109,7 +144,7 @@ class Config:
         self.asked.update(keys)
         return next((key for key in keys if self.values.get(key) is not None), keys[0])
 
-    def count(self, *keys: str, most: int, default: int | None = None) -> int:
+    def count(self, *keys: str, most: int = _MAX_WIDTH, default: int | None = None) -> int:
         """Returns a positive whole number, under any of these spellings."""
         key = self.spelling(*keys)
         value = default if self.values.get(key) is None else self.values[key]
@@ -117,7 +152,7 @@ class Config:
             raise self.error(key, f"a whole number from 1 to {most:,}")
         return value
 
-    def count_or_zero(self, *keys: str, most: int) -> int:
+    def count_or_zero(self, *keys: str, most: int = _MAX_WIDTH) -> int:
         return self.count(*keys, most=most) if self.get(*keys) else 0
 
     def flag(self, *keys: str) -> bool:

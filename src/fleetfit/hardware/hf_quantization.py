@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from fleetfit.errors import InputError
 from fleetfit.hardware.hf_fields import QUANT_CONFIG_FILE, Config
-from fleetfit.hardware.hf_layers import Block
 from fleetfit.hardware.layers import (
     Attention,
+    Block,
     CompressedAttention,
     Experts,
     LatentAttention,
@@ -348,15 +348,14 @@ def _read_scheme(spec: Config, method: str, decoder: Config, *, has_experts: boo
 
 
 def _modelopt_scheme(spec: Config, skipped: list[_Rule]) -> _Scheme:
-    if spec.text("quant_algo") not in ("", "mixed_precision"):
-        return _Scheme(skipped, _modelopt_format(spec))
-    if layers := _quantized_layers(spec):
-        return _Scheme([*skipped, *(_Rule(name, _modelopt_format(own)) for name, own in layers.items())], None)
-    if spec.get("config_groups"):
-        return _Scheme(*_grouped_rules(spec, skipped))
-    if spec.text("quant_algo"):
-        raise spec.error("quantized_layers", "the format of each quantised module")
-    raise spec.error("quant_algo", "the format of the weights, such as FP8")
+    if (algorithm := spec.text("quant_algo")) in ("", "mixed_precision"):
+        if layers := _quantized_layers(spec):
+            return _Scheme([*skipped, *(_Rule(name, _modelopt_format(own)) for name, own in layers.items())], None)
+        if spec.get("config_groups"):
+            return _Scheme(*_grouped_rules(spec, skipped))
+        if algorithm:
+            raise spec.error("quantized_layers", "the format of each quantised module")
+    return _Scheme(skipped, _modelopt_format(spec))
 
 
 def _quantized_layers(spec: Config) -> dict[str, Config]:

@@ -4,7 +4,7 @@ A layer here is half of a decoder block: either the attention or the MLP. Kinds 
 operations, and know nothing of GPUs: memory.py adds up the bytes, and roofline.py turns the work into time.
 
 To add a kind, subclass `LayerGroup` (or `Attention`, if it caches KV), list it in `LAYER_KINDS`, and read it in
-hf_layers.py.
+hf_config.py.
 """
 
 from abc import abstractmethod
@@ -565,6 +565,9 @@ class Experts(LayerGroup, frozen=True, kw_only=True):
         gate_values = (2 + self.is_gated) * (self.per_token * self.width + self.shared_width) // shard.tp
         return (gate_values + 2 * self.per_token * self.token_size(shard)) * shard.value_bytes
 
+
+# The layers under one number in a checkpoint's names, each as a group of one.
+Block = tuple[LayerGroup, ...]
 
 # The kinds, by the name that data/models.toml gives them, in the order in which a model lists them.
 LAYER_KINDS: dict[str, type[LayerGroup]] = {

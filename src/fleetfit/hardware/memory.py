@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from fleetfit.hardware.deployment import Deployment, uses_mtp
 from fleetfit.hardware.layers import Parallelism, cache_bytes
 from fleetfit.hardware.model import Model
 from fleetfit.hardware.model_loader import known_drafter
-from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS
+from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS, Deployment, uses_mtp
 from fleetfit.scenario.settings import Server
 from fleetfit.units import GIB
 
@@ -211,13 +210,18 @@ class MemoryLayout:
     def _state_bytes(self) -> float:
         return self._model.state_bytes(self._shard) * self._deployment.stage_share(self._model.local_layers)
 
-    def _hold_compressed(self, room_bytes: float) -> None:
-        """SGLang sets aside the latest tokens of every request that may run, and so runs fewer by default."""
+    def _hold_in_pools(self, room_bytes: float, token_bytes: float) -> None:
+        """Fills this room with tokens of this size, unless the model's attention is compressed.
+
+        SGLang then sets aside the latest tokens of every request that may run, and so runs fewer by default.
+        TensorRT-LLM's pools for those are taken to be as large.
+        """
         model, share, layers = self._model, self._deployment.stage_share, self._model.attention_layers
-        self.max_num_seqs = self._server.max_num_seqs or min(self.max_num_seqs, _SGLANG_COMPRESSED_SEQS)
-        room_bytes -= self.max_num_seqs * model.tail_bytes(self._shard) * share(model.layers)
-        recent_bytes = _RECENT_PER_FULL_TOKEN * layers * model.layer_kv_bytes(self._shard) * share(layers)
-        token_bytes = self._deployment.kv_bytes_per_token_per_gpu + recent_bytes
+        if model.has_compressed_attention:
+            self.max_num_seqs = self._server.max_num_seqs or min(self.max_num_seqs, _SGLANG_COMPRESSED_SEQS)
+            room_bytes -= self.max_num_seqs * model.tail_bytes(self._shard) * share(model.layers)
+            recent_bytes = _RECENT_PER_FULL_TOKEN * layers * model.layer_kv_bytes(self._shard) * share(layers)
+            token_bytes = self._deployment.kv_bytes_per_token_per_gpu + recent_bytes
         self._hold(room_bytes / (token_bytes + self._drafter.kv_bytes_per_token))
 
 
@@ -338,10 +342,7 @@ class _SglangLayout(MemoryLayout):
             if not self.prefix_caching:
                 slots = self.max_num_seqs * slots_per_request
             room_bytes -= (slots + 1) * state_bytes
-        if model.has_compressed_attention:
-            self._hold_compressed(room_bytes)
-        else:
-            self._hold(room_bytes / (self._token_bytes() + self._drafter.kv_bytes_per_token))
+        self._hold_in_pools(room_bytes, self._token_bytes())
 
     def _default_fraction(self, graph_seqs: int, chunk_tokens: int) -> float:
         """Its default --mem-fraction-static is all but a reserve for a step's activations and for CUDA graphs."""
@@ -408,11 +409,7 @@ class _TrtllmLayout(MemoryLayout):
         if model.narrow_windows:
             # Unless it is told each layer's window, every layer holds the whole length.
             token_bytes = cache_bytes(model.attention, self._shard) * deployment.stage_share(model.attention_layers)
-        if model.has_compressed_attention:
-            # Its pools for the latest tokens are taken to be as large as SGLang's.
-            self._hold_compressed(room_bytes)
-        else:
-            self._hold(room_bytes / (token_bytes + self._drafter.kv_bytes_per_token))
+        self._hold_in_pools(room_bytes, token_bytes)
 
 
 def _sglang_prefill_graphs(chunk_tokens: int) -> int:

@@ -44,14 +44,6 @@ class WeightFormat:
     def bytes_per_weight(self) -> float:
         return (self.bits + self.scale_bits / self.group_size) / 8
 
-    @property
-    def weights_per_scale(self) -> int:
-        """The run of weights along a matrix's input that tensor parallelism cannot cut through."""
-        if self.group_size == WHOLE_ROW:
-            return 1
-        is_grouped = self.scale_bits or (self.name == "int8" and self.weight_only)
-        return self.group_size if is_grouped else self.block_size
-
 
 class Portion(NamedTuple):
     """A share of the weights of one part of a model, and their format. None means that they are not quantised."""
@@ -265,6 +257,22 @@ class Model:
 
     def bytes_per_weight(self, part: str) -> float:
         return sum(map(self._portion_bytes, self._portions_of(part)))
+
+    def uncut_run(self, part: str) -> int:
+        """The number of adjacent weights along a matrix's input that share a scale, and so must stay on one GPU."""
+        stored = self.format_of(part)
+        # Kernels that pad each shard of an expert make its groups whole again.
+        if stored is None or stored.group_size == WHOLE_ROW or (part == "experts" and stored.expert_tile != (1, 1)):
+            return 1
+        is_grouped = stored.scale_bits or (stored.name == "int8" and stored.weight_only)
+        return stored.group_size if is_grouped else stored.block_size
+
+    def with_needed_ep(self, parallelism: Parallelism) -> Parallelism:
+        """Switches on expert parallelism if the experts cannot be cut into a shard for each GPU of a stage."""
+        experts, shards = self.experts, parallelism.stage_gpus
+        if experts and shards > 1 and experts.width % (shards * self.uncut_run("experts")):
+            return replace(parallelism, ep=True)
+        return parallelism
 
     def _portions_of(self, part: str) -> list[Portion]:
         is_left_out = part in SELDOM_QUANTIZED_PARTS or part in self.unquantized_parts

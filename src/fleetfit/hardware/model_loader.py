@@ -156,10 +156,8 @@ def is_hub_id(name: str) -> bool:
 @cache
 def fetch_config(hub_id: str) -> Path:
     """Downloads config.json to the Hub's own cache, with hf_quant_config.json beside it if the model has one."""
-    try:
-        from huggingface_hub import errors, hf_hub_download
-    except ImportError:
-        raise HubError("the huggingface_hub package is not installed") from None
+    from huggingface_hub import errors, hf_hub_download
+
     try:
         path = hf_hub_download(hub_id, "config.json")
     except errors.GatedRepoError:

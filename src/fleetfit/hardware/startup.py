@@ -1,22 +1,115 @@
-"""Checks that a server would start. If not, the error says why, and offers only changes that pass these same checks."""
+"""The layouts and settings with which a server would start.
+
+Where it would not, the error says why, and offers only changes that pass these same checks.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
+from functools import lru_cache
+from itertools import islice, product
 from typing import NamedTuple
 
 from msgspec import structs
 
 from fleetfit.errors import DoesNotFitError, InputError
-from fleetfit.hardware.deployment import DP_SIZES, Deployment, refusal, tensor_parallel_sizes
-from fleetfit.hardware.gpus import UNKNOWN, load_gpu, read_catalogue, rentable_gpu_names
-from fleetfit.hardware.layers import Parallelism
+from fleetfit.hardware.gpus import UNKNOWN, USUAL_NODE_GPUS, Gpu, load_gpu, read_catalogue, rentable_gpu_names
+from fleetfit.hardware.layers import Attention, Parallelism
 from fleetfit.hardware.memory import MemoryLayout, kernel_block_size, memory_layout
-from fleetfit.hardware.model import WEIGHT_FORMATS
-from fleetfit.hardware.servers import parse_release
+from fleetfit.hardware.model import WEIGHT_FORMATS, Model
+from fleetfit.hardware.servers import Deployment, parse_release
 from fleetfit.scenario.settings import Server
 
+# vLLM pads the vocabulary to a multiple of this before it cuts it.
+_VOCAB_PADDING = 64
+# The numbers of shards or of ranks, and of stages, that are tried.
+_SIZES = (1, 2, 4, 8, 16, 32, 64)
+_PP_SIZES = (1, 2, 4, 8)
+# Unasked, a replica spans at most a rack or this many nodes, and attention is cut into at most this many shards.
+_MOST_NODES, _MOST_SHARDS = 4, 16
 _OFFERED_GPUS = 3
+
+
+def tensor_parallel_sizes(model: Model, *, within_node: bool = True) -> tuple[int, ...]:
+    """The powers of two that vLLM accepts as `tp` for this model, whether or not the weights then fit."""
+    return tuple(tp for tp in _SIZES if (tp <= USUAL_NODE_GPUS or not within_node) and not _uneven_cut(model, tp))
+
+
+def parallelisms(
+    model: Model,
+    gpu: Gpu,
+    *,
+    tp: int | None = None,
+    dp: int | None = None,
+    pp: int | None = None,
+    ep: bool | None = None,
+) -> list[Parallelism]:
+    """The layouts that are worth trying and that vLLM accepts, whether or not the weights then fit. Smallest first.
+
+    A part that is given is kept. If that rules out every layout, the simplest is returned all the same, so that
+    `check_parallelism` can say why. Open parts are powers of two: shards stay where the GPUs' own link reaches, ranks
+    hold equally many whole experts, and ranks and stages are not mixed.
+    """
+    simplest = Parallelism(tp or 1, dp or 1, pp or 1, bool(ep))
+    experts = model.experts
+    most_gpus = max(gpu.domain_gpus, _MOST_NODES * gpu.node_gpus) if gpu.nvlink else gpu.domain_gpus
+    tp_sizes = [tp] if tp else [size for size in _SIZES if size <= min(gpu.domain_gpus, _MOST_SHARDS)]
+    dp_sizes = [dp] if dp else _SIZES if experts and simplest.pp == 1 else [1]
+    found = set()
+    for shards, ranks in product(tp_sizes, dp_sizes):
+        if not dp and ranks > 1 and experts and experts.count % (shards * ranks):
+            continue
+        pp_sizes = [pp] if pp else _PP_SIZES if ranks == 1 else [1]
+        ep_choices = [ep] if ep is not None else [True] if ranks > 1 else [False, True] if shards > 1 else [False]
+        for stages, is_whole in product(pp_sizes, ep_choices):
+            layout = model.with_needed_ep(Parallelism(shards, ranks, stages, is_whole))
+            if layout.gpus <= max(most_gpus, simplest.gpus) and not _refusal(model, layout):
+                found.add(layout)
+    return sorted(found, key=lambda layout: (layout.gpus, layout.pp, layout.dp, layout.ep)) or [simplest]
+
+
+def _refusal(model: Model, parallelism: Parallelism) -> str | None:
+    """Says why the model cannot be laid out in this way, if it cannot."""
+    experts = model.experts
+    if min(parallelism.tp, parallelism.dp, parallelism.pp) < 1:
+        return "a replica needs at least one GPU"
+    if parallelism.pp > model.layers:
+        return f"it has only {model.layers} layers"
+    if experts is None and (parallelism.ep or parallelism.dp > 1):
+        return "it has no experts"
+    if reason := _uneven_cut(model, parallelism.tp):
+        return reason
+    if experts and experts.count < parallelism.expert_ranks:
+        return f"its {experts.count} experts are too few for {parallelism.expert_ranks} GPUs"
+    return None
+
+
+@lru_cache(maxsize=256)
+def _uneven_cut(model: Model, tp: int) -> str | None:
+    """Says why the model cannot be cut into `tp` shards, if it cannot. A search asks for every layout and GPU."""
+    if tp == 1:
+        return None
+    for group in model.groups:
+        for noun, count in group.sharded_heads().items():
+            if count % tp:
+                return f"its {count} {noun} do not divide by {tp}"
+        if isinstance(group, Attention) and group.kv_heads % tp and tp % group.kv_heads:
+            return f"its {group.kv_heads} KV heads can be neither split nor copied evenly"
+    widths = [width for group in model.groups for width in group.sharded_widths(tp)]
+    # The MLP is the usual obstacle, so it is the one named if there are several.
+    for part, noun, size, is_output in sorted(widths, key=lambda width: width.part != "mlp"):
+        stored, run = model.format_of(part), model.uncut_run(part)
+        if is_output and not (stored and stored.block_size > 1):
+            continue
+        if size % tp:
+            return f"its {noun} of {size:,} does not divide by {tp}"
+        if size % (tp * run):
+            return f"its {noun} of {size:,} is {size / run:g} quantisation groups, which do not divide by {tp}"
+    if (model.vocab_size + -model.vocab_size % _VOCAB_PADDING) % tp:
+        return f"its vocabulary does not divide by {tp}"
+    return None
+
+
+# Checks
 
 
 def check_parallelism(deployment: Deployment) -> None:
@@ -29,9 +122,9 @@ def check_parallelism(deployment: Deployment) -> None:
         )
     if model.experts is None and parallelism.ep:
         raise InputError(f"{model.name} has no experts. Leave out expert parallelism.")
-    if reason := refusal(model, parallelism):
+    if reason := _refusal(model, parallelism):
         sliced = replace(deployment, parallelism=replace(parallelism, ep=False))
-        if parallelism.ep and not refusal(model, sliced.parallelism):
+        if parallelism.ep and not _refusal(model, sliced.parallelism):
             remedy = "Leave out expert parallelism."
         elif parallelism.dp == parallelism.pp == 1:
             remedy = _sizes_that_start(deployment)
@@ -280,14 +373,14 @@ def _layouts_that_fit(deployment: Deployment, server: Server) -> Iterator[Deploy
     layouts = [
         Parallelism(tp, dp, pp, given.ep and given.dp > 1)
         for tp in tensor_parallel_sizes(model, within_node=False)
-        for dp in (DP_SIZES[1:] if given.dp > 1 else [1])
+        for dp in (_SIZES[1:] if given.dp > 1 else [1])
         for pp in (range(2, 9) if given.pp > 1 else [1])
         if not (deployment.engine.is_trtllm and min(tp, dp) > 1)
     ]
     experts = model.experts.count if model.experts and not deployment.engine.is_vllm else 0
     for layout in sorted(layouts, key=lambda layout: (layout.gpus, layout.tp != given.tp, layout.pp != given.pp)):
         option = replace(deployment, parallelism=layout)
-        is_refused = refusal(model, option.parallelism) or experts % option.parallelism.expert_ranks
+        is_refused = _refusal(model, option.parallelism) or experts % option.parallelism.expert_ranks
         if not is_refused and not (option.parallelism.ep and deployment.no_ep_flag) and _fits(option, server):
             yield option
 

@@ -22,11 +22,11 @@ from fleetfit.hardware import (
     load_engine,
     load_gpu,
     load_model,
+    parallelisms,
     read_profile,
     rentable_gpu_names,
     tensor_parallel_sizes,
 )
-from fleetfit.hardware.deployment import parallelisms
 from fleetfit.hardware.gpus import USUAL_NODE_GPUS
 from fleetfit.planning.results import TriedFleet
 from fleetfit.scenario.keys import changed, flatten, for_pool, pool_key
