@@ -9,7 +9,7 @@ import pytest
 from execution.parallel_cases import HARDWARE, SLO, Cases, text_of
 
 import fleetfit
-from fleetfit.planning import points
+from fleetfit.planning import sweep as sweeping
 
 CONFIG = {
     "model_type": "llama",
@@ -36,7 +36,7 @@ def cases(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def every_sweep_is_long(monkeypatch):
-    monkeypatch.setattr(points, "SAVE_AFTER_S", 0)
+    monkeypatch.setattr(sweeping, "SAVE_AFTER_S", 0)
 
 
 class Sweep:
@@ -134,7 +134,7 @@ def test_nor_a_change_of_a_setting_or_of_fleetfit(sweep, monkeypatch):
     for changes in ({"max_num_seqs": 4}, {"resume": False}):
         sweep.run(**changes)
         assert sweep.simulated == {1, 2, 3, 4}
-    monkeypatch.setattr(points, "versions", lambda: {"fleetfit": "another"})
+    monkeypatch.setattr(sweeping, "versions", lambda: {"fleetfit": "another"})
     sweep.run()
     assert sweep.simulated == {1, 2, 3, 4}
 
@@ -168,5 +168,5 @@ def test_the_command_line_says_where_and_a_short_sweep_writes_nothing(cases, cli
     words = "sweep --step-time 10ms --rate 5 --count 20 --vary replicas=1,2"
     assert f"keeping finished points in {cases.folder / 'cache' / 'sweeps'}" in cli(words).err
     assert "keeping" not in cli(words, "--no-resume").err
-    monkeypatch.setattr(points, "SAVE_AFTER_S", 3600)
+    monkeypatch.setattr(sweeping, "SAVE_AFTER_S", 3600)
     assert "keeping" not in cli(words).err

@@ -1,29 +1,51 @@
-"""`fleetfit compare`: values of one setting side by side on the same requests, with each figure's change."""
+"""The points of a varied setting, all checked before any is run, and `fleetfit compare`, which sets them side by side.
 
+A comparison runs them on the same requests, and gives each figure's change. A sweep is built on the same points.
+"""
+
+import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import islice
-from operator import attrgetter
+from itertools import islice, product
 from statistics import fmean
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
+from fleetfit.engine import Role
 from fleetfit.errors import InputError
 from fleetfit.execution import run_each
-from fleetfit.planning.points import Job, Point, PointsResult, jobs_for
+from fleetfit.files import replacing
+from fleetfit.planning.candidates import KV_TOKENS_ARE_MEASURED
+from fleetfit.planning.results import PlanResult
+from fleetfit.scenario.keys import flatten, pool_key
 from fleetfit.scenario.parsing import parse_step_time
-from fleetfit.scenario.settings import FORMAT, Scenario
-from fleetfit.scenario.variations import Loader, Variation
+from fleetfit.scenario.settings import FORMAT, Scenario, TraceReading
+from fleetfit.scenario.variations import Loader, Variation, varied_scenario
 from fleetfit.simulation.replay import combined, mean_interval, replay_each_seed
-from fleetfit.simulation.results import ReplayResult, has_diverged
+from fleetfit.simulation.resolve import complete_scenario, resolve_fleet
+from fleetfit.simulation.results import ReplayResult, Result, frame_of, has_diverged, replay_figures
+from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Progress
+from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import NS_PER_MS, PS_PER_NS
+from fleetfit.workload import Trace, base_trace
+from fleetfit.workload.write import escape_formulas
 
+PointResult = ReplayResult | PlanResult
 _Unit = Literal["ms", "per_s", "share", "count", "bytes"]
 # For each point, the result of each of its seeds.
 _Runs = Sequence[Sequence[ReplayResult]]
 
+_KEYS_OF_A_SHAPE = [f"hardware.{name}" for name in ("gpu", "tp", "dp", "pp", "enable_expert_parallel")]
+_KEYS_THAT_SET_KV_CAPACITY = {
+    *(f"hardware.{name}" for name in ("model", "quantization", "kv_cache_dtype")),
+    *(pool_key(role, key) for role in get_args(Role) for key in _KEYS_OF_A_SHAPE),
+    "server.gpu_memory_utilization",
+}
+_FLEET_COLUMNS = ("gpus", "gpu", "tp", "dp", "pp", "ep", "replicas", "prefill", "decode")
+_PLAN_COLUMNS = (*_FLEET_COLUMNS, "cost_per_hour", "cost_per_month", "headroom", "max_users")
 _MAX_TENANTS = 8
 _LATENCIES = {
     "mean turnaround": "e2e_ms.mean",
@@ -33,6 +55,104 @@ _LATENCIES = {
     "mean time between tokens": "tpot_ms.mean",
     "longest stall": "itl_ms.max",
 }
+
+
+class Point(Struct, frozen=True, kw_only=True):
+    """The values of the varied settings, and the result that they gave."""
+
+    set: dict[str, Any]
+    result: PointResult
+
+    def row(self) -> dict[str, Any]:
+        figures = _plan_figures(self.result) if isinstance(self.result, PlanResult) else replay_figures(self.result)
+        return self.set | {name: value for name, value in figures.items() if name not in self.set}
+
+
+class PointsResult(Result):
+    """The base of a result that has points."""
+
+    __slots__ = ()
+    points: tuple[Point, ...]
+
+    def write_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write one row for each point."""
+        import polars as pl
+
+        columns = frame_of([point.row() for point in self.points]).get_columns()
+        frame = pl.DataFrame([escape_formulas(column) if column.dtype == pl.String else column for column in columns])
+        frame.columns = escape_formulas(pl.Series(frame.columns)).to_list()
+        with replacing(os.fspath(path)) as handle:
+            handle.write(frame.write_csv(float_scientific=False).encode())
+
+
+@dataclass(frozen=True)
+class Job:
+    """One point, ready to run. `recorded` is its trace as read, which points share where they can."""
+
+    values: dict[str, Any]
+    scenario: Scenario
+    notes: list[str]
+    recorded: Trace | None
+    title: str
+    progress: Progress
+
+    def simulator(self) -> Simulator:
+        """Make a new one each time, so that a long sweep does not keep every point's requests."""
+        traffic = Traffic(self.scenario.workload, self.recorded)
+        return Simulator.of(self.scenario, lambda line: self.progress(f"{self.title}: {line}"), traffic)
+
+
+def jobs_for(load: Loader, variations: Sequence[Variation], progress: Progress, *, planning: bool) -> list[Job]:
+    """Return a job for each combination of values. Every point keeps the seed, so all draw the same random numbers."""
+    traces: dict[object, Trace] = {}
+    jobs = []
+    combinations = list(product(*(variation.values for variation in variations)))
+    for number, combination in enumerate(combinations, start=1):
+        values = {variation.key: value for variation, value in zip(variations, combination, strict=True)}
+        try:
+            scenario, notes = complete_scenario(varied_scenario(load, variations, combination), planning=planning)
+            _check_kv_tokens_apply(scenario, variations)
+            reading = tuple(getattr(scenario.workload, name) for name in TraceReading.__struct_fields__)
+            if scenario.workload.trace and reading not in traces:
+                traces[reading] = base_trace(scenario.workload)
+            title = f"{label(values)} ({number} of {len(combinations)})"
+            job = Job(values, scenario, notes, traces.get(reading), title, progress)
+            if not planning:
+                resolve_fleet(scenario, job.simulator().traffic)
+        except InputError as error:
+            raise InputError(f"at {label(values)}: {error}") from None
+        jobs.append(job)
+    return jobs
+
+
+def _check_kv_tokens_apply(scenario: Scenario, variations: Sequence[Variation]) -> None:
+    varied = {variation.setting.key for variation in variations}
+    is_given = any(key.endswith(".kv_tokens") and key not in varied for key in flatten(scenario))
+    if is_given and scenario.hardware.step_time is None and varied & _KEYS_THAT_SET_KV_CAPACITY:
+        raise InputError(f"{KV_TOKENS_ARE_MEASURED} Leave it out, or vary something else.")
+
+
+def label(values: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={value_text(value)}" for key, value in values.items())
+
+
+def value_text(value: object) -> str:
+    """Write a setting's value as a user would type it."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
+def _plan_figures(plan: PlanResult) -> dict[str, Any]:
+    if plan.best is None:
+        return {"reason": plan.reason}
+    figures = {name: getattr(plan.best, name) for name in _PLAN_COLUMNS} | replay_figures(plan.best.result)
+    if plan.schedule is not None:
+        figures |= {f"schedule_{name}": getattr(plan.schedule, name) for name in ("gpu_hours", "cost_per_month")}
+    return figures
+
+
+# The comparison
 
 
 class Figure(Struct, frozen=True, kw_only=True):
@@ -106,7 +226,7 @@ def _rows(runs: _Runs) -> Iterator[_Row]:
     yield _Row("throughput.requests_per_s", "requests a second", "per_s")
     yield _Row("throughput.output_tokens_per_s", "output tokens a second", "per_s")
     for statistic in ("mean", "p99") if first.sessions is not None else ():
-        yield _Row(f"sessions.time_ms.{statistic}", f"{statistic} session time", "ms", partial(_session_ms, statistic))
+        yield _Row(f"sessions.time_ms.{statistic}", f"{statistic} session time", "ms")
     if any(result.prefix_hit_rate for result in results):
         yield _Row("prefix_hit_rate", "prefix hit rate", "share")
     if any(result.requests.rejected for result in results):
@@ -114,7 +234,7 @@ def _rows(runs: _Runs) -> Iterator[_Row]:
     if len(first.tenants) > 1:
         for tenant in [name for name in first.tenants if name not in first.classes][:_MAX_TENANTS]:
             name = f"p99 TTFT of {tenant or 'no tenant'}"
-            yield _Row(f"tenants.{tenant}.ttft_ms.p99", name, "ms", partial(_tenant_ttft_p99_ms, tenant))
+            yield _Row(f"tenants.{tenant}.ttft_ms.p99", name, "ms", partial(_at, ("tenants", tenant, "ttft_ms", "p99")))
         yield _Row("fairness_index", "fairness index", "share")
     if first.limits:
         yield _Row("throughput.goodput_per_s", "goodput a second", "per_s")
@@ -129,12 +249,12 @@ def _rows(runs: _Runs) -> Iterator[_Row]:
     yield _Row("swap.bytes", "bytes swapped", "bytes")
 
 
-def _session_ms(statistic: str, result: ReplayResult) -> float | None:
-    return None if result.sessions is None else getattr(result.sessions.time_ms, statistic)
-
-
-def _tenant_ttft_p99_ms(tenant: str, result: ReplayResult) -> float | None:
-    return result.tenants[tenant].ttft_ms.p99 if tenant in result.tenants else None
+def _at(path: Sequence[str], value: Any) -> Any:
+    """Follow the fields and keys of a result. Return None if it lacks one, such as sessions or a tenant."""
+    for step in path:
+        if value is not None:
+            value = value.get(step) if isinstance(value, dict) else getattr(value, step)
+    return value
 
 
 def _windows_missed(result: ReplayResult) -> int | None:
@@ -147,14 +267,14 @@ def _gpu_utilization(result: ReplayResult) -> float:
 
 
 def _figure(row: _Row, runs: _Runs) -> Figure:
+    within = () if row.class_name is None else ("classes", row.class_name)
+    read = row.read or partial(_at, (*within, *row.key.split(".")))
+
     def value(result: ReplayResult) -> float | None:
         # In a steady state that is unstable, whatever adds up over time only says how long the run was.
         if row.unit in ("ms", "count", "bytes") and has_diverged(result):
             return None
-        if row.read:
-            return row.read(result)
-        figure: float | None = attrgetter(row.key)(result if row.class_name is None else result.classes[row.class_name])
-        return figure
+        return read(result)
 
     samples = [[each for each in map(value, seeds) if each is not None] for seeds in runs]
     changes = [(None, None), *(_change(samples[0], values, len(runs[0])) for values in samples[1:])]

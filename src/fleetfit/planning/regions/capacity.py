@@ -185,6 +185,9 @@ class Curve:
             return share(error.ttft.high, ttft_only, most_share=slow)
         return slow
 
+    def shares_at_error(self, loads: Loads, reach: int, replicas: int) -> tuple[float, float]:
+        return self.share_at_error("fast", loads, reach, replicas), self.share_at_error("slow", loads, reach, replicas)
+
 
 def _gpus_per_replica(layout: Layout) -> int:
     return layout.shape[0].parallelism.gpus

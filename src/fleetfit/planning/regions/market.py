@@ -1,11 +1,12 @@
-"""The regions, their offers and the measured capacities: read from a file, and posed as a placement problem.
+"""The regions, their offers and the measured capacities: read from a file, placed, and replayed.
 
-Where that problem has no solution, `explain_shortfall` names the quotas, round trips and rules that stand in the way.
+Where no placement serves the demand, `explain_shortfall` names the quotas, round trips and rules that stand in the way.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from operator import call
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +19,20 @@ from fleetfit.execution import run_each
 from fleetfit.files import FilePath
 from fleetfit.hardware import load_gpu
 from fleetfit.planning.candidates import KV_TOKENS_ARE_MEASURED, gives_kv_tokens
-from fleetfit.planning.regions.capacity import Curve, GpuStudy, Loads, Refusal
-from fleetfit.planning.regions.placement import Pool, Problem, Shortfall, Solved, Unit, solve, worst_shortfall
+from fleetfit.planning.regions.capacity import TRAVELLING, Curve, GpuStudy, Loads, Refusal
+from fleetfit.planning.regions.placement import (
+    Placement,
+    Pool,
+    Problem,
+    Shortfall,
+    Solved,
+    Unit,
+    cheapest_by_table,
+    no_worse_than_alone,
+    route,
+    solve,
+    worst_shortfall,
+)
 from fleetfit.scenario.keys import changed
 from fleetfit.scenario.loading import example_path, is_split
 from fleetfit.scenario.parsing import SESSION, parse_limit
@@ -27,6 +40,7 @@ from fleetfit.scenario.prices import Geography, Offer, RegionsFile
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.profiles import with_profile
 from fleetfit.simulation.resolve import complete_scenario
+from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import NS_PER_MS, format_count, format_ms, format_number
 
 _FROM_DEMAND = "each region's demand sets the rate. Leave this out; --load-scale multiplies all demand."
@@ -103,6 +117,25 @@ def _why_refused(key: str, value: Any) -> str | None:
     return _REFUSED.get(key) or _REFUSED.get(key.partition(".")[0])
 
 
+class PoolHour(NamedTuple):
+    """One pool in one hour, perhaps with another region lost."""
+
+    pool: Pool
+    hour: int
+    lost: int | None
+    replicas: int
+    rate: float
+    # The round trip of the farthest users that it serves, and the row of its capacity that this comes to.
+    round_trip_ns: int
+    reach: int
+
+
+class Replayed(NamedTuple):
+    load: PoolHour
+    scenario: Scenario
+    result: ReplayResult
+
+
 @dataclass(frozen=True, eq=False)
 class Market:
     geography: Geography
@@ -138,7 +171,7 @@ class Market:
         return worst_shortfall(self.problem)
 
     @cached_property
-    def solution(self) -> Solved:
+    def _solution(self) -> Solved:
         """The cheapest placement, for a market that has no shortfall."""
         return solve(self.problem, progress=self.loads.progress)
 
@@ -177,6 +210,45 @@ class Market:
             if offer not in safe
         ]
         return replace(self, geography=structs.replace(self.geography, offers=offers)), notes
+
+    def place(self, earlier: dict[int | None, Solved]) -> tuple[Solved, list[Placement | None]]:
+        """Solve the whole, and each region alone. `earlier` keeps each solution, to start from after a repair."""
+        problem, progress = self.problem, self.loads.progress
+
+        def solve_alone(region: int) -> Placement | None:
+            progress(f"sizing {self.names[region]} alone")
+            own = problem.alone(region)
+            if worst_shortfall(own):
+                return None
+            if placement := cheapest_by_table(own, region):
+                return placement
+            earlier[region] = solve(own, earlier.get(region))
+            return earlier[region].placement
+
+        alone = [solve_alone(region) for region in range(len(self.names))]
+        together = earlier[None] = solve(problem, earlier[None], progress) if None in earlier else self._solution
+        placement = no_worse_than_alone(problem, together.placement, alone)
+        # The same pools are kept, but no more traffic is sent away than they need.
+        hours = zip(problem.demand, placement.running, strict=True)
+        flows = [[route(problem, demand, running, lost) for lost in problem.losses] for demand, running in hours]
+        return Solved(Placement.carrying(problem, np.array(flows)), together.lower_bound), alone
+
+    def replay_hardest_hours(self, placement: Placement, known: dict[str, ReplayResult]) -> list[Replayed]:
+        """Replay each pool's hardest hours, unless `known` has the result. It keeps each under its scenario's repr."""
+        scenarios = {load: self._scenario_of(load) for load in self._hardest_hours(placement)}
+        new = {repr(scenario): scenario for scenario in scenarios.values() if repr(scenario) not in known}
+        self.loads.progress(f"confirming with {format_count(len(new), 'replay')}")
+        tasks = [partial(self.loads.confirm, scenario) for scenario in new.values()]
+        known.update(zip(new, run_each(call, tasks, "replays"), strict=True))
+        return [Replayed(load, scenario, known[repr(scenario)]) for load, scenario in scenarios.items()]
+
+    def with_lower_capacities(self, missed: Sequence[PoolHour], share: float) -> "Market":
+        """Trust each pool that missed with this share of its load. All pools of its GPU type learn from that."""
+        curves = dict(self.curves)
+        for load in missed:
+            gpu = load.pool.offer.gpu
+            curves[gpu] = curves[gpu].lowered(load.reach, load.replicas, share * load.rate)
+        return replace(self, curves=curves)
 
     def explain_shortfall(self, shortfall: Shortfall) -> tuple[str, tuple[str, ...]]:
         """Return a sentence on what cannot be served, and one on each thing that blocks it."""
@@ -226,8 +298,46 @@ class Market:
     def _rented_offers(self) -> list[Offer]:
         if self.shortfall:
             return []
-        running = self.solution.placement.running
+        running = self._solution.placement.running
         return [pool.offer for pool, units in zip(self.problem.pools, running.T, strict=True) if units.any()]
+
+    def _hardest_hours(self, placement: Placement) -> Iterator[PoolHour]:
+        """Yield, for each pool, its region's busiest hour, its own fullest hour, and its fullest with a region lost."""
+        problem = self.problem
+        for position, pool in enumerate(problem.pools):
+            flows, running = placement.flows[..., position], placement.running[:, position]
+            rates = flows.sum(axis=2)
+            fullness = rates / np.maximum(pool.capacities(flows, running), 1e-12)
+            busiest = placement.flows[:, 0][..., problem.homes == pool.region].sum(axis=(1, 2)).argmax()
+            # Each moment is an hour and a state of loss. In state 0, no region is lost.
+            moments = [(int(busiest), 0), (int(fullness[:, 0].argmax()), 0)]
+            if problem.survive_region_loss:
+                hour, loss = divmod(int(fullness[:, 1:].argmax()), len(problem.losses) - 1)
+                moments.append((hour, loss + 1))
+            for hour, state in dict.fromkeys(moments):
+                if origins := np.flatnonzero(flows[hour, state]).tolist():
+                    yield PoolHour(
+                        pool=pool,
+                        hour=hour,
+                        lost=problem.losses[state],
+                        replicas=int(running[hour]) * pool.unit.replicas,
+                        rate=float(rates[hour, state]),
+                        round_trip_ns=max(self.senders(pool.offer)[origin] for origin in origins),
+                        reach=max(pool.reach[origin] for origin in origins),
+                    )
+
+    def _scenario_of(self, load: PoolHour) -> Scenario:
+        """Return a replay in which every request is held to the limits that are left for the farthest users."""
+
+        def less_round_trip(text: str) -> str:
+            limit = parse_limit(text)
+            if not load.round_trip_ns or limit.metric not in TRAVELLING:
+                return text
+            return f"{limit.name}<={(limit.limit_ns - load.round_trip_ns) / NS_PER_MS:.15g}ms"
+
+        fleet = self.curves[load.pool.offer.gpu].fleet(load.replicas)
+        limits = tuple(map(less_round_trip, self.loads.scenario.slo.limits))
+        return changed(self.loads.at_rate(load.rate), fleet.settings | {"slo.limits": limits})
 
     def _blockers(self, origin: int, lost: int | None) -> Iterator[str]:
         region = self.geography.regions[origin]

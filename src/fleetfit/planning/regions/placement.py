@@ -121,6 +121,11 @@ class Problem:
         """The states that must be served: None for no region lost, and then each region that can be."""
         return (None, *sorted({pool.region for pool in self.pools if self.survive_region_loss}))
 
+    @cached_property
+    def homes(self) -> _Ints:
+        """The region of each pool."""
+        return np.array([pool.region for pool in self.pools], np.int64)
+
     def alone(self, region: int) -> "Problem":
         """Return the problem of one region, with only its own users and its own offers."""
         pools = tuple(
@@ -268,6 +273,18 @@ def _place_hour(problem: Problem, demand: Floats, share: float, reserved: _Ints)
         if solution := model.programme.solve(gap=gap, nodes=nodes):
             return np.asarray(model.flows(solution.values)[0])
     raise AssertionError("an hour cannot be served, though its quotas were checked")
+
+
+def no_worse_than_alone(problem: Problem, together: Placement, alone: Sequence[Placement | None]) -> Placement:
+    """Leave every region to itself, if a search that stopped short found nothing cheaper."""
+    parts = [part for part in alone if part is not None]
+    can_stand_alone = len(parts) == len(alone) and not problem.survive_region_loss
+    if not can_stand_alone or sum(part.cost_per_month for part in parts) > together.cost_per_month:
+        return together
+    flows = np.zeros_like(together.flows)
+    for region, part in enumerate(parts):
+        flows[..., [pool.region == region and region in pool.reach for pool in problem.pools]] = part.flows
+    return Placement.carrying(problem, flows)
 
 
 def cheapest_by_table(problem: Problem, region: int) -> Placement | None:
