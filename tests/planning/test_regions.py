@@ -224,11 +224,13 @@ def test_a_bad_file_is_refused_with_its_line_and_field(regions, old, new, expect
     assert expected in ran.err
 
 
-@pytest.mark.parametrize(("flag", "why"), [("--kv-tokens", "true only of"), ("--decode-kv-tokens", "colocated")])
-def test_one_logged_kv_capacity_is_not_applied_to_two_gpu_types(regions, flag, why):
+@pytest.mark.parametrize(
+    ("flags", "why"), [("--kv-tokens 9000", "true only of"), ("--set decode_server.kv_tokens=9000", "colocated")]
+)
+def test_one_logged_kv_capacity_is_not_applied_to_two_gpu_types(regions, flags, why):
     offers = (offer("a", on_demand=1).replace('"g"', f'"{gpu}"') for gpu in ("h100", "h200"))
     server = SERVER.replace('step_time = "100ms"', 'model = "llama-3.1-8b"\ntp = 1')
-    ran = regions("[regions.a]\ndemand = 1\n", *offers, server=server, flags=f"{flag} 9000")
+    ran = regions("[regions.a]\ndemand = 1\n", *offers, server=server, flags=flags)
     assert ran.status == 2
     assert why in ran.err
 
