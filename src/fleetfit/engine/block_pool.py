@@ -3,11 +3,12 @@
 A block is an index into the pool's columns. Blocks that are not cached are not here: their holders only count them.
 """
 
-from typing import Final, final
+from typing import Final, cast, final
 
 from librt.vecs import append, vec
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
+from fleetfit.engine.heaps import Keyed, KeyedTable
 from fleetfit.engine.request import Request
 
 # What vLLM knows by a hash is known here by the key of a run of tokens, and a position within that run.
@@ -20,11 +21,12 @@ NULL_BLOCK: Final = 0
 
 
 @final
-class _RunBlocks:
+@mypyc_attr(acyclic=True)
+class _RunBlocks(Keyed):
     """The cached blocks of one run of tokens."""
 
     def __init__(self, key: i64) -> None:
-        self.key = key
+        super().__init__(key)
         self.table = vec[i64]()
         self.count: i64 = 0
         # Somebody might still look for these blocks.
@@ -38,7 +40,7 @@ class BlockPool:
     def __init__(self, block_size: i64, num_groups: i64) -> None:
         self._block_size = block_size
         self._num_groups = num_groups
-        self._runs: Final[dict[int, _RunBlocks]] = {}
+        self._runs: Final = KeyedTable()
         # These columns say in which run's table a block is, and where.
         self._run_of: Final = [_RunBlocks(0)]
         self._slot_of = vec[i64]([0])
@@ -62,7 +64,7 @@ class BlockPool:
         while found < max_blocks:
             start, end = found, request.run_end(run, self._block_size, max_blocks)
             if end > start:
-                cached = self._runs.get(request.run_key(run))
+                cached = self._find_run(request.run_key(run))
                 if cached is None:
                     break
                 table = cached.table
@@ -105,7 +107,7 @@ class BlockPool:
         return int(request.run_key(run)), int(position - start)
 
     def get_cached_block(self, block_hash: BlockHash, group: i64) -> i64:
-        cached, slot = self._runs.get(block_hash[0]), i64(block_hash[1]) * self._num_groups + group
+        cached, slot = self._find_run(block_hash[0]), i64(block_hash[1]) * self._num_groups + group
         return i64(NULL_BLOCK) if cached is None or slot >= len(cached.table) else cached.table[slot]
 
     def touch(self, block: i64) -> i64:
@@ -132,7 +134,7 @@ class BlockPool:
 
     def mark_unwanted(self, request: Request) -> None:
         """Notes that nobody will look for the blocks of this request's own tokens."""
-        cached = self._runs.get(request.run_key(len(request.prefix_runs)))
+        cached = self._find_run(request.run_key(len(request.prefix_runs)))
         if cached is not None:
             cached.is_wanted = False
 
@@ -182,7 +184,7 @@ class BlockPool:
             self._duplicate[older] = self._duplicate[block]
         cached.count -= 1
         if cached.count == 0:
-            del self._runs[cached.key]
+            self._runs.pop(cached.key)
         self._newer[block] = self._first_spare
         self._first_spare = block
 
@@ -199,10 +201,14 @@ class BlockPool:
         self._older[self._newer[block]] = self._older[block]
         self._num_evictable -= 1
 
+    def _find_run(self, key: i64) -> _RunBlocks | None:
+        return cast("_RunBlocks | None", self._runs.get(key))
+
     def _run_with_room(self, key: i64, positions: i64) -> _RunBlocks:
-        cached = self._runs.get(key)
+        cached = self._find_run(key)
         if cached is None:
-            cached = self._runs[key] = _RunBlocks(key)
+            cached = _RunBlocks(key)
+            self._runs.add(cached)
         table = cached.table
         while len(table) < positions * self._num_groups:
             table = append(table, NULL_BLOCK)

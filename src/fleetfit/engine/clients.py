@@ -2,12 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import Final, final
+from typing import Final, cast, final
 
 from librt.vecs import append, vec
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
-from fleetfit.engine.heaps import NEVER, RequestHeap
+from fleetfit.engine.heaps import NEVER, BySession, Keyed, KeyedTable, RequestHeap
 from fleetfit.engine.request import Request
 from fleetfit.engine.spec import MAX_TIME_NS, FleetSpec, RetrySpec
 
@@ -35,7 +35,7 @@ class Clients:
         self._now_ns: i64 = 0
         self._chunk = _Chunk({})
         self.sessions: Sessions | None = None
-        self._attained_ns_by_session: Final[dict[int, int]] = {}
+        self._attained_ns: Final = BySession(0)
         self._cell_edges: Final = append(vec[i64](cell_edges), NEVER)
         self._cell: i64 = 0
         self._num_classes: i64 = 1
@@ -76,7 +76,7 @@ class Clients:
             self._cell += 1
         request.gap_group = self._cell * self._num_classes + request.class_index
         if request.session >= 0:
-            request.attained_ns = self._attained_ns_by_session.get(request.session, 0)
+            request.attained_ns = self._attained_ns.get(request.session)
         self.sent += 1
         self.in_flight += 1
         self._update_ready()
@@ -92,9 +92,8 @@ class Clients:
 
     def _continue_session(self, request: Request, now_ns: i64) -> None:
         if request.scheduled_ns >= 0:
-            attained_ns = int(request.attained_ns + now_ns - request.scheduled_ns)
-            by_session = self._attained_ns_by_session
-            by_session[request.session] = max(by_session.get(request.session, 0), attained_ns)
+            attained_ns = request.attained_ns + now_ns - request.scheduled_ns
+            self._attained_ns.set(request.session, max(self._attained_ns.get(request.session), attained_ns))
         if self.sessions is not None:
             self._now_ns = now_ns
             self.sessions.receive(request, now_ns)
@@ -177,12 +176,16 @@ def _column(columns: Mapping[str, Iterable[int]], name: str) -> vec[i64]:
 
 
 @final
-class _Call:
-    """A request of a session, which is sent `think_ns` after the last of its parents has ended."""
+@mypyc_attr(acyclic=True)
+class _Call(Keyed):
+    """A request of a session, which is sent `think_ns` after the last of its parents has ended.
+
+    Its key is its row until it is sent, and then the request's index.
+    """
 
     def __init__(self, request: Request, row: i64, think_ns: i64) -> None:
+        super().__init__(row)
         self.request = request
-        self.row = row
         self.think_ns = think_ns
         self.parents_left: i64 = 0
         self.children: list[_Call] = []
@@ -201,9 +204,9 @@ class Sessions:
         self._num_rows_started: i64 = 0
         # The calls whose parents have all ended are in order of arrival, and then of row.
         self._ready: Final = RequestHeap()
-        self._ready_by_row: Final[dict[int, _Call]] = {}
-        self._in_flight_by_index: Final[dict[int, _Call]] = {}
-        self._calls_left_by_session: Final[dict[int, int]] = {}
+        self._ready_by_row: Final = KeyedTable()
+        self._in_flight_by_index: Final = KeyedTable()
+        self._calls_left: Final = BySession(0)
         self._sent = vec[i64]()
 
     def next_start_ns(self, chunk: _Chunk, now_ns: i64) -> i64:
@@ -238,26 +241,26 @@ class Sessions:
             if call.parents_left == 0:
                 self._make_ready(call, now_ns)
             calls.append(call)
-        self._calls_left_by_session[session] = len(calls)
+        self._calls_left.set(session, len(calls))
 
     def send(self, index: i64) -> Request:
         """Returns the call that is ready first, which the caller gives this index."""
         request = self._ready.pop()
         call = self._ready_by_row.pop(request.heap_tie)
-        self._in_flight_by_index[index] = call
-        self._sent = append(append(self._sent, call.row), request.arrival_ns)
+        self._sent = append(append(self._sent, call.key), request.arrival_ns)
+        call.key = index
+        self._in_flight_by_index.add(call)
         return request
 
     def receive(self, request: Request, now_ns: i64) -> None:
-        for child in self._in_flight_by_index.pop(request.index).children:
+        for child in cast(_Call, self._in_flight_by_index.pop(request.index)).children:
             child.parents_left -= 1
             if child.parents_left == 0:
                 self._make_ready(child, now_ns)
-        self._calls_left_by_session[request.session] -= 1
-        if self._calls_left_by_session[request.session] == 0:
-            del self._calls_left_by_session[request.session]
-            if self._num_users > 0:
-                self._num_free += 1
+        calls_left = self._calls_left.get(request.session) - 1
+        self._calls_left.set(request.session, calls_left)
+        if calls_left == 0 and self._num_users > 0:
+            self._num_free += 1
 
     def take_sent(self) -> vec[i64]:
         """Returns the row and then the arrival time of each call that has been sent since this was last called."""
@@ -267,8 +270,8 @@ class Sessions:
 
     def _make_ready(self, call: _Call, now_ns: i64) -> None:
         call.request.arrival_ns = now_ns + call.think_ns
-        self._ready.push(call.request, call.request.arrival_ns, call.row)
-        self._ready_by_row[call.row] = call
+        self._ready.push(call.request, call.request.arrival_ns, call.key)
+        self._ready_by_row.add(call)
 
 
 @final

@@ -1,9 +1,9 @@
-"""Containers that keep their integers unboxed when compiled, which `heapq`, `list` and `deque` do not."""
+"""Containers that keep their integers unboxed when compiled, which `heapq`, `list`, `deque` and `dict` do not."""
 
 from typing import Final, final
 
 from librt.vecs import append, vec
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from fleetfit.engine.request import Request
 
@@ -184,3 +184,80 @@ class MinTree:
             node *= 2
             node += i64(self._keys[node] != self.min_key)
         return node - self._leaves
+
+
+@final
+class BySession:
+    """Holds an integer for each session. Sessions are numbered from 0, so this is a list that grows."""
+
+    def __init__(self, default: i64) -> None:
+        self._default = default
+        self._values = vec[i64]()
+
+    def get(self, session: i64) -> i64:
+        return self._values[session] if 0 <= session < len(self._values) else self._default
+
+    def set(self, session: i64, value: i64) -> None:
+        while len(self._values) <= session:
+            self._values = append(self._values, self._default)
+        self._values[session] = value
+
+
+@mypyc_attr(acyclic=True)
+class Keyed:
+    """An item of a `KeyedTable`. The garbage collector does not follow it, so it must be part of no cycle."""
+
+    def __init__(self, key: i64) -> None:
+        self.key = key
+        self.next_in_bucket: Keyed | None = None
+
+
+@final
+class KeyedTable:
+    """A hash table whose items hold their own keys, and are chained within each bucket."""
+
+    def __init__(self) -> None:
+        self._buckets = vec[Keyed | None]([None])
+        self.size: i64 = 0
+
+    def get(self, key: i64) -> Keyed | None:
+        item = self._buckets[self._bucket(key)]
+        while item is not None and item.key != key:
+            item = item.next_in_bucket
+        return item
+
+    def add(self, item: Keyed) -> None:
+        if 2 * self.size > len(self._buckets):
+            self._grow()
+        bucket = self._bucket(item.key)
+        item.next_in_bucket = self._buckets[bucket]
+        self._buckets[bucket] = item
+        self.size += 1
+
+    def pop(self, key: i64) -> Keyed:
+        bucket = self._bucket(key)
+        before: Keyed | None = None
+        item = self._buckets[bucket]
+        while item is not None and item.key != key:
+            before, item = item, item.next_in_bucket
+        assert item is not None
+        if before is None:
+            self._buckets[bucket] = item.next_in_bucket
+        else:
+            before.next_in_bucket = item.next_in_bucket
+        item.next_in_bucket = None
+        self.size -= 1
+        return item
+
+    def _bucket(self, key: i64) -> i64:
+        """Fibonacci hashing spreads the keys that a router deals out at a fixed stride. Neither product overflows."""
+        return (((key & 0x7FFFFFFF) * 0x9E3779B9 & 0xFFFFFFFF) * len(self._buckets)) >> 32
+
+    def _grow(self) -> None:
+        old = self._buckets
+        self._buckets, self.size = vec[Keyed | None]([None] * (4 * len(old))), 0
+        for item in old:
+            while item is not None:
+                following = item.next_in_bucket
+                self.add(item)
+                item = following

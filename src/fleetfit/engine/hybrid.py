@@ -161,6 +161,7 @@ class _HybridHit:
 
 
 @final
+@mypyc_attr(acyclic=True)
 class _BlockTable:
     """The blocks that one request holds. All its positions count blocks."""
 

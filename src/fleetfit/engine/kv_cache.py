@@ -4,13 +4,16 @@ Blocks are counted and are not objects. docs/simulator.md states the rules. Mode
 state have a manager of their own, in `hybrid.py`.
 """
 
-from typing import Final, final
+from typing import Final, cast, final
 
 from mypy_extensions import i64, mypyc_attr
 
 from fleetfit.engine.decode_batch import DecodeBatch
+from fleetfit.engine.heaps import NEVER, Keyed, KeyedTable
 from fleetfit.engine.request import Request
 from fleetfit.engine.spec import UNLIMITED, PoolSpec
+
+_NO_RUN: Final = NEVER
 
 
 @final
@@ -243,9 +246,7 @@ class PrefixCache:
 
     def __init__(self, block_size: i64) -> None:
         self._block_size = block_size
-        self._runs: Final[dict[int, _CachedRun]] = {}
-        # The last run looked up is remembered, because the head of a queue is looked up before every step.
-        self._last_run: _CachedRun | None = None
+        self._runs: Final = KeyedTable()
         self.is_empty = True
         self.num_evictable: i64 = 0
         # A block that several requests hold counts here once for each of them but the first.
@@ -313,8 +314,7 @@ class PrefixCache:
                 run.drop_holder(end)
                 if run.num_furthest_holders == 0:
                     run.shrink_to_other_holders()
-                    span = _FreeSpan(run, end - run.held_end)
-                    run.free_spans.append(span)
+                    span = run.newest_span = _FreeSpan(run.key, end - run.held_end, run.newest_span)
                     self._free_queue.append(span)
                     self.num_evictable += span.blocks
                     shared -= span.blocks
@@ -333,59 +333,59 @@ class PrefixCache:
         """Frees full blocks that nobody will look for. They matter only if older blocks are evicted before them."""
         if self.num_evictable > 0 and blocks > 0:
             self.num_evictable += blocks
-            if self._free_queue[-1].run is None:
+            if self._free_queue[-1].run_key == _NO_RUN:
                 self._free_queue[-1].blocks += blocks
             else:
-                self._free_queue.append(_FreeSpan(None, blocks))
+                self._free_queue.append(_FreeSpan(_NO_RUN, blocks, None))
 
     def evict_beyond(self, max_evictable: i64) -> None:
         """Evicts the oldest blocks that nobody holds, until at most this many are left."""
         while self.num_evictable > 0:
             span = self._free_queue[self._oldest]
             if span.blocks > 0:
-                run = span.run
-                blocks = span.blocks if run is None else min(span.blocks, self.num_evictable - max_evictable)
+                has_run = span.run_key != _NO_RUN
+                blocks = min(span.blocks, self.num_evictable - max_evictable) if has_run else span.blocks
                 if blocks <= 0:
                     return
                 span.blocks -= blocks
                 self.num_evictable -= blocks
-                if run is not None:
-                    run.end -= blocks
-                    if span.blocks > 0:
-                        return
-                    self._drop_oldest_span(run)
+                if has_run:
+                    self._shorten_run(span.run_key, blocks)
+                if span.blocks > 0:
+                    return
+                span.older = None
                 self._num_empty_spans += 1
             self._oldest += 1
             self._sweep()
 
-    def _drop_oldest_span(self, run: "_CachedRun") -> None:
-        del run.free_spans[0]
+    def _shorten_run(self, key: i64, blocks: i64) -> None:
+        run = cast(_CachedRun, self._runs.get(key))
+        run.end -= blocks
         if run.end == run.start:
-            del self._runs[run.key]
-            self._last_run = None
-            self.is_empty = not self._runs
+            self._runs.pop(key)
+            self.is_empty = self._runs.size == 0
 
     def _find_run(self, key: i64) -> "_CachedRun | None":
-        if self._last_run is None or self._last_run.key != key:
-            self._last_run = self._runs.get(key)
-        return self._last_run
+        return cast("_CachedRun | None", self._runs.get(key))
 
     def _run(self, key: i64, start: i64) -> "_CachedRun":
         run = self._find_run(key)
         if run is None:
-            run = self._last_run = self._runs[key] = _CachedRun(key, start)
+            run = _CachedRun(key, start)
+            self._runs.add(run)
             self.is_empty = False
         return run
 
     def _take_from_free_queue(self, run: "_CachedRun", blocks: i64) -> None:
         self.num_evictable -= blocks
         while blocks > 0:
-            span = run.free_spans[-1]
+            span = run.newest_span
+            assert span is not None
             taken = min(blocks, span.blocks)
             span.blocks -= taken
             blocks -= taken
             if span.blocks == 0:
-                run.free_spans.pop()
+                run.newest_span = span.older
                 self._num_empty_spans += 1
         self._sweep()
 
@@ -396,19 +396,20 @@ class PrefixCache:
 
 
 @final
-class _CachedRun:
+@mypyc_attr(acyclic=True)
+class _CachedRun(Keyed):
     """The cached blocks of one run of tokens. Its positions count blocks from the start of a request."""
 
     def __init__(self, key: i64, start: i64) -> None:
-        self.key = key
+        super().__init__(key)
         self.start = start
         self.held_end = start
         self.end = start
         # So many requests hold it up to `held_end`. The other holders are counted by the position where they stop.
         self.num_furthest_holders: i64 = 0
         self._other_holders: dict[int, int] | None = None
-        # These cover the blocks from `end` back to `held_end`, which is oldest first.
-        self.free_spans: list[_FreeSpan] = []
+        # This span and the older ones cover the blocks from `held_end` to `end`.
+        self.newest_span: _FreeSpan | None = None
 
     def add_holder(self, end: i64) -> None:
         if end < self.held_end:
@@ -444,9 +445,11 @@ class _CachedRun:
 
 
 @final
+@mypyc_attr(acyclic=True)
 class _FreeSpan:
     """Blocks that were freed together. If they have no run, nobody will look for them, and they only keep a place."""
 
-    def __init__(self, run: _CachedRun | None, blocks: i64) -> None:
-        self.run = run
+    def __init__(self, run_key: i64, blocks: i64, older: "_FreeSpan | None") -> None:
+        self.run_key = run_key
         self.blocks = blocks
+        self.older = older

@@ -10,7 +10,7 @@ from typing import Final, Protocol, final
 from librt.vecs import vec
 from mypy_extensions import i64
 
-from fleetfit.engine.heaps import NEVER, MinTree
+from fleetfit.engine.heaps import NEVER, BySession, MinTree
 from fleetfit.engine.kv_cache import PrefixCache
 from fleetfit.engine.replica import Replica, ReplicaSet
 from fleetfit.engine.request import Request, RequestFacts
@@ -172,14 +172,14 @@ class _SessionAffinity(_LeastLoaded):
 
     def __init__(self, pool: PoolSpec, endpoints: Endpoints) -> None:
         super().__init__(pool, endpoints)
-        self._index_by_session: Final[dict[int, int]] = {}
+        self._index_by_session: Final = BySession(-1)
 
     def pick(self, request: Request, now_ns: i64) -> i64:
-        index: i64 = self._index_by_session.get(request.session, -1)
+        index = self._index_by_session.get(request.session)
         if index < 0 or not self._endpoints.is_serving[index]:
             index = super().pick(request, now_ns)
             if request.session >= 0:
-                self._index_by_session[request.session] = index
+                self._index_by_session.set(request.session, index)
         return index
 
 
