@@ -2,7 +2,8 @@
 
     python benchmarks/plan_speed.py path/to/traces [--parts table ordinary week] [--only TEXT]
 
-The folder is that of speed.py. Exits with 1 if a target is missed.
+The folder is that of speed.py. A shared machine's speed drifts, so Dynamo runs again every half minute.
+Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import json
 import shlex
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -46,6 +48,7 @@ ORDINARY = (
 )
 SEEDS = range(1_000, 1_028)
 ORDINARY_UNITS, WEEK_UNITS, MOST_MIB = 3, 25, 2_048
+FRESH_S = 30
 
 
 def questions(parts: list[str], bench: Bench) -> Iterator[tuple[str, list[object], float]]:
@@ -74,16 +77,25 @@ def main() -> int:
     arguments, misses = parser.parse_args(), 0
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(arguments.traces / "azure_conv_2023.csv", Path(folder), arguments.dynamo_env)
-        unit_s = min(dynamo_w1(bench)["Dynamo W1"] for _ in range(2))
-        print(f"A unit is {unit_s:.2f} s.\n\n| Question | GPUs | CPU | Units | Target | Memory |\n{'|---' * 6}|")
+        print(f"| Question | GPUs | CPU | Dynamo's W1 | Units | Target | Memory |\n{'|---' * 7}|")
+        unit_s = stale_at_s = 0.0
         for title, words, target in questions(arguments.parts, bench):
             if arguments.only not in title:
                 continue
+            if time.monotonic() > stale_at_s:
+                unit_s, stale_at_s = dynamo_w1(bench)["Dynamo W1"], time.monotonic() + FRESH_S
             usage = run_fleetfit("plan", *words, "--json", jobs=1)
             units, best = usage.cpu_s / unit_s, json.loads(usage.output)["best"]
             is_missed = units > target or (usage.peak_mib > MOST_MIB and target != WEEK_UNITS)
             misses += is_missed
-            cells = title, best and best["gpus"], f"{usage.cpu_s:.1f} s", f"{units:.2f}", f"{target:g}"
+            cells = (
+                title,
+                best and best["gpus"],
+                f"{usage.cpu_s:.1f} s",
+                f"{unit_s:.2f} s",
+                f"{units:.2f}",
+                f"{target:g}",
+            )
             print("", *cells, f"{usage.peak_mib:,.0f} MiB{', MISSED' * is_missed} |", sep=" | ", flush=True)
     return int(misses > 0)
 

@@ -25,12 +25,9 @@ import fleetfit
 from fleetfit.calibration.measurements import LoadPoint
 from fleetfit.calibration.scenarios import uncalibrated_scenario_of
 from fleetfit.hardware import load_gpu, load_model
-from fleetfit.planning.plan import cheapest_fleet
 from fleetfit.report.phrases import pools
 from fleetfit.scenario.keys import changed, flatten, pool_key, unflatten
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.resolve import complete_scenario
-from fleetfit.simulation.simulator import Simulator
 
 GROUPS = ("dp-attention", "split-dp")
 SLACK, TOLERANCE = 1.2, 0.25
@@ -58,11 +55,8 @@ def without(scenario: Scenario, starts: tuple[str, ...], ends: tuple[str, ...] =
 
 
 def planned(scenario: Scenario) -> dict[str, Any]:
-    scenario, _ = complete_scenario(scenario, planning=True)
-    if (fleet := cheapest_fleet(scenario, Simulator.of(scenario))) is None:
-        return {"gpus": None}
-    each = (f"{fleet.replicas[pool.role]} {pool.role} ({pool.parallelism})" for pool in fleet.layout.shape)
-    return {"gpus": fleet.gpus, "as": " + ".join(each)}
+    best = fleetfit.plan(scenario, savings=False).best
+    return {"gpus": best.gpus, "as": pools(best.result)} if best else {"gpus": None}
 
 
 def measured_rival(load: LoadPoint, others: list[LoadPoint]) -> int | None:

@@ -21,6 +21,7 @@ _USUAL_POWER, _QUEUE_POWER, _LEAST_POWER = 1.5, 5, 0.3
 _MARGINAL_EXCESS = 0.02
 # The first step from a wide miss, and the longest first step from any other trial. Both grow with each step.
 _BLIND_STEP, _LONGEST_STEP, _MAX_STEP = 1.12, 1.5, 4
+_NEAR_STEP = 1.025
 
 # Headroom is followed to four times the load, and further while a replay has fewer requests than this.
 HEADROOM_REQUESTS = 400_000
@@ -42,11 +43,12 @@ def last_passing(
     is_load: bool = False,
     tolerance: float = 1,
     known: dict[int, Trial] | None = None,
+    is_near: bool = False,
 ) -> int | None:
     """Return the least count in [low, high] that passes, or with `is_load` the highest load, or None if none does.
 
     All easier ones are taken to pass. The answer is within the ratio `tolerance` of one that misses. The search starts
-    at `first`, unless some trials are `known`, and adds its own to those.
+    at `first`, unless some trials are `known`, and adds its own to those. If that `is_near`, its first steps are short.
     """
     if high < low:
         return None
@@ -67,7 +69,10 @@ def last_passing(
             return None
         if misses and least >= misses[0][0]:
             return sign * passes[-1][0]
-        aim = math.floor(sign * math.exp(sign * _aim(passes[::-1], misses, streak)) + 1e-9) if points else sign * first
+        longest = min(_NEAR_STEP ** (2 ** min(streak, 6)) if is_near else _LONGEST_STEP ** (1 + streak), _MAX_STEP)
+        aim = sign * first
+        if points:
+            aim = _floor(sign * math.exp(sign * _aim(passes[::-1], misses, streak, math.log(longest))))
         at = sign * min(max(min(aim, most), least), hardest)
         known[at] = trial_at(at)
         streak, before = streak + 1 if known[at].passes == before else 0, known[at].passes
@@ -77,15 +82,16 @@ def _beside(at: int, direction: int, tolerance: float) -> int:
     return at + direction * max(1, _floor(abs(at) * (tolerance - 1)))
 
 
-def _aim(passes: Sequence[tuple[int, Trial]], misses: Sequence[tuple[int, Trial]], streak: int) -> float:
+def _aim(
+    passes: Sequence[tuple[int, Trial]], misses: Sequence[tuple[int, Trial]], streak: int, longest: float
+) -> float:
     """Guess the signed logarithm at which a limit is just met. Both lists start with the point nearest to that.
 
-    Where `streak` guesses in a row fell on the same side, the guess grows bolder.
+    Where `streak` guesses in a row fell on the same side, the guess grows bolder, up to the `longest` step.
     """
     below, above = (
         [(math.copysign(math.log(abs(at)), at), _excess(trial)) for at, trial in side[:2]] for side in (passes, misses)
     )
-    longest = min(math.log(_MAX_STEP), math.log(_LONGEST_STEP) * (1 + streak))
     is_blind = not above or above[0][1] == math.inf
     if not below and is_blind:
         return above[0][0] - min(longest, math.log(_BLIND_STEP) * 2 ** (len(misses) - 1))

@@ -229,11 +229,12 @@ class _Filler:
             load = self._loads.highest(simulator, at_speed(spec, factor), probed / factor, _ROUGH_TOLERANCE)
             return self._loads.rounded(load * best.load / probed)
 
-        slow, fast = at(prober, error.tpot.high), at(prober, error.tpot.low)
-        if error.ttft.high > error.tpot.high and (
-            on_ttft := tuple(x for x in prober.target.limits if x.metric == "ttft")
-        ):
-            slow = min(slow, at(prober.with_limits(on_ttft), error.ttft.high))
+        # The slow end also allows for what metrics hide, if the traffic is from those.
+        rough = prober.roughened()
+        slow, fast = at(rough, error.tpot.high), at(prober, error.tpot.low)
+        on_ttft = tuple(limit for limit in rough.target.limits if limit.metric == "ttft")
+        if on_ttft and error.ttft.high > error.tpot.high:
+            slow = min(slow, at(rough.with_limits(on_ttft), error.ttft.high))
         return min(slow, best.load) or None, max(fast, best.load)
 
     def _why_none(self) -> str:

@@ -87,14 +87,6 @@ def plan_scenario(scenario: Scenario, simulator: Simulator, notes: Sequence[str]
     return structs.replace(plan, notes=(*plan.notes, *screen.notes(cost)))
 
 
-def cheapest_fleet(scenario: Scenario, simulator: Simulator) -> SizedFleet | None:
-    """Return the fleet whose cost a plan on all of the traffic would have, without the figures and fleets around it."""
-    screen = Screen(scenario, simulator)
-    question = PlanQuestion(scenario, simulator.for_plan(), screen.layouts, ())
-    choice = _WholePlanner(question, screen, question.simulator.estimating()).choice()
-    return choice.best if choice else None
-
-
 class _Planner:
     """Searches by the probes of `prober`, and tells of the best fleet so far: in its progress, and on Ctrl-C."""
 
@@ -155,14 +147,14 @@ class _Planner:
 class _WholePlanner(_Planner):
     """Searches on all of the traffic, by short estimates where it is a steady state."""
 
-    def choice(self) -> Choice | None:
+    def _choice(self) -> Choice | None:
         if any(layout.is_screened for layout in self._layouts):
             self._widen(choose(self._layouts, self._search.cheapest, self._ranges))
         choice = choose(self._layouts, self._cheapest_confirmed, self._ranges)
         return choose(self._layouts, self._cheapest_confirmed, self._ranges) if self._widen(choice) else choice
 
     def _plan(self) -> PlanResult:
-        choice = self.choice()
+        choice = self._choice()
         self._stage = "checking the alternatives"
         if choice is None:
             return self._no_plan()
@@ -194,7 +186,7 @@ class _WholePlanner(_Planner):
             return self._replays.passes(fleet)
         estimate = self._sizer.trial(fleet)
         if self._replays.marginal_tunings(fleet) >= _MARGINAL_TUNINGS:
-            self._sizer.overrule(fleet, "marginal")
+            self._sizer.overrule(fleet, estimate._replace(verdict="marginal"))
             return False
         if not (passes := self._replays.passes(fleet)):
             self._sizer.distrust(fleet.layout.shape, estimate)
@@ -405,7 +397,8 @@ class _StandInPlanner(_Planner):
 
         sizes = range(least, _MOST_GROWTH * least + 1 if counts else least + 1)
         most = least - 1 + bisect_left(sizes, True, key=lambda n: not at(n).is_within(math.inf, self._sizer.max_gpus))
-        size = last_passing(lambda size: trial(at(size)), least, most, least)
+        # A large pool goes from a wide miss to a pass within a few percent.
+        size = last_passing(lambda size: trial(at(size)), least, most, least, is_near=least >= MANY_REPLICAS)
         return None if size is None else at(size)
 
     def _headroom(self, fleet: SizedFleet, *, on_closer: bool, guess: Headroom | None = None) -> Headroom:

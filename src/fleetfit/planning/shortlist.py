@@ -167,8 +167,8 @@ class Replays:
     def switch_to(self, sizer: Sizer) -> None:
         """Give every verdict, so far and to come, to another sizer."""
         self.sizer = sizer
-        for fleet, result in self._results.items():
-            sizer.overrule(fleet, result.lasting_verdict())
+        for fleet in self._results:
+            sizer.overrule(fleet, self.trial(fleet))
 
     def is_beaten(self, fleet: SizedFleet) -> bool:
         """Whether a well measured fleet has passed that costs no more than this one is likely to compete at."""
@@ -183,7 +183,7 @@ class Replays:
 
     def _keep(self, fleet: SizedFleet, result: ReplayResult) -> None:
         self._results[fleet] = result
-        self.sizer.overrule(fleet, result.lasting_verdict())
+        self.sizer.overrule(fleet, self.trial(fleet))
         # To save memory, only the likely winners keep their requests: the latest fleet that passed, and the leader.
         passed = [other for other, kept in self._results.items() if kept.lasting_verdict() == "pass"]
         likely_winners = passed and [passed[-1], min(passed, key=_sure_then_cheap)]

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck, Verdict
+from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
 from fleetfit.engine.spec import FleetSpec, LinkSpec, PoolSpec, Role, RouterSpec
 from fleetfit.planning.bisect import fewest_passing, last_passing
 from fleetfit.planning.bounds import fewest_replicas, may_shed, most_useful_replicas
@@ -133,10 +133,10 @@ class Sizer:
         self.tried[fleet] = trial
         return trial
 
-    def overrule(self, fleet: SizedFleet, verdict: Verdict) -> None:
-        """Replace a trial's verdict with a surer one."""
+    def overrule(self, fleet: SizedFleet, surer: Trial) -> None:
+        """Replace a trial's verdict with a surer one. A fleet that has had no trial needs none after this."""
         self._overruled.add(fleet)
-        self.tried[fleet] = self.trials.of(fleet.spec)._replace(verdict=verdict)
+        self.tried[fleet] = self.trials.of(fleet.spec)._replace(verdict=surer.verdict) if fleet in self.tried else surer
         self.trials.overrule(fleet.spec, self.tried[fleet])
 
     def distrust(self, shape: Shape, estimate: Trial) -> None:
