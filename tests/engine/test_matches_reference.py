@@ -3,85 +3,53 @@
 `FLEETFIT_SEEDS=5000:9000 pytest tests/engine/test_matches_reference.py` tries other cases.
 """
 
-import os
 from collections import Counter
-from dataclasses import replace
-from functools import cache
-from itertools import cycle, islice
-from operator import itemgetter
 
 import pytest
-from random_fleets import random_case
 from random_fleets.pools import PREEMPTIVE, REORDERING, ROUTERS
 from random_fleets.scaling import METRICS
-from reference import simulate
-from reference.columns import as_columns
 
+from engine.reference_runs import SEEDS, SEEDS_OF, as_drawn, behind_long_queues, in_small_chunks, outcome
 from engine.simulators import engine_columns
-from fleetfit.engine import UNLIMITED
 
-SEEDS = range(*map(int, os.environ.get("FLEETFIT_SEEDS", "0:1200").split(":")))
 ROLES = ("colocated", "prefill", "decode")
 
 
-@cache
-def reference_result(seed):
-    return simulate(*random_case(seed))
+def assert_same(case, seed):
+    actual, expected = engine_columns(*case(seed)), outcome(case, seed).columns
+    assert actual | {"max_gap_ns": None} == expected | {"max_gap_ns": None}, seed
+    # A jump does not see how each step inside it was rounded.
+    assert actual["max_gap_ns"] == pytest.approx(expected["max_gap_ns"], abs=1, rel=0), seed
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_engine_matches_reference(seed):
-    assert_same(engine_columns(*random_case(seed)), as_columns(reference_result(seed)))
+    assert_same(as_drawn, seed)
 
 
 def test_engine_matches_reference_behind_long_queues():
     """There the engine keeps requests as rows, and makes them anew."""
     crowded_dps = []
-    for seed in range(300):
-        spec, rows = random_case(seed)
-        if rows[0].call or any(pool.scheduler != "fcfs" for pool in spec.pools):
-            continue
-        # Some keep their prefixes, and so stay objects among the rows.
-        rows = sorted([*rows, *(row._replace(prefix=()) for row in islice(cycle(rows), 80))], key=itemgetter(0))
-        expected = as_columns(simulate(spec, rows))
-        last_ns = rows[-1].arrival_ns
-        first = spec.pools[0]
-        if sum(time_ns > last_ns for time_ns in expected["started_ns"]) > 20 * first.most_replicas * first.dp:
+    for seed in SEEDS_OF[behind_long_queues]:
+        assert_same(behind_long_queues, seed)
+        spec, rows = behind_long_queues(seed)
+        starts_ns, first = outcome(behind_long_queues, seed).columns["started_ns"], spec.pools[0]
+        if sum(time_ns > rows[-1].arrival_ns for time_ns in starts_ns) > 20 * first.most_replicas * first.dp:
             crowded_dps.append(first.dp)
-        assert_same(engine_columns(spec, rows), expected)
     assert len(crowded_dps) >= 10 and max(crowded_dps) > 1
 
 
-def in_small_chunks(seed):
-    """The case with plain vLLM replicas, whose token budget is a small part of a prompt."""
-    spec, rows = random_case(seed)
-    budget = 2 + seed % 5
-    plain = {"scheduler": "fcfs", "quanta": (UNLIMITED,), "skip_join": False, "boost_ns": None, "draft": None}
-    plain |= {"swap": None, "swap_delay_ns": None, "prefill_first": False, "reserved_output_tokens": 0}
-    plain |= {"chunked_prefill": True, "token_budget": budget, "max_num_seqs": budget}
-    pools = (replace(pool, cost=replace(pool.cost, window_tokens=0), **plain) for pool in spec.pools)
-    return replace(spec, pools=tuple(pools)), rows
-
-
 def test_engine_matches_reference_where_it_jumps_over_chunks():
-    # The other seeds have ranks, stages or a hybrid model.
-    for seed in (seed for seed in SEEDS[: len(SEEDS) // 4] if seed % 3 and seed % 4 != 3):
-        case = in_small_chunks(seed)
-        assert_same(engine_columns(*case), as_columns(simulate(*case)))
-
-
-def assert_same(actual, expected):
-    expected_gaps_ns, actual_gaps_ns = expected.pop("max_gap_ns"), actual.pop("max_gap_ns")
-    assert actual == expected
-    # A jump does not see how each step inside it was rounded.
-    assert actual_gaps_ns == pytest.approx(expected_gaps_ns, abs=1, rel=0)
+    for seed in SEEDS_OF[in_small_chunks]:
+        assert_same(in_small_chunks, seed)
 
 
 def test_random_cases_exercise_the_hard_parts():
     cases_with = Counter()
     for seed in SEEDS:
-        result = reference_result(seed)
-        cases_with.update({*result.tally, *(request.reason or request.status for request in result.requests)})
+        columns, tally = outcome(as_drawn, seed)
+        ends = (reason or status for reason, status in zip(columns["reason"], columns["status"], strict=True))
+        cases_with.update({*tally, *ends})
     features = (
         *(f"{event} in {role} pool" for event in ("preemption", "page-out", "fixed delay") for role in ROLES),
         *(f"overtaking under {scheduler}" for scheduler in REORDERING if scheduler != "fcfs"),
@@ -151,18 +119,18 @@ def test_random_cases_exercise_the_hard_parts():
 
 
 def test_random_cases_have_long_uncontended_runs_under_round_robin():
-    ends = [reference_result(seed).tally["uncontended quantum ends under round-robin"] for seed in SEEDS]
+    ends = [outcome(as_drawn, seed).tally["uncontended quantum ends under round-robin"] for seed in SEEDS]
     assert sum(count >= 50 for count in ends) >= 5
 
 
 def test_random_cases_preempt_requests_that_hold_sequence_blocks():
-    seeds = [seed for seed in SEEDS if all(pool.sequence_blocks for pool in random_case(seed)[0].pools)]
-    assert sum(any(as_columns(reference_result(seed))["preemptions"]) for seed in seeds) >= 5
+    seeds = [seed for seed in SEEDS if all(pool.sequence_blocks for pool in as_drawn(seed)[0].pools)]
+    assert sum(any(outcome(as_drawn, seed).columns["preemptions"]) for seed in seeds) >= 5
 
 
 def test_random_cases_meet_the_preconditions_of_a_pool():
     for seed in SEEDS:
-        for pool in random_case(seed)[0].pools:
+        for pool in as_drawn(seed)[0].pools:
             draft_tokens = pool.draft.tokens if pool.draft else 0
             assert 1 <= pool.max_num_seqs * (1 + draft_tokens) <= pool.token_budget
             assert (pool.blocks - pool.sequence_blocks) * pool.block_size >= pool.max_model_len + draft_tokens
@@ -175,7 +143,7 @@ def test_random_cases_meet_the_preconditions_of_a_pool():
 def test_random_prefixes_form_a_tree():
     for seed in SEEDS:
         before_run = {}
-        for row in random_case(seed)[1]:
+        for row in as_drawn(seed)[1]:
             ends = [0, *(end for _, end in row.prefix)]
             assert ends == sorted(set(ends)) and ends[-1] <= row.prompt_tokens + row.output_tokens
             for position, (run, _) in enumerate(row.prefix):
