@@ -14,8 +14,8 @@ from paths import DATA
 import fleetfit
 from calibration.helpers import H100, write_table
 from fleetfit import InputError, calibrate, validate
+from fleetfit.calibration.calibrate import check_fit, check_measurements
 from fleetfit.calibration.case import Case
-from fleetfit.calibration.checks import check_fit, check_measurements
 from fleetfit.calibration.formats import read_measurements
 from fleetfit.calibration.scenarios import scenario_of
 from fleetfit.hardware import model_loader, read_profile, write_profile

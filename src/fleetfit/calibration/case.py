@@ -104,7 +104,7 @@ class Assumptions(NamedTuple):
             )
 
 
-NO_ASSUMPTIONS = Assumptions()
+_NOTHING = Assumptions()
 
 
 class Case:
@@ -169,7 +169,7 @@ class Case:
         """Guess how a benchmark's closed loop went, where it does not say."""
         pool, load = fleet.prefill_pool, self.measurement
         if not isinstance(load, LoadPoint) or not self.traffic.closed_loop or not pool.deployment:
-            return Assumptions()
+            return _NOTHING
         # Published collections start a server for each load. A user's own benchmark usually finds it warm.
         timed, is_fresh = pool.deployment, load.is_published and self.scenario.workload.warmup is None
         # A small token budget also puts clients out of step, unless decodes wait for every prefill.
@@ -180,9 +180,7 @@ class Case:
             may_drift=is_nominal and is_open and not fleet.profile and self.is_in_lockstep,
         )
 
-    def predict(
-        self, fleet: FleetSpec, max_requests: int | None = None, assumed: Assumptions = NO_ASSUMPTIONS
-    ) -> Floats:
+    def predict(self, fleet: FleetSpec, max_requests: int | None = None, assumed: Assumptions = _NOTHING) -> Floats:
         """Predict each figure in ms. With `max_requests`, a long load is cut to about that many, which is quicker.
 
         Raises `InputError` if this fleet would refuse requests that the real one served.

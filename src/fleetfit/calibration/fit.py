@@ -212,10 +212,9 @@ class Fitter:
             highest=np.array([highest[0] / 2, *np.where(self._is_time, highest / 2, highest)]),
         )
 
-    def _log_factors(self, parameters: Floats) -> Floats:
-        """Return the logarithm of each coefficient's whole factor, which for a time includes the shared one."""
-        log_factors: Floats = parameters[1:] + parameters[0] * self._is_time
-        return log_factors
+    def _sizes(self, parameters: Floats) -> dict[str, float]:
+        """Return each whole factor, which for a time includes the shared one."""
+        return dict(zip(self._factors, np.exp(parameters[1:] + parameters[0] * self._is_time).tolist(), strict=True))
 
     def _only(self, name: str) -> Mask:
         """Mark the parameter of this factor."""
@@ -332,15 +331,11 @@ class Fitter:
         covariance = self._objective.noisier(_CAUTION).covariance(residuals, self._slopes)
         mixing = np.column_stack([self._is_time, np.eye(len(self._factors))])
         deviations = np.sqrt(np.diag(mixing @ covariance @ mixing.T))
-        is_pinned = deviations < np.minimum(_PINNED_SHARE * self._objective.prior_deviations[1:], _PINNED_DEVIATION)
-        log_factors = self._log_factors(self._parameters)
+        widest = np.minimum(_PINNED_SHARE * self._objective.prior_deviations[1:], _PINNED_DEVIATION)
+        factors, is_pinned = self._sizes(self._parameters), (deviations < widest).tolist()
         return {
-            name: FittedCoefficient(
-                meaning=coefficient.meaning,
-                factor=round(float(np.exp(log_factors[index])), 3),
-                pinned=bool(is_pinned[index]),
-            )
-            for index, (name, coefficient) in enumerate(self._factors.items())
+            name: FittedCoefficient(meaning=each.meaning, factor=round(factors[name], 3), pinned=is_pinned[index])
+            for index, (name, each) in enumerate(self._factors.items())
             if self._slopes[:, 1 + index].any()
         }
 
@@ -496,9 +491,8 @@ class Fitter:
         return [case.fleet_spec(profile) for case in self._cases]
 
     def _profile(self, settings: _Settings, parameters: Floats) -> Profile:
-        start, factors = self._start, dict(zip(self._factors, np.exp(self._log_factors(parameters)), strict=True))
-        server = structs.replace(start.server, **settings)
-        return structs.replace(start, server=server, constants=calibrated(start.constants, factors))
+        constants = calibrated(self._start.constants, self._sizes(parameters))
+        return structs.replace(self._start, server=structs.replace(self._start.server, **settings), constants=constants)
 
 
 def _log_bounds(factor: Factor, constants: CostConstants) -> tuple[float, float]:

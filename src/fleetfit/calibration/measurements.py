@@ -15,7 +15,7 @@ from msgspec import Meta
 
 from fleetfit.errors import MAX_REQUEST_TOKENS, MAX_SPAN_S, InputError
 from fleetfit.scenario.keys import SETTINGS, find_setting
-from fleetfit.units import NS_PER_S, format_count, format_number
+from fleetfit.units import NS_PER_MS, NS_PER_S, format_count, format_number
 from fleetfit.workload.trace import Floats, Integers, Mask, Trace
 
 PromptTokens = Annotated[int, Meta(ge=1, le=MAX_REQUEST_TOKENS)]
@@ -48,6 +48,8 @@ SERVER_SPELLINGS = {
     for theirs in spellings
 }
 AS_WRITTEN = "Use the file as the tool wrote it."
+# A run from metrics starts empty and ends with nothing arriving, so its ends are only load, for this many lifetimes.
+MARGIN_LIFETIMES = 2
 
 # Some tools read the clock twice for a request's only chunk, so that it seems to end before its first token.
 _CLOCK_SLACK_MS = 1.0
@@ -236,6 +238,54 @@ def statistic_of(values: Floats, statistic: str) -> float:
     if not len(values):
         return math.nan
     return float(values.mean() if statistic == "mean" else np.percentile(values, float(statistic[1:])))
+
+
+# The parts of long runs that are fitted
+
+# Only so many requests of a long run are fitted. A margin on either side of them stays in as load.
+_MAX_RUN_REQUESTS, _MARGIN_REQUESTS = 5_000, 500
+# Of metrics, a fit takes so many stretches. Each has at least these periods and requests, and is scored in parts.
+_FITTED_STRETCHES, _STRETCH_PERIODS, _STRETCH_REQUESTS = 5, 8, 1_000
+
+
+def parts_to_fit(measurements: Sequence[Measurement]) -> list[Measurement]:
+    """Cut long runs short, and replace those of metrics with a few stretches, from light load to heavy."""
+    others: list[Measurement] = []
+    stretches = []
+    for run in measurements:
+        if not (isinstance(run, RequestRun) and run.period_ns):
+            others.append(_shortened(run))
+            continue
+        arrival_ns, tokens = run.trace.arrival_ns, np.cumsum(run.trace.prompt_tokens + run.trace.output_tokens)
+        margin_ns = int(MARGIN_LIFETIMES * np.nanmean(run.e2e_ms) * NS_PER_MS) + run.period_ns
+        measured = np.flatnonzero(run.is_measured)
+        periods = int(np.ptp(arrival_ns[measured])) // run.period_ns
+        parts = max(1, min(periods // _STRETCH_PERIODS, len(measured) // _STRETCH_REQUESTS))
+        for rows in np.array_split(measured, parts):
+            start_ns, end_ns = int(arrival_ns[rows[0]]), int(arrival_ns[rows[-1]]) + 1
+            load = (tokens[rows[-1]] - tokens[rows[0]]) / (end_ns - start_ns) / run.settings.get("fleet.replicas", 1)
+            stretches.append((load, run, start_ns, end_ns, margin_ns))
+    stretches.sort(key=lambda stretch: stretch[0])
+    places = np.linspace(0, len(stretches) - 1, min(len(stretches), _FITTED_STRETCHES)).round().astype(int)
+    return [*others, *(_stretch(*stretches[place][1:]) for place in places)]
+
+
+def _stretch(run: RequestRun, start_ns: int, end_ns: int, margin_ns: int) -> RequestRun:
+    arrival_ns = run.trace.arrival_ns
+    first, end = np.searchsorted(arrival_ns, (start_ns - margin_ns, end_ns + margin_ns))
+    note = f"Up to {_FITTED_STRETCHES} stretches of the metrics are fitted, from light to heavy."
+    part = run.part(first, end, (start_ns <= arrival_ns) & (arrival_ns < end_ns), note)
+    trace = replace(part.trace, arrival_ns=part.trace.arrival_ns - arrival_ns[first])
+    return replace(part, origin=f"{run.origin}, after {start_ns // NS_PER_S:,} s", trace=trace)
+
+
+def _shortened(run: Measurement) -> Measurement:
+    if not isinstance(run, RequestRun) or len(run.trace) <= _MAX_RUN_REQUESTS + 2 * _MARGIN_REQUESTS:
+        return run
+    first = int(np.argmax(run.is_measured))
+    end = first + _MAX_RUN_REQUESTS
+    note = f"Of a long run, the first {_MAX_RUN_REQUESTS:,} measured requests are fitted. `validate` scores them all."
+    return run.part(max(0, first - _MARGIN_REQUESTS), end + _MARGIN_REQUESTS, np.arange(len(run.trace)) < end, note)
 
 
 # Lengths, written as the mixes that --prompt-tokens takes

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 from msgspec import structs
@@ -22,7 +21,7 @@ from fleetfit.analysis.verdicts import LimitCheck, Verdict, worst_verdict
 from fleetfit.calibration.endpoint import Completion, Endpoint, ExhaustedError, StatusError, check_budget, sleep_until
 from fleetfit.calibration.live import WORDS, write_run
 from fleetfit.calibration.measurements import RequestRun
-from fleetfit.calibration.results import Sent, ValidationResult
+from fleetfit.calibration.results import Sent, Stop, ValidationResult
 from fleetfit.calibration.validate import check_hardware_is_known, deployment_in_words, validate_measurements
 from fleetfit.engine import STATUS_NAMES
 from fleetfit.engine.metrics import BUCKETS_PER_OCTAVE
@@ -232,7 +231,7 @@ class _Sender:
         self.sent: dict[int, Completion] = {}
         self.completed: dict[int, Completion] = {}
         self.failures: dict[int, InputError] = {}
-        self.stopped: Literal["interrupted", "out of time", "server failed", "client failed"] | None = None
+        self.stopped: Stop | None = None
         self.end_ns = 0
         self._endpoint, self._trace, self._progress = endpoint, trace, progress
         self._priority = trace.priority if with_priority else None
@@ -325,7 +324,7 @@ class _Sender:
         self._progress(f"{len(self.completed):,} of {len(trace):,} requests completed, {len(self.failures):,} failed")
         return time.perf_counter_ns()
 
-    def _stop(self, reason: Literal["server failed", "client failed"]) -> None:
+    def _stop(self, reason: Stop) -> None:
         if not (self.stopped or self._timeout.expired()):
             self.stopped = reason
             self._timeout.reschedule(0)

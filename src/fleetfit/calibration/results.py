@@ -14,6 +14,8 @@ from fleetfit.scenario.settings import FORMAT
 from fleetfit.simulation.results import Result
 
 METRICS = ("ttft", "tpot", "e2e")
+# Why a load test ended early.
+Stop = Literal["interrupted", "out of time", "server failed", "client failed"]
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
@@ -119,7 +121,7 @@ class Sent(Struct, frozen=True, kw_only=True):
     duration_s: float
     # How long after their time the requests left, by p50, p99 and p100.
     lag_ms: dict[str, float]
-    stopped: Literal["interrupted", "out of time", "server failed", "client failed"] | None
+    stopped: Stop | None
     # The measured one is None unless the server reports its cache hits.
     prefix_hit_rate: float | None
     predicted_prefix_hit_rate: float | None

@@ -88,8 +88,8 @@ def uncalibrated_scenario_of(measurement: Measurement, given: Scenario) -> tuple
 def _without_unknown_hardware(stated: _Settings, flags: _Settings, notes: list[str]) -> _Settings:
     """A file often has the name that a model was served under, which says nothing of its shape."""
     known = dict(stated)
-    for key, is_known in (("hardware.model", _is_local_model), ("hardware.gpu", _is_known_gpu)):
-        if key in known and known[key] != flags.get(key) and not is_known(known[key]):
+    for key in ("hardware.model", "hardware.gpu"):
+        if key in known and known[key] != flags.get(key) and not _is_at_hand(key, known[key]):
             name, flag = known.pop(key), find_setting(key).flag
             remedy = f"{flag} is used" if key in flags else f"give {flag} if you know it"
             if key == "hardware.model" and key not in flags and is_hub_id(name):
@@ -156,25 +156,18 @@ def _agree(key: str, flag: Any, stated: Any) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _is_local_model(name: str) -> bool:
+def _is_at_hand(key: str, name: str) -> bool:
     """A name that comes from a file may be private, so it is never looked up on Hugging Face."""
-    return local_model(name) is not None
+    with suppress(InputError):
+        return (local_model if key == "hardware.model" else load_gpu)(name) is not None
+    return False
 
 
 @lru_cache(maxsize=64)
 def _model(name: str | None) -> Model | None:
-    try:
+    with suppress(InputError):
         return None if name is None else load_model(name)
-    except InputError:
-        return None
-
-
-def _is_known_gpu(name: str) -> bool:
-    try:
-        load_gpu(name)
-    except InputError:
-        return False
-    return True
+    return None
 
 
 # Columns that change the deployment

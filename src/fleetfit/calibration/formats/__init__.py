@@ -1,7 +1,7 @@
 """Reads the files of benchmark tools, and selects among their measurements.
 
-A new format is a function that reads a `Document`, and a row of `_FORMATS`. A file is recognised by its names alone, so
-that a bad value is reported by its reader.
+A new format is a function that reads a `Document` or each `Record` of one, and a row of `_FORMATS`. A file is
+recognised by its names alone, so that a bad value is reported by its reader.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -9,9 +9,8 @@ from os import PathLike, fspath
 
 from msgspec import structs
 
-from fleetfit.calibration.formats import bench_serving, guidellm, tables, tools
-from fleetfit.calibration.formats.document import Document
-from fleetfit.calibration.formats.prometheus import read_metrics
+from fleetfit.calibration.formats import bench_serving, native, tools
+from fleetfit.calibration.formats.document import Document, Record
 from fleetfit.calibration.measurements import COLUMN_NAMES, Measurement
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.scenario.objects import trace_name
@@ -19,27 +18,33 @@ from fleetfit.scenario.settings import METRICS_SETTINGS, TraceReading
 from fleetfit.text import quoted
 
 Files = str | PathLike[str] | Iterable[str | PathLike[str]]
+_Reader = Callable[[Document], Iterable[Measurement]]
+
+
+def _each(read: Callable[[Record], Measurement]) -> _Reader:
+    return lambda document: map(read, document.records)
+
 
 # Each format has a title, the names that a file must have or else a test, and a reader. The first that matches is used.
 # SGLang writes the keys of vLLM and more, so it comes before it.
-_FORMATS: list[tuple[str, list[str] | Callable[[Document], bool], Callable[[Document], Iterable[Measurement]]]] = [
+_FORMATS: list[tuple[str, list[str] | Callable[[Document], bool], _Reader]] = [
     ("the printed result of vllm bench serve or bench_serving", bench_serving.is_printed, bench_serving.read_printed),
-    ("a table of requests", tables.is_request_table, tables.read_request_table),
-    ("a table of loads", tables.is_load_table, tables.read_load_table),
-    ("SGLang bench_serving", ["completed", "total_output_tokens_retokenized"], bench_serving.read_sglang),
-    ("vllm bench serve", ["completed", "total_input_tokens", "request_rate"], bench_serving.read_vllm),
+    ("a table of requests", native.is_request_table, native.read_request_table),
+    ("a table of loads", native.is_load_table, native.read_load_table),
+    ("SGLang bench_serving", ["completed", "total_output_tokens_retokenized"], _each(bench_serving.sglang_result)),
+    ("vllm bench serve", ["completed", "total_input_tokens", "request_rate"], _each(bench_serving.vllm_result)),
     ("vLLM spans", ["resourceSpans"], tools.read_spans),
-    ("GuideLLM JSON", guidellm.is_json, guidellm.read_json),
-    ("GuideLLM CSV", ["Run Info", "Request Counts"], guidellm.read_grouped_csv),
-    ("GuideLLM CSV", ["Successful Requests", "Args"], guidellm.read_flat_csv),
-    ("an AIPerf summary", ["request_latency", "request_count", "input_sequence_length"], tools.read_aiperf_summary),
-    ("AIPerf requests", tools.is_aiperf_requests, tools.read_aiperf_requests),
-    ("an inference-perf stage", ["load_summary", "successes"], tools.read_inference_perf_stage),
+    ("GuideLLM JSON", tools.is_guidellm_json, tools.read_guidellm_json),
+    ("GuideLLM CSV", ["Run Info", "Request Counts"], tools.read_guidellm_grouped_csv),
+    ("GuideLLM CSV", ["Successful Requests", "Args"], _each(tools.guidellm_flat_row)),
+    ("an AIPerf summary", ["request_latency", "request_count", "input_sequence_length"], _each(tools.aiperf_summary)),
+    ("AIPerf requests", ["metadata", "metrics"], tools.read_aiperf_requests),
+    ("an inference-perf stage", ["load_summary", "successes"], _each(tools.inference_perf_stage)),
     ("inference-perf requests", ["start_time", "end_time", "info"], tools.read_inference_perf_requests),
     ("inference-perf requests", ["start_time", "end_time", "computed_metrics"], tools.read_inference_perf_requests),
-    ("LLMPerf", ["results_ttft_s_mean"], tools.read_llmperf_summary),
+    ("LLMPerf", ["results_ttft_s_mean"], _each(tools.llmperf_summary)),
     ("LLMPerf", ["ttft_s", "end_to_end_latency_s"], tools.read_llmperf_responses),
-    ("genai-bench", ["aggregated_metrics", "individual_request_metrics"], tools.read_genai_bench),
+    ("genai-bench", ["aggregated_metrics", "individual_request_metrics"], _each(tools.genai_bench_result)),
 ]
 _MAX_VALUES_SHOWN = 12
 
@@ -73,7 +78,7 @@ def read_selected(
     conditions = (conditions,) if isinstance(conditions, str) else tuple(conditions)
     # The files of metrics are one source, and their conditions are on labels.
     reading = structs.replace(settings or TraceReading(), filter=conditions)
-    if paths and (runs := read_metrics(trace_name(paths), reading)):
+    if paths and (runs := native.read_metrics(trace_name(paths), reading)):
         return list(runs)
     if unused := next((name for name in METRICS_SETTINGS if getattr(reading, name)), None):
         raise InputError(f"--{unused} chooses a part of metrics, or of what `validate --url` sends. Leave it out.")

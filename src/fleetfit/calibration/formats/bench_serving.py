@@ -38,10 +38,9 @@ _DETAILS: dict[str, Any] = {
 }
 
 
-def read_vllm(document: Document) -> Iterator[Measurement]:
-    for record in document.records:
-        model = record.setting("model_id", "hardware.model")
-        yield _measurement(record, Benchmark(record.place, {"source": "vllm bench serve"}, model))
+def vllm_result(record: Record) -> Measurement:
+    model = record.setting("model_id", "hardware.model")
+    return _measurement(record, Benchmark(record.place, {"source": "vllm bench serve"}, model))
 
 
 def _measurement(record: Record, benchmark: Benchmark, bounds: dict[str, Statistics] | None = None) -> Measurement:
@@ -151,29 +150,28 @@ _LIMITS = {
 _PARALLELISM = ("dp_size", "pp_size", "ep_size")
 
 
-def read_sglang(document: Document) -> Iterator[Measurement]:
-    for record in document.records:
-        benchmark = Benchmark(record.place, {"source": "SGLang bench_serving"})
-        _read_sglang_server(record.section("server_info"), benchmark)
-        if "backend" not in record:
-            benchmark.tags["engine"] = "sglang"
-        if (dataset := record.text("dataset_name")) == "generated-shared-prefix":
-            stated = filter(record.get, _SHARED_PREFIX_COLUMNS)
-            benchmark.tags |= {_SHARED_PREFIX_COLUMNS[name]: record.text(name) for name in stated}
-        elif cached_tokens := record.optional("cache_report.total_cached_tokens", Number):
-            prompt_tokens = record.number("cache_report.total_prompt_tokens", cached_tokens)
-            benchmark.state({"workload.prefix_hit_rate": cached_tokens / prompt_tokens})
-        bounds: dict[str, Statistics] = {}
-        # The lengths are written for every dataset, but only these two use them.
-        if dataset in ("random", "random-ids"):
-            # Unlike vLLM's ratio, this one is the shortest length over the longest, so 1 means fixed lengths.
-            ratio = record.required("random_range_ratio", _Share)
-            for kind, name in (("prompt", "random_input_len"), ("output", "random_output_len")):
-                longest = record.required(name, PromptTokens)
-                bounds[kind] = {"min": int(longest * ratio), "max": longest}
-        if "errors" not in record:
-            benchmark.notes.append("Without --output-details, SGLang does not say whether any request failed.")
-        yield _measurement(record, benchmark, bounds)
+def sglang_result(record: Record) -> Measurement:
+    benchmark = Benchmark(record.place, {"source": "SGLang bench_serving"})
+    _read_sglang_server(record.section("server_info"), benchmark)
+    if "backend" not in record:
+        benchmark.tags["engine"] = "sglang"
+    if (dataset := record.text("dataset_name")) == "generated-shared-prefix":
+        stated = filter(record.get, _SHARED_PREFIX_COLUMNS)
+        benchmark.tags |= {_SHARED_PREFIX_COLUMNS[name]: record.text(name) for name in stated}
+    elif cached_tokens := record.optional("cache_report.total_cached_tokens", Number):
+        prompt_tokens = record.number("cache_report.total_prompt_tokens", cached_tokens)
+        benchmark.state({"workload.prefix_hit_rate": cached_tokens / prompt_tokens})
+    bounds: dict[str, Statistics] = {}
+    # The lengths are written for every dataset, but only these two use them.
+    if dataset in ("random", "random-ids"):
+        # Unlike vLLM's ratio, this one is the shortest length over the longest, so 1 means fixed lengths.
+        ratio = record.required("random_range_ratio", _Share)
+        for kind, name in (("prompt", "random_input_len"), ("output", "random_output_len")):
+            longest = record.required(name, PromptTokens)
+            bounds[kind] = {"min": int(longest * ratio), "max": longest}
+    if "errors" not in record:
+        benchmark.notes.append("Without --output-details, SGLang does not say whether any request failed.")
+    return _measurement(record, benchmark, bounds)
 
 
 def _read_sglang_server(info: Record, benchmark: Benchmark) -> None:
@@ -193,9 +191,9 @@ def _read_sglang_server(info: Record, benchmark: Benchmark) -> None:
             "hardware.kv_cache_dtype": "fp8" if server.text("kv_cache_dtype").startswith("fp8") else None,
         }
     )
-    benchmark.tags |= _counts(server, _PARALLELISM) | (
-        {"version": server.text("version")} if "version" in server else {}
-    )
+    benchmark.tags |= _counts(server, _PARALLELISM)
+    if "version" in server:
+        benchmark.tags["version"] = server.text("version")
     if algorithm := server.text("speculative_algorithm"):
         benchmark.tags |= {"speculative": algorithm} | _counts(server, ["speculative_num_steps"])
     has_dp_attention = any(each.optional("enable_dp_attention", bool) for each in servers)

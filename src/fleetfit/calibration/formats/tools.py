@@ -1,16 +1,18 @@
-"""Reads the JSON of the tools that have one layout for single requests, and perhaps one for the summary of a load.
+"""Reads the files of AIPerf, inference-perf, LLMPerf, genai-bench and GuideLLM, and vLLM's OpenTelemetry spans.
 
-These are AIPerf, inference-perf, LLMPerf, genai-bench, and the collector of vLLM's OpenTelemetry spans.
+Each has a layout for single requests, one for the summary of a load, or both.
 """
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Annotated, Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from fleetfit.calibration.formats.document import Count, Document, Number, Record
+from fleetfit.calibration.formats.document import MAX_NUMBER, Count, Document, Number, Record
 from fleetfit.calibration.measurements import (
     AS_WRITTEN,
     LATENCY_STATISTICS,
@@ -22,7 +24,8 @@ from fleetfit.calibration.measurements import (
     Statistics,
     Tokens,
 )
-from fleetfit.errors import InputError
+from fleetfit.errors import MAX_REQUESTS, InputError
+from fleetfit.text import quoted
 from fleetfit.units import MS_PER_S, NS_PER_S, format_count
 
 _MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
@@ -60,21 +63,20 @@ _AIPERF_LATENCIES = {
 _GIVE_REQUESTS = "Give the run's profile_export.jsonl instead."
 
 
-def read_aiperf_summary(document: Document) -> Iterator[LoadPoint]:
-    for record in document.records:
-        benchmark, config = Benchmark(record.place, {"source": "AIPerf"}), record.section("input_config")
-        # Early versions name the model with the endpoint.
-        for model in (config.optional("endpoint.model_names", list[str]) or [])[:1]:
-            benchmark.state({"hardware.model": model or None})
-        for item in config.items("models.items")[:1]:
-            benchmark.settings |= item.setting("name", "hardware.model")
-        benchmark.settings |= _aiperf_load(config)
-        figures = {kind: record.statistics(f"{name}.", 1, {"mean": "avg"}) for kind, name in _AIPERF_LENGTHS.items()}
-        for metric, name in _AIPERF_LATENCIES.items():
-            if name in record:
-                figures[metric] = record.statistics(f"{name}.", _ms_per_unit(record, f"{name}.unit"), {"mean": "avg"})
-        completed, failed = (record.optional(f"{name}request_count.avg", Count) or 0 for name in ("", "error_"))
-        yield benchmark.point_of_summary(completed, failed, figures)
+def aiperf_summary(record: Record) -> LoadPoint:
+    benchmark, config = Benchmark(record.place, {"source": "AIPerf"}), record.section("input_config")
+    # Early versions name the model with the endpoint.
+    for model in (config.optional("endpoint.model_names", list[str]) or [])[:1]:
+        benchmark.state({"hardware.model": model or None})
+    for item in config.items("models.items")[:1]:
+        benchmark.settings |= item.setting("name", "hardware.model")
+    benchmark.settings |= _aiperf_load(config)
+    figures = {kind: record.statistics(f"{name}.", 1, {"mean": "avg"}) for kind, name in _AIPERF_LENGTHS.items()}
+    for metric, name in _AIPERF_LATENCIES.items():
+        if name in record:
+            figures[metric] = record.statistics(f"{name}.", _ms_per_unit(record, f"{name}.unit"), {"mean": "avg"})
+    completed, failed = (record.optional(f"{name}request_count.avg", Count) or 0 for name in ("", "error_"))
+    return benchmark.point_of_summary(completed, failed, figures)
 
 
 def _aiperf_load(config: Record) -> dict[str, Any]:
@@ -115,10 +117,6 @@ def _aiperf_options(options: Record, rate: str, pattern: str, smoothness: str) -
     return load | options.setting(rate, "workload.rate") | {"workload.arrival": arrival}
 
 
-def is_aiperf_requests(document: Document) -> bool:
-    return document.table is None and document.has("metadata", "metrics")
-
-
 def read_aiperf_requests(document: Document) -> Iterator[RequestRun]:
     succeeded = (each for each in document.records if "error" not in each and not each.get("metadata.was_cancelled"))
     rows = [_aiperf_row(record.section("metadata"), record.section("metrics")) for record in succeeded]
@@ -147,11 +145,7 @@ _INFERENCE_PERF_LATENCIES = {"ttft": "time_to_first_token", "tpot": "time_per_ou
 _TPOT_TOLERANCE = 0.1
 
 
-def read_inference_perf_stage(document: Document) -> Iterator[LoadPoint]:
-    return map(_inference_perf_point, document.records)
-
-
-def _inference_perf_point(record: Record) -> LoadPoint:
+def inference_perf_stage(record: Record) -> LoadPoint:
     def statistics(name: str, scale: float = 1) -> Statistics:
         path = f"successes.{name}."
         return record.statistics(path, scale, {"p50": "median"} if f"{path}median" in record else {})
@@ -166,10 +160,8 @@ def _inference_perf_point(record: Record) -> LoadPoint:
     else:
         raise load.missing("requested_rate", "This file may span several loads: give the file of each stage.")
     figures = {metric: statistics(f"latency.{name}", MS_PER_S) for metric, name in _INFERENCE_PERF_LATENCIES.items()}
-    figures |= {
-        "prompt": statistics("prompt_tokens") or statistics("prompt_len"),
-        "output": statistics("output_tokens"),
-    }
+    figures["prompt"] = statistics("prompt_tokens") or statistics("prompt_len")
+    figures["output"] = statistics("output_tokens")
     if not figures["output"]:
         figures["output"] = statistics("output_len")
         benchmark.notes.append("Output lengths were counted by the client, and may differ from the server's.")
@@ -216,19 +208,18 @@ _LLMPERF_PERCENTILES = {name: f"quantiles_{name}" for name in LATENCY_STATISTICS
 _TOKENIZER_NOTE = "LLMPerf counts tokens with one Llama tokenizer, whatever the model."
 
 
-def read_llmperf_summary(document: Document) -> Iterator[LoadPoint]:
-    for record in document.records:
-        benchmark = Benchmark(record.place, {"source": "LLMPerf"}, notes=[_TOKENIZER_NOTE])
-        clients = record.required("num_concurrent_requests", Count)
-        benchmark.state({"hardware.model": record.text("model") or None, "workload.concurrency": clients})
-        prompts, outputs, ttft_ms, e2e_ms = (
-            record.statistics(f"results_{name}_", MS_PER_S if name.endswith("_s") else 1, _LLMPERF_PERCENTILES)
-            for name in _LLMPERF_FIELDS
-        )
-        figures = {"prompt": prompts, "output": outputs, "ttft": ttft_ms, "tpot": {}, "e2e": e2e_ms}
-        figures["tpot"] = _derived_tpot_ms(figures)
-        completed = record.required("results_num_completed_requests", Count)
-        yield benchmark.point_of_summary(completed, record.optional("results_number_errors", Count) or 0, figures)
+def llmperf_summary(record: Record) -> LoadPoint:
+    benchmark = Benchmark(record.place, {"source": "LLMPerf"}, notes=[_TOKENIZER_NOTE])
+    clients = record.required("num_concurrent_requests", Count)
+    benchmark.state({"hardware.model": record.text("model") or None, "workload.concurrency": clients})
+    prompts, outputs, ttft_ms, e2e_ms = (
+        record.statistics(f"results_{name}_", MS_PER_S if name.endswith("_s") else 1, _LLMPERF_PERCENTILES)
+        for name in _LLMPERF_FIELDS
+    )
+    figures = {"prompt": prompts, "output": outputs, "ttft": ttft_ms, "tpot": {}, "e2e": e2e_ms}
+    figures["tpot"] = _derived_tpot_ms(figures)
+    completed = record.required("results_num_completed_requests", Count)
+    return benchmark.point_of_summary(completed, record.optional("results_number_errors", Count) or 0, figures)
 
 
 def read_llmperf_responses(document: Document) -> Iterator[LoadPoint]:
@@ -242,15 +233,14 @@ def read_llmperf_responses(document: Document) -> Iterator[LoadPoint]:
 _GENAI_BENCH_FIELDS = ("num_input_tokens", "num_output_tokens", "ttft", "e2e_latency")
 
 
-def read_genai_bench(document: Document) -> Iterator[LoadPoint]:
-    for record in document.records:
-        scenario, requests = record.text("aggregated_metrics.scenario"), record.items("individual_request_metrics")
-        benchmark = Benchmark(record.place, {"source": "genai-bench"} | ({"scenario": scenario} if scenario else {}))
-        benchmark.state({"workload.concurrency": record.optional("aggregated_metrics.num_concurrency", Count)})
-        # Early versions do not state the unit, and write seconds.
-        ms_per_unit = _ms_per_unit(record, "_time_unit") if "_time_unit" in record else MS_PER_S
-        rows = [_row(request, _GENAI_BENCH_FIELDS, ms_per_unit) for request in requests if "error_code" not in request]
-        yield benchmark.point_of_requests(rows, len(requests))
+def genai_bench_result(record: Record) -> LoadPoint:
+    scenario, requests = record.text("aggregated_metrics.scenario"), record.items("individual_request_metrics")
+    benchmark = Benchmark(record.place, {"source": "genai-bench"} | ({"scenario": scenario} if scenario else {}))
+    benchmark.state({"workload.concurrency": record.optional("aggregated_metrics.num_concurrency", Count)})
+    # Early versions do not state the unit, and write seconds.
+    ms_per_unit = _ms_per_unit(record, "_time_unit") if "_time_unit" in record else MS_PER_S
+    rows = [_row(request, _GENAI_BENCH_FIELDS, ms_per_unit) for request in requests if "error_code" not in request]
+    return benchmark.point_of_requests(rows, len(requests))
 
 
 # vLLM's spans, in the OTLP JSON that a collector's file exporter writes.
@@ -301,3 +291,176 @@ def _attributes(owner: Record, place: str) -> Record:
     listed = owner.optional("attributes", list[_Attribute]) or ()
     values = {each.key: next(iter(each.value.values())) for each in listed if each.key and each.value}
     return Record(place, values, "attribute ")
+
+
+# GuideLLM: benchmarks.json and benchmarks.csv. Both changed their layout in version 0.4.
+
+# A request with no first token may be given one in 1970, and so a TTFT of minus fifty years.
+_LOWEST_MS = -(10**13)
+_Signed = Annotated[float, Meta(ge=_LOWEST_MS, le=MAX_NUMBER)]
+# Each metric has a name in the JSON, and a title in the CSV with three header rows.
+_GUIDELLM_METRICS = {
+    "prompt": ("prompt_token_count", "Token Metrics/Successful Input Tokens"),
+    "output": ("output_token_count", "Token Metrics/Successful Output Tokens"),
+    "ttft": ("time_to_first_token_ms", "Time to First Token/Successful ms"),
+    # Its time_per_output_token_ms includes the first token.
+    "tpot": ("inter_token_latency_ms", "Inter Token Latency/Successful ms"),
+    "e2e": ("request_latency", "Request Latency/Successful Sec"),
+}
+_CONCURRENCY = ("request_concurrency", "Server Throughput/Successful Concurrency")
+# In a CSV, a metric's percentiles share one cell, in this order.
+_LISTED = ("min", "p0.1", "p1", "p5", "p10", "p25", "p75", "p90", "p95", "p99", "max")
+_LIST_TITLE = "[min, 0.1, 1, 5, 10, 25, 75, 90, 95, 99, max]"
+_STRATEGY = "Benchmark/Strategy"
+
+
+class _Layout(NamedTuple):
+    """The names of a benchmark's fields."""
+
+    strategy: str
+    model: str
+    # This one counts the requests of a status, which it has as `status` or, with a capital, as `title`.
+    total: str
+    duration_s: str
+    # A CSV's columns of a metric's mean, median and percentiles. They have its `title`, or its name as `words`.
+    columns: tuple[str, ...] = ()
+
+
+_EARLY_JSON = _Layout("args.strategy", "worker.backend_model", "request_totals.{status}", "duration")
+_LATE_JSON = _Layout("config.strategy", "config.backend.model", "metrics.request_totals.{status}", "duration")
+# The CSV had one header row before version 0.4, and is then also found as JSON rows. It has had three since.
+_FLAT_COLUMNS = tuple(f"Successful {{words}} {name}" for name in ("mean", "median", _LIST_TITLE))
+_FLAT_CSV = _Layout("Args.strategy", "Worker.backend_model", "{title} Requests", "Duration", _FLAT_COLUMNS)
+_GROUPED_COLUMNS = ("{title}/Mean", "{title}/Median", "{title}/Percentiles")
+_GROUPED_CSV = _Layout(
+    _STRATEGY, "Run Info/Backend.model", "Request Counts/{title}", "Timings/Duration/Sec", _GROUPED_COLUMNS
+)
+
+
+def _guidellm_point(record: Record, layout: _Layout) -> LoadPoint:
+    strategy = record.section(layout.strategy)
+    kind, limit = strategy.text("type_"), strategy.optional("max_concurrency", Count)
+    benchmark = Benchmark(record.place, {"source": "GuideLLM", "strategy": kind})
+    benchmark.state({"hardware.model": record.text(layout.model) or None})
+    completed, cut_off, failed = (
+        record.optional(layout.total.format(status=status, title=status.title()), Count) or 0
+        for status in ("successful", "incomplete", "errored")
+    )
+    if kind == "synchronous":
+        benchmark.state({"workload.concurrency": 1})
+    elif kind in ("concurrent", "throughput"):
+        if (clients := strategy.optional("streams", Count) if "streams" in strategy else limit) is None:
+            clients = round(_guidellm_statistics(record, layout, *_CONCURRENCY).get("max", 0))
+            benchmark.notes.append("The concurrency is not stated, and is taken as the most requests seen in flight.")
+        benchmark.state({"workload.concurrency": clients})
+    elif kind in ("constant", "poisson"):
+        duration_s = record.optional(layout.duration_s, Number)
+        rate = _guidellm_rate(strategy, benchmark, (completed + cut_off + failed) / duration_s if duration_s else None)
+        benchmark.state({"workload.rate": rate, "workload.arrival": kind, "workload.concurrency": limit})
+    else:
+        raise InputError(
+            f"{record.place}: the strategy {quoted(kind)} is not a steady load. "
+            "Use a synchronous, concurrent, throughput, constant or poisson one."
+        )
+    if cut_off:
+        benchmark.notes.append(f"{format_count(cut_off, 'request')} cut off at the end: in no latency figure.")
+    benchmark.notes.append("TPOT is GuideLLM's inter-token latency, which weights each request by its output length.")
+    figures = {metric: _guidellm_statistics(record, layout, *names) for metric, names in _GUIDELLM_METRICS.items()}
+    figures["e2e"] = {name: value_s * MS_PER_S for name, value_s in figures["e2e"].items()}
+    if min(figures["ttft"].values(), default=0) < 0:
+        figures["ttft"].pop("mean", None)
+        benchmark.notes.append("GuideLLM recorded a negative TTFT, so its mean TTFT is left out.")
+    return benchmark.point_of_summary(completed, failed, figures, cut_off)
+
+
+def _guidellm_rate(strategy: Record, benchmark: Benchmark, sent_per_s: float | None) -> float:
+    if "rate" in strategy or sent_per_s is None:
+        benchmark.note_any_lag(rate := strategy.number("rate"), sent_per_s)
+    else:
+        rate = sent_per_s
+        benchmark.notes.append("The rate is not stated, and is taken as requests over duration.")
+    if strategy.optional("initial_burst", bool):
+        benchmark.notes.append("GuideLLM opened with a burst of requests, which raises the tail of TTFT.")
+    return rate
+
+
+def is_guidellm_json(document: Document) -> bool:
+    if document.table is not None or not isinstance(benchmarks := document.records[0].get("benchmarks"), list):
+        return False
+    # Other tools have a list of that name too.
+    first = benchmarks[0] if benchmarks else None
+    return not benchmarks or (isinstance(first, dict) and "metrics" in first and ("config" in first or "args" in first))
+
+
+def read_guidellm_json(document: Document) -> Iterator[LoadPoint]:
+    for report in document.records:
+        if not (benchmarks := report.items("benchmarks")):
+            raise report.refusal("benchmarks", "the list is empty. Give a report with at least one.")
+        for number, each in enumerate(benchmarks, start=1):
+            record = Record(f"{report.place}, benchmark {number}", each.values)
+            yield _guidellm_point(record, _LATE_JSON if "config" in record else _EARLY_JSON)
+
+
+def guidellm_flat_row(row: Record) -> LoadPoint:
+    return _guidellm_point(_decoded(row, "Args", "Worker"), _FLAT_CSV)
+
+
+def read_guidellm_grouped_csv(document: Document) -> Iterator[LoadPoint]:
+    if len(document.rows) <= 2:
+        raise InputError(f"{document.path} has no results. Give a file with at least one.")
+    (_, groups), (_, subgroups), *rows = document.rows
+    names = ["/".join(filter(None, parts)) for parts in zip(document.names, groups, subgroups, strict=True)]
+    for place, cells in rows:
+        row = _decoded(document.record(place, names, cells), "Run Info/Backend", "Run Info/Profile")
+        row.values[_STRATEGY] = _grouped_strategy(row)
+        yield _guidellm_point(row, _GROUPED_CSV)
+
+
+def _grouped_strategy(row: Record) -> dict[str, Any]:
+    """Later versions name the strategy with its load, as in concurrent@8. Otherwise the profile may list the load.
+
+    The profile is the plan of the whole report. Unless that is a sweep, it has a load for each benchmark.
+    """
+    kind, _, named = row.text(_STRATEGY).partition("@")
+    profile = row.section("Run Info/Profile")
+    listed = [name for name in ("rate", "streams") if isinstance(profile.get(name), list)]
+    loads = {name: profile.required(name, list[Number]) for name in listed}
+    strategy: dict[str, Any] = {"type_": kind, "max_concurrency": profile.optional("max_concurrency", Count)}
+    if named in ("", "0.00"):
+        index = round(row.number("Run Info/Run Index", 0, MAX_REQUESTS))
+        return strategy | {name: values[index] for name, values in loads.items() if values[index:]}
+    if named != "unlimited":
+        strategy[{"concurrent": "streams", "throughput": "max_concurrency"}.get(kind, "rate")] = named
+    # The name rounds a rate to two decimals, and the profile has it exactly.
+    for rate in loads.get("rate", ()):
+        if f"{rate:.2f}" == named:
+            strategy["rate"] = rate
+    return strategy
+
+
+def _guidellm_statistics(row: Record, layout: _Layout, metric: str, title: str) -> Statistics:
+    """Return a metric's statistics over the successful requests."""
+    if not layout.columns:
+        summary = row.section(f"metrics.{metric}.successful")
+        percentiles = summary.statistics("percentiles.", low=_LOWEST_MS)
+        return percentiles | summary.statistics("", names={"p50": "median"}, low=_LOWEST_MS)
+    words = metric.replace("_", " ").capitalize()
+    mean, median, listed = (column.format(words=words, title=title) for column in layout.columns)
+    columns = {"mean": mean, "p50": median}
+    statistics = {statistic: row.number(name, _LOWEST_MS) for statistic, name in columns.items() if name in row}
+    if listed not in row:
+        return statistics
+    if len(values := _decoded(row, listed).required(listed, list[_Signed])) != len(_LISTED):
+        raise row.error(listed, f"is not a list of {len(_LISTED)} values", AS_WRITTEN)
+    return statistics | {name: values[_LISTED.index(name)] for name in ("p90", "p95", "p99", "min", "max")}
+
+
+def _decoded(row: Record, *names: str) -> Record:
+    """Decode the cells that hold JSON as text."""
+    values = dict(row.values)
+    for name in names:
+        try:
+            values[name] = json.loads(cell) if isinstance(cell := row.get(name), str) else cell
+        except (ValueError, RecursionError):
+            raise row.error(name, "is not valid JSON", AS_WRITTEN) from None
+    return replace(row, values=values)

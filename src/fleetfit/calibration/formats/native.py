@@ -1,16 +1,19 @@
-"""Reads our own two layouts, which people make from any tool: a table of requests, and a table of loads."""
+"""Reads the measurements that need no benchmark tool: a table of requests, a table of loads, and a fleet's metrics."""
 
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from fleetfit.calibration.formats.document import MAX_NUMBER, Document, Record
 from fleetfit.calibration.measurements import (
     DEPLOYMENT_COLUMNS,
+    MARGIN_LIFETIMES,
     SERVER_SPELLINGS,
     LoadPoint,
     RequestRun,
@@ -22,8 +25,10 @@ from fleetfit.scenario.keys import NAMED_SETTINGS, POOL_SECTIONS, SETTINGS
 from fleetfit.scenario.parsing import plain_number
 from fleetfit.scenario.settings import FILE_SETTINGS, TABLE_SETTINGS, TraceReading
 from fleetfit.text import column_key
-from fleetfit.units import MS_PER_S, format_count
+from fleetfit.units import MS_PER_S, NS_PER_MS, format_count, format_ms
 from fleetfit.workload import read_trace
+from fleetfit.workload.periods import Periods, ratio
+from fleetfit.workload.trace import Floats
 
 # A table of requests is a trace with `ttft_ms` and `e2e_ms`, as --requests writes it.
 
@@ -233,3 +238,89 @@ def _spread(row: Record, name: str, low: int, mean: float, high: int) -> str:
     if not low <= mean <= high:
         raise row.error(name, f"is outside the {low} to {high} of length_distribution", "Correct one of them.")
     return mix_of_spread(low, mean, high)
+
+
+# A fleet's metrics give a run for each stretch in which the same number of pods was up. Its requests are drawn to match
+# them, and each has the mean latencies of its period. Quantiles are not read, as the buckets are too coarse for them:
+# vLLM's for TTFT go from 0.1 s to 0.25 s.
+
+_METRICS_NOTES = (
+    "Metrics give each period's mean TTFT and TPOT, timed inside the server, so the network's delay is not in them.",
+    "The requests are drawn to match the metrics. Near saturation, TTFT depends on bursts that those do not show.",
+)
+
+
+def read_metrics(name: str, settings: TraceReading) -> list[RequestRun] | None:
+    """Return None if the source is not metrics."""
+    from fleetfit.workload.metrics import read_counters, trace_of
+
+    if (periods := read_counters(name, settings)) is None:
+        return None
+    place, counts = name.partition("\n")[0], periods.counts
+    ttft_ms, tpot_ms = _means_ms(periods, place)
+    trace = trace_of(periods, settings)
+    assert trace.reading
+    period = np.minimum(trace.arrival_ns // periods.step_ns, len(periods) - 1)
+    lifetime_ms = np.nanmean(ttft_ms) + np.nanmean(tpot_ms) * trace.output_tokens.mean()
+    # TPOT is counted when a request ends.
+    ended = np.minimum((trace.arrival_ns + int(lifetime_ms * NS_PER_MS)) // periods.step_ns, len(periods) - 1)
+    margin = math.ceil(MARGIN_LIFETIMES * lifetime_ms * NS_PER_MS / periods.step_ns)
+    pods = counts.get("pods", np.zeros(len(periods))).astype(np.int64)
+    edges = [0, *(np.flatnonzero(np.diff(pods)) + 1).tolist(), len(periods)]
+    stated = {"hardware.model": next(iter(trace.reading.models))} if len(trace.reading.models) == 1 else {}
+    runs = []
+    for first, end in pairwise(edges):
+        rows = slice(*np.searchsorted(period, (first, end)))
+        own = period[rows]
+        is_measured = (first + margin <= own) & (own < end - margin) & (counts["unseen"][own] == 0)
+        first_ms = np.where(is_measured, ttft_ms[own], np.nan)
+        if np.isnan(first_ms).all() or ("pods" in counts and not pods[first]):
+            continue
+        start = periods.clock.format(periods.start_ns + first * periods.step_ns)
+        part = trace.take(rows)
+        runs.append(
+            RequestRun(
+                origin=f"{place}, from {start}" if len(edges) > 2 else place,
+                # The flags say how many pods there were, unless that changed or they do not say.
+                settings=stated | ({"fleet.replicas": int(pods[first])} if len(edges) > 2 else {}),
+                replicas=int(pods[first]) if "pods" in counts and len(edges) == 2 else None,
+                tags={"source": "Prometheus"} | ({"engine": periods.engine} if periods.engine else {}),
+                trace=replace(
+                    part,
+                    arrival_ns=part.arrival_ns - first * periods.step_ns,
+                    reading=structs.replace(trace.reading, start=start),
+                ),
+                ttft_ms=first_ms,
+                e2e_ms=first_ms + tpot_ms[ended[rows]] * (part.output_tokens - 1),
+                period_ns=periods.step_ns,
+            )
+        )
+    if not runs:
+        raise InputError(
+            f"{place}: the same pods are never up for long enough to compare requests that take "
+            f"{format_ms(float(lifetime_ms))}. Give a longer time, or check that the latencies are in seconds."
+        )
+    unmeasured = len(trace) - sum(int(run.is_measured.sum()) for run in runs)
+    note = f"{format_count(unmeasured, 'request')} in a gap, or near a change of pods or an end, are not compared."
+    return [replace(run, notes=(*periods.notes, *_METRICS_NOTES, note)) for run in runs]
+
+
+def _means_ms(periods: Periods, place: str) -> tuple[Floats, Floats]:
+    """Return each period's mean TTFT, which is NaN where it has none, and its mean TPOT."""
+    counts, none = periods.counts, np.zeros(len(periods))
+    if periods.is_disaggregated:
+        raise InputError(
+            f"{place} is of prefill and decode workers, whose latencies do not add up to a request's. "
+            "Measure this fleet from a client, with --url or a benchmark."
+        )
+    ttft_ms = MS_PER_S * ratio(counts.get("ttft_s", none), counts.get("ttft_count", none), np.nan)
+    tpot_ms = MS_PER_S * ratio(counts.get("tpot_s", none), counts.get("tpot_count", none), np.nan)
+    # With speculation, vLLM's gaps between tokens are those between steps. The time spent decoding is always right.
+    if "decode_s" in counts:
+        tpot_ms = MS_PER_S * ratio(counts["decode_s"], counts["output_tokens"] - counts["requests"], np.nan)
+    if not ((ttft_ms > 0).any() and (known := np.flatnonzero(tpot_ms > 0)).size):
+        raise InputError(
+            f"{place} has no latencies of streamed replies. Give the _sum and _count of time_to_first_token_seconds "
+            "and of inter_token_latency_seconds too."
+        )
+    return np.where(ttft_ms > 0, ttft_ms, np.nan), np.interp(np.arange(len(periods)), known, tpot_ms[known])
