@@ -4,7 +4,7 @@ import json
 import random
 from itertools import product
 
-from fleetfit.deploy.launch import check_launchable
+from fleetfit.deploy import check_launchable
 from fleetfit.errors import DoesNotFitError
 from fleetfit.scenario.keys import changed
 from fleetfit.simulation.resolve import resolve_fleet

@@ -19,7 +19,7 @@ from pathlib import Path
 from configs import write_drafter, write_model
 from environments import SERVERS, python_of
 
-from fleetfit.deploy.launch import check_launchable, launch_commands
+from fleetfit.deploy import check_launchable, launch_commands
 from fleetfit.errors import InputError
 from fleetfit.hardware import Gpu, load_engine, load_gpu, load_model, model_names
 from fleetfit.hardware.gpus import read_catalogue

@@ -25,9 +25,8 @@ from commands import Case, check, resolve, simulated, simulated_proxy
 from configs import write_drafter, write_model
 from started import LEADER_NAME, Started, in_compose, in_kubernetes
 
-from fleetfit.deploy.dynamo import DYNAMO_ENGINE, DYNAMO_RELEASE
-from fleetfit.deploy.llm_d import LLM_D_RELEASE
 from fleetfit.deploy.manifests import manifests_of
+from fleetfit.deploy.stacks import DYNAMO_ENGINE, DYNAMO_RELEASE, LLM_D_RELEASE
 from fleetfit.errors import InputError
 from fleetfit.scenario.keys import changed
 from fleetfit.simulation.fleet import Fleet

@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from fleetfit.planning.regions import RegionsResult
     from fleetfit.planning.results import PerModelResult, PlanResult
     from fleetfit.planning.sweep import SweepResult
-    from fleetfit.report.outputs import Outputs
+    from fleetfit.report import Outputs
 
 _Deployable = TypeVar("_Deployable", bound="PlanResult | ReplayResult")
 
@@ -471,7 +471,7 @@ class _Call:
             raise InputError("--perfetto-window chooses the requests of a trace. Give --perfetto FILE too.")
         if not any(recorded.values()):
             return None
-        from fleetfit.report.outputs import Outputs, command_line
+        from fleetfit.report import Outputs, command_line
         from fleetfit.simulation.recording import parse_window
 
         options = {"example": self.example, "config": self.config, **options}

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 import fleetfit
-from fleetfit.deploy.launch import by_title, check_launchable, launch_commands, preparations
+from fleetfit.deploy import by_title, check_launchable, launch_commands, preparations
 from fleetfit.errors import InputError
 from fleetfit.scenario import Flag
 from fleetfit.scenario.keys import SETTINGS

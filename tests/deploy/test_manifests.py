@@ -314,6 +314,8 @@ def test_an_autoscaler_keeps_its_target_and_bounds(deploy):
     assert (spec["minReplicaCount"], spec["maxReplicaCount"]) == (2, 7)
     # The query adds up the shares of 16 ranks.
     assert spec["triggers"][0]["metadata"]["threshold"] == "9.6"
+    assert 'kv_cache_usage_perc{namespace="YOUR-NAMESPACE",pod=~' in spec["triggers"][0]["metadata"]["query"]
+    assert "YOUR-PROMETHEUS and YOUR-NAMESPACE" in written.remarks
     assert '"stabilizationWindowSeconds": 600' in json.dumps(spec)
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fleetfit.deploy.launch import check_launchable, pool_launches
+from fleetfit.deploy import check_launchable, pool_launches
 from fleetfit.deploy.server import NODE_IP, NODE_RANK, PROXY_PORT, Command, Unquoted
 from fleetfit.deploy.sglang import SglangLaunch
 from fleetfit.deploy.vllm import NNODES_SINCE, VllmLaunch

@@ -287,7 +287,9 @@ def scaling_manifests(fleet: FleetContainers, objects: Sequence[Document], traff
         # The object that holds a pool's size has its name. Dynamo's operator makes that one, where a pool asks for it.
         target = named.get(each.name) or {"apiVersion": DYNAMO_API, "kind": "DynamoGraphDeploymentScalingAdapter"}
         if each.tracking:
-            comments.append("This needs KEDA, and a Prometheus that scrapes the servers and labels each by `pod`.")
+            comments.append(
+                "This needs KEDA, and a Prometheus that scrapes the servers and labels `namespace` and `pod`."
+            )
             documents.append(_scaled_object(each, target))
         elif each.schedule and (calendar := Calendar.of(traffic)).cycle_minutes:
             comments.append("A pool starts at its largest size, and each job orders replicas a cold start ahead.")
@@ -329,9 +331,9 @@ def _scaled_object(each: PoolContainers, target: Document) -> Document:
         raise InputError("vLLM has this gauge of its cache from 0.9.2. Give a later --engine.")
     waiting, running, cache = _GAUGES[kind]
     gauges = {"queue": [waiting], "concurrency": [waiting, running], "kv-use": [cache]}[tracking.metric]
-    query = " + ".join(
-        f'sum(max by (pod, engine, dp_rank) ({kind}:{gauge}{{pod=~"{each.name}-.*"}}))' for gauge in gauges
-    )
+    # One Prometheus serves many namespaces, and a fleet of the same name in another would add to the load.
+    pods = f'{{namespace="YOUR-NAMESPACE",pod=~"{each.name}-.*"}}'
+    query = " + ".join(f"sum(max by (pod, engine, dp_rank) ({kind}:{gauge}{pods}))" for gauge in gauges)
     # Each rank reports the use of its own cache.
     ranks = each.pool.parallelism.dp if tracking.metric == "kv-use" else 1
     trigger = {

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from fleetfit.deploy.containers import FleetContainers, Manifest, compose_manifests
-from fleetfit.deploy.dynamo import dynamo_manifests
 from fleetfit.deploy.kubernetes import Calendar, kubernetes_manifests, scaling_manifests
-from fleetfit.deploy.llm_d import llm_d_manifests
+from fleetfit.deploy.stacks import dynamo_manifests, llm_d_manifests
 from fleetfit.errors import InputError
 from fleetfit.files import FilePath, check_output_path, replacing, write_errors
 from fleetfit.scenario.keys import SETTINGS, flatten

@@ -14,7 +14,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from fleetfit.analysis.verdicts import Verdict
-from fleetfit.deploy.launch import check_launchable
+from fleetfit.deploy import check_launchable
 from fleetfit.engine import UNLIMITED, FleetSpec, Role
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import (

@@ -9,7 +9,7 @@ import numpy as np
 
 from fleetfit.analysis.summary import rejections
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
-from fleetfit.deploy.launch import launch_warnings
+from fleetfit.deploy import launch_warnings
 from fleetfit.engine import UNLIMITED, FleetSpec
 from fleetfit.planning.candidates import Layout, PlanQuestion, SizedFleet, rival_style, style_of
 from fleetfit.planning.results import Candidate, Cause, PlanResult

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from fleetfit.analysis.verdicts import LimitCheck, Verdict
-from fleetfit.deploy.launch import launch_commands
+from fleetfit.deploy import launch_commands
 from fleetfit.execution import run_each
 from fleetfit.hardware import ModelError
 from fleetfit.planning import explain

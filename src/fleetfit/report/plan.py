@@ -6,7 +6,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from fleetfit.deploy.launch import by_title
+from fleetfit.deploy import by_title
 from fleetfit.planning.explain import cause_in_words
 from fleetfit.planning.neighbours import Surroundings
 from fleetfit.planning.results import BreakEven, Candidate, Capacity, Period, PerModelResult, PlanResult, Schedule

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from fleetfit.analysis.verdicts import RejectionCheck
-from fleetfit.deploy.launch import by_title
+from fleetfit.deploy import by_title
 from fleetfit.planning.regions import Confirmation, PoolPlan, RegionPlan, RegionsResult, Route
 from fleetfit.planning.regions.capacity import TRAVELLING
 from fleetfit.report import phrases, sections, ui

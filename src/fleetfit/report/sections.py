@@ -7,7 +7,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from fleetfit.analysis.verdicts import LimitCheck, MissedWindow, RejectionCheck, Verdict, WorstWindow
-from fleetfit.deploy.launch import preparations
+from fleetfit.deploy import preparations
 from fleetfit.hardware import ModelError
 from fleetfit.report import phrases, ui
 from fleetfit.report.charts import SHARE, Axis, LatencyAxis

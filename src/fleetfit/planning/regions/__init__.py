@@ -18,7 +18,7 @@ from msgspec import Struct, structs
 
 from fleetfit.analysis.run_log import Floats
 from fleetfit.analysis.verdicts import Verdict, worst_verdict
-from fleetfit.deploy.launch import launch_commands, rank_routing_warnings
+from fleetfit.deploy import launch_commands, rank_routing_warnings
 from fleetfit.execution import run_each
 from fleetfit.hardware import ModelError, Parallelism
 from fleetfit.planning.explain import missing_limit_warnings
