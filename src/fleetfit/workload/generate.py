@@ -21,18 +21,7 @@ from fleetfit.scenario.parsing import (
 from fleetfit.scenario.settings import MAX_SYSTEM_PROMPTS, RequestClass, Workload
 from fleetfit.units import NS_PER_S
 from fleetfit.workload.sessions import with_reuse
-from fleetfit.workload.trace import (
-    Calls,
-    Floats,
-    Integers,
-    Labels,
-    Mask,
-    Ragged,
-    Stream,
-    Trace,
-    random_stream,
-    uniform_ns,
-)
+from fleetfit.workload.trace import Calls, Floats, Integers, Labels, Mask, Ragged, Stream, Trace, random_stream
 
 DEFAULT_PROMPT_TOKENS = "512"
 DEFAULT_OUTPUT_TOKENS = "128"
@@ -354,7 +343,7 @@ class _SessionBuilder:
     def draw_calls(self, turns: _Turns, classes: _Classes) -> Calls:
         """Make each call wait for all the calls of the turn before it, and for a think time."""
         low_ns, high_ns = self._think_range_ns[classes].T
-        think_ns = uniform_ns(low_ns, high_ns, self._think_random.random(len(classes)))
+        think_ns = low_ns + (self._think_random.random(len(classes)) * (high_ns - low_ns)).astype(np.int64)
         is_first = turns.turn == 0
         if not self._is_closed_loop:
             think_ns[is_first] = 0

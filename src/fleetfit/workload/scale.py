@@ -16,17 +16,7 @@ from fleetfit.scenario.settings import Workload
 from fleetfit.units import NS_PER_S, format_count, parse_duration_ns
 from fleetfit.workload.sessions import session_codes
 from fleetfit.workload.timing import Stretches, steady_stretches, stretches_across_sessions
-from fleetfit.workload.trace import (
-    Integers,
-    Labels,
-    Mask,
-    Ragged,
-    Stream,
-    Trace,
-    arrival_order,
-    random_stream,
-    uniform_ns,
-)
+from fleetfit.workload.trace import Integers, Labels, Mask, Ragged, Stream, Trace, arrival_order, random_stream
 
 # A lone session shows no rate of starts, so its copies start within this time.
 _LONE_SESSION_WINDOW_NS = 120 * NS_PER_S
@@ -228,7 +218,7 @@ class _Sessions:
 
 
 def _drawn_ns(low_ns: Integers, high_ns: Integers, random: "np.random.Generator") -> Integers:
-    return uniform_ns(low_ns, high_ns, random.random(len(low_ns)))
+    return low_ns + (random.random(len(low_ns)) * (high_ns - low_ns)).astype(np.int64)
 
 
 def _conversations(prefixes: Ragged, is_system_prompt: Mask) -> Integers:

@@ -7,7 +7,7 @@ import numpy as np
 from fleetfit.errors import InputError
 from fleetfit.scenario.parsing import RECORDED_THINK_TIME, parse_think_time
 from fleetfit.scenario.settings import NO_THINKING_NOTE, THINK_TIME_REMEDY, Workload
-from fleetfit.workload.trace import Calls, Integers, Labels, Ragged, Stream, Trace, random_stream, uniform_ns
+from fleetfit.workload.trace import Calls, Integers, Labels, Ragged, Stream, Trace, random_stream
 
 
 def session_codes(trace: Trace) -> Integers | None:
@@ -81,7 +81,7 @@ def with_calls(trace: Trace, workload: Workload) -> Trace:
         return trace.noting("--think-time has no effect, as this trace has no sessions. Add --users.")
     low_ns, high_ns = parse_think_time(str(think_time))
     draws = random_stream(workload.seed, Stream.THINK_TIMES).random(len(trace))
-    think_ns = uniform_ns(low_ns, high_ns, draws)
+    think_ns = low_ns + (draws * (high_ns - low_ns)).astype(np.int64)
     calls = trace.calls
     if calls is None:
         trace = with_own_sessions(trace)

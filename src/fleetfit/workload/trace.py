@@ -246,7 +246,3 @@ class Stream(IntEnum):
 
 def random_stream(seed: int, stream: Stream, copy: int = 0) -> "np.random.Generator":
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(stream), copy)))
-
-
-def uniform_ns(low_ns: Integers | int, high_ns: Integers | int, unit_draws: Floats) -> Integers:
-    return low_ns + (unit_draws * (high_ns - low_ns)).astype(np.int64)
