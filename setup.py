@@ -44,8 +44,9 @@ RARELY_RUN = re.compile(
 
 
 def engine_extensions():
-    if os.environ.get("FLEETFIT_NO_ENGINE"):
-        return []  # The Makefile compiles it in a step of its own, and generating the C takes a while.
+    # Generating the C takes a while. The Makefile compiles in a step of its own, and pip first asks twice for metadata.
+    if os.environ.get("FLEETFIT_NO_ENGINE") or {"egg_info", "dist_info"} & {*sys.argv}:
+        return []
     sources = [str(path) for path in ENGINE.rglob("*.py") if path.name not in INTERPRETED]
     # The packages that the rest of fleetfit imports are not installed while building.
     options = ["--config-file=", "--follow-imports=silent", "--ignore-missing-imports"]
