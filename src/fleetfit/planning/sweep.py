@@ -14,7 +14,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass, replace
 from functools import cached_property, partial
 from operator import call
 from pathlib import Path
@@ -25,7 +25,7 @@ import numpy as np
 from msgspec import Struct
 
 from fleetfit.analysis.run_log import statistic
-from fleetfit.engine import UNLIMITED, FleetSpec
+from fleetfit.engine import UNLIMITED
 from fleetfit.engine.spec import RetrySpec
 from fleetfit.execution import run_each
 from fleetfit.execution.versions import digests_of, named_in, policies_in, versions
@@ -159,7 +159,7 @@ def _rate_curves(load: Variation, jobs: Sequence[Job], results: Sequence[PointRe
     for job, result in zip(jobs, results, strict=True):
         assert isinstance(result, ReplayResult)
         groups.setdefault(tuple(item for item in job.values.items() if item[0] != load.key), []).append((job, result))
-    searches = {others: search for others, points in groups.items() if (search := _Landmarks.of(load, points))}
+    searches = {others: search for others, points in groups.items() if (search := _Landmarks(load, points)).top_rate}
     tasks = [task for search in searches.values() for task in (search.knee, search.highest_passing, search.capacity)]
     answers: Iterator[Any] = iter(run_each(call, tasks, "landmarks"))
     for others, search in searches.items():
@@ -174,38 +174,22 @@ def _rate_curves(load: Variation, jobs: Sequence[Job], results: Sequence[PointRe
         )
 
 
-@dataclass(frozen=True)
 class _Landmarks:
     """Three searches along one curve, which need nothing of one another. Loads are shares of the highest point's."""
 
-    top: Job
-    top_rate: float
-    spec: FleetSpec
-    # The field of `Workload` that the sweep varies.
-    load_field: str
-    # The points, in rising order of load.
-    loads: list[float]
-    results: list[ReplayResult]
-    # True where the points are finite runs of generated traffic. The landmarks are then those of its long run.
-    is_cut_short: bool
-
-    @classmethod
-    def of(cls, load: Variation, points: Sequence[tuple[Job, ReplayResult]]) -> "_Landmarks | None":
+    def __init__(self, load: Variation, points: Sequence[tuple[Job, ReplayResult]]) -> None:
         points = sorted(points, key=lambda point: point[0].values[load.key])
-        top = points[-1][0]
+        self.top = top = points[-1][0]
+        self.loads = [job.values[load.key] / top.values[load.key] for job, _ in points]
+        self.results = [result for _, result in points]
+        # The field of `Workload` that the sweep varies.
+        self.load_field = load.setting.key.removeprefix("workload.")
         traffic = top.simulator().traffic
-        if (top_rate := traffic.rate_per_s) is None:
-            return None
-        is_cut_short = is_lasting(traffic.workload) and not traffic.steady and traffic.workload.hourly_rates is None
-        return cls(
-            top=top,
-            top_rate=top_rate,
-            spec=resolve_fleet(top.scenario, traffic).spec,
-            load_field=load.setting.key.removeprefix("workload."),
-            loads=[job.values[load.key] / top.values[load.key] for job, _ in points],
-            results=[result for _, result in points],
-            is_cut_short=is_cut_short and not changes_size(top.scenario.scaling),
-        )
+        self.top_rate = traffic.rate_per_s or 0.0
+        self.spec = resolve_fleet(top.scenario, traffic).spec
+        # Where the points are finite runs of generated traffic, the landmarks are those of its long run.
+        is_finite = is_lasting(traffic.workload) and not traffic.steady and traffic.workload.hourly_rates is None
+        self.is_cut_short = is_finite and not changes_size(top.scenario.scaling)
 
     @property
     def points_pass(self) -> list[bool]:

@@ -253,7 +253,7 @@ def _capacities(plan: RegionsResult) -> ui.Blocks:
         chart = Chart(Axis("Replicas in the pool", whole=True), per_gpu)
         for index, capacity in enumerate(each for each in plan.capacities if each.gpu == gpu):
             sizes = zip(capacity.replicas, capacity.rates_per_s, strict=True)
-            rates = [rate / count / capacity.gpus_per_replica for count, rate in sizes]
+            rates = [rate / count / capacity.parallelism.gpus for count, rate in sizes]
             trip_ms = capacity.round_trip_ms
             name = f"Round trips up to {format_ms(trip_ms)}" if trip_ms else "No round trip"
             chart.line(name, capacity.replicas, rates, dots=True, **series_style(index))

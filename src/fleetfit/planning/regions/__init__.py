@@ -53,10 +53,6 @@ class _Replica(Struct, frozen=True, kw_only=True):
     def parallelism(self) -> Parallelism:
         return Parallelism(self.tp, self.dp, self.pp, self.ep)
 
-    @property
-    def gpus_per_replica(self) -> int:
-        return self.parallelism.gpus
-
 
 class PoolPlan(_Replica, frozen=True, kw_only=True):
     """The replicas of one GPU type in one region."""
