@@ -3,8 +3,11 @@
 plan_check.py TRACE [LOAD_SCALE]    a Llama-70B plan on a trace
 plan_check.py seeded [FIRST LAST]   seeded small problems, each also with every shortcut of a large one; 100 by default
 plan_check.py experts [FIRST LAST]  seeded small problems with ranks, stages and expert parallelism; 30 by default
+plan_check.py large [FIRST LAST]    seeded problems over the whole catalogue, against narrower plans; 60 by default
 """
 
+import math
+import random
 import sys
 import tempfile
 from pathlib import Path
@@ -12,6 +15,8 @@ from unittest.mock import patch
 
 import fleetfit
 from fleetfit.errors import DoesNotFitError
+from fleetfit.hardware import load_model
+from fleetfit.hardware.gpus import read_catalogue
 from fleetfit.planning import bisect, screen, search
 from fleetfit.scenario.keys import changed
 from fleetfit.scenario.loading import load_scenario
@@ -60,6 +65,38 @@ def check_seeds(problem: str, first: str = "0", last: str | None = None) -> int:
     return int(equal < len(seeds))
 
 
+def large_problem(seed: int) -> dict[str, object]:
+    """Too large to try every fleet: layouts are screened, and many are compared on a sample or on slices."""
+    rng, models = random.Random(seed), list(read_catalogue("models"))
+    model = models[seed % len(models)]
+    prompt, output = rng.choice([(1_000, 300), (4_000, 200), (600, 1_000)])
+    size = max(load_model(model).parameters / 1e9, 20)
+    question = {"model": model, "gpu": rng.choice(["h100", "h200", "b200"]), "seed": seed, "savings": False}
+    question |= {"prompt_tokens": f"100..{2 * prompt}", "output_tokens": f"20..{2 * output}", "jobs": 1}
+    question["rate"] = round(rng.choice([200, 600, 2_000]) / size**0.5, 1)
+    return question | {"slo": [f"ttft.p99<={rng.choice([2, 5])}s", f"tpot.p99<={rng.choice([30, 60])}ms"]}
+
+
+def check_large(first: str = "0", last: str = "59") -> int:
+    """Leaving a choice open must not cost more than making it. Only well measured fleets compete at their cost."""
+    ratios = []
+    for seed in range(int(first), int(last) + 1):
+        question, narrower = large_problem(seed), []
+        for tp in (1, 2, 4, 8):
+            try:
+                best = fleetfit.plan(**question, tp=tp, dp=1, pp=1, layout="colocated").best
+            except fleetfit.InputError:
+                continue
+            narrower += [best.gpus] if best and best.well_measured else []
+        if narrower:
+            best = fleetfit.plan(**question).best
+            ratios.append(best.gpus / min(narrower) if best else math.inf)
+            print(f"seed {seed}, {question['model']}: plan {best and best.gpus}, with tp given {narrower}", flush=True)
+    dearer = sorted(round(ratio, 2) for ratio in ratios if ratio > 1)
+    print(f"{len(ratios) - len(dearer)} of {len(ratios)} cost no more than any narrower plan. The others: {dearer}")
+    return int(max(ratios) > 1.15)
+
+
 def check_trace(trace: str, load_scale: str = "1") -> int:
     plan = fleetfit.plan(trace, **QUESTION, load_scale=load_scale, savings=False)
     verdict = fleetfit.replay(plan.best.result.scenario).verdict
@@ -82,6 +119,8 @@ def check_trace(trace: str, load_scale: str = "1") -> int:
 def main(problem: str, *arguments: str) -> int:
     # Following a loose SLO's headroom takes longer than the search, and changes no cost.
     with patch.object(bisect, "HEADROOM_REQUESTS", 0):
+        if problem == "large":
+            return check_large(*arguments)
         return (check_seeds if problem in ("seeded", "experts") else check_trace)(problem, *arguments)
 
 

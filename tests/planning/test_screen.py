@@ -1,5 +1,7 @@
 """The search over ranks, stages and expert parallelism, on a small made-up model and GPU."""
 
+import math
+
 import pytest
 from brute_force import fewest_gpus_with_experts, least_cost_shown, problem_with_experts
 
@@ -7,6 +9,7 @@ import fleetfit
 from fleetfit.engine import PoolSpec, StepCost
 from fleetfit.planning import screen
 from fleetfit.planning.bounds import fewest_replicas
+from fleetfit.planning.candidates import Style, open_layouts, style_of
 from fleetfit.planning.estimate import Demand, estimate
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.simulation.simulator import Simulator
@@ -44,6 +47,20 @@ def test_layouts_that_were_not_searched_are_counted(tmp_path, monkeypatch):
     monkeypatch.setattr(screen, "SCREENED_REQUESTS", 0)
     settings = problem_with_experts(4, tmp_path) | SMALL
     assert any("less likely" in note for note in fleetfit.plan(**settings).notes)
+
+
+@pytest.mark.parametrize("model", ["qwen3.5-27b", "qwen3.6-35b-a3b", "nemotron-3-nano", "llama-3.1-70b"])
+def test_the_screen_loses_no_shape_that_starts(model, monkeypatch):
+    # A recurrent model's blocks are larger than the smallest token budget, with which it therefore does not start.
+    monkeypatch.setattr(screen, "UNSCREENED_REQUESTS", 0)
+    question = {"model": model, "gpu": "h200", "layout": "colocated", "rate": 30, "slo": "tpot.p99<=60ms"}
+    scenario = load_scenario(settings=question)
+    screened = screen.Screen(scenario, load := Simulator.of(scenario))
+    monkeypatch.setattr(screened, "_allowance", 1_000)
+    screened.widen(math.inf)
+    usual = {layout.shape for layout in open_layouts(scenario, load.traffic) if style_of(layout.shape) == Style.SHARDS}
+    assert len(usual) >= 3
+    assert usual <= {layout.shape for layout in screened.layouts}
 
 
 def test_ranks_win_on_hopper_where_kv_memory_binds_and_the_plan_says_so(tmp_path):

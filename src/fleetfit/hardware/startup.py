@@ -155,13 +155,29 @@ def check_kernels(deployment: Deployment, server: Server) -> None:
 
 def check_memory(deployment: Deployment, server: Server, layout: MemoryLayout) -> None:
     """Refuses a model that leaves no room for a request. If the cache's size is given, only the weights must fit."""
-    if _fits(deployment, server, layout):
-        return
+    if not _fits(deployment, server, layout):
+        raise NoRoomError(deployment, server, layout)
+
+
+class NoRoomError(DoesNotFitError):
+    """It is worded only when read: the advice takes dozens of layouts to find, and a plan meets thousands of these."""
+
+    def __str__(self) -> str:
+        return _why_no_room(*self.args)
+
+    def __reduce__(self) -> tuple[type[DoesNotFitError], tuple[str]]:
+        return DoesNotFitError, (str(self),)
+
+    def __repr__(self) -> str:
+        return f"NoRoomError({str(self)!r})"
+
+
+def _why_no_room(deployment: Deployment, server: Server, layout: MemoryLayout) -> str:
     needs = f"{deployment.model.name} does not fit on {deployment.gpu.name} at {_given_layout(deployment)}: "
     needs += f"each GPU needs {_gb(deployment.weight_bytes_per_gpu)} for weights"
     remedy = _least_that_starts(deployment, server)
     if server.kv_tokens is not None:
-        raise DoesNotFitError(f"{needs}, and has {_gb(deployment.gpu.memory_bytes)}. {remedy}")
+        return f"{needs}, and has {_gb(deployment.gpu.memory_bytes)}. {remedy}"
     if _fits(deployment, structs.replace(server, gpu_memory_utilization=None)):
         remedy = "Raise --gpu-memory-utilization, or leave it out."
     # Without chunked prefill, the length limit sets the token budget.
@@ -182,7 +198,7 @@ def check_memory(deployment: Deployment, server: Server, layout: MemoryLayout) -
     has_share = layout.utilization is not None and not deployment.engine.is_trtllm
     source = f"the share that {deployment.engine.name} picks by default," if is_default else "--gpu-memory-utilization"
     limit = f" at {source} {layout.utilization:g}" if has_share else ""
-    raise DoesNotFitError(f"{needs}{working} before any KV cache, and has {_gb(layout.allowed_bytes)}{limit}. {remedy}")
+    return f"{needs}{working} before any KV cache, and has {_gb(layout.allowed_bytes)}{limit}. {remedy}"
 
 
 def check_settings(deployment: Deployment, server: Server, layout: MemoryLayout) -> None:

@@ -377,12 +377,15 @@ class LayoutMaker:
         for choices in menu.pools:
             role, gpu, _ = largest = choices[-1]
             given = for_pool(menu.scenario, role).hardware
-            budget = {} if role == "decode" else min(menu.budgets, key=budget_tokens)
-            if model.experts is None and (given.tp or self._started(menu, largest, budget)):
+            budgets = [{}] if role == "decode" else menu.budgets
+            if model.experts is None and (given.tp or any(self._started(menu, largest, each) for each in budgets)):
                 pools.append(choices)
                 continue
-            ep = given.enable_expert_parallel
-            found = parallelisms(model, load_gpu(gpu), tp=given.tp, dp=given.dp, pp=given.pp, ep=ep)
+            ep, pp = given.enable_expert_parallel, given.pp
+            # vLLM sends no KV to stages, so they would only crowd the layouts that start out of the screen.
+            if role == "decode" and load_engine(for_pool(menu.scenario, role).server.engine or DEFAULT_ENGINE).is_vllm:
+                pp = pp or 1
+            found = parallelisms(model, load_gpu(gpu), tp=given.tp, dp=given.dp, pp=pp, ep=ep)
             # If every layout needs the expert parallelism that the user ruled out, they stay, to be refused with why.
             found = [each for each in found if ep is not False or not each.ep] or found
             pools.append([PoolShape(role, gpu, each) for each in found])

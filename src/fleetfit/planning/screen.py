@@ -145,9 +145,12 @@ class Screen:
     def _tunings(self, menu: Menu, shape: PoolShape) -> list[_PoolChoice]:
         """Judge one pool's GPUs with each token budget. Its memory is worked out only for the two extremes."""
         budgets = [{}] if shape.role == "decode" else sorted(menu.budgets, key=budget_tokens)
-        is_allowed = shape.parallelism.gpus <= self.scenario.fleet.max_gpus
-        if not is_allowed or (roomiest := self._maker.pool(menu, shape, budgets[0])) is None:
+        if shape.parallelism.gpus > self.scenario.fleet.max_gpus:
             return []
+        # A budget may be too small to start, as for a recurrent model's blocks, or too large for the memory.
+        while (roomiest := self._maker.pool(menu, shape, budgets[0])) is None:
+            if not (budgets := budgets[1:]):
+                return []
         while (pool := self._maker.pool(menu, shape, budgets[-1])) is None:
             budgets.pop()
         extremes = [roomiest.spec.token_budget, pool.spec.token_budget], [roomiest.spec.blocks, pool.spec.blocks]
