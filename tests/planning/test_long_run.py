@@ -82,6 +82,31 @@ def test_a_replay_reports_its_own_run_and_says_that_the_long_run_differs(cli):
     assert "for this run" in cli("replay --step-time 10ms --rate 1 --duration 10s --slo ttft.p99<=1s").out
 
 
+# By Little's law, 64 places that are each held for 20 s serve 3.2 a second. The M/D/1 server serves 100.
+BATCHED = {"step_time": "20ms", "max_num_seqs": 64, "output_tokens": "500..1500"}
+MD1 = {"step_time": "10ms", "max_num_seqs": 1, "output_tokens": 1}
+
+
+@pytest.mark.parametrize(("fleet", "capacity"), [(MD1, 100), (BATCHED, 3.2)])
+@pytest.mark.parametrize("load", [0.8, 1.2])
+def test_a_short_run_keeps_up_only_below_capacity(fleet, capacity, load):
+    runs = (fleetfit.replay(**fleet, rate=load * capacity, count=80, seed=seed) for seed in range(5))
+    assert {run.stable for run in runs} == {load < 1}
+
+
+@pytest.mark.parametrize(("rate", "burst", "is_warned"), [(15.4, 0, True), (11.5, 0, False), (11.5, 50, False)])
+def test_a_short_log_over_capacity_is_warned_of_but_not_a_closing_burst(trace_file, rate, burst, is_warned):
+    # Its 256 places serve 12.8 a second, and the log ends before they fill.
+    path = trace_file([(min(n, 199) / rate, 10, 1_000) for n in range(200 + burst)])
+    result = fleetfit.replay(path, step_time="20ms", max_num_seqs=256)
+    assert any("cannot keep up" in warning for warning in result.warnings) == is_warned
+
+
+def test_a_run_too_short_to_tell_says_so():
+    result = fleetfit.replay(step_time="20ms", output_tokens=1_000, rate=10_000, count=10)
+    assert any("too short to show" in warning for warning in result.warnings)
+
+
 def test_the_landmarks_of_a_sweep_are_those_of_the_long_run():
     question = {key: value for key, value in LONG_LIVED.items() if key != "rate"}
     swept = fleetfit.sweep(**question, replicas=4, duration="10s", vary={"rate": [1, 2, 3, 4]})

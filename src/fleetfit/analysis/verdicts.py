@@ -212,6 +212,7 @@ _MAX_SETTLED_CORRELATION = 0.5
 _LEVEL_SWING, _LEVEL_RISE, _WAIT_RISE = 0.3, 1.07, 1.25
 
 _LOST_CACHE_SHARE = 0.75
+_SLIGHT_OVERLOAD = 0.05
 
 # A request is queued if its first token takes this many times as long as it would alone.
 _QUEUED_RATIO = 3
@@ -257,6 +258,15 @@ def ends_behind(log: RunLog, alone_ttft_ns: Callable[[], NDArray[np.float64]], r
         return False
     is_draining = final < lengths[since:].max() / 2
     return not is_draining or last_ns - since_ns >= _LASTING_SHARE * span_ns
+
+
+def could_hide_overload(log: RunLog) -> bool:
+    """Say whether a finite run leaves enough requests in flight for its fleet to be overloaded, queue or no queue.
+
+    An overload by some share leaves about that share of the requests unfinished, give or take their root.
+    """
+    left = np.count_nonzero(log.end_ns > _span_ns(log)[1])
+    return bool(left + math.sqrt(len(log)) >= _SLIGHT_OVERLOAD * len(log))
 
 
 def leaves_some_behind(log: RunLog, alone_ttft_ns: Callable[[], NDArray[np.float64]]) -> bool:

@@ -20,6 +20,7 @@ from fleetfit.analysis.verdicts import (
     RejectionCheck,
     Verdict,
     WorstWindow,
+    could_hide_overload,
     missed_windows,
     worst_verdict,
     worst_window,
@@ -47,12 +48,14 @@ from fleetfit.simulation.queueing import prefill_queue
 from fleetfit.simulation.resolve import kv_bytes_per_token, resolve_fleet
 from fleetfit.simulation.results import PoolFigures, ReplayResult, ReplicaCount, ScalingFigures, SwapFigures
 from fleetfit.simulation.simulator import SURGE, Simulator, Trial, judge
-from fleetfit.simulation.steady_state import PRECISION
-from fleetfit.simulation.target import Outcome
+from fleetfit.simulation.steady_state import PRECISION, first_sample_size
+from fleetfit.simulation.target import Outcome, Target
 from fleetfit.simulation.traffic import SESSIONS_A_USER, Traffic
 from fleetfit.units import HOURS_PER_MONTH, NS_PER_MS, NS_PER_S, format_count, format_ms
 from fleetfit.workload import Trace
 
+# A short run's load is not run on if it takes more requests than this to fill the fleet many times over.
+_MAX_REQUESTS_RUN_ON = 500_000
 _WITHOUT_SLO = (Limit("ttft", 99.0, 0), Limit("tpot", 99.0, 0))
 
 
@@ -72,7 +75,10 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
     outcome = simulator.run(fleet.spec)
     measurement, log, limits = outcome.measurement, outcome.measurement.log, simulator.target.limits
     figures = summary.request_figures(measurement)
-    warnings = list(replay_warnings(fleet, outcome, simulator.traffic, figures.requests))
+    long_run = _long_run(fleet, simulator) if outcome.all_checks else None
+    stable, doubt = (outcome.stable, None) if long_run and long_run.passes else _keeps_up(fleet, simulator, outcome)
+    warnings = list(replay_warnings(fleet, replace_fields(outcome, stable=stable), simulator.traffic, figures.requests))
+    warnings += [doubt] if doubt else []
     reading = simulator.traffic.sample.reading
     if reading and reading.models and any(DEFAULT_MODEL_NOTE in note for note in notes):
         logged = max(reading.models, key=reading.models.__getitem__)
@@ -87,7 +93,6 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
             warnings.append(f"{condition}, the verdict is {stressed}.")
         if stressed == "fail":
             break
-    long_run = _long_run(fleet, simulator) if verdict else None
     if long_run and long_run.verdict != verdict:
         warnings.append(long_run_warning(long_run, scenario.workload))
     scaling = _scaling(fleet, outcome, simulator)
@@ -102,7 +107,7 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         **asdict(figures),
         duration_s=summary.duration_s(measurement, steady=outcome.steady),
         steady_state=outcome.steady,
-        stable=outcome.stable,
+        stable=stable,
         preemptions=int(log.preemptions.sum()),
         swap=_swap(fleet, log),
         prefix_hit_rate=summary.prefix_hit_rate(measurement),
@@ -172,6 +177,29 @@ def _long_run(fleet: Fleet, simulator: Simulator) -> Trial | None:
     # Each seed's replay asks for its own.
     lasting = replace_fields(lasting, traffic=lasting.traffic.varied(seeds=1))
     return judge(lasting.loads(fleet.scenario.slo.min_headroom), fleet.spec)
+
+
+def _keeps_up(fleet: Fleet, simulator: Simulator, outcome: Outcome) -> tuple[bool, str | None]:
+    """Say whether the fleet keeps up with the traffic, with a warning if that is in doubt.
+
+    A short run may end before the fleet has filled, or before a queue stands out from chance, so its load is run on.
+    """
+    traffic, log = simulator.traffic, outcome.measurement.log
+    has_own_peaks = traffic.workload.hourly_rates or any(pool.scaling for pool in fleet.spec.pools)
+    if outcome.steady or not outcome.stable or traffic.closed_loop or has_own_peaks or not could_hide_overload(log):
+        return outcome.stable, None
+    generated = traffic.without_end()
+    lasting = generated or (traffic.at_usual_rate() if len(log) >= _REAL_LOG_REQUESTS else None)
+    if lasting is None:
+        return True, None
+    if first_sample_size(fleet.spec, lasting) > _MAX_REQUESTS_RUN_ON:
+        return True, "The run is too short to show whether the fleet keeps up with this rate."
+    if Simulator(lasting, Target(limits=()), simulator.progress).probe(fleet.spec) is not None:
+        return True, None
+    if generated:
+        return False, None
+    # Nothing says that a log's load goes on, so it is judged as it stands.
+    return True, "The log ends before it shows, but the fleet cannot keep up with its usual rate for long."
 
 
 def _pool(pool: Pool, position: int, log: RunLog) -> PoolFigures:

@@ -30,6 +30,8 @@ from fleetfit.workload.trace import Stream, random_stream
 _SAMPLE_REQUESTS, _OPENING_REQUESTS = 20_000, 1_000
 # With fewer, the run is mostly users who have yet to start or have already finished.
 SESSIONS_A_USER = 5
+# A log's usual rate is the median of this many equal spans. A median's standard error is this many times a mean's.
+_RATE_PARTS, _MEDIAN_ERROR = 5, 1.25
 
 WITHOUT_END: dict[str, Any] = {"count": None, "duration": None, "warmup": None}
 
@@ -86,6 +88,16 @@ class Traffic:
         peak = rates[np.arange(int(start_ns // hour_ns), math.ceil(end_ns / hour_ns)) % len(rates)].max()
         rate = float(peak * workload.rate / rates.mean())
         return self.varied(**WITHOUT_END, hourly_rates=None, rate=rate) if rate else None
+
+    def at_usual_rate(self) -> "Traffic | None":
+        """Return a log's requests without end, at its median rate, which a burst does not raise."""
+        if self.recorded is None or not self.arrivals_known or self.workload.one_off or not self.rate_per_s:
+            return None
+        counts, edges_ns = np.histogram(self.trace.arrival_ns - self.trace.arrival_ns[0], _RATE_PARTS)
+        # It is lowered by its standard error, as a short log may be busy by chance.
+        rate = float(np.median(counts) * NS_PER_S / edges_ns[1]) * (1 - _MEDIAN_ERROR / math.sqrt(counts.sum()))
+        workload = replace(self.workload, arrival_rate=rate, load_scale=1.0, time_scale=1.0, warmup=None)
+        return _RedrawnTraffic(workload, _standing_alone(self.trace), is_prepared=True) if rate > 0 else None
 
     def scaled(self, factor: float) -> "Traffic":
         # It is rounded as the user would type it, so that a replay with that --load-scale gets the same requests.
