@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -145,22 +145,6 @@ _TRUSTED_TAIL_ERROR = 0.35
 _TRUSTED_MEAN_RATIO = 1.2
 
 
-class Samples(Protocol):
-    """The values of one latency, in nanoseconds. An infinite one stands for a request that was never served."""
-
-    count: int
-
-    @property
-    def block_sizes(self) -> Floats: ...
-
-    def block_sums(self) -> Floats: ...
-
-    def block_counts_above(self, value: float) -> Floats: ...
-
-    def at_rank(self, rank: int) -> float:
-        """Return the value that has this many before it in sorted order."""
-
-
 class RequestSamples:
     """One value per request, in order of arrival. NaN is no sample, and block `i` starts at `edges[i]`."""
 
@@ -168,8 +152,7 @@ class RequestSamples:
         missing = np.isnan(values)
         if np.count_nonzero(missing):
             values, edges = values[~missing], edges - np.flatnonzero(missing).searchsorted(edges)
-        self._values = values
-        self._edges = edges
+        self._values, self._edges = values, edges
         self._sorted: Floats | None = None
         self.count = len(values)
 
@@ -189,9 +172,9 @@ class RequestSamples:
         return _lengths(above.searchsorted(self._starts), len(above)).astype(np.float64)
 
     def at_rank(self, rank: int) -> float:
+        """Return the value that has this many before it in sorted order."""
         if self._sorted is None:
-            self._sorted = self._values.copy()
-            self._sorted.sort()
+            self._sorted = np.sort(self._values)
         return float(self._sorted[rank])
 
 
@@ -218,6 +201,10 @@ class GapSamples:
 
     def at_rank(self, rank: int) -> float:
         return float(self._bucket_ns[self._ranks.searchsorted(rank, side="right")])
+
+
+# The values of one latency, in nanoseconds. An infinite one stands for a request that was never served.
+Samples = RequestSamples | GapSamples
 
 
 def statistic(samples: Samples, percentile: float | None) -> float | None:
@@ -354,6 +341,10 @@ class Measurement:
         if keep:
             self._samples[key] = samples
         return samples
+
+    def window_start_ns(self, row: int, window_ns: int) -> int:
+        """Return when the window of a measured request starts, on the trace's clock."""
+        return int(self.arrival_ns[row] - (self.arrival_ns[row] - self.arrival_ns[0]) % window_ns)
 
     def windows(self, window_ns: int) -> list["Measurement"]:
         return [self.part(rows) for rows in self.window_rows(window_ns)]

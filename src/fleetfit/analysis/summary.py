@@ -156,10 +156,6 @@ def throughput(measurement: Measurement, limits: Sequence[Limit], *, steady: boo
     )
 
 
-def attainment(measurement: Measurement, limits: Sequence[Limit]) -> float | None:
-    return float(within_limits(measurement.log, limits)[measurement.rows].mean()) if limits else None
-
-
 def _latency(measurement: Measurement, metric: str, class_name: str | None) -> Latency:
     samples = measurement.samples(metric, class_name, keep=False)
     if metric != "itl":

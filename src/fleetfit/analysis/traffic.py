@@ -88,6 +88,7 @@ class TrafficProfile(Struct, frozen=True, kw_only=True):
 def describe(trace: Trace) -> TrafficProfile:
     gaps_ns = np.diff(trace.arrival_ns)
     duration_ns = int(gaps_ns.sum())
+    tied = np.pad(gaps_ns == 0, 1)
     return TrafficProfile(
         requests=len(trace),
         duration_s=duration_ns / NS_PER_S,
@@ -95,7 +96,7 @@ def describe(trace: Trace) -> TrafficProfile:
         peak=_peak(trace.arrival_ns, duration_ns) if duration_ns else None,
         rate_series=_rate_series(trace.arrival_ns, duration_ns) if duration_ns else None,
         burstiness_cv=_variation(gaps_ns) if duration_ns and len(gaps_ns) > 1 else None,
-        shared_timestamp_share=_shared_timestamp_share(gaps_ns) if len(trace) else None,
+        shared_timestamp_share=float(np.mean(tied[:-1] | tied[1:])) if len(trace) else None,
         prompt_tokens=_lengths(trace.prompt_tokens),
         output_tokens=_lengths(trace.output_tokens),
         prefix_reuse=possible_reuse(trace),
@@ -104,7 +105,7 @@ def describe(trace: Trace) -> TrafficProfile:
         classes=_label_counts(trace, "class"),
         tenants=dict(Counter(_label_counts(trace, "tenant")).most_common(MAX_TENANTS)),
         reading=trace.reading,
-        warnings=_warnings(trace, gaps_ns),
+        warnings=(*_time_warnings(trace, gaps_ns), *_length_warnings(trace, gaps_ns)) if trace.reading else (),
         notes=trace.notes,
     )
 
@@ -132,11 +133,6 @@ def _rate_series(arrival_ns: NDArray[np.int64], duration_ns: int) -> RateSeries:
     counts = np.diff(np.searchsorted(arrival_ns, starts_ns), append=len(arrival_ns))
     bin_s = duration_ns / bins / NS_PER_S
     return RateSeries(start_s=int(arrival_ns[0]) / NS_PER_S, bin_s=bin_s, rates_per_s=tuple((counts / bin_s).tolist()))
-
-
-def _shared_timestamp_share(gaps_ns: NDArray[np.int64]) -> float:
-    tied = np.pad(gaps_ns == 0, 1)
-    return float(np.mean(tied[:-1] | tied[1:]))
 
 
 def _lengths(tokens: NDArray[np.int32]) -> LengthProfile | None:
@@ -187,12 +183,6 @@ def seen_tokens(prefixes: Ragged) -> NDArray[np.int64]:
     return seen
 
 
-def _warnings(trace: Trace, gaps_ns: NDArray[np.int64]) -> tuple[str, ...]:
-    if trace.reading is None:
-        return ()
-    return (*_time_warnings(trace, gaps_ns), *(_length_warnings(trace, gaps_ns) if len(trace) >= _MIN_REQUESTS else ()))
-
-
 def _time_warnings(trace: Trace, gaps_ns: NDArray[np.int64]) -> Iterator[str]:
     span_ns = int(gaps_ns.sum())
     if span_ns == 0:
@@ -208,6 +198,8 @@ def _time_warnings(trace: Trace, gaps_ns: NDArray[np.int64]) -> Iterator[str]:
 
 
 def _length_warnings(trace: Trace, gaps_ns: NDArray[np.int64]) -> Iterator[str]:
+    if len(trace) < _MIN_REQUESTS:
+        return
     prompt, output = trace.prompt_tokens, trace.output_tokens
     for name, tokens in (("prompts", prompt), ("outputs", output)):
         share = np.count_nonzero(tokens == tokens.max()) / len(tokens)

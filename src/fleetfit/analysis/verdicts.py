@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Literal
 
 import numpy as np
@@ -104,22 +105,17 @@ def check_limit(measurement: Measurement, limit: Limit, *, steady: bool, window_
 
 def worst_window(measurement: Measurement, limit: Limit, window_ns: int) -> WorstWindow | None:
     """Return the window in which a limit's statistic is highest, or None if no window has a sample."""
-    worst: tuple[float, slice] | None = None
     parts = measurement.window_rows(window_ns)
     each = measurement.samples_of_parts(parts, limit.metric, limit.class_name, with_rejected=limit.counts_rejected)
-    for rows, samples in zip(parts, each, strict=True):
-        value_ns = statistic(samples, limit.percentile)
-        if value_ns is not None and (worst is None or value_ns > worst[0]):
-            worst = (value_ns, rows)
-    if worst is None:
+    values_ns = (statistic(samples, limit.percentile) for samples in each)
+    sampled = [(value_ns, rows) for value_ns, rows in zip(values_ns, parts, strict=True) if value_ns is not None]
+    if not sampled:
         return None
-    value_ns, window = worst[0], measurement.part(worst[1])
-    offset_ns = int(window.arrival_ns[0] - measurement.arrival_ns[0])
-    warmup_ns = int(measurement.arrival_ns[0] - measurement.log.arrival_ns[0])
+    value_ns, rows = max(sampled, key=itemgetter(0))
     return WorstWindow(
-        start_s=(warmup_ns + offset_ns // window_ns * window_ns) / NS_PER_S,
+        start_s=(measurement.window_start_ns(rows.start, window_ns) - int(measurement.log.arrival_ns[0])) / NS_PER_S,
         length_s=window_ns / NS_PER_S,
-        requests=int(window.in_class(limit.class_name).sum()),
+        requests=int(measurement.part(rows).in_class(limit.class_name).sum()),
         value_ms=value_ns / NS_PER_MS,
     )
 
@@ -128,10 +124,7 @@ def within_limits(log: RunLog, limits: Sequence[Limit]) -> NDArray[np.bool_]:
     """Mark the requests that were served with their own latencies inside every limit of their class."""
     good = log.served.copy()
     for limit in limits:
-        over = log.latency_ns(limit.metric) > limit.limit_ns
-        if limit.class_name is not None:
-            over &= log.trace.labels["class"].codes == log.class_names.index(limit.class_name)
-        good &= ~over
+        good &= ~((log.latency_ns(limit.metric) > limit.limit_ns) & log.in_class(limit.class_name))
     return good
 
 
@@ -175,8 +168,8 @@ def missed_windows(
     measurement: Measurement, limits: Sequence[Limit], max_rejected: float | None, window_ns: int
 ) -> tuple[MissedWindow, ...]:
     missed = []
-    first_ns = int(measurement.arrival_ns[0])
-    for window in measurement.windows(window_ns):
+    for rows in measurement.window_rows(window_ns):
+        window = measurement.part(rows)
         misses: list[tuple[float, str, float | None]] = []
         for limit in limits:
             samples = window.samples(limit.metric, limit.class_name, with_rejected=limit.counts_rejected)
@@ -186,11 +179,10 @@ def missed_windows(
             check = check_rejections(window, limits, max_rejected, steady=False, window_ns=None)
             misses += [(check.share_of_limit, check.name, None)] * (check.verdict == "fail")
         if misses:
-            _, name, value_ms = max(misses, key=lambda miss: miss[0])
-            start_ns = int(window.arrival_ns[0]) - (int(window.arrival_ns[0]) - first_ns) % window_ns
+            _, name, value_ms = max(misses, key=itemgetter(0))
             missed.append(
                 MissedWindow(
-                    start_s=start_ns / NS_PER_S,
+                    start_s=measurement.window_start_ns(rows.start, window_ns) / NS_PER_S,
                     length_s=window_ns / NS_PER_S,
                     requests=len(window.arrival_ns),
                     name=name,
@@ -246,10 +238,11 @@ def ends_behind(log: RunLog, alone_ttft_ns: Callable[[], NDArray[np.float64]], r
     if final < least:
         return False
     joined_ns, lengths = _queue(log, queued)
-    since = _last_cleared(lengths, final)
+    since = int(np.flatnonzero(lengths <= max(1, _CLEARED_SHARE * final))[-1])
     span_ns, since_ns = last_ns - first_ns, int(joined_ns[since])
     stood_ns = int(log.first_token_ns[queued].max()) - since_ns
-    if stood_ns < _STANDING_SHARE * span_ns or _is_burst(last_ns - since_ns, stood_ns):
+    is_burst = last_ns - since_ns < min(_BURST_NS, _BURST_SHARE * stood_ns)
+    if stood_ns < _STANDING_SHARE * span_ns or is_burst:
         return False
     # Neither a queue like those that the fleet cleared before, nor what is left of an opening burst, is growth.
     opened = max(since + 1, int(np.searchsorted(joined_ns, first_ns + span_ns // 8, side="right")))
@@ -381,19 +374,11 @@ class Backlog:
         return bool(late_ns <= _WAIT_RISE * early_ns and waiting < math.sqrt(len(waits_ns)) / 4)
 
 
-def _is_burst(grew_ns: int, stood_ns: int) -> bool:
-    return grew_ns < min(_BURST_NS, _BURST_SHARE * stood_ns)
-
-
 def _queue(log: RunLog, queued: NDArray[np.bool_]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Return when each queued request arrived, and how many were then waiting."""
     joined_ns = log.arrival_ns[queued]
     answered = np.searchsorted(np.sort(log.first_token_ns[queued]), joined_ns, side="right")
     return joined_ns, np.arange(1, len(joined_ns) + 1) - answered
-
-
-def _last_cleared(lengths: NDArray[np.int64], reached: int) -> int:
-    return int(np.flatnonzero(lengths <= max(1, _CLEARED_SHARE * reached))[-1])
 
 
 def _span_ns(log: RunLog) -> tuple[int, int]:

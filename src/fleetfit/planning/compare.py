@@ -23,9 +23,17 @@ from fleetfit.scenario.keys import flatten, pool_key
 from fleetfit.scenario.parsing import parse_step_time
 from fleetfit.scenario.settings import FORMAT, Scenario, TraceReading
 from fleetfit.scenario.variations import Loader, Variation, varied_scenario
-from fleetfit.simulation.replay import combined, mean_interval, replay_each_seed
+from fleetfit.simulation.replay import replay_each_seed
 from fleetfit.simulation.resolve import complete_scenario, resolve_fleet
-from fleetfit.simulation.results import ReplayResult, Result, frame_of, has_diverged, replay_figures
+from fleetfit.simulation.results import (
+    ReplayResult,
+    Result,
+    combined,
+    frame_of,
+    has_diverged,
+    mean_interval,
+    replay_figures,
+)
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Progress
 from fleetfit.simulation.traffic import Traffic

@@ -91,7 +91,8 @@ def with_measured_hardware(scenario: Scenario, profile: Profile) -> Scenario:
     """Fills in the model and the GPU. How the model is laid out and stored is taken only for the measured model."""
     given, measured = scenario.hardware, profile.hardware
     names = ["model", "gpu"]
-    if given.model is None or measured.model == UNKNOWN or _same_model(given, measured):
+    is_measured_model = given.model in (None, measured.model) or measured.model == UNKNOWN
+    if is_measured_model or load_model(str(given.model)) == local_model(str(measured.model)):
         names += ["quantization", "kv_cache_dtype", "enable_expert_parallel"]
         # The sizes go together: --dp 8 beside a profile of tp 8 asks for another layout of 8 GPUs, and not for 64.
         if all(getattr(given, name) in (None, getattr(measured, name) or 1) for name in PARALLEL_SIZES):
@@ -167,10 +168,6 @@ def _model_at_hand(hardware: Hardware) -> Model | None:
 
 def _needs_fetching(hardware: Hardware) -> bool:
     return is_hub_id(str(hardware.model)) and _model_at_hand(hardware) is None
-
-
-def _same_model(given: Hardware, measured: Hardware) -> bool:
-    return given.model == measured.model or load_model(str(given.model)) == local_model(str(measured.model))
 
 
 # Whether the hardware is what the profile measured

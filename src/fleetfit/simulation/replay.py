@@ -5,23 +5,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace as replace_fields
 from itertools import pairwise
-from statistics import fmean, stdev
-from typing import Any
 
 import numpy as np
-from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from fleetfit.analysis import summary
-from fleetfit.analysis.run_log import RunLog, student_t
-from fleetfit.analysis.summary import Latency, tenant_figures
+from fleetfit.analysis.run_log import RunLog
+from fleetfit.analysis.summary import tenant_figures
 from fleetfit.analysis.verdicts import (
-    LimitCheck,
-    RejectionCheck,
     Verdict,
     WorstWindow,
     could_hide_overload,
     missed_windows,
+    within_limits,
     worst_verdict,
     worst_window,
 )
@@ -46,7 +42,7 @@ from fleetfit.simulation.policies import tenant_weights
 from fleetfit.simulation.profiles import error_at, error_of_lengths
 from fleetfit.simulation.queueing import prefill_queue
 from fleetfit.simulation.resolve import kv_bytes_per_token, resolve_fleet
-from fleetfit.simulation.results import PoolFigures, ReplayResult, ReplicaCount, ScalingFigures, SwapFigures
+from fleetfit.simulation.results import PoolFigures, ReplayResult, ReplicaCount, ScalingFigures, SwapFigures, combined
 from fleetfit.simulation.simulator import SURGE, Simulator, Trial, judge
 from fleetfit.simulation.steady_state import PRECISION, first_sample_size
 from fleetfit.simulation.target import Outcome, Target
@@ -77,7 +73,9 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
     figures = summary.request_figures(measurement)
     long_run = _long_run(fleet, simulator) if outcome.all_checks else None
     stable, doubt = (outcome.stable, None) if long_run and long_run.passes else _keeps_up(fleet, simulator, outcome)
-    warnings = list(replay_warnings(fleet, replace_fields(outcome, stable=stable), simulator.traffic, figures.requests))
+    warnings = list(
+        _replay_warnings(fleet, replace_fields(outcome, stable=stable), simulator.traffic, figures.requests)
+    )
     warnings += [doubt] if doubt else []
     reading = simulator.traffic.sample.reading
     if reading and reading.models and any(DEFAULT_MODEL_NOTE in note for note in notes):
@@ -94,11 +92,11 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         if stressed == "fail":
             break
     if long_run and long_run.verdict != verdict:
-        warnings.append(long_run_warning(long_run, scenario.workload))
+        warnings.append(_long_run_warning(long_run, scenario.workload))
     scaling = _scaling(fleet, outcome, simulator)
     paid = fleet.paid_gpus(pool.gpus for pool in fleet.pools)
     steady_purchases = tuple(cheapest_mix(tariff, {gpus: 1}) for tariff, gpus in paid.items())
-    warnings += scaling_warnings(fleet, log, scaling.purchases if scaling else steady_purchases)
+    warnings += _scaling_warnings(fleet, log, scaling.purchases if scaling else steady_purchases)
     # Losing a replica for a while makes a fixed fleet no cheaper.
     resizes = any(pool.scaling and (pool.scaling.schedule or pool.scaling.tracking) for pool in fleet.spec.pools)
     bill = monthly_bill(scaling.purchases) if scaling and resizes else None
@@ -119,7 +117,7 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         rejection_limit=outcome.rejections,
         kv_tokens=fleet.decode_pool.server.kv_tokens,
         throughput=summary.throughput(measurement, limits, steady=outcome.steady),
-        slo_attainment=summary.attainment(measurement, limits),
+        slo_attainment=float(within_limits(log, limits)[measurement.rows].mean()) if limits else None,
         pools={pool.role: _pool(pool, position, log) for position, pool in enumerate(fleet.pools)},
         classes={name: summary.request_figures(measurement, name) for name in log.class_names},
         queueing=prefill_queue(fleet.spec, simulator.traffic, measurement),
@@ -136,7 +134,7 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         model_error=_model_error(fleet, log),
         reading=reading,
         warnings=tuple(warnings),
-        notes=(*notes, *log.trace.notes, *replay_notes(scenario, fleet, log.trace)),
+        notes=(*notes, *log.trace.notes, *_replay_notes(scenario, fleet, log.trace)),
         scenario=fleet.scenario,
         _log=log,
     )
@@ -291,71 +289,6 @@ def worst_five_minutes(outcome: Outcome, limits: Sequence[Limit]) -> dict[str, W
     return {name: window for name, window in windows.items() if window is not None}
 
 
-def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """Return the 95% interval of the mean of independent values."""
-    if len(values) < 2 or not all(map(math.isfinite, values)):
-        return None
-    half_width = student_t(len(values) - 1) * stdev(values) / math.sqrt(len(values))
-    return fmean(values) - half_width, fmean(values) + half_width
-
-
-def combined(results: Sequence[ReplayResult]) -> ReplayResult:
-    """Join several seeds. Figures are means, intervals are those of the means, and the verdict is the worst."""
-    if len(results) == 1:
-        return results[0]
-    verdicts = [result.verdict for result in results if result.verdict]
-    lasting = [result.long_run_verdict for result in results if result.long_run_verdict]
-    mean: ReplayResult = _mean(results)
-    return replace(
-        mean,
-        rejections={
-            reason: round(fmean(result.rejections.get(reason, 0) for result in results)) for reason in mean.rejections
-        },
-        stable=all(result.stable for result in results),
-        verdict=worst_verdict(verdicts) if verdicts else None,
-        long_run_verdict=worst_verdict(lasting) if lasting else None,
-        warnings=max((result.warnings for result in results), key=len),
-    )
-
-
-def _mean(values: Sequence[Any]) -> Any:
-    """Average one field across the seeds. Text, and whatever else is not a figure, is the first seed's."""
-    values = [value for value in values if value is not None] or [None]
-    first = values[0]
-    if isinstance(first, WorstWindow):
-        return max(values, key=lambda window: window.value_ms)
-    if isinstance(first, ScalingFigures):
-        return max(values, key=lambda figures: len(figures.missed_windows))
-    if isinstance(first, Struct) and not isinstance(first, Scenario):
-        return _mean_struct(values)
-    if isinstance(first, dict):
-        keys = dict.fromkeys(key for value in values for key in value)
-        return {key: _mean([value.get(key) for value in values]) for key in keys}
-    if isinstance(first, tuple) and first and isinstance(first[0], Struct):
-        return tuple(_mean(items) for items in zip(*values, strict=True))
-    if isinstance(first, bool) or not isinstance(first, int | float) or all(value == first for value in values):
-        return first
-    return round(fmean(values)) if isinstance(first, int) else fmean(values)
-
-
-def _mean_struct(values: Sequence[Any]) -> Struct:
-    fields = {name: _mean([getattr(value, name) for value in values]) for name in values[0].__struct_fields__}
-    if isinstance(values[0], Latency):
-        fields["p99_interval"] = _latency_interval([value.p99 for value in values])
-    elif isinstance(values[0], LimitCheck):
-        fields["interval_ms"] = _latency_interval([value.value_ms for value in values])
-    if isinstance(values[0], LimitCheck | RejectionCheck):
-        fields["verdict"] = worst_verdict(value.verdict for value in values)
-        fields["share_of_limit"] = max(value.share_of_limit for value in values)
-    struct: Struct = type(values[0])(**fields)
-    return struct
-
-
-def _latency_interval(values_ms: Sequence[float | None]) -> tuple[float, float] | None:
-    bounds = mean_interval([value for value in values_ms if value is not None])
-    return bounds and (max(bounds[0], 0.0), bounds[1])
-
-
 # What a replay warns of, and what it notes
 
 _TIGHT_KV_SHARE = 0.12
@@ -364,14 +297,10 @@ _BURST_RATIO = 1.25
 _REAL_LOG_REQUESTS, _UNFILLED_SHARE = 50, 0.25
 
 
-def replay_warnings(fleet: Fleet, outcome: Outcome, traffic: Traffic, counts: summary.RequestCounts) -> Iterator[str]:
+def _replay_warnings(fleet: Fleet, outcome: Outcome, traffic: Traffic, counts: summary.RequestCounts) -> Iterator[str]:
     max_model_len = min(pool.spec.max_model_len for pool in fleet.pools)
     rejections = summary.rejections(outcome.measurement)
-    consequence = (
-        "None is in the latency figures."
-        if outcome.rejections
-        else "Each misses every limit, and none is in the latency figures."
-    )
+    consequence = f"{'None' if outcome.rejections else 'Each misses every limit, and none'} is in the latency figures."
     if too_long := rejections.pop("too-long", 0):
         is_own = fleet.model is not None and max_model_len == fleet.model.max_position_tokens
         limit = f"the model's own context of {max_model_len:,}" if is_own else f"--max-model-len {max_model_len}"
@@ -446,7 +375,7 @@ def _short_run_warnings(outcome: Outcome, traffic: Traffic) -> Iterator[str]:
             )
 
 
-def long_run_warning(long_run: Trial, workload: Workload) -> str:
+def _long_run_warning(long_run: Trial, workload: Workload) -> str:
     how = "the limits hold" if long_run.passes else "it is too close to call"
     if long_run.verdict == "fail":
         share = long_run.share_of_limit
@@ -455,7 +384,7 @@ def long_run_warning(long_run: Trial, workload: Workload) -> str:
     return f"The long run differs: if {load} goes on, {how}. `plan` sizes for that."
 
 
-def scaling_warnings(fleet: Fleet, log: RunLog, bought: Sequence[Purchase]) -> Iterator[str]:
+def _scaling_warnings(fleet: Fleet, log: RunLog, bought: Sequence[Purchase]) -> Iterator[str]:
     for tariff, purchase in zip(dict.fromkeys(fleet.tariffs), bought, strict=True):
         if tariff.quota is not None and purchase.peak_gpus > tariff.quota:
             yield f"This takes {purchase.peak_gpus:,} x {tariff.gpu}, over the quota of {tariff.quota:,}."
@@ -509,7 +438,7 @@ def _unused_flags(scenario: Scenario, fleet: Fleet) -> list[str]:
     return [f"--{name.replace('_', '-')}" for name in unused if name in given]
 
 
-def replay_notes(scenario: Scenario, fleet: Fleet, trace: Trace) -> Iterator[str]:
+def _replay_notes(scenario: Scenario, fleet: Fleet, trace: Trace) -> Iterator[str]:
     hardware, workload = scenario.hardware, scenario.workload
     if workload.seeds > 1 and workload.trace and workload.load_scale == 1:
         yield "Nothing in this replay is random, so --seeds has no effect."
@@ -556,8 +485,7 @@ def _policy_notes(fleet: Fleet, trace: Trace) -> Iterator[str]:
 
 
 def _reuse_notes(scenario: Scenario, fleet: Fleet, trace: Trace) -> Iterator[str]:
-    shares = trace.tells_of_reuse
-    prefilling = fleet.prefill_pool.spec
+    shares, prefilling = trace.tells_of_reuse, fleet.prefill_pool.spec
     if not shares and (
         scenario.server.enable_prefix_caching or prefilling.host_cache or prefilling.router in CACHE_AWARE_ROUTERS
     ):
