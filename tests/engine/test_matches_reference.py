@@ -16,7 +16,10 @@ ROLES = ("colocated", "prefill", "decode")
 
 
 def assert_same(case, seed):
-    actual, expected = engine_columns(*case(seed)), outcome(case, seed).columns
+    assert_same_columns(engine_columns(*case(seed)), outcome(case, seed).columns, seed)
+
+
+def assert_same_columns(actual, expected, seed):
     assert actual | {"max_gap_ns": None} == expected | {"max_gap_ns": None}, seed
     # A jump does not see how each step inside it was rounded.
     assert actual["max_gap_ns"] == pytest.approx(expected["max_gap_ns"], abs=1, rel=0), seed

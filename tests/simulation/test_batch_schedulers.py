@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 from engine.simulators import engine_columns
-from engine.test_matches_reference import assert_same
+from engine.test_matches_reference import assert_same_columns
 from random_fleets import random_case
 
 import fleetfit
@@ -46,7 +46,7 @@ def test_fcfs_equals_the_built_in_one_request_by_request():
         spec, rows = fcfs_case(seed)
         expected, pool = engine_columns(spec, rows), spec.decode_pool
         for scheduler in (FCFS, EveryStep)[: 1 + (seed % 3 == 0)]:
-            assert_same(engine_columns(under(scheduler, spec), rows), dict(expected))
+            assert_same_columns(engine_columns(under(scheduler, spec), rows), expected, seed)
         preempts, hits = any(expected["preemptions"]), any(expected["cached_tokens"])
         cases_with.update(
             {
