@@ -9,6 +9,7 @@ from itertools import pairwise
 import pytest
 from playwright.sync_api import expect
 
+import fleetfit
 from fleetfit.engine import COMPILED
 from report.browser import HOSTILE, about, ms, numbers, rows, shapes, tile, traces
 
@@ -276,6 +277,17 @@ def test_unusual_runs_still_make_a_page(cli, tmp_path, command):
     body = re.sub("<script.*?</script>", "", (tmp_path / "page.html").read_text(encoding="utf-8"), flags=re.DOTALL)
     assert "<h1>" in body
     assert not re.search(r"\b(None|nan|inf)\b(?! with| is)", body)
+
+
+def test_a_result_in_a_notebook_fits_any_width(page):
+    result = fleetfit.replay(model="llama-3.1-8b", gpu="h100", tp=1, rate=20, count=60, slo="ttft.p99<=2s")
+    page.set_content(result._repr_html_())
+    for width in (390, 800, 1440):
+        page.set_viewport_size({"width": width, "height": 700})
+        (shown,) = page.locator("pre:visible").all_inner_texts()
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        # A character is under 8 px wide, so no row of a table is broken.
+        assert "KV tokens per replica" in shown and max(map(len, shown.splitlines())) * 8 < width
 
 
 def test_the_page_of_a_million_requests_is_under_8_mb(cli, tmp_path):

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from io import StringIO, TextIOWrapper
+from itertools import pairwise
 
 import rich.text
 from rich.console import Console
@@ -14,12 +15,13 @@ from fleetfit.simulation.results import Result
 from fleetfit.text import printable
 
 _STYLES = {"good": "green", "doubtful": "yellow", "bad": "red", "muted": "dim", None: ""}
-_PIPED_WIDTH, _PHONE_WIDTH, _SCREEN_LINES = 120, 46, 30
+_PIPED_WIDTH, _SCREEN_LINES = 120, 30
 _GUTTER = "  "
 _PLOT_ROWS, _MAX_PLOT_WIDTH = 10, 64
 _PLOT_MARKS, _OFF_SCALE = "*o+x#@%&", "^"
 _BLANK = ui.Line("")
-_HTML_LINE = '<pre style="margin:0;min-height:1.35em;line-height:1.35;white-space:pre-wrap;overflow-wrap:anywhere">'
+# A notebook gets the report laid out at each of these widths, in characters.
+_NOTEBOOK_WIDTHS = (_PIPED_WIDTH, 80, 42)
 
 
 class _Unbroken(ui.Line):
@@ -32,11 +34,10 @@ def show(blocks: Iterable[ui.Block], console: Console | None = None) -> None:
     if console is None and isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     console = console or Console(highlight=False, width=None if wraps else _PIPED_WIDTH)
-    for piece in _spaced(_pieces(blocks, console.width)):
-        for line in _table_lines(piece, console.width) if isinstance(piece, ui.Table) else [piece]:
-            text = _styled(line.text, unicode=console.encoding.startswith("utf"))
-            text.rstrip()
-            console.print(text, soft_wrap=not wraps or isinstance(line, _Unbroken))
+    for line in _spaced(_lines(blocks, console.width)):
+        text = _styled(line.text, unicode=console.encoding.startswith("utf"))
+        text.rstrip()
+        console.print(text, soft_wrap=not wraps or isinstance(line, _Unbroken))
 
 
 def as_text(result: Result) -> str:
@@ -55,28 +56,25 @@ def summary(result: Result) -> str:
 
 
 def as_html(result: Result) -> str:
-    """The browser breaks the lines and the cells, since only it knows the width. Only a very wide table scrolls."""
-    console, parts = _recorder(), []
-
-    def markup(text: ui.Text) -> str:
-        console.print(_styled(text), soft_wrap=True, end="")
-        return console.export_html(inline_styles=True, code_format="{code}")
-
-    for piece in _spaced(_pieces(report_of(type(result))(result), _PHONE_WIDTH)):
-        if isinstance(piece, ui.Line):
-            parts.append(f"{_HTML_LINE}{markup(piece.text)}</pre>")
-            continue
-        columns = [
-            [f'<td style="padding:0 .4em;text-align:{"left" if left else "right"}">{markup(cell)}' for cell in cells]
-            for left, cells in _columns(piece)
-        ]
-        rows = "".join(f"<tr>{''.join(row)}" for row in zip(*columns, strict=True))
-        parts.append(f'<div style="overflow-x:auto"><table style="margin:0;font-size:.85em">{rows}</table></div>')
-    return "".join(parts)
+    """Only the browser knows the width, so it picks the widest layout that fits. Without styles, it shows the first."""
+    report = report_of(type(result))
+    layouts: list[str] = []
+    for width in _NOTEBOOK_WIDTHS:
+        show(report(result), console := _recorder(width))
+        style = "display:none;" * bool(layouts) + "font:inherit;white-space:pre-wrap;overflow-wrap:anywhere"
+        layout = f'<pre class="fleetfit-{width}" style="{style}">{{code}}</pre>'
+        layouts.append(console.export_html(inline_styles=True, code_format=layout))
+    rules = "".join(
+        f"@container (width < {wide}ch) {{ .fleetfit-{wide} {{ display: none !important }} "
+        f".fleetfit-{narrow} {{ display: block !important }} }}"
+        for wide, narrow in pairwise(_NOTEBOOK_WIDTHS)
+    )
+    frame = "container-type:inline-size;width:100%;font:13px/1.35 monospace"
+    return f'<style>{rules}</style><div style="{frame}">{"".join(layouts)}</div>'
 
 
-def _recorder() -> Console:
-    return Console(file=StringIO(), record=True, width=_PIPED_WIDTH, highlight=False, force_jupyter=False)
+def _recorder(width: int = _PIPED_WIDTH) -> Console:
+    return Console(file=StringIO(), record=True, width=width, highlight=False, force_jupyter=False)
 
 
 def _printed(blocks: Iterable[ui.Block]) -> list[str]:
@@ -84,20 +82,20 @@ def _printed(blocks: Iterable[ui.Block]) -> list[str]:
     return console.export_text().splitlines()
 
 
-def _pieces(blocks: Iterable[ui.Block], width: int, *, in_card: bool = False) -> Iterator[ui.Line | ui.Table]:
-    """Turn blocks into lines and tables. Charts match no case here."""
+def _lines(blocks: Iterable[ui.Block], width: int, *, in_card: bool = False) -> Iterator[ui.Line]:
+    """Turn blocks into lines. Charts match no case here."""
     for block in blocks:
         match block:
             case ui.PageOnly():
                 pass
             case ui.Card():
-                yield from (_BLANK, *_pieces(block.blocks, width, in_card=True), _BLANK)
+                yield from (_BLANK, *_lines(block.blocks, width, in_card=True), _BLANK)
             case ui.Table() | ui.TextPlot() if not in_card:
-                yield from _pieces(ui.Card(block), width)
+                yield from _lines(ui.Card(block), width)
             case ui.Section():
-                yield from (_BLANK, *_pieces(block.blocks, width))
+                yield from (_BLANK, *_lines(block.blocks, width))
             case ui.Group():
-                yield from _pieces(block.blocks, width, in_card=in_card)
+                yield from _lines(block.blocks, width, in_card=in_card)
             case ui.Headline():
                 status = (": ", block.status) if _styled(block.status) else ""
                 context = (", ", block.context) if _styled(block.context) else ""
@@ -117,34 +115,34 @@ def _pieces(blocks: Iterable[ui.Block], width: int, *, in_card: bool = False) ->
             case ui.Command():
                 yield _Unbroken((ui.Span(f"{block.title}: ", "muted"), block.text))
             case ui.Table():
-                yield block
+                yield from _table_lines(block, width)
                 if block.when_cut and len(block.rows) > (block.terminal_rows or math.inf):
                     yield ui.Line(block.when_cut)
             case ui.TextPlot():
                 yield from map(ui.Line, _plot(block, max(8, min(_MAX_PLOT_WIDTH, width - 16))))
 
 
-def _spaced(pieces: Iterable[ui.Line | ui.Table]) -> Iterator[ui.Line | ui.Table]:
+def _spaced(lines: Iterable[ui.Line]) -> Iterator[ui.Line]:
     """Let a blank line through only once more text follows, so that none is at either end or follows another."""
     has_begun = is_due = False
-    for piece in pieces:
-        if piece is not _BLANK:
-            yield from (_BLANK, piece) if is_due and has_begun else (piece,)
+    for line in lines:
+        if line is not _BLANK:
+            yield from (_BLANK, line) if is_due and has_begun else (line,)
             has_begun = True
-        is_due = piece is _BLANK
+        is_due = line is _BLANK
 
 
-def _columns(table: ui.Table) -> Iterator[tuple[bool, list[ui.Text]]]:
-    """Yield each column that shows anything here: whether it is aligned left, and its cells from the title down."""
+def _columns(table: ui.Table) -> Iterator[list[ui.Text]]:
+    """Yield each column that shows anything here, as cells of one width from the title down."""
     for position, column in table.columns().items():
         cells = [row[position] if position < len(row) else "" for row in table.rows[: table.terminal_rows]]
         if not position or (not column.page_only and _styled((column.title, *cells))):
-            yield column.left, [ui.Span(column.title, "muted"), *cells]
+            yield _aligned([ui.Span(column.title, "muted"), *cells], is_left=column.left)
 
 
 def _table_lines(table: ui.Table, max_width: int) -> Iterator[ui.Line]:
     """No cell is ever broken. Columns that do not fit go on in a further table, which repeats the first column."""
-    first, *others = (_aligned(cells, is_left=is_left) for is_left, cells in _columns(table))
+    first, *others = _columns(table)
     parts: list[list[list[ui.Text]]] = [[]]
     for column in others:
         titles = (first[0], *((_GUTTER, each[0]) for each in (*parts[-1], column)))
