@@ -241,8 +241,12 @@ def _grid(fleets: Sequence[TriedFleet], chosen: TriedFleet | None) -> ui.Card:
     for fleet in fleets:
         rows.setdefault(f"{fleet.replicas[0]:,}" * is_disaggregated, []).append(_cell(fleet, fleet == chosen))
     columns = list(dict.fromkeys(f"{fleet.replicas[-1]:,}" for fleet in fleets))
-    caption = f"{phrases.capital(hardware)}. " if (hardware := _hardware(fleets[0])) else ""
-    caption += "The outlined cell is this page's fleet." * (chosen in fleets)
+    sentences = [f"{phrases.capital(hardware)}."] if (hardware := _hardware(fleets[0])) else []
+    if chosen in fleets:
+        sentences.append("The outlined cell is this page's fleet.")
+    if any(fleet.verdict == "fail" and fleet.share_of_limit < 1 for fleet in fleets):
+        sentences.append("A miss below 100% has another cause than this latency, such as a growing backlog.")
+    caption = " ".join(sentences)
     if is_disaggregated:
         grid = Grid("Decode replicas", columns, "Prefill", rows)
         return ui.Card(grid, "Disaggregated: separate prefill and decode pools", caption)

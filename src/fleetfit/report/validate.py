@@ -260,8 +260,9 @@ def _summary(result: ValidationResult) -> ui.Blocks:
 
 def _parity_chart(metric: str, comparisons: Sequence[Comparison]) -> ui.Card:
     chart, caption = Chart(LatencyAxis("Measured"), LatencyAxis("Predicted")), ""
-    values_ms = [value for each in comparisons for value in (each.measured_ms, each.predicted_ms)]
-    ends_ms = [min(values_ms), max(values_ms)]
+    # The diagonal spans all that is drawn, which gives both axes the one scale on which it is straight.
+    values_ms = [ms for each in comparisons for ms in (each.measured_ms, each.predicted_ms, *(each.range_ms or ()))]
+    ends_ms = [min(values_ms), max(filter(math.isfinite, values_ms))]
     chart.line("", ends_ms, ends_ms, "muted", dash="dash", width=1, hover=False)
     for index, statistic in enumerate(dict.fromkeys(each.statistic for each in comparisons)):
         own = [each for each in comparisons if each.statistic == statistic]
@@ -272,9 +273,6 @@ def _parity_chart(metric: str, comparisons: Sequence[Comparison]) -> ui.Card:
             caption = "Whiskers span the model's stated error."
         labels = [f"{each.point} ({each.error_percent:+.1f}%)" for each in own]
         chart.points(phrases.capital(statistic), measured, predicted, labels, color, shape, size=7)
-    # The diagonal is straight only if both axes have one scale.
-    for axis in (chart.x, chart.y):
-        axis.cover(end for each in comparisons for end in each.range_ms or ())
     return ui.Card(chart, title=phrases.metric_title(metric), caption=caption)
 
 

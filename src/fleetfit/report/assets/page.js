@@ -51,6 +51,12 @@ prefersDark.addEventListener("change", refresh);
 addEventListener("beforeprint", () => setPrinting(true));
 addEventListener("afterprint", () => setPrinting(false));
 
+// A browser would break a command at a hyphen, in the middle of a flag.
+for (const pre of document.querySelectorAll(".code pre")) {
+  const word = (textContent) => Object.assign(document.createElement("span"), { textContent });
+  pre.replaceChildren(...pre.textContent.split(/(\S*-\S*)/).map((text, index) => (index % 2 ? word(text) : text)));
+}
+
 let resizing;
 addEventListener("resize", () => {
   clearTimeout(resizing);
