@@ -152,5 +152,6 @@ def test_every_kind_of_result_has_a_report_to_show():
         if not module.name.endswith(("__main__", "__mypyc")):
             importlib.import_module(module.name)
     public = [getattr(fleetfit, name) for name in fleetfit.__all__ if name.endswith("Result")]
-    assert set(public) <= set(Result.__subclasses__())
-    assert all(callable(report_of(kind)) and kind.__repr__ is Result.__repr__ for kind in Result.__subclasses__())
+    kinds = {kind for base in Result.__subclasses__() for kind in base.__subclasses__() or [base]}
+    assert set(public) <= kinds
+    assert all(callable(report_of(kind)) and kind.__repr__ is Result.__repr__ for kind in kinds)
