@@ -199,13 +199,18 @@ def _first_sample_size(traffic: Traffic, request_s: float, session_s: float) -> 
     return MIN_REQUESTS + round(rate_per_s * span_s * traffic.calls_per_session)
 
 
-def could_pass(checks: Iterable[LimitCheck], growth: float) -> bool:
-    """Say whether intervals, which narrow as the root of a run's length, may clear their limits after this growth."""
-    return all(
-        check.value_ms + (check.interval_ms[1] - check.value_ms) / math.sqrt(growth) <= check.limit_ms
-        for check in checks
-        if check.value_ms is not None and check.interval_ms is not None
-    )
+def could_pass(checks: Iterable[LimitCheck], growth: float, luck: float = 0) -> bool:
+    """Say whether intervals, which narrow as the root of a run's length, may clear their limits after this growth.
+
+    Each value may also fall, by the share `luck` of the way to its interval's lower end.
+    """
+    for check in checks:
+        if check.value_ms is not None and check.interval_ms is not None:
+            low_ms, high_ms = check.interval_ms
+            lucky_ms = (1 - luck) * check.value_ms + luck * low_ms if luck else check.value_ms
+            if not lucky_ms + (high_ms - check.value_ms) / math.sqrt(growth) <= check.limit_ms:
+                return False
+    return True
 
 
 def _doublings(first: int, cap: int) -> list[int]:
