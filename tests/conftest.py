@@ -75,6 +75,12 @@ def replay_rows(cli, trace_file, tmp_path):
 
 
 @pytest.fixture
+def short_headroom(monkeypatch):
+    """Follow headroom to four times the load only. Following a loose SLO further takes longer than the search."""
+    monkeypatch.setattr("fleetfit.planning.bisect.HEADROOM_REQUESTS", 0)
+
+
+@pytest.fixture
 def azure():
     if not AZURE.is_file():
         pytest.skip("the shared data folder, which holds Azure's conversation trace, is absent")

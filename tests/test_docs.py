@@ -1,6 +1,7 @@
 """Runs the commands, Python and TOML of each page in order, in a folder of stand-ins for the files that they name.
 
 - Synthetic traffic is cut to one batch of 300 requests or fewer, unless the command looks at a stretch of time.
+- Headroom is followed to four times the load only.
 - Saved metrics stand in for Prometheus, a mock on loopback for `--url`, and this process for a Dask cluster.
 - A Python block is a script of its own. One that starts with `# NAME.py` is also saved under that name.
 - The tutorial gets no stand-ins and no cuts.
@@ -100,11 +101,12 @@ def toml_kind(block):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if pieces(page)], ids=lambda page: page.name)
 @patch.dict(os.environ)  # --jobs sets a variable.
-def test_a_page_runs(page, cli, tmp_path, monkeypatch):
+def test_a_page_runs(page, cli, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     whole = page.name == "tutorial.md"
     if not whole:
         write_stand_ins(tmp_path)
+        request.getfixturevalue("short_headroom")
     # A page may show a file after the command that reads it, or leave it to another page.
     for source in [page] if whole else [*PAGES, page]:
         for block in (text for kind, text in pieces(source) if kind == "toml"):

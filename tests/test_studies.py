@@ -53,7 +53,9 @@ def test_split_sizing_at_the_limit_is_not_sold_as_safe():
 
 
 def test_split_sizing_knee_and_capacity():
-    sweep = fleetfit.sweep(**SPLIT_STUDY, prefill=6, decode=1, vary="rate=20,60,80,90,100,110,120,130,140")
+    # The points only bracket the landmarks, whose own probes stop at this length.
+    study = SPLIT_STUDY | {"max_requests": 600_000}
+    sweep = fleetfit.sweep(**study, prefill=6, decode=1, vary="rate=20,60,80,90,100,110,120,130,140")
     assert 104 <= sweep.knee_rate <= 114
     assert sweep.capacity_rate == pytest.approx(6 / 0.049152, rel=0.01)
     # The table has 372 ms at 110 a second and 584 ms at 115.

@@ -74,7 +74,7 @@ def test_a_split_fleet_and_sessions_can_follow_a_schedule():
 
 
 def test_the_daily_example_holds_every_window_for_fewer_gpu_hours():
-    schedule = fleetfit.plan(example="daily-load").schedule
+    schedule = fleetfit.plan(example="daily-load", savings=False).schedule
     scaling = schedule.result.scaling
     assert (schedule.verdict, scaling.windows, scaling.missed_windows) == ("pass", 288, ())
     assert any(count.paid > count.serving for count in scaling.replicas["colocated"])

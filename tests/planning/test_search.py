@@ -111,7 +111,7 @@ def test_one_price_is_not_spread_over_every_gpu_type():
 
 def test_gpu_range_of_a_capacity_bound_fleet_follows_the_step_error():
     settings = {"model": "llama-3.1-8b", "gpu": "h100", "tp": 1, "layout": "colocated", "max_num_batched_tokens": 8192}
-    best = fleetfit.plan(**settings, rate=400, prompt_tokens=2000, slo="e2e.p99<=30s").best
+    best = fleetfit.plan(**settings, rate=400, prompt_tokens=2000, slo="e2e.p99<=30s", savings=False).best
     steps = best.result.model_error.tpot
     needed = best.gpus / best.headroom
     assert best.gpus_range == pytest.approx((needed * steps.low, needed * steps.high), rel=0.12)
