@@ -1,4 +1,5 @@
 import csv
+import gc
 import json
 from typing import NamedTuple
 
@@ -23,6 +24,13 @@ class Ran(NamedTuple):
 def pytest_make_parametrize_id(val, argname):
     """Workers must agree on each test's name, and compressed bytes hold the time at which they were made."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Keeps the garbage collector from walking every library and every collected test again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

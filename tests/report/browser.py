@@ -20,7 +20,9 @@ def page():
         assert not os.environ.get("FLEETFIT_REQUIRE_BROWSER"), "CI needs Chromium"
         pytest.skip("Chromium is not installed; on Debian, `apt-get install chromium-headless-shell`")
     with sync_playwright() as playwright:
-        opened = playwright.chromium.launch(executable_path=path).new_page()
+        # The charts are SVG, so an emulated GPU would only cost time.
+        flags = ["--disable-gpu", "--disable-software-rasterizer"]
+        opened = playwright.chromium.launch(executable_path=path, args=flags).new_page()
         # On a busy machine, drawing a dozen charts can outlast Playwright's 30 seconds.
         opened.set_default_timeout(180_000)
         yield opened
