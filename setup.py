@@ -41,6 +41,8 @@ RARELY_RUN = re.compile(
     r"|PyObject \*CPyPy_|static (PyObject \*|int)\n\w+_[gs]et_)",
     re.MULTILINE,
 )
+# The destructor of an `acyclic` class, which is one that does not begin by leaving the garbage collector.
+ACYCLIC_DEALLOC = re.compile(r"^\w+_dealloc\(.*\)\n\{\n(?! *PyObject_GC_UnTrack)(?:.+\n)+?\}$", re.MULTILINE)
 
 
 def engine_extensions():
@@ -54,7 +56,15 @@ def engine_extensions():
     for extension in extensions:
         flags = [flag for flag in extension.extra_compile_args if flag != "-Werror"]
         extension.extra_compile_args = flags if sys.platform == "win32" else flags + UNIX_FLAGS
+    for source in extensions[0].sources:
+        keep_acyclic_out_of_trashcan(Path(source))
     return extensions
+
+
+def keep_acyclic_out_of_trashcan(source):
+    """Past 50 nested frees, Python queues an object by its collector's header. Acyclic ones have none to write to."""
+    text = source.read_text("utf-8")
+    source.write_text(ACYCLIC_DEALLOC.sub(lambda found: re.sub(r" *CPy_TRASHCAN_.*\n", "", found[0]), text), "utf-8")
 
 
 def leave_rarely_run_unoptimised(source):

@@ -1,4 +1,6 @@
 import gc
+import os
+import subprocess
 import sys
 import tracemalloc
 
@@ -36,3 +38,23 @@ def test_a_run_leaves_no_memory_behind(settings):
         tracemalloc.stop()
     # One leaked column would be 160 kB. The rest is the interpreter's own caches.
     assert after_bytes - before_bytes < 80_000
+
+
+@pytest.mark.parametrize("turns", [3, 60])
+def test_an_engine_can_be_freed_at_any_depth_of_nesting(turns):
+    """Python defers frees that nest over 50 deep, by a header that requests lack. Its debug allocator sees misuse."""
+    script = f"""
+from fleetfit.scenario.loading import load_scenario
+from fleetfit.simulation.resolve import resolve_fleet
+from fleetfit.simulation.run import Run, growing_cells
+from fleetfit.simulation.traffic import Traffic
+scenario = load_scenario(settings=dict(model="llama-3.1-8b", rate=2, turns={turns}, think_time="5s"))
+traffic = Traffic(scenario.workload)
+for depth in range(30, 56):
+    held = Run(resolve_fleet(scenario, traffic).spec, growing_cells())
+    list(held.feed(traffic.stream().take_about(600)))
+    for _ in range(depth):
+        held = [held]
+    del held
+"""
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"PYTHONMALLOC": "debug"}, check=True, timeout=120)
