@@ -63,6 +63,16 @@ def test_a_looser_limit_saves_what_the_queue_allows(cli, trace_file):
     assert "e2e.p100<=420ms" in row and "2 replicas" in row and "$1,460 (50%)" in row
 
 
+def test_a_saving_may_need_another_token_budget_or_be_too_near_for_a_probe(cli):
+    asked = {"daily_users": 100_000, "requests_per_user": 12, "preset": "rag", "model": "llama-3.1-8b", "gpu": "h100"}
+    plan = fleetfit.plan(**asked, tp=1, layout="colocated", slo=["ttft.p99<=500ms", "tpot.p99<=25ms"], jobs=1)
+    found = {saving.change: saving for saving in plan.savings if saving.outcome == "saves"}
+    assert {"fp8-weights", "looser-limit"} <= set(found)
+    for saving in found.values():
+        assert saving.gpus < plan.best.gpus
+        assert cli("replay --json", list(saving.flags)).json["verdict"] == "pass"
+
+
 def test_no_saving_rests_on_a_short_run():
     """This load keeps 2.1 replicas busy. Two would get through 20 seconds of it within the doubled limit."""
     asked = {"rate": 21, "arrival": "constant", "duration": "20s", "prompt_tokens": 1, "output_tokens": 10}
@@ -119,6 +129,9 @@ def test_given_gpus_may_be_too_few_or_left_over(cli, trace_file):
     ran = cli("plan --gpus 3", *asked)
     assert ran.status == 1 and "No layout fits on 3 GPUs" in ran.out and "takes 4" in ran.out
     assert "leaves 3 GPUs unused" in cli("plan --gpus 7", *asked).out
+    assert "unused, as you gave its replica count" in cli("plan --gpus 8 --replicas 1", *asked).out
+    assert "Whole nodes make that 8 GPUs" in cli("plan --gpus 4 --whole-nodes", *asked).out
+    assert "At 50x the load, as --min-headroom asks" in cli("plan --gpus 4 --min-headroom 50", *asked).out
     assert "--gpus is a question for `plan`" in cli("replay --gpus 4", asked[0]).err
 
 
@@ -160,6 +173,15 @@ def test_the_bill_is_the_sum_of_plans_made_one_at_a_time(cli, gateway, tmp_path)
     assert ran.status == 1 and "leaves out <b>closed</b>, (no model): 50%" in ran.err
     page = (tmp_path / "p.html").read_text("utf-8")
     assert "2 of 4 models" in page and "<b>closed" not in page
+
+
+def test_ctrl_c_names_the_models_that_have_no_plan_yet(gateway):
+    def interrupt(line):
+        if line.startswith("b: "):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt, match=r"bill is unfinished. a takes \d+ GPUs. Not planned yet: b, c. For b"):
+        fleetfit.plan(gateway("a", "b", "c"), per_model=True, **ONE_AT_A_TIME, slo="e2e.p99<=9s", progress=interrupt)
 
 
 def test_every_request_is_in_exactly_one_plan(gateway):

@@ -7,7 +7,7 @@ from brute_force import candidates, cheapest_cost, least_cost_shown, small_probl
 
 import fleetfit
 from fleetfit.planning import plan as planner
-from fleetfit.planning import search
+from fleetfit.planning import search, stand_in
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.simulation.simulator import Simulator
 
@@ -143,6 +143,22 @@ def test_a_burst_that_the_sample_misses_does_not_flatter_the_headroom(trace_file
     assert fleetfit.replay(path, **question, replicas=3, load_scale=plan.best.headroom).verdict == "pass"
     assert fleetfit.replay(path, **question, replicas=3, load_scale=1.1 * plan.best.headroom).verdict == "fail"
     assert any("sample" in warning and "as hard as the whole" in warning for warning in plan.warnings)
+
+
+@pytest.mark.parametrize("is_in_sample", [True, False])
+def test_a_brief_change_of_mix_picks_the_layout(trace_file, monkeypatch, is_in_sample):
+    # Two minutes of long outputs end an hour of long prompts. At tp 2 this model has little room for their KV.
+    rows = [(n / 10, 1_400, 4) for n in range(36_000)] + [(3_600 + n / 8, 100, 1_200) for n in range(960)]
+    question = {"model": "llama-3.1-70b", "gpu": "h100", "layout": "colocated", "max_num_batched_tokens": 1024}
+    question |= {"slo": ["ttft.p99.9<=3s", "e2e.p99.9<=60s"], "savings": False, "spread": "0s"}
+    path = trace_file(rows)
+    whole, carried = fleetfit.plan(path, **question).best, fleetfit.plan(path, **question, gpus=8, tp=4).best
+    if not is_in_sample:
+        monkeypatch.setattr(stand_in, "_LEAN", 0.2)
+    sampled = fleetfit.plan(path, **question, sample_above=5_000)
+    assert sampled.sampled_requests
+    assert sampled.best.gpus == whole.gpus == 8
+    assert fleetfit.plan(path, **question, sample_above=5_000, gpus=8).best.headroom > 0.9 * carried.headroom
 
 
 def test_a_sample_that_lacks_a_limited_class_is_not_used(tmp_path):

@@ -7,6 +7,7 @@ has its own highest load found.
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import permutations
 from typing import NamedTuple
 
 from msgspec import structs
@@ -22,7 +23,7 @@ from fleetfit.planning.screen import Screen
 from fleetfit.planning.search import RangeSearch
 from fleetfit.planning.shortlist import Entry, Replays, Shortlist, confirming_replay
 from fleetfit.planning.sizing import Sizer
-from fleetfit.planning.stand_in import sample_of, slices_of
+from fleetfit.planning.stand_in import NO_GUIDE_RATIO, sample_of, slices_of
 from fleetfit.scenario.keys import changed
 from fleetfit.scenario.parsing import SESSION
 from fleetfit.scenario.settings import Scenario
@@ -78,11 +79,12 @@ class _Loaded(NamedTuple):
 
 
 class _Filler:
-    def __init__(self, question: PlanQuestion, gpus: int) -> None:
+    def __init__(self, question: PlanQuestion, gpus: int, *, samples: bool = True) -> None:
         self._question, self._gpus, self._whole = question, gpus, question.simulator
+        self._samples = samples
         # Headroom is what is measured here, so none is demanded.
         self._scenario = changed(question.scenario, {"slo.min_headroom": 1.0, "fleet.max_gpus": gpus})
-        self._prober = sample_of(self._whole, question.scenario.fleet.sample_above) or self._whole.estimating()
+        self._prober = self._sample(question.scenario.fleet.sample_above) or self._whole.estimating()
         self._loads = _Loads(self._whole)
         self._sizers: dict[float, Sizer] = {}
         self._layouts: list[Layout] = []
@@ -96,6 +98,8 @@ class _Filler:
         replays = Replays(question, Sizer.on(self._whole, question.scenario))
         confirmed = filter(None, (self._confirmed(leader, replays) for leader in self._leaders.values()))
         ranked = sorted(confirmed, key=lambda each: -each[0].load)
+        if self._is_misled(ranked[0][0].load if ranked else 0):
+            return _Filler(self._question, self._gpus, samples=False).plan()
         if not ranked:
             return explain.no_plan(question, self._why_none())
         best, at_capacity = ranked[0]
@@ -116,6 +120,14 @@ class _Filler:
             notes=(*at_capacity.notes, *self._notes),
             scenario=question.scenario,
         )
+
+    def _sample(self, above_requests: int) -> Simulator | None:
+        return sample_of(self._whole, above_requests) if self._samples else None
+
+    def _is_misled(self, load: float) -> bool:
+        """Whether the leader carries so much less of the whole that its sample must lack what makes the trace hard."""
+        leader, is_sample = self._leader, self._prober.stands_in and not self._prober.slices
+        return is_sample and leader is not None and leader.load > NO_GUIDE_RATIO * load
 
     def _search(self) -> None:
         """Try every colocated layout. The others may be thousands, so they are screened at the load that leads."""
@@ -169,7 +181,7 @@ class _Filler:
         above = min(self._scenario.fleet.sample_above, _SAMPLED_ABOVE) / max(1, load)
         if slices_of(self._whole.at_load(load), fleet.spec):
             self._prober, self._sizers = replace(self._prober, stands_in=True, slices=True), {}
-        elif sample := sample_of(self._whole, int(above)):
+        elif sample := self._sample(int(above)):
             self._prober, self._sizers = sample, {}
         return load
 
@@ -201,7 +213,9 @@ class _Filler:
         """Lower the load, in ever larger steps, until the fleet passes the replay that confirms a plan."""
         (fleet, load), loads = leader, self._loads
         if self._prober.stands_in:
-            load = loads.highest(self._whole.estimating(), fleet.spec, load, _ROUGH_TOLERANCE)
+            fleet, load = self._rebalanced(
+                fleet, loads.highest(self._whole.estimating(), fleet.spec, load, _ROUGH_TOLERANCE)
+            )
         # Near a limit, luck must not let the headroom contradict the verdict on the planned load.
         least = self._question.scenario.slo.min_headroom
         passes_at = least if replays.passes(fleet) else 0
@@ -218,12 +232,30 @@ class _Filler:
             load = max(lower, passes_at) if load > passes_at else lower
         return None
 
+    def _rebalanced(self, fleet: SizedFleet, load: float) -> _Loaded:
+        """Move GPUs from one pool to the other while the whole traffic, unlike its stand-in, gains by that."""
+        whole, layout = self._whole.estimating(), fleet.layout
+        for role, other in permutations(layout.roles, 2) if load and not layout.fixed else ():
+            while (higher := self._loads.above(load * _ROUGH_TOLERANCE)) <= self._loads.most:
+                moved = fleet.resized(role, math.ceil(fleet.replicas[role] * _ROUGH_TOLERANCE))
+                while not moved.is_within(math.inf, self._gpus) and moved.replicas[other] > 1:
+                    moved = moved.resized(other, moved.replicas[other] - 1)
+                if not (moved.is_within(math.inf, self._gpus) and whole.at_load(higher).passes(moved.spec)):
+                    break
+                fleet, load = (
+                    moved,
+                    self._loads.highest(whole, moved.spec, higher * _ROUGH_TOLERANCE, _ROUGH_TOLERANCE, higher),
+                )
+        return _Loaded(fleet, load)
+
     def _range(self, best: _Loaded, result: ReplayResult) -> tuple[float | None, float | None]:
         """Return the loads that pass with steps at the slow and the fast end of the model's error."""
         if (error := result.model_error) is None or best.load >= self._loads.most:
             return best.load, best.load
         spec, prober = best.fleet.spec, self._prober
-        probed = next(leader.load for leader in self._leaders.values() if leader.fleet == best.fleet)
+        # The ends are found on the prober, and so are scaled by how this very fleet does there.
+        probed = next((leader.load for leader in self._leaders.values() if leader.fleet == best.fleet), 0)
+        probed = probed or self._loads.highest(prober, spec, best.load, _ROUGH_TOLERANCE) or best.load
 
         def at(simulator: Simulator, factor: float) -> float:
             load = self._loads.highest(simulator, at_speed(spec, factor), probed / factor, _ROUGH_TOLERANCE)

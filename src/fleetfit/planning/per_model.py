@@ -75,6 +75,8 @@ def plan_each_model(
         try:
             models[name] = _Model.read(name, scenario, log_classes, progress)
             plans[name] = models[name].plan()
+        except KeyboardInterrupt as stop:
+            raise KeyboardInterrupt(_unfinished(name, plans, list(logged), str(stop))) from None
         except InputError as error:
             plans[name] = _no_plan(scenario, str(error))
             errors.append(error)
@@ -106,6 +108,13 @@ def plan_each_model(
         notes=tuple(notes),
         scenario=given,
     )
+
+
+def _unfinished(name: str, plans: Mapping[str, PlanResult], names: Sequence[str], so_far: str) -> str:
+    """Word an interruption so that one model's fleet is not taken for the whole bill."""
+    done = [f"{each} takes {format_count(plan.best.gpus, 'GPU')}. " for each, plan in plans.items() if plan.best]
+    left = ", ".join(each for each in names if each not in plans)
+    return f"The bill is unfinished. {''.join(done)}Not planned yet: {left}. For {name} alone: {so_far}"
 
 
 def _check(scenario: Scenario) -> None:

@@ -28,7 +28,14 @@ from fleetfit.planning.screen import Screen
 from fleetfit.planning.search import RangeSearch, Search
 from fleetfit.planning.shortlist import MANY_REPLICAS, Entry, Replays, Shortlist, as_replayed
 from fleetfit.planning.sizing import Sizer
-from fleetfit.planning.stand_in import headroom_on, matching_load, sample_of, slices_of, slices_of_sample
+from fleetfit.planning.stand_in import (
+    NO_GUIDE_RATIO,
+    headroom_on,
+    matching_load,
+    sample_of,
+    slices_of,
+    slices_of_sample,
+)
 from fleetfit.scenario.keys import changed
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.finite import WORST_WINDOW_NS
@@ -297,6 +304,8 @@ class _StandInPlanner(_Planner):
             if not self._is_steady:
                 self._closer = None
                 best = self._challenged(best, choice) or best
+        if not self._is_steady and max(self._load, 1 / self._load) > NO_GUIDE_RATIO:
+            best = self._contested(best)
         self._stage = "checking the alternatives"
         eligible, others = eligible_beside(best, self._layouts), self._rivals(best, choice)
         for rival, _ in list(others):
@@ -368,6 +377,17 @@ class _StandInPlanner(_Planner):
             if within and trial(within[-1]).passes:
                 best = self._settled(within[-1], trial) or best
         return best
+
+    def _contested(self, best: SizedFleet) -> SizedFleet:
+        """Try each other shape on the whole, tuned as this fleet, and then the best shape with each tuning."""
+        eligible, search = eligible_beside(best, self._layouts), Search(Sizer.on(self._whole, self._scenario))
+        # Where a shape was not screened with this tuning, its likeliest stands for it.
+        shapes = {each.shape: each for each in reversed(eligible)}
+        shapes |= {each.shape: each for each in eligible if each.tuning == best.layout.tuning}
+        leader = search.cheapest(list(shapes.values()), best.cost - LEAST_SAVING) or best
+        tunings = [each for each in eligible if each.shape == leader.layout.shape]
+        leader = search.cheapest(tunings, leader.cost - LEAST_SAVING) or leader
+        return self._settled(leader, self._replays.trial) or best
 
     def _closer_trial(self, fleet: SizedFleet) -> Trial:
         """A replay must pass with its whole interval, so an estimate of many replicas leaves room for that."""
@@ -447,7 +467,9 @@ class _StandInPlanner(_Planner):
             guess = Sizer.on(self._prober.at_load(load), self._scenario).rescaled(fleet, load)
         else:
             guess = fleet.with_largest_pool(round(replicas * load))
-        return self._grown(guess or fleet, self._replays.trial)
+        # On a stand-in that is unlike the whole, it may also be far too large.
+        size = self._grown if 1 / _UNLIKE_RATIO < load < _UNLIKE_RATIO else self._settled
+        return size(guess or fleet, self._replays.trial)
 
     def _holding_worst_window(self, best: SizedFleet) -> SizedFleet | None:
         """If the best fleet misses in its worst five minutes, return a larger one that does not."""

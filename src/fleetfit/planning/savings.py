@@ -30,7 +30,7 @@ from fleetfit.scenario.parsing import format_time, parse_limit
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.fleet import Fleet
 from fleetfit.simulation.resolve import resolve_fleet
-from fleetfit.simulation.simulator import Simulator, judge
+from fleetfit.simulation.simulator import Simulator, Trial, judge
 from fleetfit.simulation.target import read_target
 from fleetfit.units import HOURS_PER_MONTH
 
@@ -38,7 +38,8 @@ from fleetfit.units import HOURS_PER_MONTH
 _SHARES = (0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.95)
 # A short run or a sample must stay under this share of each limit, so that the full replay is seldom wasted.
 _CLEAR_SHARE = 0.97
-_MOST_REPLAYS = 2
+# One that does not is still replayed if it would cost no more than this share of the winner.
+_WORTH_A_CHANCE = 0.9
 # On a longer trace, only the change that promises most is replayed, unless all are asked for.
 LONG_TRACE_REQUESTS = 2_000_000
 _LOOSENING = 2
@@ -68,7 +69,7 @@ def _with_savings(plan: PlanResult, best: Candidate, simulator: Simulator, *, re
     whole = Simulator.of(plan.scenario, lambda line: progress(f"looking for savings: {line}"), simulator.traffic)
     fleet = resolve_fleet(best.result.scenario, whole.traffic)
     prober = like_the_whole(plan, whole, fleet.spec) or whole.for_plan().estimating()
-    trials = [_Trial(offer, plan.scenario, fleet, prober, whole) for offer in _offers(plan, best, fleet, whole)]
+    trials = [_Change(offer, plan.scenario, fleet, prober, whole) for offer in _offers(plan, best, fleet, whole)]
     trials = [trial for trial in trials if trial.layouts]
     is_long = best.result.requests.offered > LONG_TRACE_REQUESTS and not (whole.traffic.steady or replays_all)
     likeliest = min(trials, key=lambda trial: trial.found.cost if trial.found else math.inf, default=None)
@@ -108,23 +109,24 @@ def _offers(plan: PlanResult, best: Candidate, fleet: Fleet, simulator: Simulato
     yield _Offer("looser-limit", {"slo.limits": limits}, [own, _shape(nearest)])
 
 
-class _Trial:
+class _Change:
     """One change. `found` is the cheapest fleet that passed a probe with it, if any is cheaper than the winner."""
 
     def __init__(self, offer: _Offer, scenario: Scenario, winner: Fleet, prober: Simulator, whole: Simulator) -> None:
-        self._offer, self._winner = offer, winner
+        self._offer, self._winner, self._asked = offer, winner, flatten(scenario)
         self._cost = winner.cost_per_hour or sum(winner.paid_gpus(pool.gpus for pool in winner.pools).values())
         self._scenario = changed(scenario, offer.settings | _kept_settings(winner) | {"scaling.by": None})
         self._whole = Simulator.of(self._scenario, whole.progress, whole.traffic)
-        is_exact = prober.traffic is whole.traffic and not (prober.traffic.steady or prober.lasting)
-        self._most_share = 1 if is_exact else _CLEAR_SHARE
+        self._is_exact = prober.traffic is whole.traffic and not (prober.traffic.steady or prober.lasting)
         prober = replace(prober, target=read_target(self._scenario.slo, prober.traffic)).for_plan().estimating()
         self._loads = prober.loads(scenario.slo.min_headroom)
-        self.layouts = self._layouts()
+        self.layouts = self._layouts(self._scenario, offer.shapes)
+        self._trials: dict[SizedFleet, Trial] = {}
         self.found: SizedFleet | None = None
         for layout in self.layouts:
             to_beat = self.found.cost if self.found else self._cost
             self.found = self._smallest(self._ladder(layout, to_beat)) or self.found
+        self.found = self.found or self._nearest()
 
     def saving(self, *, replays: bool) -> Saving:
         change, found = self._offer.change, self.found
@@ -136,8 +138,7 @@ class _Trial:
         )
         if found is None or not replays:
             return saving
-        ladder = self._ladder(found.layout, self._cost)
-        for fleet in ladder[ladder.index(found) :][:_MOST_REPLAYS]:
+        for fleet in self._to_replay(found):
             scenario = changed(self._scenario, fleet.settings)
             result = confirming_replay(scenario, self._whole, briefly=True).without_requests()
             if result.lasting_verdict() == "pass":
@@ -153,19 +154,44 @@ class _Trial:
                 )
         return saving
 
-    def _layouts(self) -> list[Layout]:
+    def _layouts(self, scenario: Scenario, shapes: Sequence[Shape]) -> list[Layout]:
         """Return those that start. None may be less sure of its step times than the winner is."""
-        shapes = self._offer.shapes
         try:
-            layouts = open_layouts(self._scenario, self._whole.traffic, only=shapes)
+            layouts = open_layouts(scenario, self._whole.traffic, only=shapes)
         except InputError:
             return []
-        by_shape = {
-            layout.shape: layout
-            for layout in layouts
-            if layout.resolved.is_well_measured or not self._winner.is_well_measured
-        }
-        return [by_shape[shape] for shape in dict.fromkeys(shapes) if shape in by_shape]
+        sure = [each for each in layouts if each.resolved.is_well_measured or not self._winner.is_well_measured]
+        return [layout for shape in dict.fromkeys(shapes) for layout in sure if layout.shape == shape]
+
+    def _nearest(self) -> SizedFleet | None:
+        """Return the fleet that is worth a replay though no probe clearly passed."""
+        near = min(self._trials, key=self._share, default=None)
+        if near is None or not self._trial(near).is_close or near.cost > _WORTH_A_CHANCE * self._cost:
+            return None
+        return near if not self._is_exact and self._share(near) * _CLEAR_SHARE <= 1 else self._retuned(near)
+
+    def _retuned(self, fleet: SizedFleet) -> SizedFleet | None:
+        """Return the same GPUs with a token budget that does better and passes, if the user left that open."""
+        key = pool_key(fleet.layout.roles[0], "server.max_num_batched_tokens")
+        layouts = self._layouts(changed(self._scenario, {key: self._asked.get(key)}), [fleet.layout.shape])
+        others = (SizedFleet(layout, fleet.counts) for layout in layouts if layout.tuning != fleet.layout.tuning)
+        best = min(others, key=self._share, default=None)
+        return best if best and self._trial(best).passes and self._share(best) < self._share(fleet) else None
+
+    def _to_replay(self, found: SizedFleet) -> Iterator[SizedFleet]:
+        """Yield this fleet and, should it miss, one more: the next size up or else another token budget."""
+        yield found
+        larger = (fleet for fleet in self._ladder(found.layout, self._cost) if fleet.gpus > found.gpus)
+        if second := next(larger, None) or self._retuned(found):
+            yield second
+
+    def _share(self, fleet: SizedFleet) -> float:
+        return self._trial(fleet).share_of_limit
+
+    def _trial(self, fleet: SizedFleet) -> Trial:
+        if fleet not in self._trials:
+            self._trials[fleet] = judge(self._loads, fleet.spec)
+        return self._trials[fleet]
 
     def _ladder(self, layout: Layout, cost: float) -> list[SizedFleet]:
         """List fleets under this cost, the smallest first, whose pools divide the GPUs as the winner's do."""
@@ -181,8 +207,8 @@ class _Trial:
         found = None
         while fleets:
             middle = len(fleets) // 2
-            trial = judge(self._loads, fleets[middle].spec)
-            if trial.passes and trial.share_of_limit <= self._most_share:
+            trial = self._trial(fleets[middle])
+            if trial.passes and (self._is_exact or trial.share_of_limit <= _CLEAR_SHARE):
                 found, fleets = fleets[middle], fleets[:middle]
             else:
                 fleets = fleets[middle + 1 :]

@@ -40,7 +40,7 @@ from fleetfit.units import HOURS_PER_MONTH, NS_PER_S
 # The second is for a fleet that is only there to be shown, and the third for a large one.
 _MOST_SAMPLES, _BRIEF_SAMPLES, _LARGE_SAMPLES = 32, 8, 8
 _MOST_REPLAYED_REQUESTS = 1_500_000
-# A short run may have been unlucky, so a fleet that could win is given the benefit of 1.5 standard errors.
+# A short run may have been unlucky, so a fleet is given the benefit of 1.5 standard errors.
 _LUCK = 0.75
 # Bursty arrivals make rare, long spells of queueing, which a run of fewer samples than this may have been spared.
 _BURSTY_SAMPLES = 4
@@ -89,7 +89,7 @@ def confirming_replay(
             return briefly and share < 1 / CLEAR_MISS
         if verdict != "marginal" or (has_many and share >= _NEAR_SHARE):
             return True
-        return not could_pass(checks, most / requests, 0 if briefly else _LUCK) or simulator.tips(spec)
+        return not could_pass(checks, most / requests, _LUCK) or simulator.tips(spec)
 
     while True:
         capped = simulator.capped(most).decided(

@@ -19,12 +19,15 @@ from fleetfit.workload.trace import arrival_order
 
 # Headroom on the whole trace is itself known only to 4%, so a sample that comes within this ratio agrees with it.
 _AGREEMENT = 1.05
+# One that is further off than this lacks what makes the trace hard, which another layout may bear better.
+NO_GUIDE_RATIO = 1.4
 # A sample has this share of --sample-above's requests, and is not worth taking above a third of the trace.
 _SHARE_OF_THRESHOLD = 0.3
 _MOST_SAMPLE_SHARE = 0.34
 _STRETCHES = 40
 # Stretches are taken at ranks of load that are evenly spaced, and then raised to this power.
 _LEAN = 1.5
+_OUTPUT_WEIGHT = 0.5
 _FEWEST_STRETCHES = 8
 _FEWEST_WINDOWS = 3
 # The shortest and longest stretch. Caches and sessions take longer to fill than queues do.
@@ -87,8 +90,10 @@ def sample_of(simulator: Simulator, above_requests: int, *, is_even: bool = Fals
     # Each request gets the number of its stretch. Stretch 0 is the warm-up.
     stretch = np.maximum(since_ns // stretch_ns + 1, 0).astype(np.int32)
     del since_ns
-    tokens = np.bincount(stretch, trace.prompt_tokens + trace.output_tokens)
-    by_load = 1 + np.argsort(-tokens[1:], kind="stable")[: np.count_nonzero(tokens[1:])]
+    # Output is a small part of the tokens but may bind, so a stretch with far more than its share is busy too.
+    prompt, output = (np.bincount(stretch, tokens) for tokens in (trace.prompt_tokens, trace.output_tokens))
+    loads = np.maximum((prompt + output) / (prompt + output).sum(), _OUTPUT_WEIGHT * output / output.sum())
+    by_load = 1 + np.argsort(-loads[1:], kind="stable")[: np.count_nonzero(loads[1:])]
     count = max(round(share * len(by_load)), _FEWEST_WINDOWS if window_ns else _FEWEST_STRETCHES)
     if count > _MOST_SAMPLE_SHARE * len(by_load):
         return None
@@ -96,9 +101,9 @@ def sample_of(simulator: Simulator, above_requests: int, *, is_even: bool = Fals
     ranks = np.arange(count) if window_ns else np.maximum((places * len(by_load)).astype(int), np.arange(count))
     chosen = np.sort(by_load[ranks])
     # With the busiest first, a wide miss shows early. A cache must fill before it, though.
-    chosen = np.roll(chosen, 0 if fills_slowly or is_even else -int(tokens[chosen].argmax()))
+    chosen = np.roll(chosen, 0 if fills_slowly or is_even else -int(loads[chosen].argmax()))
     # Each chosen stretch gets its place in the sample. The others are marked -1.
-    place = np.full(len(tokens), -1)
+    place = np.full(len(loads), -1)
     place[chosen] = np.arange(count)
     rows = np.flatnonzero((place >= 0)[stretch])
     arrival_ns = trace.arrival_ns[rows] + (place[stretch[rows]] + 1 - stretch[rows]) * stretch_ns

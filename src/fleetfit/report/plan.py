@@ -13,7 +13,7 @@ from fleetfit.planning.results import BreakEven, Candidate, Capacity, Period, Pe
 from fleetfit.report import alternatives, phrases, replay, sections, ui
 from fleetfit.report.charts import DOLLARS, Axis, Chart, TimeAxis
 from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS
-from fleetfit.simulation.fleet import Purchase
+from fleetfit.simulation.fleet import Purchase, listed_offers
 from fleetfit.simulation.recording import Recording
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import format_count, format_number
@@ -112,22 +112,37 @@ def _given_gpus(plan: PlanResult, best: Candidate, capacity: Capacity) -> ui.Blo
     if daily_users := plan.scenario.workload.daily_users:
         users = int(daily_users * full.scenario.workload.load_scale)
         yield ui.Fact("That is", f"{users:,}", "daily users", line="{label} {figure} {detail}.")
+    yield from _whole_nodes(best)
     if full.cost_per_hour:
         yield replace(sections.cost(full), line="They cost {figure} a month, {detail}")
     ends = " to ".join(f"{format_number(end or 0)}x" for end in capacity.headroom_range)
     yield sections.model_error([full], ui.Fact("Load, with error", ends, "this load", "so {figure} {detail}"))
     if idle := capacity.gpus - best.gpus:
-        yield ui.Line(f"It leaves {format_count(idle, 'GPU')} unused, as no layout that uses more carries more.")
+        yield ui.Line(f"It leaves {format_count(idle, 'GPU')} unused, as {_why_unused(plan)}.")
+    if spare := plan.scenario.slo.spare:
+        yield ui.Line(f"It carries that with {format_count(spare, 'replica')} gone too. The figures below are of all.")
     yield from sections.serving(full)
     yield ui.PageOnly(ui.Context("The charts further down are of the load as given."))
     yield from sections.limits(full, title=f"Against the limits, at {best.headroom:g}x this load")
     if not full.holds_worst_five_minutes():
         yield ui.Alert((_WORST_MISS, " at that load; --slo-window 5m holds them too."))
     if not carries and best.cause:
-        yield ui.Line(("At the load as given: ", ui.Badge(best.verdict), f". Cause: {cause_in_words(best.cause)}."))
+        least = plan.scenario.slo.min_headroom
+        load = f"At {least:g}x the load, as --min-headroom asks: " if least > 1 else "At the load as given: "
+        yield ui.Line((load, ui.Badge(best.verdict), f". Cause: {cause_in_words(best.cause)}."))
     for other in plan.candidates[1:]:
         kind = "The best that is well measured" if other.well_measured > best.well_measured else "Also"
         yield ui.Line((f"{kind}: ", phrases.fleet(other.result), f" carries {phrases.headroom(other)}."))
+
+
+def _why_unused(plan: PlanResult) -> str:
+    scenario = plan.scenario
+    if alternatives.has_given_counts(plan):
+        return "you gave its replica count"
+    if scenario.fleet.max_gpus < (scenario.fleet.gpus or 0):
+        return f"--max-gpus is {scenario.fleet.max_gpus:,}"
+    within = " within the quotas" * any(offer.quota is not None for offer in listed_offers(scenario))
+    return f"no layout{within} that uses more carries more"
 
 
 def _title(kind: str, plan: PlanResult, best: Candidate) -> ui.Text:
@@ -139,9 +154,13 @@ def _where(fleet: Candidate) -> str:
     return f", in {fleet.region}" if fleet.region else ""
 
 
-def _bill(best: Candidate) -> ui.Blocks:
+def _whole_nodes(best: Candidate) -> ui.Blocks:
     if best.paid_gpus > best.gpus:
         yield ui.Line(f"Whole nodes make that {best.paid_gpus:,} GPUs to pay for.")
+
+
+def _bill(best: Candidate) -> ui.Blocks:
+    yield from _whole_nodes(best)
     if best.cost_per_hour is None:
         yield ui.PageOnly(sections.cost(best.result))
         return

@@ -146,6 +146,8 @@ def with_defaults(scenario: Scenario, *, planning: bool) -> tuple[Scenario, list
         raise InputError("--gpus is a question for `plan`. To replay a fleet, give its --replicas and --tp.")
     unused = [] if workload.trace else [flag_of(name) for name in FILE_SETTINGS if f"workload.{name}" in values]
     notes = [f"Without a trace, these have no effect: {', '.join(unused)}."] if unused else []
+    if workload.daily_users and not (workload.trace or workload.classes or workload.prompt_tokens):
+        notes.append("Nothing says how long these users' prompts are. Give a --preset, or --prompt-tokens.")
     if workload.users and not workload.trace:
         # Users who never pause need many times the GPUs of real ones, so that is not a default.
         if who := _missing_think_time(workload):
