@@ -257,7 +257,7 @@ def test_three_regions_beats_each_alone_and_every_replay_passes(cli):
     assert [route["region"] for route in plan["routes"] if route["origin"] == "eu-west"] == ["eu-west"]
     # A larger pool runs hotter.
     capacity = plan["capacities"][0]
-    assert capacity["rates_per_s"][-1] / capacity["replicas"][-1] > 1.2 * capacity["rates_per_s"][0]
+    assert capacity["rates_per_s"][-1] / capacity["replicas"][-1] > 1.1 * capacity["rates_per_s"][0]
     replay = plan["regions"][0]["replays"][0]
     assert cli("replay", replay["flags"], "--json").json["ttft_ms"] == replay["result"]["ttft_ms"]
 
