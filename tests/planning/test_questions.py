@@ -96,6 +96,9 @@ def test_a_long_trace_claims_only_what_it_replayed(trace_file, monkeypatch):
     assert sum(saving.outcome == "saves" for saving in every) > 1
     assert [saving.gpus for saving in some if saving.gpus] == [min(saving.gpus for saving in every if saving.gpus)]
     assert {saving.outcome for saving in some} >= {"saves", "not-replayed"}
+    monkeypatch.setattr(savings, "VERY_LONG_REQUESTS", 100)
+    unasked = fleetfit.plan(log, **asked).savings
+    assert not any(saving.gpus for saving in unasked) and "not-replayed" in {saving.outcome for saving in unasked}
 
 
 # What can my GPUs do?

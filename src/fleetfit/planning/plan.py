@@ -30,6 +30,7 @@ from fleetfit.planning.shortlist import MANY_REPLICAS, Entry, Replays, Shortlist
 from fleetfit.planning.sizing import Sizer
 from fleetfit.planning.stand_in import (
     NO_GUIDE_RATIO,
+    VERY_LONG_REQUESTS,
     headroom_on,
     matching_load,
     sample_of,
@@ -61,8 +62,6 @@ _SPARE_LOAD, _MOST_GROWTH = 1.04, 4
 _TWO_SAMPLES_ABOVE, _SECOND_SAMPLE = 20, 16
 # If the whole then needs this much more or less, the second sample or the estimates were no guide.
 _MISLED_RATIO = 1.08
-# On a trace of more requests than this, no rival is replayed that has the winner's GPU type.
-VERY_LONG_REQUESTS = 5_000_000
 # A pool of this many replicas that misses with one fewer has little more headroom than that one's share.
 _SEVERAL_REPLICAS = 10
 # Where a sample's load must change by more than this ratio to match the trace, the GPU range is found on the whole.

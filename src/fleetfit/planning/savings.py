@@ -24,7 +24,7 @@ from fleetfit.planning.candidates import (
 from fleetfit.planning.explain import unfinished_savings
 from fleetfit.planning.results import Candidate, Change, PlanResult, Saving
 from fleetfit.planning.shortlist import as_replayed, confirming_replay
-from fleetfit.planning.stand_in import like_the_whole
+from fleetfit.planning.stand_in import VERY_LONG_REQUESTS, like_the_whole
 from fleetfit.scenario.keys import as_flags, changed, flatten, pool_key
 from fleetfit.scenario.parsing import format_time, parse_limit
 from fleetfit.scenario.settings import Scenario
@@ -40,7 +40,7 @@ _SHARES = (0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.95)
 _CLEAR_SHARE = 0.97
 # One that does not is still replayed if it would cost no more than this share of the winner.
 _WORTH_A_CHANCE = 0.9
-# On a longer trace, only the change that promises most is replayed, unless all are asked for.
+# On a longer trace only the change that promises most is replayed, and on a very long one none, unless asked for.
 LONG_TRACE_REQUESTS = 2_000_000
 _LOOSENING = 2
 # The host memory offered for each GPU is twice its own, up to this.
@@ -69,11 +69,12 @@ def _with_savings(plan: PlanResult, best: Candidate, simulator: Simulator, *, re
     whole = Simulator.of(plan.scenario, lambda line: progress(f"looking for savings: {line}"), simulator.traffic)
     fleet = resolve_fleet(best.result.scenario, whole.traffic)
     prober = like_the_whole(plan, whole, fleet.spec) or whole.for_plan().estimating()
-    trials = [_Change(offer, plan.scenario, fleet, prober, whole) for offer in _offers(plan, best, fleet, whole)]
-    trials = [trial for trial in trials if trial.layouts]
-    is_long = best.result.requests.offered > LONG_TRACE_REQUESTS and not (whole.traffic.steady or replays_all)
-    likeliest = min(trials, key=lambda trial: trial.found.cost if trial.found else math.inf, default=None)
-    savings = (trial.saving(replays=trial is likeliest or not is_long) for trial in trials)
+    changes = [_Change(offer, plan.scenario, fleet, prober, whole) for offer in _offers(plan, best, fleet, whole)]
+    changes = [change for change in changes if change.layouts]
+    requests = 0 if whole.traffic.steady or replays_all else best.result.requests.offered
+    most = 0 if requests > VERY_LONG_REQUESTS else 1 if requests > LONG_TRACE_REQUESTS else None
+    replayed = sorted(changes, key=lambda change: change.found.cost if change.found else math.inf)[:most]
+    savings = (change.saving(replays=change in replayed) for change in changes)
     return structs.replace(plan, savings=tuple(savings))
 
 

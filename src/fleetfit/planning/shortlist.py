@@ -84,7 +84,8 @@ def confirming_replay(
     def is_decided(verdict: Verdict | None, checks: Sequence[LimitCheck], requests: int) -> bool:
         share = max((check.share_of_limit for check in checks), default=0)
         if requests < least:
-            return verdict == "fail" and share > CLEAR_MISS
+            # The figures of a miss are shown too, so it is cut short only where its run is dear.
+            return verdict == "fail" and share > CLEAR_MISS and (first > _LARGE_SAMPLE or traffic.has_calls)
         if verdict == "pass" and is_bursty and requests < _BURSTY_SAMPLES * first:
             return briefly and share < 1 / CLEAR_MISS
         if verdict != "marginal" or (has_many and share >= _NEAR_SHARE):

@@ -17,6 +17,8 @@ from fleetfit.units import NS_PER_S
 from fleetfit.workload.sessions import session_starts_ns
 from fleetfit.workload.trace import arrival_order
 
+# On a trace of more requests than this, no saving is replayed unasked, nor a rival that has the winner's GPU type.
+VERY_LONG_REQUESTS = 5_000_000
 # Headroom on the whole trace is itself known only to 4%, so a sample that comes within this ratio agrees with it.
 _AGREEMENT = 1.05
 # One that is further off than this lacks what makes the trace hard, which another layout may bear better.
