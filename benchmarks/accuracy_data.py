@@ -11,7 +11,6 @@ import numpy as np
 from annotate_tables import annotate
 
 from fleetfit import InputError
-from fleetfit.analysis.run_log import Floats
 from fleetfit.calibration.case import Case, ConstantsFor, load_figures
 from fleetfit.calibration.formats import read_measurements
 from fleetfit.calibration.measurements import LoadPoint
@@ -20,6 +19,7 @@ from fleetfit.engine import FleetSpec
 from fleetfit.hardware import load_model
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.fleet import Fleet
+from fleetfit.workload.trace import Floats
 
 DEFAULT_DATA = Path(__file__).parents[2] / "shared" / "data"
 # TPOT and TTFT are means, or medians where a source has no mean. The median TTFT beside a mean tells of a slow start.

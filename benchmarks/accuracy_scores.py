@@ -13,7 +13,6 @@ import numpy as np
 from accuracy_data import Row
 
 from fleetfit import InputError
-from fleetfit.analysis.run_log import Floats
 from fleetfit.calibration.calibrate import calibrate_measurements
 from fleetfit.calibration.case import ConstantsFor
 from fleetfit.calibration.formats import read_measurements
@@ -25,6 +24,7 @@ from fleetfit.hardware.evidence import classes_of
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.settings import DEFAULT_ENGINE, Scenario
 from fleetfit.simulation.fleet import at_speed
+from fleetfit.workload.trace import Floats
 
 RANGES_FILE = Path(__file__).parents[1] / "src" / "fleetfit" / "hardware" / "data" / "ranges.toml"
 _CHANGE_WITH_THE_LOAD = ("concurrency", "count", "max_num_seqs")

@@ -21,12 +21,12 @@ from scipy import sparse
 from scipy.linalg import cho_factor, cho_solve
 from step_sketch import Sketch, Steps, sketch
 
-from fleetfit.analysis.run_log import Floats
 from fleetfit.calibration.case import ConstantsFor
 from fleetfit.hardware import CostConstants, Deployment, EngineDefaults, Gpu, front_end_delay, step_cost
 from fleetfit.hardware.constants import GROUPS, factor_tables, with_factors, within_peaks
 from fleetfit.hardware.gpus import read_catalogue
 from fleetfit.hardware.roofline import compile_delay_s
+from fleetfit.workload.trace import Floats
 
 FACTORS_FILE = Path(__file__).parents[1] / "src" / "fleetfit" / "hardware" / "data" / "cost.toml"
 Tables = dict[str, dict[str, float]]

@@ -19,8 +19,8 @@ import polars as pl
 from msgspec import structs
 from scipy.optimize import least_squares
 
-from fleetfit.analysis.run_log import Floats
 from fleetfit.hardware import CostConstants, Gpu, load_gpu
+from fleetfit.workload.trace import Floats
 
 FITS_FILE = Path(__file__).parents[1] / "src" / "fleetfit" / "hardware" / "data" / "kernel_fits.toml"
 SYSTEMS = {

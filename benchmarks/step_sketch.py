@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fleetfit.analysis.run_log import Floats, RunLog
+from fleetfit.analysis.run_log import RunLog
 from fleetfit.engine import FleetSpec, PoolSpec, StepCost
+from fleetfit.workload.trace import Floats
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from fleetfit.calibration.results import CalibrationResult, ValidationResult
     from fleetfit.errors import InputError
     from fleetfit.planning.compare import CompareResult
-    from fleetfit.planning.regions import RegionsResult
+    from fleetfit.planning.regions.plan import RegionsResult
     from fleetfit.planning.results import PerModelResult, PlanResult
     from fleetfit.planning.sweep import SweepResult
     from fleetfit.policy import BacklogView, LiveRequest, ReplicaView, RequestView, Step
@@ -51,7 +51,7 @@ _HOMES = {
     "InputError": "errors",
     "InspectResult": "simulation.results",
     **dict.fromkeys(("PerModelResult", "PlanResult"), "planning.results"),
-    "RegionsResult": "planning.regions",
+    "RegionsResult": "planning.regions.plan",
     "ReplayResult": "simulation.results",
     "Scenario": "scenario.settings",
     "SweepResult": "planning.sweep",

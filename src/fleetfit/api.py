@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from fleetfit.calibration.formats import Files
     from fleetfit.calibration.results import CalibrationResult, ValidationResult
     from fleetfit.planning.compare import CompareResult
-    from fleetfit.planning.regions import RegionsResult
+    from fleetfit.planning.regions.plan import RegionsResult
     from fleetfit.planning.results import PerModelResult, PlanResult
     from fleetfit.planning.sweep import SweepResult
     from fleetfit.report import Outputs
@@ -246,8 +246,8 @@ def regions(
     **settings: object,
 ) -> "RegionsResult":
     """Find the cheapest placement across the regions of the file `source`. docs/inputs.md describes it."""
-    from fleetfit.planning.regions import plan_regions
     from fleetfit.planning.regions.market import read_question
+    from fleetfit.planning.regions.plan import plan_regions
 
     question = read_question(source, example, survive_region_loss, settings)
     call = _Call("regions", source, example, None, settings, {"html": html})

@@ -6,7 +6,7 @@ from queue_formulas import md1_wait_quantile
 from reference import simulate
 
 import fleetfit
-from fleetfit.analysis.run_log import student_t
+from fleetfit.analysis.intervals import student_t
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.traffic import Traffic

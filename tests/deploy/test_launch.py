@@ -10,7 +10,7 @@ import pytest
 import fleetfit
 from fleetfit.deploy import by_title, check_launchable, launch_commands, preparations
 from fleetfit.errors import InputError
-from fleetfit.scenario import Flag
+from fleetfit.scenario.declaration import Flag
 from fleetfit.scenario.keys import SETTINGS
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.simulation.resolve import resolve_fleet

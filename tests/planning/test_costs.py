@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 
 import fleetfit
-from fleetfit.simulation.fleet import Tariff, cheapest_mix
+from fleetfit.simulation.pricing import Tariff, cheapest_mix
 
 # Each replica serves exactly 10 of these a second.
 TEN_A_SECOND = {

@@ -4,7 +4,7 @@ import pytest
 
 import fleetfit
 from fleetfit.errors import InputError
-from fleetfit.scenario import NoFlag, ServedSection, setting
+from fleetfit.scenario.declaration import NoFlag, ServedSection, setting
 from fleetfit.scenario.keys import SETTINGS, for_pool
 from fleetfit.scenario.loading import load_scenario
 

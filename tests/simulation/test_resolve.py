@@ -7,7 +7,7 @@ import pytest
 import fleetfit
 from fleetfit.errors import InputError
 from fleetfit.hardware import CostConstants, Parallelism, Profile
-from fleetfit.hardware.evidence import Seen, write_profile
+from fleetfit.hardware.profile import Seen, write_profile
 from fleetfit.scenario.loading import load_scenario
 from fleetfit.scenario.settings import Hardware, Server
 from fleetfit.simulation.resolve import resolve_fleet

@@ -6,21 +6,13 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from fleetfit.analysis.run_log import (
-    REJECTED,
-    TRUNCATED,
-    Floats,
-    Measurement,
-    RequestSamples,
-    Samples,
-    interval,
-    quantile,
-    statistic,
-)
+from fleetfit.analysis.intervals import RequestSamples, Samples, interval, quantile, statistic
+from fleetfit.analysis.run_log import REJECTED, TRUNCATED, Measurement
 from fleetfit.analysis.verdicts import within_limits
 from fleetfit.engine import REASON_NAMES
 from fleetfit.scenario.parsing import METRICS, SESSION, Limit
 from fleetfit.units import NS_PER_MS, NS_PER_S
+from fleetfit.workload.trace import Floats
 
 MAX_TENANTS_LISTED = 100
 # An output token counts as this many prompt tokens, as it does for the fair scheduler.

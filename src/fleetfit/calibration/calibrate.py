@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
-from fleetfit.analysis.run_log import Floats
 from fleetfit.analysis.traffic import reusable_tokens
 from fleetfit.calibration.case import Case, Figure, load_numbers, lockstep_warnings
 from fleetfit.calibration.fit import Fit, Fitter
@@ -36,6 +35,7 @@ from fleetfit.simulation.profiles import (
 )
 from fleetfit.simulation.target import Progress, no_progress
 from fleetfit.units import MS_PER_S, NS_PER_S, PS_PER_S, format_ms
+from fleetfit.workload.trace import Floats
 
 _MAX_FITTED_CASES = 48
 # A figure's sensitivity is measured by making every step this much slower.

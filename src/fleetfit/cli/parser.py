@@ -7,7 +7,7 @@ from typing import Any
 
 from fleetfit.cli.commands import COMMANDS, Command, Parser
 from fleetfit.errors import InputError, unknown_name
-from fleetfit.scenario import Setting
+from fleetfit.scenario.declaration import Setting
 from fleetfit.scenario.keys import NAMED_SETTINGS, VLLM_NAMES, find_setting
 from fleetfit.scenario.settings import FILE_SETTINGS, METRICS_SETTINGS, TABLE_SETTINGS
 

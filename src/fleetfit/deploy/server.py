@@ -18,7 +18,7 @@ from fleetfit.engine import Role
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware import Deployment, Gpu, Model, memory_layout
 from fleetfit.hardware.model_loader import known_drafter
-from fleetfit.scenario import Flag, NoFlag
+from fleetfit.scenario.declaration import Flag, NoFlag
 from fleetfit.scenario.keys import NAMED_SETTINGS, as_flags, for_pool
 from fleetfit.scenario.parsing import CACHE_FOLLOWING_ROUTERS
 from fleetfit.scenario.settings import Admission, Scenario, Server

@@ -4,7 +4,7 @@ from typing import Any
 
 from fleetfit.deploy.server import HEAD_IP, NODE_IP, PORTS, Command, ServerLaunch, Unquoted
 from fleetfit.errors import DoesNotFitError, InputError
-from fleetfit.scenario import Flag
+from fleetfit.scenario.declaration import Flag
 from fleetfit.scenario.parsing import parse_swap_space
 from fleetfit.scenario.settings import Server
 from fleetfit.simulation.fleet import StockVllm, scheduler_in_stock

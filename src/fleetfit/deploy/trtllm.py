@@ -8,7 +8,7 @@ from fleetfit.deploy.server import NODE_IP, PORTS, PROXY_PORT, Command, ServerLa
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware.model_loader import quantized_copy_id
 from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS
-from fleetfit.scenario import Flag
+from fleetfit.scenario.declaration import Flag
 from fleetfit.scenario.parsing import parse_swap_space
 from fleetfit.scenario.settings import Server
 from fleetfit.simulation.fleet import StockVllm

@@ -6,7 +6,7 @@ from fleetfit.deploy.server import HEAD_IP, NODE_IP, PORTS, Command, ServerLaunc
 from fleetfit.errors import DoesNotFitError, InputError
 from fleetfit.hardware.memory import drafter_size
 from fleetfit.hardware.model_loader import known_drafter
-from fleetfit.scenario import Flag
+from fleetfit.scenario.declaration import Flag
 from fleetfit.scenario.parsing import parse_swap_space
 from fleetfit.scenario.settings import Server
 from fleetfit.simulation.fleet import StockVllm

@@ -4,7 +4,7 @@ A layer here is half of a decoder block: either the attention or the MLP. Kinds 
 operations, and know nothing of GPUs: memory.py adds up the bytes, and roofline.py turns the work into time.
 
 To add a kind, subclass `LayerGroup` (or `Attention`, if it caches KV), list it in `LAYER_KINDS`, and read it in
-hf_config.py.
+hf_layers.py.
 """
 
 from abc import abstractmethod

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from fleetfit.hardware.deployment import Deployment, uses_mtp
 from fleetfit.hardware.layers import Parallelism, cache_bytes
 from fleetfit.hardware.model import Model
 from fleetfit.hardware.model_loader import known_drafter
-from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS, Deployment, uses_mtp
+from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS
 from fleetfit.scenario.settings import Server
 from fleetfit.units import GIB
 

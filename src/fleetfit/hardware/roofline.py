@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from fleetfit.engine.spec import LinkSpec, StepCost
 from fleetfit.hardware.constants import CostConstants, fitted_constants
+from fleetfit.hardware.deployment import Deployment
 from fleetfit.hardware.gpus import USUAL_NETWORK_GB_PER_S
 from fleetfit.hardware.layers import Attention, AttentionWork, Experts
-from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS, Deployment
+from fleetfit.hardware.servers import USUAL_GRAPH_TOKENS
 from fleetfit.units import NS_PER_S, PS_PER_S
 
 TERMS = (

@@ -12,11 +12,12 @@ from typing import NamedTuple
 from msgspec import structs
 
 from fleetfit.errors import DoesNotFitError, InputError
+from fleetfit.hardware.deployment import Deployment
 from fleetfit.hardware.gpus import UNKNOWN, USUAL_NODE_GPUS, Gpu, load_gpu, read_catalogue, rentable_gpu_names
 from fleetfit.hardware.layers import Attention, Parallelism
 from fleetfit.hardware.memory import MemoryLayout, kernel_block_size, memory_layout
 from fleetfit.hardware.model import WEIGHT_FORMATS, Model
-from fleetfit.hardware.servers import Deployment, parse_release
+from fleetfit.hardware.servers import parse_release
 from fleetfit.scenario.settings import Server
 
 # vLLM pads the vocabulary to a multiple of this before it cuts it.

@@ -5,14 +5,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from fleetfit.analysis.run_log import Floats, RunLog
+from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.traffic import reusable_tokens
 from fleetfit.engine import FleetSpec, PoolSpec
 from fleetfit.simulation.finite import first_measured
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import PS_PER_NS
 from fleetfit.workload.sessions import parent_rows
-from fleetfit.workload.trace import Trace
+from fleetfit.workload.trace import Floats, Trace
 
 # The work of an endless stream is estimated from a sample of it, so only this share is counted on.
 _SAMPLING_ALLOWANCE = 0.9

@@ -33,7 +33,8 @@ from fleetfit.scenario.keys import changed, flatten, for_pool, pool_key
 from fleetfit.scenario.loading import wants_split
 from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS, CACHE_FOLLOWING_ROUTERS
 from fleetfit.scenario.settings import DEFAULT_ENGINE, DEFAULT_GPU, DEFAULT_ROUTER, Scenario
-from fleetfit.simulation.fleet import Fleet, Pool, Tariff, at_speed, listed_offers, region_names
+from fleetfit.simulation.fleet import Fleet, Pool, at_speed
+from fleetfit.simulation.pricing import Tariff, listed_offers, region_names
 from fleetfit.simulation.profiles import check_can_plan
 from fleetfit.simulation.resolve import FleetResolver, resolve_fleet
 from fleetfit.simulation.simulator import Simulator

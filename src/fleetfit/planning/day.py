@@ -29,7 +29,7 @@ from fleetfit.planning.shortlist import Replays, Shortlist, api_break_even
 from fleetfit.planning.sizing import Sizer
 from fleetfit.scenario.keys import as_flags, changed, flatten
 from fleetfit.scenario.parsing import format_schedule, format_time
-from fleetfit.simulation.fleet import cheapest_mix, monthly_bill
+from fleetfit.simulation.pricing import cheapest_mix, monthly_bill
 from fleetfit.simulation.replay import replay_scenario
 from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.simulator import Simulator

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fleetfit.analysis.run_log import Floats
 from fleetfit.analysis.traffic import reusable_tokens
 from fleetfit.engine import PoolSpec
 from fleetfit.scenario.parsing import Limit
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import NS_PER_S, PS_PER_S
+from fleetfit.workload.trace import Floats
 
 # The loads at which a pool is judged, as the requests that one rank takes on in a step.
 _REQUESTS_PER_STEP = np.geomspace(1e-5, 1e3, 256)

@@ -25,7 +25,7 @@ from fleetfit.planning.savings import with_savings
 from fleetfit.scenario.keys import changed
 from fleetfit.scenario.parsing import parse_filter, parse_limit, parse_moment
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.fleet import listed_offers, region_names
+from fleetfit.simulation.pricing import listed_offers, region_names
 from fleetfit.simulation.resolve import complete_scenario, resolve_fleet
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Progress

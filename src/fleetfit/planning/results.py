@@ -9,7 +9,7 @@ from fleetfit.analysis.verdicts import MissedWindow, Verdict
 from fleetfit.engine import Role
 from fleetfit.scenario.keys import changed, pool_key
 from fleetfit.scenario.settings import FORMAT, Scenario
-from fleetfit.simulation.fleet import Purchase
+from fleetfit.simulation.pricing import Purchase
 from fleetfit.simulation.results import ReplayResult, Result, row_of
 
 # Why a plan shows a fleet.

@@ -31,7 +31,7 @@ from fleetfit.planning.estimate import Demand, estimate
 from fleetfit.planning.stand_in import sample_of
 from fleetfit.scenario.keys import changed
 from fleetfit.scenario.settings import Scenario
-from fleetfit.simulation.fleet import tariff_of
+from fleetfit.simulation.pricing import tariff_of
 from fleetfit.simulation.simulator import Simulator
 
 # Further layouts are searched while one trial of each takes no more than this many requests in all.

@@ -26,7 +26,7 @@ from fleetfit.scenario.keys import as_flags, changed, flatten
 from fleetfit.scenario.parsing import format_time
 from fleetfit.scenario.settings import Scenario
 from fleetfit.simulation.finite import WORST_WINDOW_NS
-from fleetfit.simulation.fleet import api_prices
+from fleetfit.simulation.pricing import api_prices
 from fleetfit.simulation.replay import replay_scenario
 from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.results import ReplayResult

@@ -24,14 +24,14 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from fleetfit.analysis.run_log import statistic
+from fleetfit.analysis.intervals import statistic
 from fleetfit.engine import UNLIMITED
 from fleetfit.engine.spec import RetrySpec
 from fleetfit.execution import run_each
 from fleetfit.execution.versions import digests_of, named_in, policies_in, versions
 from fleetfit.planning.bisect import highest_passing_load
-from fleetfit.planning.compare import Job, Point, PointResult, PointsResult, jobs_for
 from fleetfit.planning.given_gpus import answer_plan
+from fleetfit.planning.points import Job, Point, PointResult, PointsResult, jobs_for
 from fleetfit.planning.shortlist import confirming_replay
 from fleetfit.scenario.keys import changed
 from fleetfit.scenario.parsing import Limit, is_policy_object

@@ -26,7 +26,7 @@ from fleetfit.simulation.target import Progress
 if TYPE_CHECKING:
     from fleetfit.calibration.results import ValidationResult
     from fleetfit.planning.compare import CompareResult
-    from fleetfit.planning.regions import RegionsResult
+    from fleetfit.planning.regions.plan import RegionsResult
     from fleetfit.planning.results import PerModelResult, PlanResult
     from fleetfit.planning.sweep import SweepResult
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from fleetfit.hardware import load_engine
-from fleetfit.planning.compare import CompareResult, Figure, value_text
+from fleetfit.planning.compare import CompareResult, Figure
+from fleetfit.planning.points import value_text
 from fleetfit.report import phrases, replay, sections, timeline, ui
 from fleetfit.report.sweep import remarks_of_points
 from fleetfit.scenario.keys import for_pool

@@ -13,7 +13,7 @@ from fleetfit.planning.results import BreakEven, Candidate, Capacity, Period, Pe
 from fleetfit.report import alternatives, phrases, replay, sections, ui
 from fleetfit.report.charts import DOLLARS, Axis, Chart, TimeAxis
 from fleetfit.scenario.parsing import CACHE_AWARE_ROUTERS
-from fleetfit.simulation.fleet import Purchase, listed_offers
+from fleetfit.simulation.pricing import Purchase, listed_offers
 from fleetfit.simulation.recording import Recording
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import format_count, format_number

@@ -7,12 +7,12 @@ from statistics import fmean
 
 from fleetfit.analysis.verdicts import RejectionCheck
 from fleetfit.deploy import by_title
-from fleetfit.planning.regions import Confirmation, PoolPlan, RegionPlan, RegionsResult, Route
 from fleetfit.planning.regions.capacity import TRAVELLING
+from fleetfit.planning.regions.plan import Confirmation, PoolPlan, RegionPlan, RegionsResult, Route
 from fleetfit.report import phrases, sections, ui
 from fleetfit.report.charts import Axis, Chart, NamedAxis, series_color, series_style
 from fleetfit.report.sections import Judged
-from fleetfit.simulation.fleet import Purchase
+from fleetfit.simulation.pricing import Purchase
 from fleetfit.units import HOURS_PER_MONTH, format_count, format_ms, format_number
 
 _MAX_BARS = 24

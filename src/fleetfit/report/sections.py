@@ -12,7 +12,7 @@ from fleetfit.hardware import ModelError
 from fleetfit.report import phrases, ui
 from fleetfit.report.charts import SHARE, Axis, LatencyAxis
 from fleetfit.scenario.settings import Workload
-from fleetfit.simulation.fleet import Purchase
+from fleetfit.simulation.pricing import Purchase
 from fleetfit.simulation.queueing import PrefillQueue
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import HOURS_PER_MONTH, format_count, format_ms, format_number

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
-from fleetfit.planning.compare import Point, label, value_text
+from fleetfit.planning.points import Point, label, value_text
 from fleetfit.planning.results import Candidate, PlanResult
 from fleetfit.planning.sweep import LOAD_KEYS, RateCurve, SweepResult
 from fleetfit.report import charts, phrases, sections, ui

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.files import PATH_SEPARATOR
-from fleetfit.scenario import Role, Section, Setting
+from fleetfit.scenario.declaration import Role, Section, Setting
 from fleetfit.scenario.settings import RequestClass, Scenario
 from fleetfit.units import GIB
 

@@ -13,7 +13,8 @@ from msgspec import Struct, field
 from msgspec.structs import force_setattr
 
 from fleetfit.errors import MAX_BLOCK_SIZE, MAX_RATE, MAX_REPLICAS, MAX_REQUEST_TOKENS, MAX_REQUESTS
-from fleetfit.scenario import Flag, NoFlag, Role, Section, ServedSection, between, parsing, setting
+from fleetfit.scenario import parsing
+from fleetfit.scenario.declaration import Flag, NoFlag, Role, Section, ServedSection, between, setting
 from fleetfit.scenario.objects import policy_name, trace_name
 from fleetfit.units import parse_duration_ns
 

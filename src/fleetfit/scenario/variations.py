@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from fleetfit.errors import MAX_POINTS, InputError, explaining
-from fleetfit.scenario import Setting
+from fleetfit.scenario.declaration import Setting
 from fleetfit.scenario.keys import TRACE_KEY, as_text, changed, find_setting
 from fleetfit.scenario.parsing import METRICS, SESSION, parse_limit
 from fleetfit.scenario.settings import Scenario

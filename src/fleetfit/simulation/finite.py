@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetfit.analysis.run_log import REJECTED, Measurement, RunLog, block_edges, window_edges
-from fleetfit.analysis.verdicts import ends_behind, keeps_slowing, leaves_some_behind, piles_up
+from fleetfit.analysis.stability import ends_behind, keeps_slowing, leaves_some_behind, piles_up
 from fleetfit.engine import UNLIMITED, FleetSpec
 from fleetfit.errors import MAX_REQUESTS, InputError
 from fleetfit.scenario.parsing import SESSION, Limit

@@ -23,8 +23,8 @@ from fleetfit.engine.spec import (
 )
 from fleetfit.engine.step_time import StepTimer
 from fleetfit.errors import MAX_REPLICAS, DoesNotFitError, InputError, unknown_name
+from fleetfit.hardware.deployment import uses_mtp
 from fleetfit.hardware.roofline import mtp_draft_share
-from fleetfit.hardware.servers import uses_mtp
 from fleetfit.policy import ClassLimits, load_user_policy
 from fleetfit.scenario import parsing
 from fleetfit.scenario.settings import Admission, Scaling, Scenario, Workload

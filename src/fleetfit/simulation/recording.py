@@ -14,7 +14,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from fleetfit.analysis.run_log import Floats, Measurement, RunLog, quantile
+from fleetfit.analysis.intervals import quantile
+from fleetfit.analysis.run_log import Measurement, RunLog
 from fleetfit.analysis.verdicts import WorstWindow
 from fleetfit.engine import UNLIMITED, PoolSpec
 from fleetfit.engine.timeline import BUCKETS, DELAY_COLUMNS, FIRST_QUEUE, MOVING, RUNNING, PoolTrack, Timeline
@@ -24,6 +25,7 @@ from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.results import ReplayResult, plain
 from fleetfit.simulation.simulator import Simulator
 from fleetfit.units import NS_PER_MS, NS_PER_S, parse_duration_ns
+from fleetfit.workload.trace import Floats
 
 # Memory this full has no room for a further request of any size to speak of.
 SATURATED_SHARE = 0.95

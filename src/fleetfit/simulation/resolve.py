@@ -42,8 +42,9 @@ from fleetfit.scenario.loading import wants_split, with_defaults
 from fleetfit.scenario.parsing import parse_link, parse_step_time
 from fleetfit.scenario.settings import DEFAULT_ENGINE, DEFAULT_GPU, DEFAULT_ROUTER, Scenario, Server
 from fleetfit.simulation import profiles
-from fleetfit.simulation.fleet import Fleet, Pool, tariff_of
+from fleetfit.simulation.fleet import Fleet, Pool
 from fleetfit.simulation.policies import gateway_spec, known_token_bytes, retry_spec, with_policies
+from fleetfit.simulation.pricing import tariff_of
 from fleetfit.simulation.traffic import Traffic, for_the_long_run
 from fleetfit.units import PS_PER_S, parse_duration_ns
 from fleetfit.workload.generate import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS

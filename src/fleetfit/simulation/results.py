@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, cast, get_args, get_origin
 import numpy as np
 from msgspec import Struct, structs
 
-from fleetfit.analysis.run_log import RunLog, student_t
+from fleetfit.analysis.intervals import student_t
+from fleetfit.analysis.run_log import RunLog
 from fleetfit.analysis.summary import Latency, RequestCounts, RequestFigures, SessionFigures, TenantFigures, Throughput
 from fleetfit.analysis.traffic import TrafficProfile
 from fleetfit.analysis.verdicts import LimitCheck, MissedWindow, RejectionCheck, Verdict, WorstWindow, worst_verdict
@@ -21,7 +22,8 @@ from fleetfit.files import check_output_path
 from fleetfit.hardware import ModelError, Parallelism
 from fleetfit.scenario.parsing import METRICS
 from fleetfit.scenario.settings import FORMAT, Scenario
-from fleetfit.simulation.fleet import Purchase, StockVllm
+from fleetfit.simulation.fleet import StockVllm
+from fleetfit.simulation.pricing import Purchase
 from fleetfit.simulation.queueing import PrefillQueue
 from fleetfit.units import NS_PER_MS
 from fleetfit.workload import Labels, Trace, write_trace

@@ -7,8 +7,10 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
-from fleetfit.analysis.run_log import Measurement, RunLog, Samples, interval, is_trustworthy, statistic
-from fleetfit.analysis.verdicts import Backlog, LimitCheck, added_wait_share, loses_its_cache
+from fleetfit.analysis.intervals import Samples, interval, is_trustworthy, statistic
+from fleetfit.analysis.run_log import Measurement, RunLog
+from fleetfit.analysis.stability import Backlog, added_wait_share, loses_its_cache
+from fleetfit.analysis.verdicts import LimitCheck
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import InputError
 from fleetfit.scenario.parsing import Limit

@@ -210,7 +210,7 @@ def sparse_workbook():
 @pytest.mark.parametrize(
     ("limit", "content", "message"),
     [
-        ("read.MAX_ROWS", HEADER + "\n0, 1, 1" * 1_001, "over 1,000 rows"),
+        ("read.assemble.MAX_ROWS", HEADER + "\n0, 1, 1" * 1_001, "over 1,000 rows"),
         ("inputs.MAX_LINES", HEADER + "\n" * 1_001, "lines, the limit"),
         ("inputs.MAX_LINE_BYTES", f"{HEADER}\n0,1,1\n0,1,{'1' * 2_000}", "line 3: the row is over"),
         ("read.csv_table.MAX_LINE_BYTES", f'{HEADER}\n0,1,"1' + "\n0,1,1" * 500, "line 2: the row is over"),

@@ -12,7 +12,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from fleetfit.analysis.run_log import Floats
 from fleetfit.analysis.verdicts import LimitCheck, RejectionCheck
 from fleetfit.engine import FleetSpec
 from fleetfit.errors import DoesNotFitError, InputError
@@ -30,6 +29,7 @@ from fleetfit.simulation.simulator import Simulator
 from fleetfit.simulation.target import Outcome, Progress
 from fleetfit.simulation.traffic import Traffic, for_the_long_run
 from fleetfit.units import NS_PER_MS, format_count, format_ms
+from fleetfit.workload.trace import Floats
 
 # The latencies that a round trip adds to.
 TRAVELLING = ("ttft", "e2e")

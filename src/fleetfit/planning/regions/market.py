@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import structs
 
-from fleetfit.analysis.run_log import Floats
 from fleetfit.errors import InputError, unknown_name
 from fleetfit.execution import run_each
 from fleetfit.files import FilePath
@@ -42,6 +41,7 @@ from fleetfit.simulation.profiles import with_profile
 from fleetfit.simulation.resolve import complete_scenario
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.units import NS_PER_MS, format_count, format_ms, format_number
+from fleetfit.workload.trace import Floats
 
 _FROM_DEMAND = "each region's demand sets the rate. Leave this out; --load-scale multiplies all demand."
 _FROM_OFFERS = "the regions file's [[offers]] set the prices. Leave this out."

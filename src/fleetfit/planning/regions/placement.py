@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetfit.analysis.run_log import Floats
 from fleetfit.scenario.prices import Offer
-from fleetfit.simulation.fleet import worth_reserving
+from fleetfit.simulation.pricing import worth_reserving
 from fleetfit.simulation.target import Progress, no_progress
 from fleetfit.units import HOURS_PER_MONTH
+from fleetfit.workload.trace import Floats
 
 # A programme with no more integer variables than this is solved as one. A larger one is solved hour by hour.
 SMALL_PROGRAMME = 200

@@ -25,7 +25,7 @@ from fleetfit.workload.metrics.counters import Counters
 from fleetfit.workload.metrics.dashboard import is_dashboard_header, read_dashboard
 from fleetfit.workload.metrics.prometheus import Scrapes, ask_server, is_answer, is_scrape, read_answers
 from fleetfit.workload.periods import ROUGH_PACE, Periods, draw_requests
-from fleetfit.workload.read import read_logs, several_models_note
+from fleetfit.workload.read.assemble import read_logs, several_models_note
 from fleetfit.workload.read.columns import is_trace_header
 from fleetfit.workload.read.formats import open_table
 from fleetfit.workload.read.refusals import NotRequestsError
