@@ -94,12 +94,28 @@ def test_a_short_run_keeps_up_only_below_capacity(fleet, capacity, load):
     assert {run.stable for run in runs} == {load < 1}
 
 
-@pytest.mark.parametrize(("rate", "burst", "is_warned"), [(15.4, 0, True), (11.5, 0, False), (11.5, 50, False)])
-def test_a_short_log_over_capacity_is_warned_of_but_not_a_closing_burst(trace_file, rate, burst, is_warned):
-    # Its 256 places serve 12.8 a second, and the log ends before they fill.
-    path = trace_file([(min(n, 199) / rate, 10, 1_000) for n in range(200 + burst)])
-    result = fleetfit.replay(path, step_time="20ms", max_num_seqs=256)
-    assert any("cannot keep up" in warning for warning in result.warnings) == is_warned
+def test_a_fleet_that_is_still_filling_is_not_called_overloaded():
+    # There is a place for every request, and none ends within the first 10 s.
+    roomy = {"step_time": "10ms", "max_num_seqs": 4_000, "output_tokens": 1_000, "rate": 200, "max_requests": 2_000}
+    assert fleetfit.replay(**roomy, count=2_000).stable
+    assert fleetfit.replay(**roomy).stable
+
+
+def test_a_policy_meets_only_the_requests_of_its_run():
+    class FromTable:
+        def rank(self, request):
+            return ([0] * 80)[request.number]
+
+    assert fleetfit.replay(**BATCHED, rate=2, count=80, scheduler=FromTable).requests.completed == 80
+
+
+@pytest.mark.parametrize(("prefix", "replicas"), [("1:6000", 1), ("{n}:6000", 6)])
+def test_a_file_of_lengths_holds_its_system_prompt_once_in_the_long_run(trace_file, prefix, replicas):
+    # Twenty requests are in flight. Each adds 200 tokens to a shared prompt, or else a replica has room for four.
+    rows = [(n / 2, 6_100, 100, prefix.format(n=n // 2)) for n in range(600)]
+    question = {"step_time": "100ms", "kv_tokens": 30_000, "layout": "colocated", "router": "least-loaded"}
+    question |= {"column": "arrival=", "rate": 2, "slo": "ttft.p99<=20s", "savings": False}
+    assert fleetfit.plan(trace_file(rows, ["prefix"]), **question).best.replicas == replicas
 
 
 def test_a_run_too_short_to_tell_says_so():

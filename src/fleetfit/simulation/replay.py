@@ -1,5 +1,6 @@
 """The `replay` command: runs one fleet on one traffic, and gathers its figures into a result."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace as replace_fields
@@ -15,7 +16,7 @@ from fleetfit.analysis.verdicts import Verdict, WorstWindow, missed_windows, wit
 from fleetfit.hardware import ModelError
 from fleetfit.scenario.loading import DEFAULT_MODEL_NOTE
 from fleetfit.scenario.parsing import Limit
-from fleetfit.scenario.settings import Scenario
+from fleetfit.scenario.settings import Scenario, Workload
 from fleetfit.simulation.finite import WORST_WINDOW_NS
 from fleetfit.simulation.fleet import Fleet, Pool, in_stock_vllm, with_replicas_lost
 from fleetfit.simulation.policies import tenant_weights
@@ -29,7 +30,6 @@ from fleetfit.simulation.steady_state import first_sample_size
 from fleetfit.simulation.target import Outcome, Target
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.simulation.warnings import (
-    REAL_LOG_REQUESTS,
     long_run_warning,
     replay_notes,
     replay_warnings,
@@ -59,9 +59,12 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
     measurement, log, limits = outcome.measurement, outcome.measurement.log, simulator.target.limits
     figures = summary.request_figures(measurement)
     long_run = _long_run(fleet, simulator) if outcome.all_checks else None
-    stable, doubt = (outcome.stable, None) if long_run and long_run.passes else _keeps_up(fleet, simulator, outcome)
-    warnings = list(replay_warnings(fleet, replace_fields(outcome, stable=stable), simulator.traffic, figures.requests))
-    warnings += [doubt] if doubt else []
+    keeps_up = outcome.stable if long_run and long_run.passes else _keeps_up(fleet, simulator, outcome)
+    warnings = list(replay_warnings(fleet, outcome, simulator.traffic, figures.requests))
+    if keeps_up is None:
+        warnings.append("The run is too short to show whether the fleet keeps up with this rate.")
+    elif outcome.stable and not keeps_up and not (long_run and long_run.share_of_limit == math.inf):
+        warnings.append("The run ends before it shows, but the fleet cannot keep up if this load goes on.")
     reading = simulator.traffic.sample.reading
     if reading and reading.models and any(DEFAULT_MODEL_NOTE in note for note in notes):
         logged = max(reading.models, key=reading.models.__getitem__)
@@ -90,7 +93,7 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         **asdict(figures),
         duration_s=summary.duration_s(measurement, steady=outcome.steady),
         steady_state=outcome.steady,
-        stable=stable,
+        stable=keeps_up is not False,
         preemptions=int(log.preemptions.sum()),
         swap=_swap(fleet, log),
         prefix_hit_rate=summary.prefix_hit_rate(measurement),
@@ -162,27 +165,24 @@ def _long_run(fleet: Fleet, simulator: Simulator) -> Trial | None:
     return judge(lasting.loads(fleet.scenario.slo.min_headroom), fleet.spec)
 
 
-def _keeps_up(fleet: Fleet, simulator: Simulator, outcome: Outcome) -> tuple[bool, str | None]:
-    """Say whether the fleet keeps up with the traffic, with a warning if that is in doubt.
+def _keeps_up(fleet: Fleet, simulator: Simulator, outcome: Outcome) -> bool | None:
+    """Say whether the fleet keeps up with the traffic, or return None if that would take too long to tell.
 
     A short run may end before the fleet has filled, or before a queue stands out from chance, so its load is run on.
+    A log is judged as it stands, and a user's policy meets no request that the user did not ask for.
     """
-    traffic, log = simulator.traffic, outcome.measurement.log
-    has_own_peaks = traffic.workload.hourly_rates or any(pool.scaling for pool in fleet.spec.pools)
-    if outcome.steady or not outcome.stable or traffic.closed_loop or has_own_peaks or not could_hide_overload(log):
-        return outcome.stable, None
-    generated = traffic.without_end()
-    lasting = generated or (traffic.at_usual_rate() if len(log) >= REAL_LOG_REQUESTS else None)
-    if lasting is None:
-        return True, None
-    if first_sample_size(fleet.spec, lasting) > _MAX_REQUESTS_RUN_ON:
-        return True, "The run is too short to show whether the fleet keeps up with this rate."
-    if Simulator(lasting, Target(limits=()), simulator.progress).probe(fleet.spec) is not None:
-        return True, None
-    if generated:
-        return False, None
-    # Nothing says that a log's load goes on, so it is judged as it stands.
-    return True, "The log ends before it shows, but the fleet cannot keep up with its usual rate for long."
+    traffic, spec = simulator.traffic, fleet.spec
+    is_own = any(pool.user_scheduler or pool.user_router for pool in spec.pools)
+    is_own = is_own or bool(spec.gateway and spec.gateway.user_policy)
+    has_peaks = traffic.workload.hourly_rates or any(pool.scaling for pool in spec.pools)
+    if outcome.steady or not outcome.stable or traffic.closed_loop or is_own or has_peaks:
+        return outcome.stable
+    if not could_hide_overload(outcome.measurement.log) or (lasting := traffic.without_end()) is None:
+        return True
+    if first_sample_size(spec, lasting) > _MAX_REQUESTS_RUN_ON:
+        return None
+    lasting = lasting.varied(max_requests=Workload().max_requests)
+    return Simulator(lasting, Target(limits=()), simulator.progress).probe(spec) is not None
 
 
 def _pool(pool: Pool, position: int, log: RunLog) -> PoolFigures:

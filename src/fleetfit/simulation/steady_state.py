@@ -68,7 +68,7 @@ class SteadyRun:
         for wanted in _doublings(self._first_requests, cap):
             log, measurement = self._extend_to(wanted)
             backlog = Backlog(log)
-            diverged = self._diverges(backlog)
+            diverged = self._diverges(log, backlog)
             limits = target.limits or _WITHOUT_SLO
             settled = measurement is not None and backlog.has_settled() and _is_long_enough(measurement, limits)
             enough = measurement is not None and _is_enough(measurement, target, settled, stop_when_clear=False)
@@ -102,7 +102,7 @@ class SteadyRun:
         for wanted in _doublings(math.ceil(_GLANCE_SHARE * first), cap):
             log, measurement = self._extend_to(wanted)
             backlog, is_full = Backlog(log), wanted >= min(first, cap)
-            if self._is_overloaded(log) or (is_full and self._diverges(backlog)):
+            if self._is_overloaded(log) or (is_full and self._diverges(log, backlog)):
                 return None
             settled = False
             if measurement is not None and not is_full and self._misses_widely(measurement):
@@ -126,7 +126,7 @@ class SteadyRun:
             # Past the root of the requests, a queue is no longer one that wanders.
             if self._is_overloaded(log, 2 / math.sqrt(len(log)) if is_long else _PLAIN_OVERLOAD):
                 return None
-            if is_long and self._diverges(Backlog(log)):
+            if is_long and self._diverges(log, Backlog(log)):
                 return None
             if measurement and (self._misses_widely(measurement) or (is_long and _can_estimate(measurement, target))):
                 break
@@ -167,8 +167,10 @@ class SteadyRun:
         start, stop = int(edges[edges >= start][0]), int(edges[edges <= stop][-1])
         return Measurement(log, start, stop) if start < stop else None
 
-    def _diverges(self, backlog: Backlog) -> bool:
-        return not self._traffic.closed_loop and backlog.grows(_GROWTH_SIGNIFICANCE)
+    def _diverges(self, log: RunLog, backlog: Backlog) -> bool:
+        """A run that is capped very short may still be filling the fleet, so it takes growing waits too."""
+        is_filled = len(log) >= _GLANCE_SHARE * self._first_requests or self._is_overloaded(log)
+        return not self._traffic.closed_loop and is_filled and backlog.grows(_GROWTH_SIGNIFICANCE)
 
     def _is_overloaded(self, log: RunLog, share: float = _PLAIN_OVERLOAD) -> bool:
         return not self._traffic.closed_loop and added_wait_share(log) > share

@@ -21,17 +21,18 @@ from fleetfit.workload.scale import scaled_clients
 from fleetfit.workload.sessions import (
     earliest_arrivals_ns,
     session_by_session,
+    session_codes,
     session_starts_ns,
     with_calls,
     with_reuse,
 )
-from fleetfit.workload.trace import Stream, random_stream
+from fleetfit.workload.trace import Integers, Ragged, Stream, random_stream
 
 _SAMPLE_REQUESTS, _OPENING_REQUESTS = 20_000, 1_000
 # With fewer, the run is mostly users who have yet to start or have already finished.
 SESSIONS_A_USER = 5
-# A log's usual rate is the median of this many equal spans. A median's standard error is this many times a mean's.
-_RATE_PARTS, _MEDIAN_ERROR = 5, 1.25
+# A prefix is common if this share of a file's sessions has it, and this many of them or half.
+_COMMON_SHARE, _COMMON_SESSIONS = 0.01, 10
 
 WITHOUT_END: dict[str, Any] = {"count": None, "duration": None, "warmup": None}
 
@@ -88,16 +89,6 @@ class Traffic:
         peak = rates[np.arange(int(start_ns // hour_ns), math.ceil(end_ns / hour_ns)) % len(rates)].max()
         rate = float(peak * workload.rate / rates.mean())
         return self.varied(**WITHOUT_END, hourly_rates=None, rate=rate) if rate else None
-
-    def at_usual_rate(self) -> "Traffic | None":
-        """Return a log's requests without end, at its median rate, which a burst does not raise."""
-        if self.recorded is None or not self.arrivals_known or self.workload.one_off or not self.rate_per_s:
-            return None
-        counts, edges_ns = np.histogram(self.trace.arrival_ns - self.trace.arrival_ns[0], _RATE_PARTS)
-        # It is lowered by its standard error, as a short log may be busy by chance.
-        rate = float(np.median(counts) * NS_PER_S / edges_ns[1]) * (1 - _MEDIAN_ERROR / math.sqrt(counts.sum()))
-        workload = replace(self.workload, arrival_rate=rate, load_scale=1.0, time_scale=1.0, warmup=None)
-        return _RedrawnTraffic(workload, _standing_alone(self.trace), is_prepared=True) if rate > 0 else None
 
     def scaled(self, factor: float) -> "Traffic":
         # It is rounded as the user would type it, so that a replay with that --load-scale gets the same requests.
@@ -219,8 +210,29 @@ class Traffic:
 def _standing_alone(rows: Trace) -> Trace:
     """Make rows that can be drawn in any order. Each finds cached all that one before it in the file had."""
     labels = {name: column for name, column in rows.labels.items() if name != "session"}
-    cached = rows.cached_tokens if rows.prefixes is None else seen_tokens(rows.prefixes).astype(np.int32)
-    return replace_fields(rows, labels=labels, calls=None, prefixes=None, cached_tokens=cached)
+    if rows.prefixes is None:
+        return replace_fields(rows, labels=labels, calls=None)
+    seen = seen_tokens(rows.prefixes)
+    common = _common_prefixes(rows, rows.prefixes, seen)
+    return replace_fields(rows, labels=labels, calls=None, prefixes=common, cached_tokens=seen.astype(np.int32))
+
+
+def _common_prefixes(trace: Trace, prefixes: Ragged, seen: Integers) -> Ragged | None:
+    """Keep the prefixes, such as system prompts, that requests in flight are likely to hold in the same blocks.
+
+    The others would be shared only because one row was drawn twice.
+    """
+    (runs, ends), rows, codes = prefixes.values.T, prefixes.rows, session_codes(trace)
+    # A row with no session counts as one of its own.
+    sessions = np.arange(len(trace)) if codes is None else np.where(codes < 0, -1 - np.arange(len(trace)), codes)
+    names, sessions = np.unique(sessions, return_inverse=True)
+    _, runs = np.unique(runs, return_inverse=True)
+    holders = np.bincount(np.unique(runs * len(names) + sessions[rows]) // len(names))
+    least = max(_COMMON_SHARE * len(names), min(_COMMON_SESSIONS, len(names) / 2), 2)
+    kept = (holders[runs] >= least) & (ends <= seen[rows])
+    return (
+        Ragged.of_lengths(np.bincount(rows[kept], minlength=len(trace)), prefixes.values[kept]) if kept.any() else None
+    )
 
 
 class _Redrawn:
