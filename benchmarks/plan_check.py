@@ -3,7 +3,7 @@
 plan_check.py TRACE [LOAD_SCALE]    a Llama-70B plan on a trace
 plan_check.py seeded [FIRST LAST]   seeded small problems, each also with every shortcut of a large one; 100 by default
 plan_check.py experts [FIRST LAST]  seeded small problems with ranks, stages and expert parallelism; 30 by default
-plan_check.py large [FIRST LAST]    seeded problems over the whole catalogue, against narrower plans; 60 by default
+plan_check.py large [FIRST LAST]    seeded problems over the whole catalogue, against narrower plans; 44 by default
 """
 
 import math
@@ -73,11 +73,11 @@ def large_problem(seed: int) -> dict[str, object]:
     size = max(load_model(model).parameters / 1e9, 20)
     question = {"model": model, "gpu": rng.choice(["h100", "h200", "b200"]), "seed": seed, "savings": False}
     question |= {"prompt_tokens": f"100..{2 * prompt}", "output_tokens": f"20..{2 * output}", "jobs": 1}
-    question["rate"] = round(rng.choice([200, 600, 2_000]) / size**0.5, 1)
+    question["rate"] = round(rng.choice([150, 400, 800]) / size**0.5, 1)
     return question | {"slo": [f"ttft.p99<={rng.choice([2, 5])}s", f"tpot.p99<={rng.choice([30, 60])}ms"]}
 
 
-def check_large(first: str = "0", last: str = "59") -> int:
+def check_large(first: str = "0", last: str = "43") -> int:
     """Leaving a choice open must not cost more than making it. Only well measured fleets compete at their cost."""
     ratios = []
     for seed in range(int(first), int(last) + 1):

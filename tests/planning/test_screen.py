@@ -63,6 +63,15 @@ def test_the_screen_loses_no_shape_that_starts(model, monkeypatch):
     assert usual <= {layout.shape for layout in screened.layouts}
 
 
+def test_a_screened_closed_loop_with_no_limit_on_waiting(monkeypatch):
+    monkeypatch.setattr(screen, "UNSCREENED_REQUESTS", 0)
+    question = {"model": "llama-3.1-8b", "gpu": "h100", "tp": 1, "layout": "colocated", "concurrency": 200}
+    question |= {"slo": "tpot.p99<=12ms", "savings": False}
+    screened = fleetfit.plan(**question).best
+    monkeypatch.undo()
+    assert screened.gpus == fleetfit.plan(**question).best.gpus > 1
+
+
 def test_ranks_win_on_hopper_where_kv_memory_binds_and_the_plan_says_so(tmp_path):
     # Every shard keeps the whole of MLA's cache, so eight ranks hold several times the KV of eight shards.
     question = {"model": "deepseek-v3", "gpu": "h200", "layout": "colocated", "pp": 1, "max_num_batched_tokens": 2048}

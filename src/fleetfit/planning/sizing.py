@@ -205,13 +205,10 @@ class Sizer:
         return guess if is_trusted and 0 < guess < _NEAR_TOP * most else most
 
     def _learn(self, fleet: SizedFleet | None, role: Role) -> None:
-        if (
-            fleet
-            and fleet.replicas[role] > 1
-            and role in fleet.layout.estimated_replicas
-            and role not in fleet.layout.fixed
-        ):
-            self._bias[role] = (fleet.replicas[role] - 0.5) / fleet.layout.estimated_replicas[role]
+        # Clients who may wait without limit are estimated to need no replicas at all.
+        estimate = fleet.layout.estimated_replicas.get(role) if fleet and role not in fleet.layout.fixed else None
+        if fleet and estimate and fleet.replicas[role] > 1:
+            self._bias[role] = (fleet.replicas[role] - 0.5) / estimate
 
     def _grow_pool(self, fleet: SizedFleet, role: Role, most: int, first: int) -> SizedFleet | None:
         """Return the smallest passing fleet that grows only this pool, to at most `most` replicas."""

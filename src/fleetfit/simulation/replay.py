@@ -1,6 +1,5 @@
 """The `replay` command: runs one fleet on one traffic, and gathers its figures into a result."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace as replace_fields
@@ -63,7 +62,7 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
     warnings = list(replay_warnings(fleet, outcome, simulator.traffic, figures.requests))
     if keeps_up is None:
         warnings.append("The run is too short to show whether the fleet keeps up with this rate.")
-    elif outcome.stable and not keeps_up and not (long_run and long_run.share_of_limit == math.inf):
+    elif outcome.stable and not keeps_up and not (long_run and long_run.verdict == "fail"):
         warnings.append("The run ends before it shows, but the fleet cannot keep up if this load goes on.")
     reading = simulator.traffic.sample.reading
     if reading and reading.models and any(DEFAULT_MODEL_NOTE in note for note in notes):
