@@ -173,7 +173,7 @@ class Observed(NamedTuple):
     gaps: float
 
 
-def observed(row: Row, misrecorded: set[Hashable]) -> Observed:
+def observed(row: Row, misrecorded: set[Hashable], constants: ConstantsFor) -> Observed:
     assert row.resolved
     case, fleet = row.resolved
     weights = (
@@ -183,7 +183,7 @@ def observed(row: Row, misrecorded: set[Hashable]) -> Observed:
     )
     weights[1:] *= 0.5 if fleet.is_disaggregated else 1
     # Whether clients stayed in step decides how their time is split between TTFT and TPOT, so only the sum is sure.
-    gaps = case.mean_tokens[1] - 1 if case.assumptions(fleet).may_drift else 0
+    gaps = case.mean_tokens[1] - 1 if case.assumptions(fleet, constants).may_drift else 0
     weights[1:] *= not gaps
     return Observed(row.pair, row.series, row.measured_ms, weights * np.isfinite(row.measured_ms), gaps)
 
@@ -299,7 +299,7 @@ def prepared(rows: Sequence[Row], tables: Tables) -> Fit:
     refused = Counter(row.series for row, result in simulated.items() if result is None)
     misrecorded = {series for series, count in refused.items() if count > _FEW_REFUSALS}
     kept = {row: result for row, result in simulated.items() if result}
-    return Fit([observed(row, misrecorded) for row in kept], Surrogate(list(kept.values()), constants))
+    return Fit([observed(row, misrecorded, constants) for row in kept], Surrogate(list(kept.values()), constants))
 
 
 def refit(rows: Sequence[Row]) -> Fit:

@@ -4,16 +4,19 @@ import csv
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from paths import DATA
 
 from fleetfit import calibrate, validate
 from fleetfit.calibration.formats import read_measurements
 from fleetfit.hardware import fitted_constants
+from fleetfit.hardware.gpus import read_catalogue
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 from accuracy_data import Row
 from annotate_tables import annotated
+from refit_constants import prepared
 
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the public measurements are absent")
 
@@ -52,6 +55,14 @@ def test_the_page_predicts_as_validate_does(tmp_path):
         (load,) = read_measurements(path := write(tmp_path / f"{number}.csv", [annotated(row)]))
         predicted_ms = {c.metric: c.predicted_ms for c in validate(path).comparisons if c.range_ms}
         assert list(Row(load, "", 0).predict(fitted_constants)[:2]) == [predicted_ms["tpot"], predicted_ms["ttft"]]
+
+
+def test_the_refit_starts_from_what_validate_predicts(tmp_path):
+    path = write(tmp_path / "rows.csv", dump_rows(group="dense")[::100])
+    fit = prepared([Row(load, "", 0) for load in read_measurements(path)], read_catalogue("cost"))
+    compared = validate(path).comparisons
+    predicted_ms = [c.predicted_ms for c in compared if (c.metric, c.statistic) == ("tpot", "mean")]
+    assert np.exp(fit.surrogate.log_ms(fitted_constants)[::3]) == pytest.approx(predicted_ms)
 
 
 def test_calibrated_on_every_fourth_row(tmp_path):
