@@ -63,6 +63,13 @@ def test_a_looser_limit_saves_what_the_queue_allows(cli, trace_file):
     assert "e2e.p100<=420ms" in row and "2 replicas" in row and "$1,460 (50%)" in row
 
 
+def test_a_saving_of_one_replica_in_twenty_five_is_found(trace_file):
+    """Of 25 requests that come together, the first ends in 10 ms. One other may wait for it, and no more."""
+    log = trace_file([(second, 1, 50 if place else 1) for second in range(8) for place in range(25)])
+    plan = fleetfit.plan(log, **ONE_AT_A_TIME, slo="ttft.max<=15ms", router="least-loaded", spread="0s")
+    assert (plan.best.gpus, [saving.gpus for saving in plan.savings]) == (25, [24])
+
+
 def test_a_saving_may_need_another_token_budget_or_be_too_near_for_a_probe(cli):
     asked = {"daily_users": 100_000, "requests_per_user": 12, "preset": "rag", "model": "llama-3.1-8b", "gpu": "h100"}
     plan = fleetfit.plan(**asked, tp=1, layout="colocated", slo=["ttft.p99<=500ms", "tpot.p99<=25ms"], jobs=1)

@@ -35,7 +35,7 @@ from fleetfit.simulation.target import read_target
 from fleetfit.units import HOURS_PER_MONTH
 
 # Fleets are tried at these shares of the winner's GPUs.
-_SHARES = (0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.95)
+_SHARES = (0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.95, 0.98)
 # A short run or a sample must stay under this share of each limit, so that the full replay is seldom wasted.
 _CLEAR_SHARE = 0.97
 # One that does not is still replayed if it would cost no more than this share of the winner.
