@@ -23,7 +23,7 @@ from step_sketch import Sketch, Steps, sketch
 
 from fleetfit.calibration.case import ConstantsFor
 from fleetfit.hardware import CostConstants, Deployment, EngineDefaults, Gpu, front_end_delay, step_cost
-from fleetfit.hardware.constants import GROUPS, factor_tables, with_factors, within_peaks
+from fleetfit.hardware.constants import GROUPS, factor_tables, fitted_constants, with_factors, within_peaks
 from fleetfit.hardware.gpus import read_catalogue
 from fleetfit.hardware.roofline import compile_delay_s
 from fleetfit.workload.trace import Floats
@@ -319,6 +319,9 @@ def write_factors(tables: Tables) -> None:
         if factors:
             lines += ["", f"[{table}]", *(f"{name} = {factor!r}" for name, factor in factors.items())]
     FACTORS_FILE.write_text("\n".join(lines) + "\n")
+    # Whatever is scored after this must see the new factors.
+    read_catalogue.cache_clear()
+    fitted_constants.cache_clear()
 
 
 def main() -> None:
