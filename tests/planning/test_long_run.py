@@ -214,6 +214,14 @@ def test_a_fleet_that_would_lose_its_cache_for_good_does_not_pass():
     assert near.ttft_ms.p99 < 1_000
     assert (near.verdict, safe.verdict) == ("marginal", "pass")
     assert any("tipping point" in warning for warning in near.warnings)
+    assert (near.near_tipping_point, safe.near_tipping_point) == (True, False)
+
+
+def test_a_plan_says_why_it_turned_down_a_fleet_that_would_lose_its_cache():
+    asked = CACHED_SESSIONS | {"replicas": None, "layout": "colocated", "router": "session-affinity"}
+    plan = fleetfit.plan(**asked, rate=2.3, savings=False)
+    assert plan.best.replicas == 2
+    assert "marginal, one burst could evict its cache for good. Cause: KV memory." in " ".join(str(plan).split())
 
 
 def test_a_confirming_replay_runs_its_surge_once(monkeypatch):

@@ -353,7 +353,8 @@ class Shortlist:
             paid_gpus=sum(fleet.paid_gpus.values()),
             break_even=api_break_even(scenario, result, headroom.factor),
             verdict=result.lasting_verdict(),
-            cause=margins.cause,
+            # The search's estimates do not see a fleet tip.
+            cause="kv-memory" if result.near_tipping_point else margins.cause,
             headroom=headroom.factor,
             headroom_is_lower_bound=headroom.is_lower_bound,
             max_users=_max_users(traffic, headroom.factor),

@@ -148,6 +148,8 @@ def _shortfall(candidate: Candidate) -> ui.Text:
         return "it cannot keep up"
     if result.verdict == "pass":
         return "it does not hold in the long run"
+    if result.near_tipping_point:
+        return "one burst could evict its cache for good"
     if check.verdict == "pass":
         spare = " with the spare gone" * bool(result.scenario.slo.spare)
         return f"its headroom is {phrases.headroom(candidate)}{spare}"

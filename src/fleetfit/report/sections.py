@@ -176,6 +176,8 @@ def what_binds(result: ReplayResult) -> str:
             f"No limits were set. 99% of {phrases.requests(result)} get their first token "
             f"within {phrases.latency(result.ttft_ms.p99)}, and end within {phrases.latency(result.e2e_ms.p99)}."
         )
+    if result.near_tipping_point:
+        return "The limits hold in this run, but one burst could evict the sessions' cache, and the fleet not recover."
     check = result.binding_check()
     if check.verdict == "pass":
         # A limit in doubt decides the verdict, even if another is nearer.

@@ -93,6 +93,7 @@ def _replay_once(scenario: Scenario, simulator: Simulator, notes: Sequence[str])
         duration_s=summary.duration_s(measurement, steady=outcome.steady),
         steady_state=outcome.steady,
         stable=keeps_up is not False,
+        near_tipping_point=outcome.tips and verdict == "marginal",
         preemptions=int(log.preemptions.sum()),
         swap=_swap(fleet, log),
         prefix_hit_rate=summary.prefix_hit_rate(measurement),

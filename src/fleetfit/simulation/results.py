@@ -175,6 +175,8 @@ class ReplayResult(Struct, Result, frozen=True, kw_only=True):
     duration_s: float
     steady_state: bool
     stable: bool
+    # The limits held, but the verdict is marginal, as a little more load costs the fleet its prefix cache for good.
+    near_tipping_point: bool
     preemptions: int
     swap: SwapFigures
     prefix_hit_rate: float | None
@@ -328,6 +330,7 @@ def combined(results: Sequence[ReplayResult]) -> ReplayResult:
             reason: round(fmean(result.rejections.get(reason, 0) for result in results)) for reason in mean.rejections
         },
         stable=all(result.stable for result in results),
+        near_tipping_point="fail" not in verdicts and any(result.near_tipping_point for result in results),
         verdict=worst_verdict(verdicts) if verdicts else None,
         long_run_verdict=worst_verdict(lasting) if lasting else None,
         warnings=max((result.warnings for result in results), key=len),
