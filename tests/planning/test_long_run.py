@@ -224,6 +224,17 @@ def test_a_plan_says_why_it_turned_down_a_fleet_that_would_lose_its_cache():
     assert "marginal, one burst could evict its cache for good. Cause: KV memory." in " ".join(str(plan).split())
 
 
+def test_a_fleet_that_preempts_is_not_passed_on_a_lucky_short_run():
+    """On this seed the first 50,000 requests meet no long queue, and a run eight times as long misses the limit."""
+    asked = {"model": "llama-3.1-8b", "gpu": "a100-80gb", "tp": 1, "replicas": 15, "max_num_batched_tokens": 4096}
+    asked |= {"prompt_tokens": "4000..16000", "output_tokens": "100..800", "rate": 10.8, "seed": 91}
+    asked |= {"slo": "ttft.p99<=15.3s", "router": "least-loaded"}
+    short, long = (fleetfit.replay(**asked, max_requests=requests) for requests in (54_072, 432_576))
+    assert (short.verdict, short.preemptions > 0, long.ttft_ms.p99 > 15_300) == ("pass", True, True)
+    scenario = load_scenario(settings=asked)
+    assert confirming_replay(scenario, Simulator.of(scenario)).verdict == "marginal"
+
+
 def test_a_confirming_replay_runs_its_surge_once(monkeypatch):
     surges, collapses = [], SteadyRun.collapses
     monkeypatch.setattr(SteadyRun, "collapses", lambda run: surges.append(run) or collapses(run))

@@ -32,7 +32,7 @@ from fleetfit.simulation.resolve import resolve_fleet
 from fleetfit.simulation.results import ReplayResult
 from fleetfit.simulation.simulator import Simulator, Trial
 from fleetfit.simulation.steady_state import could_pass, first_sample_size
-from fleetfit.simulation.target import CLEAR_MISS
+from fleetfit.simulation.target import CLEAR_MISS, Outcome
 from fleetfit.simulation.traffic import Traffic
 from fleetfit.units import HOURS_PER_MONTH, NS_PER_S
 
@@ -44,6 +44,8 @@ _MOST_REPLAYED_REQUESTS = 1_500_000
 _LUCK = 0.75
 # Bursty arrivals make rare, long spells of queueing, which a run of fewer samples than this may have been spared.
 _BURSTY_SAMPLES = 4
+# So does full memory, as preempted work is done again just when the queue is longest.
+_PREEMPTING_SAMPLES = 8
 # One of this many replicas is under 4% of a pool, which is not worth lengthening a large replay near a limit.
 MANY_REPLICAS, _LARGE_SAMPLE, _NEAR_SHARE = 26, 50_000, 0.97
 # A steady state has no busiest moment, so a failover is tried on a run of this length.
@@ -79,23 +81,26 @@ def confirming_replay(
     # Only a closed loop, which cannot fall behind, is judged on one sample.
     least = first if first > _LARGE_SAMPLE and traffic.closed_loop else 2 * first
     is_bursty = traffic.workload.arrival == "gamma" and (traffic.workload.burstiness or 0) < 1
+    may_pile_up = first <= _LARGE_SAMPLE and not traffic.closed_loop
     has_many = first > _LARGE_SAMPLE and max(pool.replicas for pool in spec.pools) >= MANY_REPLICAS
 
-    def is_decided(verdict: Verdict | None, checks: Sequence[LimitCheck], requests: int) -> bool:
+    def is_decided(verdict: Verdict | None, checks: Sequence[LimitCheck], requests: int, *, preempts: bool) -> bool:
         share = max((check.share_of_limit for check in checks), default=0)
         if requests < least:
             # The figures of a miss are shown too, so it is cut short only where its run is dear.
             return verdict == "fail" and share > CLEAR_MISS and (first > _LARGE_SAMPLE or traffic.has_calls)
-        if verdict == "pass" and is_bursty and requests < _BURSTY_SAMPLES * first:
+        samples = _PREEMPTING_SAMPLES if preempts and may_pile_up else _BURSTY_SAMPLES if is_bursty else 0
+        if verdict == "pass" and requests < samples * first:
             return briefly and share < 1 / CLEAR_MISS
         if verdict != "marginal" or (has_many and share >= _NEAR_SHARE):
             return True
         return not could_pass(checks, most / requests, _LUCK) or simulator.tips(spec)
 
+    def has_run_enough(run: Outcome, requests: int) -> bool:
+        return is_decided(run.verdict, run.checks, requests, preempts=bool(run.measurement.log.preemptions.any()))
+
     while True:
-        capped = simulator.capped(most).decided(
-            spec, least, lambda run, size: is_decided(run.verdict, run.checks, size)
-        )
+        capped = simulator.capped(most).decided(spec, least, has_run_enough)
         requests = min(most, capped.traffic.workload.max_requests)
         result = replay_scenario(changed(scenario, {"workload.max_requests": requests}), capped, notes)
         # Another seed, or the run with more load or fewer replicas, may still be undecided.
@@ -104,7 +109,7 @@ def confirming_replay(
             result.verdict != "marginal"
             or is_own
             or requests == most
-            or is_decided("marginal", result.limits, requests)
+            or is_decided("marginal", result.limits, requests, preempts=result.preemptions > 0)
         ):
             return result
         least = 4 * requests
