@@ -5,7 +5,7 @@ A block is an index into the pool's columns. Blocks that are not cached are not 
 
 from typing import Final, cast, final
 
-from librt.vecs import append, vec
+from librt.vecs import append, extend, vec
 from mypy_extensions import i64, mypyc_attr
 
 from fleetfit.engine.heaps import Keyed, KeyedTable
@@ -18,6 +18,8 @@ BlockHash = tuple[int, int]
 FULL_ATTENTION: Final = 0
 # No block has this index. In the free queue it stands for both ends.
 NULL_BLOCK: Final = 0
+# A run's table grows by this many positions more than it needs, since a decode asks for one at a time.
+_SPARE_POSITIONS: Final = 8
 
 
 @final
@@ -55,6 +57,14 @@ class BlockPool:
         self._first_spare: i64 = NULL_BLOCK
         self._num_evictable: i64 = 0
         self._found = vec[i64]()
+        self._nulls = vec[i64]([NULL_BLOCK])
+
+    def empty_table(self, positions: i64) -> vec[i64]:
+        """Copying a whole table is many times faster than appending its blocks one by one."""
+        size = positions * self._num_groups
+        while len(self._nulls) < size:
+            self._nulls = extend(self._nulls, self._nulls)
+        return self._nulls[:size]
 
     def find(self, request: Request, max_blocks: i64) -> vec[i64]:
         """Returns the table of the request's cached blocks, as far as it has full-attention blocks without a gap."""
@@ -209,10 +219,9 @@ class BlockPool:
         if cached is None:
             cached = _RunBlocks(key)
             self._runs.add(cached)
-        table = cached.table
-        while len(table) < positions * self._num_groups:
-            table = append(table, NULL_BLOCK)
-        cached.table = table
+        missing = positions - len(cached.table) // self._num_groups
+        if missing > 0:
+            cached.table = extend(cached.table, self.empty_table(missing + _SPARE_POSITIONS))
         return cached
 
 

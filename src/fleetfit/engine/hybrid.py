@@ -165,8 +165,9 @@ class _HybridHit:
 class _BlockTable:
     """The blocks that one request holds. All its positions count blocks."""
 
-    def __init__(self, hit_blocks: i64, junction: i64, computed_tokens: i64) -> None:
-        self.blocks = vec[i64]()
+    def __init__(self, blocks: vec[i64], hit_blocks: i64, junction: i64, computed_tokens: i64) -> None:
+        # This has room for all that the request will ever hold.
+        self.blocks = blocks
         self.num_positions: i64 = 0
         self.hit_blocks = hit_blocks
         self.junction = junction
@@ -306,20 +307,19 @@ class HybridKVCacheManager(KVCacheManager):
 
     def start(self, request: Request, hit: _HybridHit, num_tokens: i64) -> _BlockTable:
         """Gives a request the blocks of its hit, and new blocks for any further tokens that it need not compute."""
-        table = self.tables[request] = _BlockTable(hit.blocks, hit.junction, num_tokens)
+        blocks = self._pool.empty_table(self._positions_for(request.num_final_tokens + self.tokens_per_decode))
+        table = self.tables[request] = _BlockTable(blocks, hit.blocks, hit.junction, num_tokens)
         request.num_blocks = 1
         table.first_local = self._first_needed(num_tokens)
         table.num_positions = self._positions_for(num_tokens)
         self.num_held_blocks += self._draft_blocks
         has_local_hit = num_tokens == hit.blocks * self.block_size
         for position in range(table.num_positions):
-            for group in range(self._num_groups):
-                block: i64 = NULL_BLOCK
-                if group == FULL_ATTENTION or position >= table.first_local:
-                    is_found = position < hit.blocks if group == FULL_ATTENTION else has_local_hit
-                    block = hit.found[position * self._num_groups + group] if is_found else i64(_UNCACHED)
-                    self.num_held_blocks += self._pool.touch(block) if is_found else i64(1)
-                table.blocks = append(table.blocks, block)
+            for group in range(self._num_groups if position >= table.first_local else i64(1)):
+                is_found = position < hit.blocks if group == FULL_ATTENTION else has_local_hit
+                slot = position * self._num_groups + group
+                blocks[slot] = hit.found[slot] if is_found else i64(_UNCACHED)
+                self.num_held_blocks += self._pool.touch(blocks[slot]) if is_found else i64(1)
         return table
 
     def start_transfer(self, request: Request, hit: _HybridHit) -> None:
@@ -345,12 +345,12 @@ class HybridKVCacheManager(KVCacheManager):
         positions = self._positions_for(end)
         if 0 < table.num_positions < positions:
             table.previous_state = table.num_positions - 1
-        while table.num_positions < positions:
-            table.num_positions += 1
-            table.blocks = append(table.blocks, _UNCACHED)
-            local = i64(NULL_BLOCK) if self._has_state and table.num_positions < positions else i64(_UNCACHED)
-            for _ in range(self._num_local_groups):
-                table.blocks = append(table.blocks, local)
+        blocks, num_groups = table.blocks, self._num_groups
+        for position in range(table.num_positions, positions):
+            # A state is held at the last position only.
+            for group in range(i64(1) if self._has_state and position < positions - 1 else num_groups):
+                blocks[position * num_groups + group] = _UNCACHED
+        table.num_positions = max(table.num_positions, positions)
         self._evict()
         if request.is_decoding:
             self._cache_full_blocks(request, table, start, 0)
