@@ -35,7 +35,9 @@ from fleetfit.simulation.target import read_target
 from fleetfit.units import HOURS_PER_MONTH
 
 # Fleets are tried at these shares of the winner's GPUs.
-_SHARES = (0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.95, 0.98)
+_SHARES = (0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.95)
+# Up to this many replicas, one fewer is tried too. In a larger fleet it would save too little for its replay.
+_FEW_REPLICAS = 50
 # A short run or a sample must stay under this share of each limit, so that the full replay is seldom wasted.
 _CLEAR_SHARE = 0.97
 # One that does not is still replayed if it would cost no more than this share of the winner.
@@ -197,9 +199,10 @@ class _Change:
     def _ladder(self, layout: Layout, cost: float) -> list[SizedFleet]:
         """List fleets under this cost, the smallest first, whose pools divide the GPUs as the winner's do."""
         pools = list(zip(self._winner.pools, layout.shape, strict=True))
+        is_small = max(own.spec.replicas for own, _ in pools) <= _FEW_REPLICAS
         fleets = (
             SizedFleet(layout, tuple(max(1, int(share * own.gpus / new.parallelism.gpus)) for own, new in pools))
-            for share in _SHARES
+            for share in (*_SHARES, *[1 - 1 / _FEW_REPLICAS] * is_small)
         )
         most_gpus = self._scenario.fleet.max_gpus
         return [fleet for fleet in dict.fromkeys(fleets) if fleet.is_within(cost - LEAST_SAVING, most_gpus)]

@@ -155,7 +155,7 @@ def _shortfall(candidate: Candidate) -> ui.Text:
         return f"its headroom is {phrases.headroom(candidate)}{spare}"
     if isinstance(check, RejectionCheck) or check.share_of_limit == math.inf:
         return f"it rejects {format_count(result.requests.rejected, 'request')}"
-    doubt = ", too close to call" * (check.verdict == "marginal")
+    doubt = ", too close to call" * (check.verdict == result.verdict == "marginal")
     value = phrases.latency(check.share_of_limit * check.limit_ms)
     return ui.Term(check.name, phrases.limit_words(check.name)), f" is {value}{doubt}"
 
