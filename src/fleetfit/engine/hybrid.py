@@ -7,7 +7,7 @@ A "junction" is the end of a prefix that is known to be shared, because the full
 
 from typing import Final, final
 
-from librt.vecs import append, vec
+from librt.vecs import vec
 from mypy_extensions import i64, mypyc_attr
 
 from fleetfit.engine.block_pool import FULL_ATTENTION, NULL_BLOCK, BlockHash, BlockPool, ConversationStates
@@ -418,8 +418,8 @@ class HybridKVCacheManager(KVCacheManager):
     def _cache_checkpoint(self, request: Request, table: _BlockTable) -> None:
         end = (request.num_prompt_tokens - 1) // self.block_size
         table.cached_local_end = max(table.cached_local_end, end)
-        while len(self._checkpoint_table) < end * self._num_groups:
-            self._checkpoint_table = append(self._checkpoint_table, NULL_BLOCK)
+        if len(self._checkpoint_table) < end * self._num_groups:
+            self._checkpoint_table = self._pool.empty_table(end)
         for group in range(1, self._num_groups):
             self._pool.cache_blocks(request, group, end - 1, end, self._checkpoint_table, self._step)
             self._checkpoints.append(self._checkpoint_table[(end - 1) * self._num_groups + group])

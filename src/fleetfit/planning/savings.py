@@ -200,9 +200,10 @@ class _Change:
         """List fleets under this cost, the smallest first, whose pools divide the GPUs as the winner's do."""
         pools = list(zip(self._winner.pools, layout.shape, strict=True))
         is_small = max(own.spec.replicas for own, _ in pools) <= _FEW_REPLICAS
+        shares = (*_SHARES, 1 - 1 / _FEW_REPLICAS) if is_small else _SHARES
         fleets = (
             SizedFleet(layout, tuple(max(1, int(share * own.gpus / new.parallelism.gpus)) for own, new in pools))
-            for share in (*_SHARES, *[1 - 1 / _FEW_REPLICAS] * is_small)
+            for share in shares
         )
         most_gpus = self._scenario.fleet.max_gpus
         return [fleet for fleet in dict.fromkeys(fleets) if fleet.is_within(cost - LEAST_SAVING, most_gpus)]

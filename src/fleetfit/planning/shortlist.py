@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from fleetfit.analysis.verdicts import LimitCheck, Verdict
+from fleetfit.analysis.verdicts import LimitCheck
 from fleetfit.deploy import launch_commands
 from fleetfit.execution import run_each
 from fleetfit.hardware import ModelError
@@ -84,23 +84,24 @@ def confirming_replay(
     may_pile_up = first <= _LARGE_SAMPLE and not traffic.closed_loop
     has_many = first > _LARGE_SAMPLE and max(pool.replicas for pool in spec.pools) >= MANY_REPLICAS
 
-    def is_decided(verdict: Verdict | None, checks: Sequence[LimitCheck], requests: int, *, preempts: bool) -> bool:
-        share = max((check.share_of_limit for check in checks), default=0)
-        if requests < least:
-            # The figures of a miss are shown too, so it is cut short only where its run is dear.
-            return verdict == "fail" and share > CLEAR_MISS and (first > _LARGE_SAMPLE or traffic.has_calls)
-        samples = _PREEMPTING_SAMPLES if preempts and may_pile_up else _BURSTY_SAMPLES if is_bursty else 0
-        if verdict == "pass" and requests < samples * first:
-            return briefly and share < 1 / CLEAR_MISS
-        if verdict != "marginal" or (has_many and share >= _NEAR_SHARE):
+    def stays_marginal(checks: Sequence[LimitCheck], requests: int) -> bool:
+        if has_many and max((check.share_of_limit for check in checks), default=0) >= _NEAR_SHARE:
             return True
         return not could_pass(checks, most / requests, _LUCK) or simulator.tips(spec)
 
-    def has_run_enough(run: Outcome, requests: int) -> bool:
-        return is_decided(run.verdict, run.checks, requests, preempts=bool(run.measurement.log.preemptions.any()))
+    def is_decided(run: Outcome, requests: int) -> bool:
+        share = max((check.share_of_limit for check in run.checks), default=0)
+        if requests < least:
+            # The figures of a miss are shown too, so it is cut short only where its run is dear.
+            return run.verdict == "fail" and share > CLEAR_MISS and (first > _LARGE_SAMPLE or traffic.has_calls)
+        preempts = may_pile_up and run.measurement.log.preemptions.any()
+        samples = _PREEMPTING_SAMPLES if preempts else _BURSTY_SAMPLES if is_bursty else 0
+        if run.verdict == "pass" and requests < samples * first:
+            return briefly and share < 1 / CLEAR_MISS
+        return run.verdict != "marginal" or stays_marginal(run.checks, requests)
 
     while True:
-        capped = simulator.capped(most).decided(spec, least, has_run_enough)
+        capped = simulator.capped(most).decided(spec, least, is_decided)
         requests = min(most, capped.traffic.workload.max_requests)
         result = replay_scenario(changed(scenario, {"workload.max_requests": requests}), capped, notes)
         # Another seed, or the run with more load or fewer replicas, may still be undecided.
@@ -109,7 +110,7 @@ def confirming_replay(
             result.verdict != "marginal"
             or is_own
             or requests == most
-            or is_decided("marginal", result.limits, requests, preempts=result.preemptions > 0)
+            or (requests >= least and stays_marginal(result.limits, requests))
         ):
             return result
         least = 4 * requests
@@ -220,6 +221,8 @@ class _MarginsTask:
 
     fleet: SizedFleet
     passes: bool
+    # Its replay showed this cause, which the search's estimates do not see.
+    known_cause: Cause | None
     error: ModelError | None
     known_headroom: Headroom | None
     likely_headroom: float
@@ -243,7 +246,7 @@ class _MarginsTask:
         )
         if self.confirmer and passes_at:
             headroom = confirm_headroom(self.confirmer, spec, headroom, passes_at)
-        cause = None if self.passes else explain.diagnose(self.loads, spec)
+        cause = None if self.passes else self.known_cause or explain.diagnose(self.loads, spec)
         own = self.fleet
         fast, slow = self.ranges.fleets_at_ends(own, self.error, headroom.factor, self.range_layouts)
         gpus_range = fast and min(fast.gpus, own.gpus), slow and max(slow.gpus, own.gpus)
@@ -316,6 +319,7 @@ class Shortlist:
         return _MarginsTask(
             fleet=fleet,
             passes=self.replays.passes(fleet),
+            known_cause="kv-memory" if self.replays.of(fleet).near_tipping_point else None,
             error=self.replays.of(fleet).model_error,
             known_headroom=self.headrooms.get(fleet),
             likely_headroom=likely_headroom(sizer.trial(fleet), self.question.scenario.slo.min_headroom),
@@ -358,8 +362,7 @@ class Shortlist:
             paid_gpus=sum(fleet.paid_gpus.values()),
             break_even=api_break_even(scenario, result, headroom.factor),
             verdict=result.lasting_verdict(),
-            # The search's estimates do not see a fleet tip.
-            cause="kv-memory" if result.near_tipping_point else margins.cause,
+            cause=margins.cause,
             headroom=headroom.factor,
             headroom_is_lower_bound=headroom.is_lower_bound,
             max_users=_max_users(traffic, headroom.factor),
